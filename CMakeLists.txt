@@ -1,0 +1,21 @@
+cmake_minimum_required(VERSION 3.25)
+project(anybatch VERSION 0.1.0 LANGUAGES CXX)
+
+option(ANYBATCH_TESTS "Build the C++ tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+# The batch rule needs every rounding to be the one written in the source, so no multiply and add are joined unasked.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off -fno-semantic-interposition)
+
+include(cmake/dependencies.cmake)
+add_subdirectory(src)
+
+if(ANYBATCH_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,31 @@
+#include "base/dtype.hpp"
+
+#include <array>
+#include <bit>
+#include <cmath>
+
+namespace anybatch {
+
+std::size_t size_of(DType dtype) {
+  return visit_dtype(dtype, []<class T>(std::type_identity<T>) { return sizeof(T); });
+}
+
+std::string_view name_of(DType dtype) {
+  static constexpr std::array names{"bool",   "uint8", "int8",    "uint16",   "int16",   "uint32", "int32",
+                                    "uint64", "int64", "float16", "bfloat16", "float32", "float64"};
+  return names.at(static_cast<std::size_t>(dtype));
+}
+
+Float16 to_f16(float value) { return std::bit_cast<Float16>(static_cast<_Float16>(value)); }
+
+float to_float(Float16 value) { return static_cast<float>(std::bit_cast<_Float16>(value)); }
+
+BFloat16 to_bf16(float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  if (std::isnan(value)) return {static_cast<std::uint16_t>(bits >> 16 | 0x40)};
+  return {static_cast<std::uint16_t>((bits + 0x7FFF + (bits >> 16 & 1)) >> 16)};
+}
+
+float to_float(BFloat16 value) { return std::bit_cast<float>(static_cast<std::uint32_t>(value.bits) << 16); }
+
+}  // namespace anybatch

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <string_view>
+
+namespace anybatch {
+
+std::string read_file(const std::filesystem::path& path);
+
+/// Lets `write` fill a temporary file beside `path`, then renames it: `path` is never seen partly written.
+void write_atomically(const std::filesystem::path& path,
+                      const std::function<void(const std::filesystem::path& temporary)>& write);
+void write_atomically(const std::filesystem::path& path, std::string_view bytes);
+
+}  // namespace anybatch

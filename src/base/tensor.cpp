@@ -1,0 +1,56 @@
+#include "anybatch/tensor.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "base/error.hpp"
+#include "base/shape.hpp"
+
+namespace anybatch {
+namespace {
+
+constexpr int64_t cache_line = 64;
+
+Tensor allocate(DType dtype, const Shape& shape) {
+  const int64_t bytes = element_count(shape) * static_cast<int64_t>(size_of(dtype));
+  const std::shared_ptr<void> memory(std::aligned_alloc(cache_line, round_up(bytes + 1, cache_line)), std::free);
+  if (!memory) {
+    throw Error(ErrorKind::out_of_memory,
+                fmt::format("cannot allocate {} bytes for a {} {} tensor", bytes, name_of(dtype), to_string(shape)));
+  }
+  return {TensorView(dtype, shape, std::span(static_cast<const std::byte*>(memory.get()), bytes)), memory};
+}
+
+}  // namespace
+
+TensorView::TensorView(DType dtype, Shape shape, std::span<const std::byte> bytes)
+    : dtype_(dtype), shape_(std::move(shape)), bytes_(bytes) {
+  const std::size_t needed = element_count(shape_) * size_of(dtype);
+  if (bytes.size() == needed) return;
+  throw Error(ErrorKind::bad_input,
+              fmt::format("a {} {} tensor takes {} bytes, but its buffer has {}", name_of(dtype), to_string(shape_),
+                          needed, bytes.size()),
+              "give the shape of all the data, batch included");
+}
+
+void TensorView::require(DType dtype) const {
+  if (dtype == dtype_) return;
+  throw Error(ErrorKind::bad_input,
+              fmt::format("the tensor holds {}, but was read as {}", name_of(dtype_), name_of(dtype)));
+}
+
+Tensor::Tensor(DType dtype, const Shape& shape) : Tensor(allocate(dtype, shape)) {}
+
+Tensor Tensor::zeros(DType dtype, const Shape& shape) {
+  Tensor tensor(dtype, shape);
+  std::ranges::fill(tensor.mutable_bytes(), std::byte{0});
+  return tensor;
+}
+
+Tensor Tensor::copy_of(const TensorView& view) {
+  Tensor tensor(view.dtype(), view.shape());
+  std::ranges::copy(view.bytes(), tensor.mutable_bytes().begin());
+  return tensor;
+}
+
+}  // namespace anybatch

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <memory>
+
+#include "plan/backend.hpp"
+
+namespace anybatch::cpu {
+
+std::unique_ptr<Backend> make_backend(BackendSettings settings);
+
+}  // namespace anybatch::cpu

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "graph/ops.hpp"
+
+namespace anybatch {
+
+/// offset + i . strides, where i holds the counter of each loop.
+struct Affine {
+  int64_t offset = 0;
+  Strides strides;
+
+  bool operator==(const Affine&) const = default;
+};
+
+/// Holds where 0 <= position < size.
+struct Bound {
+  Affine position;
+  int64_t size = 0;
+
+  bool operator==(const Bound&) const = default;
+};
+
+/// Elements of one sample's part of a buffer.
+struct Access {
+  int buffer = 0;
+  Affine at;
+
+  bool operator==(const Access&) const = default;
+};
+
+/// The steps of a scalar program, beside Literal and ScalarOp.
+namespace step {
+
+/// Reads a buffer of the step's type. With an operand (i64), reads that many elements further on.
+/// Where one of `guards` does not hold, reads nothing and gives 0.
+struct Load {
+  Access from;
+  std::vector<Bound> guards;
+
+  bool operator==(const Load&) const = default;
+};
+
+/// Whether all the bounds hold.
+struct Inside {
+  std::vector<Bound> bounds;
+
+  bool operator==(const Inside&) const = default;
+};
+
+/// Reduces its operand over all the inner loops. The result is the same for each turn of them.
+struct Reduce {
+  ReduceOp function;
+
+  bool operator==(const Reduce&) const = default;
+};
+
+/// The finished sum of the convolution or matrix product whose epilogue this program is.
+struct Accumulator {
+  bool operator==(const Accumulator&) const = default;
+};
+
+}  // namespace step
+
+struct Step {
+  std::variant<Literal, ScalarOp, step::Load, step::Inside, step::Reduce, step::Accumulator> action;
+  DType dtype = DType::f32;
+  std::vector<int> operands;  ///< Earlier steps.
+
+  bool operator==(const Step&) const = default;
+};
+
+/// A scalar program inside loops: the one form in which back ends see every operator that has no kernel of its own.
+///
+/// The last step is the result, and has the type of the buffer that it is stored in. If it does not change along the
+/// inner loops it is stored once, and `store` has stride 0 along them. No loop is empty.
+struct LoopNest {
+  Shape loops;         ///< Outermost first; at least one.
+  int inner_loops = 0;  ///< How many of the last loops a step::Reduce runs over; 0 if there is none.
+  std::vector<Step> steps;
+  Access store;
+
+  int outer_loops() const { return static_cast<int>(loops.size()) - inner_loops; }
+};
+
+/// For each step, whether it changes along any of the loops [first, last).
+std::vector<bool> varies_along(const LoopNest& nest, int first, int last);
+
+/// The same nest without loops of one turn, and with neighbouring loops joined where all its accesses allow.
+/// It keeps at least one outer loop, and one inner loop if it had any.
+LoopNest with_fewest_loops(LoopNest nest);
+
+std::string to_string(const LoopNest& nest);
+
+}  // namespace anybatch

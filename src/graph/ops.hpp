@@ -1,0 +1,119 @@
+#pragma once
+
+#include <array>
+#include <span>
+#include <variant>
+
+#include "base/shape.hpp"
+#include "graph/scalar.hpp"
+
+namespace anybatch {
+
+/// The type of a value for one sample. Values are dense and row-major.
+struct Type {
+  DType dtype = DType::f32;
+  Shape shape;
+
+  bool operator==(const Type&) const = default;
+};
+
+/// How a product of floats is computed. Sums are f32 in all of them.
+enum class Arithmetic : std::uint8_t { f32, tf32, f16 };
+
+/// The core operators. Each has one result; infer.cpp states its type and element.cpp one element of it.
+namespace op {
+
+struct Input {
+  Type type;
+  bool shared = false;  ///< One tensor serves all samples.
+};
+
+struct Constant {
+  Tensor tensor;
+};
+
+/// Elementwise. The operands have one rank, and along each axis one size or size 1.
+struct Map {
+  ScalarOp function;
+  DType dtype;  ///< Of the result.
+};
+
+/// result[i] = the operand's element number offset + i . strides: any reshape, transpose, slice, broadcast or window.
+struct View {
+  Shape shape;
+  Strides strides;
+  int64_t offset = 0;
+};
+
+struct Pad {
+  Shape before;
+  Shape after;
+  Literal fill;
+};
+
+struct Concat {
+  int axis;
+};
+
+/// (data, i64 indices): data's `axis` is replaced by the axes of the indices, which are in range.
+struct Gather {
+  int axis;
+};
+
+/// Reduced axes keep size 1. `axes` ascend.
+struct Reduce {
+  ReduceOp function;
+  Axes axes;
+};
+
+/// (data [rows, n], i64 indices [m] in range, updates [m, n]): each update in turn replaces its row or is combined with it.
+struct Scatter {
+  bool replace = true;
+  ReduceOp function = ReduceOp::sum;
+};
+
+/// [rows, n] to the inclusive running reduction of each row, from left to right.
+struct Scan {
+  ReduceOp function;
+};
+
+/// [rows, n] to the i64 positions [rows, k] of each row's first k in sorted order. NaN counts as largest, and ties go to
+/// the lower position.
+struct TopK {
+  int64_t k;
+  bool largest = true;
+};
+
+/// [..., m, k] x [..., k, n], f32. The operands have one rank, and leading sizes that are equal or 1.
+struct MatMul {
+  Arithmetic arithmetic = Arithmetic::f32;
+};
+
+/// (image [n, h, w, c], constant weights [k, r, s, c / groups]) to [n, p, q, k], padded with zeros.
+/// f32 x f32 gives f32; u8 or i8 x i8 gives an exact i32. Pairs are {vertical, horizontal}.
+struct Conv {
+  std::array<int64_t, 2> stride{1, 1};
+  std::array<int64_t, 2> dilation{1, 1};
+  std::array<int64_t, 2> pad_before{0, 0};
+  std::array<int64_t, 2> pad_after{0, 0};
+  int64_t groups = 1;
+  Arithmetic arithmetic = Arithmetic::f32;
+};
+
+}  // namespace op
+
+using Op = std::variant<op::Input, op::Constant, op::Map, op::View, op::Pad, op::Concat, op::Gather, op::Reduce,
+                        op::Scatter, op::Scan, op::TopK, op::MatMul, op::Conv>;
+
+/// The type of the result, or an error that says why the operands do not fit.
+Type infer(const Op& op, std::span<const Type> operands);
+
+/// Lets lambdas serve as the cases of std::visit.
+template <class... Cases>
+struct Overloaded : Cases... {
+  using Cases::operator()...;
+};
+template <class... Cases>
+Overloaded(Cases...) -> Overloaded<Cases...>;
+
+}  // namespace anybatch

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "graph/graph.hpp"
+#include "plan/backend.hpp"
+
+namespace anybatch {
+
+/// The passes that do not depend on precision or device. Constant scales are then part of the weights, products with
+/// constant weights are convolutions, and values lie channels-last. Quantization works on the result.
+Graph simplify(const Graph& graph);
+
+/// The arithmetic for the float products of the ONNX node `origin`.
+using ArithmeticChoice = std::function<Arithmetic(const std::string& origin)>;
+
+/// The passes from any graph to its plan: precision, fusion, storage types and memory.
+Plan make_plan(const Graph& graph, const ArithmeticChoice& arithmetic, const Target& target);
+
+}  // namespace anybatch

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "anybatch/error.hpp"
+#include "anybatch/listener.hpp"
+#include "plan/plan.hpp"
+
+namespace anybatch {
+
+/// What the passes need to know of a back end.
+struct Target {
+  /// Whether f16 values are kept in f16 buffers. If not, they are rounded at the same places and kept as f32, and so
+  /// are the weights of f16 convolutions.
+  bool stores_half = false;
+  /// The input of an ungrouped f16 or 8-bit convolution has its rows on multiples of this many bytes.
+  int64_t row_alignment = 1;
+};
+
+/// Compiled kernels and tuning results by key. Disposable: a back end makes again whatever is missing.
+using KernelCache = std::map<std::string, std::string>;
+
+struct BackendSettings {
+  int threads = 1;
+  /// For weights, arenas and staging together. 0: what the device has free.
+  int64_t max_memory = 0;
+  std::vector<int64_t> tune_batches;  ///< If empty, nothing is timed and kernels are chosen by estimate.
+  KernelCache cache;
+};
+
+/// The memory of one run: for each input and output of the plan, a dense [batch, ...] array on the host.
+struct Bindings {
+  int64_t batch = 0;
+  std::vector<const std::byte*> inputs;
+  std::vector<std::byte*> outputs;
+};
+
+/// Thrown by a run in which an index was out of range. `sample` counts within that run.
+class IndexError : public Error {
+ public:
+  IndexError(const std::string& node, int64_t sample);
+
+  std::string node;
+  int64_t sample;
+};
+
+/// A compiled plan. It may be run from many threads at once.
+class Executable {
+ public:
+  virtual ~Executable() = default;
+
+  /// Takes any batch, in parts if memory or speed call for it. A row's bits never depend on the rest of the batch.
+  virtual void run(const Bindings& bindings) const = 0;
+  /// The seconds that each of `repeats` runs takes with its inputs and outputs staying on the device.
+  virtual std::vector<double> time_runs(const Bindings& bindings, int repeats) const = 0;
+  /// The seconds that each kernel of the plan takes.
+  virtual std::vector<double> time_kernels(const Bindings& bindings) const = 0;
+  /// What runs each kernel of the plan at this batch, such as "wgmma 128x128".
+  virtual std::vector<std::string> kernel_names(int64_t batch) const = 0;
+};
+
+/// One device, for one engine. Its executables share packed weights and may outlive it. Thread-safe.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  /// Such as "cuda:0 (NVIDIA H100 80GB HBM3)" or "cpu (AVX2, 8 threads)".
+  virtual std::string device_name() const = 0;
+  virtual Target target() const = 0;
+  /// `sizes_vary` says that plans like this one will follow for other input sizes, so kernels should not bake them in.
+  virtual std::unique_ptr<Executable> compile(const Plan& plan, bool sizes_vary, const Listener& listener) = 0;
+  /// What another process needs to compile the same plans without a compiler or a tuner.
+  virtual KernelCache cache() const = 0;
+};
+
+}  // namespace anybatch

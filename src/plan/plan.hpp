@@ -1,0 +1,112 @@
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "graph/loop_nest.hpp"
+
+// What a back end is given: buffers and the kernels that fill them, described for one sample. A run does each kernel
+// for every sample of its batch.
+namespace anybatch {
+
+/// Dense memory: [batch, elements], or just [elements] if shared by all samples.
+struct Buffer {
+  enum class Role : std::uint8_t { input, output, constant, scratch };
+
+  Role role = Role::scratch;
+  DType dtype = DType::f32;
+  int64_t elements = 0;
+  bool shared = false;  ///< True of constants and of shared inputs.
+  Tensor constant;
+  /// Where a scratch buffer starts in the arena of one sample, in bytes. A batch of n has it at n times this.
+  int64_t arena_offset = 0;
+
+  int64_t bytes() const { return elements * static_cast<int64_t>(size_of(dtype)); }
+  /// From one sample to the next, in elements.
+  int64_t sample_stride() const { return shared ? 0 : elements; }
+};
+
+/// Columns [first, first + width) of a scratch buffer or an output that is read as rows of `pitch` elements.
+/// The rows of one sample fill the buffer, so a batch is simply more rows.
+struct Columns {
+  int buffer = 0;
+  int64_t first = 0;
+  int64_t pitch = 0;
+};
+
+namespace kernel {
+
+/// op::Conv, which also serves for a matrix product with constant weights.
+///
+/// The epilogue has two loops, the n * p * q pixels and the k channels. It has no reduction, and its loads have neither
+/// guards nor operands. It stores to whole Columns: strides {pitch, 1}.
+struct Conv {
+  op::Conv geometry;
+  Shape image;     ///< [n, h, w, c], read from `input` with a row for each pixel.
+  Shape result;    ///< [n, p, q, k].
+  Columns input;   ///< Never shared.
+  Tensor weights;  ///< [k, r, s, c / groups]: f32, or i8 if the input is u8 or i8.
+  LoopNest epilogue;
+};
+
+/// op::MatMul. The epilogue's loops are the leading axes (perhaps none), then m, then n, and it has no reduction.
+/// `a` runs over the leading axes, m and k; `b` over the leading axes, k and n. Either may be shared.
+struct MatMul {
+  Arithmetic arithmetic = Arithmetic::f32;
+  int64_t depth = 0;  ///< k
+  Access a;
+  Access b;
+  LoopNest epilogue;
+};
+
+/// op::Scatter, op::Scan or op::TopK, on whole buffers.
+struct Ordered {
+  Op op;
+  std::vector<Type> operand_types;
+  std::vector<int> operands;
+  int result = 0;
+};
+
+}  // namespace kernel
+
+struct Kernel {
+  std::variant<LoopNest, kernel::Conv, kernel::MatMul, kernel::Ordered> work;
+  /// The ONNX nodes that it computes, its main one first.
+  std::vector<std::string> origins;
+  /// The node to blame for an index out of range, if it checks any.
+  std::string checks_indices_of;
+};
+
+struct Plan {
+  std::vector<Buffer> buffers;
+  std::vector<Kernel> kernels;  ///< In an order in which they can run.
+  std::vector<int> inputs;      ///< A buffer for each input of the graph, never written.
+  std::vector<int> outputs;     ///< A buffer of its own for each output of the graph.
+  int64_t arena_bytes = 0;      ///< Scratch memory for one sample.
+};
+
+/// Scratch buffers start at multiples of this many bytes.
+constexpr int64_t buffer_alignment = 128;
+
+/// The nest that computes a kernel's stored values, or null for kernel::Ordered.
+const LoopNest* nest_of(const Kernel& kernel);
+LoopNest* nest_of(Kernel& kernel);
+/// Each once, in order of first use.
+std::vector<int> buffers_read(const Kernel& kernel);
+int buffer_written(const Kernel& kernel);
+
+/// Of one sample; 0 for a kernel that is no product.
+int64_t multiply_adds(const Kernel& kernel);
+/// Such as "conv 3x3 64>128".
+std::string summary_of(const Kernel& kernel);
+/// "fp32", "tf32", "fp16" or "int8" for a product; else the type that the kernel stores.
+std::string precision_of(const Plan& plan, const Kernel& kernel);
+/// Of weights and other constants, as the plan's precisions store them.
+int64_t weight_bytes(const Plan& plan);
+/// Scratch memory, inputs and outputs for one sample.
+int64_t bytes_per_sample(const Plan& plan);
+
+std::string to_string(const Plan& plan);
+
+}  // namespace anybatch
