@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "anybatch/tensor.hpp"
+#include "base/shape.hpp"
+
+namespace anybatch {
+
+class MappedFile;
+
+/// An array on disk, of which only the parts asked for come into memory.
+struct StoredArray {
+  DType dtype = DType::f32;
+  Shape shape;
+  bool fortran_order = false;
+  bool big_endian = false;
+  std::shared_ptr<const MappedFile> file;
+  int64_t offset = 0;
+
+  /// Positions [first, first + count) along `axis`, dense and in this machine's byte order.
+  Tensor read(int axis, int64_t first, int64_t count) const;
+  Tensor read() const;
+};
+
+enum class FileKind : std::uint8_t { folder, image, npy, npz, other };
+/// Judged by content, never by name. Throws if nothing is there.
+FileKind kind_of(const std::filesystem::path& path);
+
+StoredArray open_npy(const std::filesystem::path& path);
+std::map<std::string, StoredArray> open_npz(const std::filesystem::path& path);
+/// The file's bytes as a flat array of uint8.
+StoredArray open_raw(const std::filesystem::path& path);
+
+}  // namespace anybatch

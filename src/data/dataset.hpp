@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "anybatch/error.hpp"
+#include "anybatch/listener.hpp"
+#include "anybatch/tensor.hpp"
+#include "data/preprocess.hpp"
+
+namespace anybatch {
+
+/// One input of a model, as files must fill it.
+struct InputSlot {
+  std::string name;
+  DType dtype = DType::f32;
+  Shape sample;  ///< Without the batch axis; -1 for a free size.
+  /// Where an array of many samples has its batch axis (0 for `new`). Unset for an input that all samples share.
+  std::optional<int> batch_axis = 0;
+};
+
+/// A folder of images, an image, or an .npy, .npz or raw file.
+struct DataSource {
+  std::filesystem::path path;
+  std::string input;  ///< Which input it fills. If empty: an .npz's own names, else the only input that is left.
+};
+
+struct Sample {
+  std::vector<Tensor>
+      tensors;         ///< One for each slot, in its type and without a batch axis. A shared input comes whole.
+  std::string origin;  ///< Such as "photos/cat.jpg" or "batch.npy[3]".
+  std::optional<Placement> placement;  ///< Of the first image among the tensors.
+  std::optional<Error> failure;        ///< Why an image could not be read; `tensors` is then incomplete.
+};
+
+/// The samples in a user's files, read on demand and as often as wanted, so that memory does not grow with their
+/// number. Several sources for one input follow each other. Folders are searched in depth, in the order of names.
+class Dataset {
+ public:
+  /// Throws if the sources do not fit the slots, or hold images while `preprocess` is unset. `listener` is told how
+  /// many files of a folder were skipped for not being images.
+  Dataset(const std::vector<DataSource>& sources, std::vector<InputSlot> slots,
+          const std::optional<Preprocess>& preprocess, const Listener& listener = {});
+
+  std::int64_t size() const { return size_; }
+  const std::vector<InputSlot>& slots() const { return slots_; }
+
+  /// Samples [first, first + count), cut off at the end; images are decoded in parallel. Throws on an unreadable image.
+  std::vector<Sample> read(std::int64_t first, std::int64_t count) const;
+  /// The same, but an unreadable image gives a sample with a `failure`.
+  std::vector<Sample> try_read(std::int64_t first, std::int64_t count) const;
+
+  /// The samples that one source gives one input.
+  struct Part {
+    std::int64_t size = 0;
+    /// Fills in input `slot` of `samples`, from the part's sample `first` on.
+    std::function<void(std::int64_t first, std::span<Sample> samples, std::size_t slot)> fill;
+  };
+
+ private:
+  std::vector<InputSlot> slots_;
+  std::vector<std::vector<Part>> parts_;  ///< By slot.
+  std::int64_t size_ = 0;
+};
+
+}  // namespace anybatch
