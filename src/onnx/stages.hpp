@@ -1,0 +1,69 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "graph/graph.hpp"
+#include "onnx/model.hpp"
+
+// A model runs as device stages with a host step between each two:
+//
+//   Stage stage = lower(model, inputs);
+//   outputs = run stage.graph, for a whole batch;
+//   while (stage.rest) {
+//     HostStep step = run_host_step(stage, one sample's inputs, its outputs);
+//     if (!step.rest) break;
+//     stage = lower(step);  // Once for all the samples that have this step.key.
+//     outputs = run stage.graph on step.next_inputs;
+//   }
+//
+// Lowering puts off each node that needs the value of a tensor that is not constant (NonZero, an If on a run-time
+// condition, a Reshape by a computed shape) with all that hangs on it. A model with no such node is one stage.
+// Each result, that is each output of the model and each tap, comes from exactly one stage or host step.
+// All of this may be called from many threads at once.
+namespace anybatch::onnx {
+
+/// What lowering is told about one input of the model.
+struct StageInput {
+  Type type;
+  bool shared = false;
+  /// For an input that `decides_shape`. Without it the nodes that need the value are put off.
+  std::optional<Tensor> value;
+};
+
+/// The nodes that are still to run, and where their operands come from.
+struct Remainder;
+
+struct Stage {
+  /// The first stage has the model's inputs, in order, used or not. An output may be a constant or an input.
+  Graph graph;
+  /// The names of the graph's first outputs. Any outputs after those serve only the host step.
+  std::vector<std::string> results;
+  /// The results that come later. Their types are not known yet, and their sizes may depend on the data.
+  std::vector<std::string> later_results;
+  /// Null if nothing is left to do.
+  std::shared_ptr<const Remainder> rest;
+};
+
+/// The first stage. `taps` names further tensors of the main graph to give as results. If it is the only stage, its
+/// results are the model's outputs in order, then the taps that are not among those.
+Stage lower(const Model& model, std::span<const StageInput> inputs, std::span<const std::string> taps = {});
+
+struct HostStep {
+  std::vector<std::pair<std::string, Tensor>> results;
+  /// Null if the sample is finished. Otherwise heavy work is next, which is worth a device stage.
+  std::shared_ptr<const Remainder> rest;
+  std::vector<Tensor> next_inputs;
+  /// Steps that follow one stage and have equal keys lower to the same next stage.
+  std::string key;
+};
+
+/// Runs for one sample, on the calling thread's arena, all that `stage` put off short of heavy work.
+/// `inputs` and `outputs` are that sample's tensors for all those of the stage's graph.
+HostStep run_host_step(const Stage& stage, std::span<const Tensor> inputs, std::span<const Tensor> outputs);
+
+/// The stage after a host step that has a `rest`. Its graph takes `next_inputs`, none of them shared.
+Stage lower(const HostStep& step);
+
+}  // namespace anybatch::onnx
