@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "anybatch/batch.hpp"
+#include "anybatch/listener.hpp"
+#include "anybatch/options.hpp"
+#include "anybatch/report.hpp"
+
+namespace anybatch {
+
+namespace engine {
+class Runtime;
+}
+
+/// A model compiled for one device. It never changes, may be run from many threads at once, and is cheap to copy.
+class Engine {
+ public:
+  /// From an ONNX model.
+  static Engine build(const std::filesystem::path& model, const Options& options = {}, const Listener& listener = {});
+  static Engine build(std::span<const std::byte> model, const Options& options = {}, const Listener& listener = {});
+
+  /// From an engine file; an ONNX model is built instead. An engine keeps the precision, calibration and batch axes
+  /// that it was built with, and options that ask for others are refused.
+  static Engine load(const std::filesystem::path& file, const Options& options = {}, const Listener& listener = {});
+  static Engine load(std::span<const std::byte> file, const Options& options = {}, const Listener& listener = {});
+
+  /// The file is never seen partly written.
+  void save(const std::filesystem::path& file) const;
+  /// The bytes that `save` writes.
+  std::string serialize() const;
+
+  /// Row i of each output is, bit for bit, what sample i gives alone.
+  Outputs run(const Inputs& inputs, const Listener& listener = {}) const;
+  /// For a model with one input.
+  Outputs run(const TensorView& batch, const Listener& listener = {}) const { return run({{"", batch}}, listener); }
+
+  const std::vector<TensorInfo>& inputs() const;
+  const std::vector<TensorInfo>& outputs() const;
+  Report report() const;
+
+ private:
+  friend class engine::Runtime;
+  explicit Engine(std::shared_ptr<const engine::Runtime> runtime) : runtime_(std::move(runtime)) {}
+
+  std::shared_ptr<const engine::Runtime> runtime_;
+};
+
+}  // namespace anybatch
