@@ -47,6 +47,6 @@ using NextBatch = std::function<std::optional<Inputs>()>;
 
 /// Any number of samples: none, a file or folder, several as `anybatch run` takes them (each PATH or NAME=PATH), one
 /// batch in memory, or a stream of batches.
-using Dataset = std::variant<std::monostate, std::filesystem::path, std::vector<std::string>, Inputs, NextBatch>;
+using Samples = std::variant<std::monostate, std::filesystem::path, std::vector<std::string>, Inputs, NextBatch>;
 
 }  // namespace anybatch

@@ -43,7 +43,7 @@ struct Options {
   std::string device = "auto";
   Precision precision = Precision::fp32;
   /// Samples like those that the engine will meet, or the path of a TensorRT calibration cache.
-  Dataset calib;
+  Samples calib;
   /// How images become tensors: a preset and/or key=value settings.
   std::string preprocess;
   /// Sets of input shapes to compile ahead, each by input name. The size on a batch axis is ignored.
