@@ -87,6 +87,8 @@ Value mean(const Value& x, const Axes& axes);
 Value matmul(const Value& a, const Value& b);
 /// op::Conv for every float type and for weights that are not constant. u8 or i8 operands give an exact i32.
 Value conv(const Value& image, const Value& weights, const op::Conv& geometry);
+/// The product of [..., k] and one constant matrix [k, n] as an op::Conv with a 1x1 filter.
+Value pointwise_conv(const Value& rows, const Value& matrix);
 
 /// The number that fills a constant, if it is not empty and all its elements are equal.
 std::optional<Literal> uniform_value(const Value& x);

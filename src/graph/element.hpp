@@ -1,10 +1,62 @@
 #pragma once
 
+#include <functional>
+#include <optional>
 #include <span>
 
 #include "graph/loop_nest.hpp"
 
 namespace anybatch {
+
+/// Which element of a value is meant on each turn of a nest's loops.
+struct Index {
+  Affine position;
+  /// The same as coordinates, where known. They survive padding, which a position alone does not.
+  std::optional<std::vector<Affine>> coordinates;
+  /// The element exists only where these hold.
+  std::vector<Bound> guards;
+  /// A step whose value is added to the position at run time. Only a load can follow it.
+  std::optional<int> displacement;
+
+  bool operator==(const Index&) const = default;
+};
+
+/// Writes the program of a loop nest a step at a time.
+class NestWriter {
+ public:
+  NestWriter(Shape loops, int inner_loops);
+
+  const LoopNest& nest() const { return nest_; }
+
+  /// The index into a tensor of `shape` whose axis i is counted by loop loop_of_axis[i].
+  Index counting(const Shape& shape, const Axes& loop_of_axis) const;
+  /// The position that `at` has in the tensor behind `view`, if that is affine.
+  std::optional<Affine> locate(const op::View& view, const Index& at) const;
+
+  /// The number of the step, which is added unless there is an equal one.
+  int add(Step step);
+  int add(const Literal& value) { return add(Step{value, value.dtype}); }
+  int load(const Access& from, DType dtype, const Index& at);
+
+  /// The nest that stores step `result`, without the steps that it does not need.
+  LoopNest finish(int result, Access store) const;
+
+ private:
+  LoopNest nest_;
+};
+
+/// Gives the step that computes operand number `operand` at an index.
+using OperandReader = std::function<int(int operand, const Index& at)>;
+
+/// Writes one element of a Map, View, Pad, Gather or Reduce, and gives its step. Gives nothing, having read no operand,
+/// if that element cannot be expressed in the writer's loops.
+std::optional<int> write_element(const Op& op, std::span<const Type> operands, const Type& result, const Index& at,
+                                 NestWriter& writer, const OperandReader& read);
+
+/// The sizes of the axes that a reduction runs over, which are the inner loops that it needs.
+Shape reduced_sizes(const op::Reduce& op, const Shape& operand);
+/// Where part number `part` lies in the result of a Concat.
+op::View region_of(const op::Concat& op, std::span<const Type> parts, int part, const Shape& result);
 
 /// The nests that together compute a Map, View, Pad, Concat, Gather or Reduce whose result is not empty.
 /// Operand i is read from buffer i, and the result is stored in the buffer after the last operand's.

@@ -46,7 +46,7 @@ class Value {
   /// The ONNX node that this value is a part of.
   const std::string& origin() const;
   /// Gives `name` to this value, and `origin` to it and to what it is computed from, wherever there is none yet.
-  /// Constants take neither: plans and threads share them.
+  /// A view of a whole value passes the name on to it. Constants take neither: plans and threads share them.
   void label(const std::string& name, const std::string& origin) const;
 
   /// Greater than that of every value made before, its operands among them.
@@ -69,6 +69,12 @@ struct Graph {
   std::vector<Value> inputs;
   std::vector<Value> outputs;
 };
+
+/// Whether `value` is its operand's elements in their order, under another shape.
+bool is_reshape(const Value& value);
+/// The value that `value` is a reshape of, else itself.
+const Value& without_reshapes(const Value& value);
+bool is_product(const Value& value);
 
 /// The inputs and all that the outputs need, each after its operands.
 std::vector<Value> topological_order(const Graph& graph);

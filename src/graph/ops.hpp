@@ -108,6 +108,9 @@ using Op = std::variant<op::Input, op::Constant, op::Map, op::View, op::Pad, op:
 /// The type of the result, or an error that says why the operands do not fit.
 Type infer(const Op& op, std::span<const Type> operands);
 
+/// [n, p, q, k], or an error if the filters do not fit the image.
+Shape convolved_shape(const op::Conv& op, const Shape& image, const Shape& weights);
+
 /// Lets lambdas serve as the cases of std::visit.
 template <class... Cases>
 struct Overloaded : Cases... {

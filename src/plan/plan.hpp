@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -92,10 +93,14 @@ constexpr int64_t buffer_alignment = 128;
 /// The nest that computes a kernel's stored values, or null for kernel::Ordered.
 const LoopNest* nest_of(const Kernel& kernel);
 LoopNest* nest_of(Kernel& kernel);
+/// What a kernel reads besides the loads of its nest.
+std::vector<int> operand_buffers(const Kernel& kernel);
 /// Each once, in order of first use.
 std::vector<int> buffers_read(const Kernel& kernel);
 int buffer_written(const Kernel& kernel);
 
+/// Nothing for a kernel that is no product of floats.
+std::optional<Arithmetic> float_arithmetic(const Kernel& kernel);
 /// Of one sample; 0 for a kernel that is no product.
 int64_t multiply_adds(const Kernel& kernel);
 /// Such as "conv 3x3 64>128".

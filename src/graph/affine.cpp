@@ -1,0 +1,92 @@
+#include "graph/affine.hpp"
+
+#include <cstdlib>
+
+namespace anybatch {
+namespace {
+
+op::View with_fewest_axes(const op::View& view) {
+  op::View joined{.offset = view.offset};
+  for (std::size_t axis = 0; axis < view.shape.size(); ++axis) {
+    const int64_t size = view.shape[axis];
+    if (size == 1) continue;
+    if (!joined.shape.empty() && joined.strides.back() == size * view.strides[axis]) {
+      joined.shape.back() *= size;
+      joined.strides.back() = view.strides[axis];
+    } else {
+      joined.shape.push_back(size);
+      joined.strides.push_back(view.strides[axis]);
+    }
+  }
+  return joined;
+}
+
+}  // namespace
+
+op::View dense_view(const Shape& shape) { return {shape, dense_strides(shape)}; }
+
+bool is_dense(const op::View& view) {
+  const op::View joined = with_fewest_axes(view);
+  return view.offset == 0 && (joined.strides.empty() || joined.strides == Strides{1});
+}
+
+op::View broadcast_view(const Shape& from, const Shape& to) {
+  op::View view{to, dense_strides(from)};
+  for (std::size_t axis = 0; axis < from.size(); ++axis) {
+    if (from[axis] == 1) view.strides[axis] = 0;
+  }
+  return view;
+}
+
+Affine position_in(const op::View& view, const std::vector<Affine>& coordinates, std::size_t loop_count) {
+  Affine position{view.offset, Strides(loop_count, 0)};
+  for (std::size_t axis = 0; axis < coordinates.size(); ++axis) {
+    position.offset += coordinates[axis].offset * view.strides[axis];
+    for (std::size_t loop = 0; loop < loop_count; ++loop) {
+      position.strides[loop] += coordinates[axis].strides[loop] * view.strides[axis];
+    }
+  }
+  return position;
+}
+
+std::optional<std::vector<Affine>> coordinates_of(const Affine& position, const Shape& shape, const Shape& loops) {
+  // Counted from the lowest corner of the loops every step goes up, so each number can be written in the digits of
+  // `shape`. The digits add up without carries if their highest sum stays below the axis's size.
+  int64_t corner = position.offset;
+  Strides steps(loops.size(), 0);
+  for (std::size_t loop = 0; loop < loops.size(); ++loop) {
+    if (loops[loop] > 1) steps[loop] = std::abs(position.strides[loop]);
+    if (position.strides[loop] < 0) corner -= (loops[loop] - 1) * steps[loop];
+  }
+  if (corner < 0) return std::nullopt;
+
+  std::vector<Affine> coordinates(shape.size());
+  for (std::size_t axis = shape.size(); axis-- > 0;) {
+    const auto take_digit = [&](int64_t& number) {
+      const int64_t digit = axis == 0 ? number : number % shape[axis];
+      number /= shape[axis];
+      return digit;
+    };
+    Affine& coordinate = coordinates[axis];
+    int64_t highest = coordinate.offset = take_digit(corner);
+    for (std::size_t loop = 0; loop < loops.size(); ++loop) {
+      const int64_t digit = take_digit(steps[loop]);
+      const bool backwards = position.strides[loop] < 0;
+      highest += (loops[loop] - 1) * digit;
+      if (backwards) coordinate.offset += (loops[loop] - 1) * digit;
+      coordinate.strides.push_back(backwards ? -digit : digit);
+    }
+    if (axis > 0 && highest >= shape[axis]) return std::nullopt;
+  }
+  return coordinates;
+}
+
+std::optional<Affine> through(const op::View& view, const Affine& position, const Shape& loops) {
+  const op::View joined = with_fewest_axes(view);
+  if (joined.shape.size() == 1) return position_in(joined, {position}, loops.size());
+  const auto coordinates = coordinates_of(position, joined.shape, loops);
+  if (!coordinates) return std::nullopt;
+  return position_in(joined, *coordinates, loops.size());
+}
+
+}  // namespace anybatch

@@ -1,0 +1,217 @@
+// One element of each core operator. Constant folding, the CPU's strips and the CUDA source all follow from this.
+#include "graph/element.hpp"
+
+#include <algorithm>
+
+#include "base/error.hpp"
+#include "graph/affine.hpp"
+
+namespace anybatch {
+namespace {
+
+using Element = std::optional<int>;
+
+/// The operator whose element is being written, and where.
+struct Site {
+  std::span<const Type> operands;
+  const Type& result;
+  const Index& at;
+  NestWriter& writer;
+  const OperandReader& read;
+
+  std::optional<std::vector<Affine>> coordinates() const {
+    return at.coordinates ? at.coordinates : coordinates_of(at.position, result.shape, writer.nest().loops);
+  }
+
+  Index index_into(int operand, std::vector<Affine> coordinates) const {
+    Affine position = position_in(dense_view(operands[operand].shape), coordinates, writer.nest().loops.size());
+    return {std::move(position), std::move(coordinates), at.guards};
+  }
+};
+
+Element element(const op::Map& op, const Site& site) {
+  // Outside its guards an index is not the model's, so it must not fail the run.
+  if (op.function == ScalarOp::wrap_index && !site.at.guards.empty()) return std::nullopt;
+  std::vector<Index> indices;
+  for (const Type& operand : site.operands) {
+    if (operand.shape == site.result.shape) {
+      indices.push_back(site.at);
+      continue;
+    }
+    const auto position = site.writer.locate(broadcast_view(operand.shape, site.result.shape), site.at);
+    if (!position) return std::nullopt;
+    indices.push_back({.position = *position, .guards = site.at.guards});
+  }
+  Step step{op.function, op.dtype};
+  for (int i = 0; i < std::ssize(indices); ++i) step.operands.push_back(site.read(i, indices[i]));
+  return site.writer.add(std::move(step));
+}
+
+Element element(const op::View& op, const Site& site) {
+  const auto position = site.writer.locate(op, site.at);
+  if (!position) return std::nullopt;
+  return site.read(0, {.position = *position, .guards = site.at.guards});
+}
+
+Element element(const op::Pad& op, const Site& site) {
+  const Shape& shape = site.operands[0].shape;
+  if (element_count(shape) == 0) return site.writer.add(op.fill);
+  auto coordinates = site.coordinates();
+  if (!coordinates) return std::nullopt;
+  step::Inside inside;
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    (*coordinates)[axis].offset -= op.before[axis];
+    if (op.before[axis] + op.after[axis] > 0) inside.bounds.push_back({(*coordinates)[axis], shape[axis]});
+  }
+  Index inner = site.index_into(0, *coordinates);
+  inner.guards.insert(inner.guards.end(), inside.bounds.begin(), inside.bounds.end());
+  return site.writer.add({ScalarOp::select,
+                          op.fill.dtype,
+                          {site.writer.add({inside, DType::boolean}), site.read(0, inner), site.writer.add(op.fill)}});
+}
+
+Element element(const op::Gather& op, const Site& site) {
+  const Shape& data = site.operands[0].shape;
+  const int64_t before = element_count({data.begin(), data.begin() + op.axis});
+  const int64_t after = element_count({data.begin() + op.axis + 1, data.end()});
+  const Shape blocks{before, element_count(site.operands[1].shape), after};
+  const Shape& loops = site.writer.nest().loops;
+  const auto in_indices = through({blocks, {0, 1, 0}}, site.at.position, loops);
+  const auto in_data = through({blocks, {data[op.axis] * after, 0, 1}}, site.at.position, loops);
+  if (!in_indices || !in_data || !site.at.guards.empty()) return std::nullopt;
+  int displacement = site.read(1, {*in_indices});
+  if (after > 1) {
+    const int row = site.writer.add({.dtype = DType::i64, .integer = after});
+    displacement = site.writer.add({ScalarOp::mul, DType::i64, {displacement, row}});
+  }
+  return site.read(0, {.position = *in_data, .displacement = displacement});
+}
+
+Element element(const op::Reduce& op, const Site& site) {
+  const Shape& shape = site.operands[0].shape;
+  if (element_count(shape) == 0) return site.writer.add(identity(op.function, site.result.dtype));
+  const Shape& loops = site.writer.nest().loops;
+  int loop = site.writer.nest().outer_loops();
+  const auto moves = [](int64_t stride) { return stride != 0; };
+  auto coordinates = site.coordinates();
+  if (!coordinates || !site.at.guards.empty() || Shape(loops.begin() + loop, loops.end()) != reduced_sizes(op, shape) ||
+      std::any_of(site.at.position.strides.begin() + loop, site.at.position.strides.end(), moves)) {
+    return std::nullopt;
+  }
+  const Shape sizes(loops.begin() + loop, loops.end());
+  for (const int axis : op.axes) {
+    (*coordinates)[axis] = {0, Strides(loops.size(), 0)};
+    if (shape[axis] > 1) (*coordinates)[axis].strides[loop++] = 1;
+  }
+  const int term = site.read(0, site.index_into(0, *coordinates));
+  return sizes.empty() ? term : site.writer.add({step::Reduce{op.function}, site.result.dtype, {term}});
+}
+
+/// The other operators have kernels of their own.
+template <class Other>
+Element element(const Other& /*op*/, const Site& /*site*/) {
+  return std::nullopt;
+}
+
+Shape at_least_one_loop(Shape loops) {
+  if (loops.empty()) loops.push_back(1);
+  return loops;
+}
+
+}  // namespace
+
+NestWriter::NestWriter(Shape loops, int inner_loops) : nest_{std::move(loops), inner_loops} {}
+
+Index NestWriter::counting(const Shape& shape, const Axes& loop_of_axis) const {
+  std::vector<Affine> coordinates(shape.size(), {0, Strides(nest_.loops.size(), 0)});
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] > 1) coordinates[axis].strides[loop_of_axis[axis]] = 1;
+  }
+  return {position_in(dense_view(shape), coordinates, nest_.loops.size()), coordinates};
+}
+
+std::optional<Affine> NestWriter::locate(const op::View& view, const Index& at) const {
+  if (at.coordinates) return position_in(view, *at.coordinates, nest_.loops.size());
+  return through(view, at.position, nest_.loops);
+}
+
+int NestWriter::add(Step step) {
+  const auto number = static_cast<int>(std::ranges::find(nest_.steps, step) - nest_.steps.begin());
+  if (number == std::ssize(nest_.steps)) nest_.steps.push_back(std::move(step));
+  return number;
+}
+
+int NestWriter::load(const Access& from, DType dtype, const Index& at) {
+  Step step{step::Load{from, at.guards}, dtype};
+  if (at.displacement) step.operands.push_back(*at.displacement);
+  return add(std::move(step));
+}
+
+LoopNest NestWriter::finish(int result, Access store) const {
+  std::vector<bool> needed(result + 1, false);
+  needed[result] = true;
+  for (int i = result; i >= 0; --i) {
+    for (const int operand : nest_.steps[i].operands) needed[operand] = needed[operand] || needed[i];
+  }
+  LoopNest nest{nest_.loops, nest_.inner_loops, {}, std::move(store)};
+  std::vector<int> numbers(result + 1);
+  for (int i = 0; i <= result; ++i) {
+    if (!needed[i]) continue;
+    numbers[i] = static_cast<int>(nest.steps.size());
+    nest.steps.push_back(nest_.steps[i]);
+    for (int& operand : nest.steps.back().operands) operand = numbers[operand];
+  }
+  return nest;
+}
+
+std::optional<int> write_element(const Op& op, std::span<const Type> operands, const Type& result, const Index& at,
+                                 NestWriter& writer, const OperandReader& read) {
+  if (at.displacement) return std::nullopt;
+  return std::visit([&](const auto& specific) { return element(specific, {operands, result, at, writer, read}); }, op);
+}
+
+Shape reduced_sizes(const op::Reduce& op, const Shape& operand) {
+  Shape sizes = element_count(operand) == 0 ? Shape{} : select_axes(operand, op.axes);
+  std::erase(sizes, 1);
+  return sizes;
+}
+
+op::View region_of(const op::Concat& op, std::span<const Type> parts, int part, const Shape& result) {
+  op::View region{parts[part].shape, dense_strides(result)};
+  for (const Type& earlier : parts.first(part)) region.offset += earlier.shape[op.axis] * region.strides[op.axis];
+  return region;
+}
+
+std::vector<LoopNest> nests_of(const Op& op, std::span<const Type> operands) {
+  const Type result = infer(op, operands);
+  const int result_buffer = static_cast<int>(operands.size());
+  const Axes in_order = axis_range(0, static_cast<int>(result.shape.size()));
+  std::vector<LoopNest> nests;
+
+  if (const auto* concat = std::get_if<op::Concat>(&op)) {
+    for (int part = 0; part < result_buffer; ++part) {
+      const op::View region = region_of(*concat, operands, part, result.shape);
+      if (element_count(region.shape) == 0) continue;
+      NestWriter writer(region.shape, 0);
+      const Index at = writer.counting(region.shape, in_order);
+      const int copy = writer.load({part, at.position}, result.dtype, at);
+      nests.push_back(with_fewest_loops(writer.finish(copy, {result_buffer, {region.offset, region.strides}})));
+    }
+    return nests;
+  }
+
+  const auto* reduce = std::get_if<op::Reduce>(&op);
+  const Shape inner = reduce != nullptr ? reduced_sizes(*reduce, operands[0].shape) : Shape{};
+  Shape loops = at_least_one_loop(result.shape);
+  loops.insert(loops.end(), inner.begin(), inner.end());
+  NestWriter writer(loops, static_cast<int>(inner.size()));
+  const Index at = writer.counting(result.shape, in_order);
+  const Element step = write_element(op, operands, result, at, writer, [&](int operand, const Index& index) {
+    return writer.load({operand, index.position}, operands[operand].dtype, index);
+  });
+  ensure(step.has_value(), "an operator can be written in loops over its own result");
+  nests.push_back(with_fewest_loops(writer.finish(step.value_or(0), {result_buffer, at.position})));
+  return nests;
+}
+
+}  // namespace anybatch

@@ -1,0 +1,86 @@
+#include "graph/loop_nest.hpp"
+
+#include <algorithm>
+
+#include "base/error.hpp"
+
+namespace anybatch {
+namespace {
+
+template <class StepType, class AffineType>
+void collect_affines(StepType& step, std::vector<AffineType*>& affines) {
+  if (auto* load = std::get_if<step::Load>(&step.action)) {
+    affines.push_back(&load->from.at);
+    for (auto& guard : load->guards) affines.push_back(&guard.position);
+  } else if (auto* inside = std::get_if<step::Inside>(&step.action)) {
+    for (auto& bound : inside->bounds) affines.push_back(&bound.position);
+  }
+}
+
+std::string to_string(const Affine& affine) { return fmt::format("{} + {}", affine.offset, anybatch::to_string(affine.strides)); }
+
+std::string to_string(const Step& step) {
+  return std::visit(
+      Overloaded{
+          [](const Literal& x) { return is_float(x.dtype) ? fmt::format("{}", x.real) : fmt::format("{}", x.integer); },
+          [](ScalarOp op) { return std::string(name_of(op)); },
+          [](const step::Load& load) {
+            return fmt::format("b{}[{}]{}", load.from.buffer, to_string(load.from.at), load.guards.empty() ? "" : "?");
+          },
+          [](const step::Inside&) { return std::string("inside"); },
+          [](const step::Reduce& reduce) { return fmt::format("reduce {}", name_of(combiner(reduce.function))); },
+          [](const step::Accumulator&) { return std::string("accumulator"); }},
+      step.action);
+}
+
+}  // namespace
+
+std::vector<bool> varies_along(const LoopNest& nest, int first, int last) {
+  std::vector<bool> varies;
+  for (const Step& step : nest.steps) {
+    const bool reduces = std::holds_alternative<step::Reduce>(step.action);
+    std::vector<const Affine*> affines;
+    collect_affines(step, affines);
+    const auto moves = [&](const Affine* affine) {
+      return std::any_of(affine->strides.begin() + first, affine->strides.begin() + last, [](int64_t s) { return s != 0; });
+    };
+    varies.push_back(std::holds_alternative<step::Accumulator>(step.action) || std::ranges::any_of(affines, moves) ||
+                     std::ranges::any_of(step.operands, [&](int operand) { return varies[operand]; }));
+    if (reduces && first >= nest.outer_loops()) varies.back() = false;
+  }
+  return varies;
+}
+
+LoopNest with_fewest_loops(LoopNest nest) {
+  std::vector<Affine*> affines{&nest.store.at};
+  for (Step& step : nest.steps) collect_affines(step, affines);
+  const auto remove = [&](int loop) {
+    if (loop >= nest.outer_loops()) --nest.inner_loops;
+    nest.loops.erase(nest.loops.begin() + loop);
+    for (Affine* affine : affines) affine->strides.erase(affine->strides.begin() + loop);
+  };
+
+  for (int loop = static_cast<int>(nest.loops.size()) - 1; loop >= 0; --loop) {
+    const int of_its_kind = loop >= nest.outer_loops() ? nest.inner_loops : nest.outer_loops();
+    if (nest.loops[loop] == 1 && of_its_kind > 1) remove(loop);
+  }
+  for (int loop = static_cast<int>(nest.loops.size()) - 1; loop > 0; --loop) {
+    const auto continues = [&](const Affine* a) { return a->strides[loop - 1] == a->strides[loop] * nest.loops[loop]; };
+    if (loop == nest.outer_loops() || !std::ranges::all_of(affines, continues)) continue;
+    nest.loops[loop] *= nest.loops[loop - 1];
+    remove(loop - 1);
+  }
+  return nest;
+}
+
+std::string to_string(const LoopNest& nest) {
+  std::string text = fmt::format("  loops {}, {} inner\n", to_string(nest.loops), nest.inner_loops);
+  for (std::size_t i = 0; i < nest.steps.size(); ++i) {
+    text += fmt::format("    s{} = {}", i, to_string(nest.steps[i]));
+    for (const int operand : nest.steps[i].operands) text += fmt::format(" s{}", operand);
+    text += fmt::format(" : {}\n", name_of(nest.steps[i].dtype));
+  }
+  return text + fmt::format("    store b{}[{}]\n", nest.store.buffer, to_string(nest.store.at));
+}
+
+}  // namespace anybatch

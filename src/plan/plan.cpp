@@ -1,0 +1,123 @@
+#include "plan/plan.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "base/error.hpp"
+#include "plan/backend.hpp"
+
+namespace anybatch {
+
+IndexError::IndexError(const std::string& node, int64_t sample)
+    : Error(ErrorKind::bad_input, fmt::format("node '{}': an index is out of range in sample {}", node, sample),
+            "check the values of the inputs that serve as indices, such as token ids"),
+      node(node),
+      sample(sample) {}
+
+const LoopNest* nest_of(const Kernel& kernel) {
+  return std::visit(Overloaded{[](const LoopNest& nest) { return &nest; },
+                               [](const kernel::Ordered&) -> const LoopNest* { return nullptr; },
+                               [](const auto& product) { return &product.epilogue; }},
+                    kernel.work);
+}
+
+LoopNest* nest_of(Kernel& kernel) { return const_cast<LoopNest*>(nest_of(std::as_const(kernel))); }
+
+std::vector<int> operand_buffers(const Kernel& kernel) {
+  return std::visit(Overloaded{[](const LoopNest&) { return std::vector<int>{}; },
+                               [](const kernel::Conv& conv) { return std::vector{conv.input.buffer}; },
+                               [](const kernel::MatMul& matmul) { return std::vector{matmul.a.buffer, matmul.b.buffer}; },
+                               [](const kernel::Ordered& ordered) { return ordered.operands; }},
+                    kernel.work);
+}
+
+std::vector<int> buffers_read(const Kernel& kernel) {
+  std::vector<int> buffers;
+  const auto note = [&](int buffer) {
+    if (std::ranges::count(buffers, buffer) == 0) buffers.push_back(buffer);
+  };
+  std::ranges::for_each(operand_buffers(kernel), note);
+  if (const LoopNest* nest = nest_of(kernel)) {
+    for (const Step& step : nest->steps) {
+      if (const auto* load = std::get_if<step::Load>(&step.action)) note(load->from.buffer);
+    }
+  }
+  return buffers;
+}
+
+int buffer_written(const Kernel& kernel) {
+  const LoopNest* nest = nest_of(kernel);
+  return nest != nullptr ? nest->store.buffer : std::get<kernel::Ordered>(kernel.work).result;
+}
+
+std::optional<Arithmetic> float_arithmetic(const Kernel& kernel) {
+  if (const auto* matmul = std::get_if<kernel::MatMul>(&kernel.work)) return matmul->arithmetic;
+  const auto* conv = std::get_if<kernel::Conv>(&kernel.work);
+  if (conv == nullptr || conv->weights.dtype() == DType::i8) return std::nullopt;
+  return conv->geometry.arithmetic;
+}
+
+int64_t multiply_adds(const Kernel& kernel) {
+  if (const auto* conv = std::get_if<kernel::Conv>(&kernel.work)) return conv->epilogue.loops[0] * conv->weights.size();
+  const auto* matmul = std::get_if<kernel::MatMul>(&kernel.work);
+  return matmul != nullptr ? element_count(matmul->epilogue.loops) * matmul->depth : 0;
+}
+
+std::string summary_of(const Kernel& kernel) {
+  const auto describe_conv = [](const kernel::Conv& conv) {
+    const Shape& filter = conv.weights.shape();
+    const int64_t groups = conv.geometry.groups;
+    const std::string_view grouping = groups == conv.image[3] ? "depthwise " : "grouped ";
+    return fmt::format("{}conv {}x{} {}>{}", groups > 1 ? grouping : "", filter[1], filter[2], conv.image[3], filter[0]);
+  };
+  const auto describe_ordered = [](const kernel::Ordered& ordered) {
+    if (std::holds_alternative<op::TopK>(ordered.op)) return std::string("top-k");
+    return std::string(std::holds_alternative<op::Scan>(ordered.op) ? "scan" : "scatter");
+  };
+  return std::visit(
+      Overloaded{describe_conv, describe_ordered,
+                 [](const LoopNest& nest) { return fmt::format("{} {}", nest.inner_loops > 0 ? "reduce" : "map", to_string(nest.loops)); },
+                 [](const kernel::MatMul& matmul) { return fmt::format("matmul {} over {}", to_string(matmul.epilogue.loops), matmul.depth); }},
+      kernel.work);
+}
+
+std::string precision_of(const Plan& plan, const Kernel& kernel) {
+  static constexpr std::array names{"fp32", "tf32", "fp16"};
+  if (const auto arithmetic = float_arithmetic(kernel)) return names.at(static_cast<std::size_t>(*arithmetic));
+  if (std::holds_alternative<kernel::Conv>(kernel.work)) return "int8";
+  return std::string(name_of(plan.buffers[buffer_written(kernel)].dtype));
+}
+
+int64_t weight_bytes(const Plan& plan) {
+  int64_t bytes = 0;
+  for (const Buffer& buffer : plan.buffers) {
+    if (buffer.role == Buffer::Role::constant) bytes += buffer.bytes();
+  }
+  for (const Kernel& kernel : plan.kernels) {
+    const auto* conv = std::get_if<kernel::Conv>(&kernel.work);
+    if (conv == nullptr) continue;
+    bytes += conv->weights.size() * static_cast<int64_t>(size_of(plan.buffers[conv->input.buffer].dtype));
+  }
+  return bytes;
+}
+
+int64_t bytes_per_sample(const Plan& plan) {
+  int64_t bytes = plan.arena_bytes;
+  for (const Buffer& buffer : plan.buffers) {
+    if (buffer.role != Buffer::Role::scratch && !buffer.shared) bytes += round_up(buffer.bytes(), buffer_alignment);
+  }
+  return bytes;
+}
+
+std::string to_string(const Plan& plan) {
+  std::string text;
+  for (const Kernel& kernel : plan.kernels) {
+    text += fmt::format("{}, {}, of {}", summary_of(kernel), precision_of(plan, kernel), kernel.origins.empty() ? "" : kernel.origins.front());
+    for (const int buffer : operand_buffers(kernel)) text += fmt::format(" b{}", buffer);
+    text += "\n";
+    if (const LoopNest* nest = nest_of(kernel)) text += to_string(*nest);
+  }
+  return text;
+}
+
+}  // namespace anybatch
