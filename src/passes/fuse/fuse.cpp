@@ -1,0 +1,195 @@
+// Kernels are written from the outputs back. Writing one can show that another value must be stored, which changes
+// what its neighbours should fuse, so the whole is tried again until nothing new is learnt.
+#include <algorithm>
+#include <map>
+
+#include "graph/affine.hpp"
+#include "passes/fuse/kernel_writer.hpp"
+#include "passes/passes.hpp"
+
+namespace anybatch {
+namespace fusion {
+namespace {
+
+std::optional<Arithmetic> arithmetic_of(const Value& value) {
+  if (const auto* matmul = value.as<op::MatMul>()) return matmul->arithmetic;
+  const auto* conv = value.as<op::Conv>();
+  return conv != nullptr && value.dtype() == DType::f32 ? std::optional(conv->arithmetic) : std::nullopt;
+}
+
+/// `at`, over loops {rows, width} and in a buffer of `elements`, as Columns.
+std::optional<Columns> as_columns(const Access& access, const Shape& loops, int64_t elements) {
+  const int64_t pitch = elements / loops[0];
+  const Affine& at = access.at;
+  const bool fits = pitch * loops[0] == elements && at.offset + loops[1] <= pitch &&
+                    (loops[0] == 1 || at.strides[0] == pitch) && (loops[1] == 1 || at.strides[1] == 1);
+  return fits ? std::optional(Columns{access.buffer, at.offset, pitch}) : std::nullopt;
+}
+
+class Attempt {
+ public:
+  Attempt(const Graph& graph, const Analysis& analysis, const Target& target, Decisions& decisions)
+      : graph_(graph), analysis_(analysis), target_(target), storage_(graph, analysis, decisions, plan_) {}
+
+  Plan run() && {
+    for (std::size_t i = 0; i < graph_.outputs.size(); ++i) {
+      const Value& output = graph_.outputs[i];
+      if (output.size() > 0 && storage_.place_of(output).buffer != plan_.outputs[i]) copy(output, plan_.outputs[i]);
+    }
+    for (auto value = analysis_.order.rbegin(); value != analysis_.order.rend(); ++value) {
+      if (storage_.is_stored(*value) && !value->operands().empty()) write(*value);
+    }
+    for (auto& [turn, kernel] : kernels_) plan_.kernels.push_back(std::move(kernel));
+    return std::move(plan_);
+  }
+
+ private:
+  void add(const Value& value, Kernel kernel, bool is_copy = false) { kernels_.emplace(std::pair(value.serial(), is_copy), std::move(kernel)); }
+
+  void write(const Value& value) {
+    if (const auto product = analysis_.product_of.find(value); product != analysis_.product_of.end()) {
+      product->second.as<op::Conv>() != nullptr ? write_conv(product->second, value) : write_matmul(product->second, value);
+    } else if (value.as<op::Concat>() != nullptr) {
+      write_concat(value);
+    } else if (is_ordered(value)) {
+      kernel::Ordered ordered{value.op(), operand_types(value), {}, storage_.whole_buffer(value)};
+      for (const Value& operand : value.operands()) ordered.operands.push_back(storage_.whole_buffer(operand));
+      add(value, {std::move(ordered), {value.origin()}});
+    } else {
+      const auto writer = KernelWriter::for_value(storage_, value, false);
+      add(value, writer.kernel(with_fewest_loops(writer.nest(storage_.locate(value, writer.position(), writer.loops())))));
+    }
+  }
+
+  static bool is_ordered(const Value& value) {
+    return value.as<op::Scatter>() != nullptr || value.as<op::Scan>() != nullptr || value.as<op::TopK>() != nullptr;
+  }
+
+  void write_concat(const Value& concat) {
+    const std::vector<Type> parts = operand_types(concat);
+    for (int part = 0; part < std::ssize(parts); ++part) {
+      if (storage_.lies_in(concat, part)) continue;
+      const op::View region = region_of(*concat.as<op::Concat>(), parts, part, concat.shape());
+      // The loops of the value under any reshape suit it best, but only the part's own are sure to suit the concat.
+      for (const Value& value : {without_reshapes(concat.operand(part)), concat.operand(part)}) {
+        const auto writer = KernelWriter::for_value(storage_, value, true);
+        const auto position = through(region, writer.position(), writer.loops());
+        if (!position) continue;
+        Kernel kernel = writer.kernel(with_fewest_loops(writer.nest(storage_.locate(concat, *position, writer.loops()))));
+        kernel.origins.push_back(concat.origin());
+        add(concat, std::move(kernel));
+        break;
+      }
+    }
+  }
+
+  void copy(const Value& value, int buffer) {
+    const auto writer = KernelWriter::for_value(storage_, without_reshapes(value), true);
+    add(value, writer.kernel(with_fewest_loops(writer.nest({buffer, writer.position()}))), true);
+  }
+
+  /// A dense scratch buffer that holds `value`, for a product that cannot read it where it lies.
+  int private_copy(const Value& value, const Value& product) {
+    const auto [entry, is_new] = copies_.try_emplace({value.serial(), arithmetic_of(product)});
+    if (is_new) copy(value, entry->second = storage_.add_buffer(Buffer::Role::scratch, value.type()));
+    return entry->second;
+  }
+
+  /// Whether the buffer of `value` may become f16 for the sake of one reader.
+  bool may_be_rounded(const Value& value) const {
+    const auto needs_all_bits = [](const Value& user) {
+      return is_ordered(user) || arithmetic_of(user).value_or(Arithmetic::f16) != Arithmetic::f16;
+    };
+    return !value.operands().empty() && !analysis_.outputs.contains(value) && !is_ordered(value) &&
+           std::ranges::none_of(analysis_.users.at(value), needs_all_bits);
+  }
+
+  /// The value under the views of a product's operand, and the position there that `at` stands for.
+  std::pair<Value, Affine> source_of(Value value, Affine at, const Shape& loops, bool is_f16) const {
+    while (!storage_.is_stored(value)) {
+      if (const auto* view = value.as<op::View>()) {
+        const auto inner = through(*view, at, loops);
+        if (!inner) break;
+        at = *inner;
+      } else if (!(is_f16 && target_.stores_half && value.is(ScalarOp::cast) && value.operand(0).dtype() == DType::f16)) {
+        break;
+      }
+      value = Value(value.operand(0));
+    }
+    return {value, at};
+  }
+
+  Columns conv_input(const Value& conv) {
+    const Value& image = conv.operand(0);
+    const Shape loops{image.size() / image.dim(3), image.dim(3)};
+    const bool is_f16 = arithmetic_of(conv) == Arithmetic::f16;
+    const bool is_narrow = is_f16 || is_byte(image.dtype());
+    const int64_t multiple = is_narrow && conv.as<op::Conv>()->groups == 1 ? ceil_div(target_.row_alignment, is_f16 ? 2 : 1) : 1;
+    const auto usable = [&](const std::optional<Columns>& c) { return c && c->first % multiple == 0 && c->pitch % multiple == 0; };
+
+    const auto [source, at] = source_of(image, {0, dense_strides(loops)}, loops, is_f16);
+    const auto* input = source.as<op::Input>();
+    const bool has_right_type = !is_f16 || source.dtype() == DType::f16 || may_be_rounded(source);
+    if (has_right_type && (input == nullptr || !input->shared) && usable(as_columns({0, at}, loops, source.size()))) {
+      const Access access = storage_.locate(source, at, loops);
+      const Buffer& buffer = plan_.buffers[access.buffer];
+      const auto columns = as_columns(access, loops, buffer.elements);
+      const bool stays_f32 = is_f16 && buffer.dtype == DType::f32 && buffer.role != Buffer::Role::scratch;
+      if (columns && usable(columns) && !stays_f32) return *columns;
+      if (storage_.move_out(source)) return {};  // This attempt is lost.
+    }
+    return {private_copy(image, conv), 0, loops[1]};
+  }
+
+  void write_conv(const Value& conv, const Value& end) {
+    const auto writer = KernelWriter::for_epilogue(storage_, conv, end);
+    Access store = storage_.locate(end, writer.position(), writer.loops());
+    if (const auto columns = as_columns(store, writer.loops(), plan_.buffers[store.buffer].elements)) {
+      store.at.strides = {columns->pitch, 1};
+    } else {
+      storage_.move_out(end);
+    }
+    add(end, writer.kernel(kernel::Conv{*conv.as<op::Conv>(), conv.operand(0).shape(), conv.shape(), conv_input(conv),
+                                        *conv.operand(1).constant(), writer.nest(store)}));
+  }
+
+  Access matmul_operand(const Value& matmul, const Value& operand) {
+    const Affine dense{0, broadcast_view(operand.shape(), operand.shape()).strides};
+    const auto [source, at] = source_of(operand, dense, operand.shape(), false);
+    if (arithmetic_of(matmul) == Arithmetic::f16 && source.constant() == nullptr && !may_be_rounded(source)) {
+      return {private_copy(operand, matmul), dense};
+    }
+    return storage_.locate(source, at, operand.shape());
+  }
+
+  void write_matmul(const Value& matmul, const Value& end) {
+    const auto writer = KernelWriter::for_epilogue(storage_, matmul, end);
+    add(end, writer.kernel(kernel::MatMul{matmul.as<op::MatMul>()->arithmetic, matmul.operand(0).dim(-1),
+                                          matmul_operand(matmul, matmul.operand(0)), matmul_operand(matmul, matmul.operand(1)),
+                                          writer.nest(storage_.locate(end, writer.position(), writer.loops()))}));
+  }
+
+  const Graph& graph_;
+  const Analysis& analysis_;
+  const Target& target_;
+  Plan plan_;
+  Storage storage_;
+  std::multimap<std::pair<std::uint64_t, bool>, Kernel> kernels_;  ///< By their value; its copies follow it.
+  std::map<std::pair<std::uint64_t, std::optional<Arithmetic>>, int> copies_;
+};
+
+}  // namespace
+}  // namespace fusion
+
+Plan fuse(const Graph& graph, const Target& target) {
+  const fusion::Analysis analysis(graph);
+  fusion::Decisions decisions;
+  while (true) {
+    store_shared_values(analysis, decisions.stored);
+    const std::size_t known = decisions.count();
+    Plan plan = fusion::Attempt(graph, analysis, target, decisions).run();
+    if (decisions.count() == known) return plan;
+  }
+}
+
+}  // namespace anybatch

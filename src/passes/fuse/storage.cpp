@@ -1,0 +1,90 @@
+#include "passes/fuse/storage.hpp"
+
+#include "graph/affine.hpp"
+#include "graph/element.hpp"
+
+namespace anybatch::fusion {
+
+std::vector<Type> operand_types(const Value& value) {
+  std::vector<Type> types;
+  for (const Value& operand : value.operands()) types.push_back(operand.type());
+  return types;
+}
+
+Storage::Storage(const Graph& graph, const Analysis& analysis, Decisions& decisions, Plan& plan)
+    : decisions_(decisions), plan_(plan) {
+  for (const Value& input : graph.inputs) {
+    plan.inputs.push_back(add_buffer(Buffer::Role::input, input.type()));
+    plan.buffers.back().shared = input.as<op::Input>()->shared;
+    places_.emplace(input, Place{plan.inputs.back(), dense_view(input.shape())});
+  }
+  for (const Value& output : graph.outputs) {
+    plan.outputs.push_back(add_buffer(Buffer::Role::output, output.type()));
+    const Value& value = without_reshapes(output);
+    if (value.constant() == nullptr) places_.try_emplace(value, Place{plan.outputs.back(), dense_view(value.shape())});
+  }
+  for (const Value& concat : analysis.order) {
+    if (concat.as<op::Concat>() == nullptr) continue;
+    for (int part = 0; part < std::ssize(concat.operands()); ++part) {
+      const Value& value = without_reshapes(concat.operand(part));
+      const bool is_movable = value.constant() == nullptr && !places_.contains(value) && !decisions.on_its_own.contains(value);
+      if (is_stored(value) && is_movable) concat_of_.try_emplace(value, concat, part);
+    }
+  }
+}
+
+int Storage::add_buffer(Buffer::Role role, const Type& type) {
+  plan_.buffers.push_back({role, type.dtype, element_count(type.shape)});
+  return static_cast<int>(plan_.buffers.size()) - 1;
+}
+
+Place Storage::new_place(const Value& value) {
+  if (const auto found = concat_of_.find(value); found != concat_of_.end()) {
+    const auto [concat, part] = found->second;
+    const op::View region = region_of(*concat.as<op::Concat>(), operand_types(concat), part, concat.shape());
+    const Place whole = place_of(concat);
+    if (const auto at = through(whole.view, {region.offset, region.strides}, region.shape)) {
+      return {whole.buffer, {region.shape, at->strides, at->offset}};
+    }
+    move_out(value);
+  }
+  const Tensor* tensor = value.constant();
+  const int buffer = add_buffer(tensor != nullptr ? Buffer::Role::constant : Buffer::Role::scratch, value.type());
+  if (tensor != nullptr) {
+    plan_.buffers[buffer].shared = true;
+    plan_.buffers[buffer].constant = *tensor;
+  }
+  return {buffer, dense_view(value.shape())};
+}
+
+const Place& Storage::place_of(const Value& value) {
+  const Value& stored = without_reshapes(value);
+  decisions_.stored.insert(stored);
+  if (!places_.contains(stored)) places_.emplace(stored, new_place(stored));
+  return places_.at(stored);
+}
+
+Access Storage::locate(const Value& value, const Affine& position, const Shape& loops) {
+  const Place& place = place_of(value);
+  const auto at = through(place.view, position, loops);
+  if (!at) move_out(value);
+  return {place.buffer, at.value_or(position)};
+}
+
+int Storage::whole_buffer(const Value& value) {
+  move_out(value);
+  return place_of(value).buffer;
+}
+
+bool Storage::lies_in(const Value& concat, int part) const {
+  const auto found = concat_of_.find(without_reshapes(concat.operand(part)));
+  return found != concat_of_.end() && found->second == std::pair(concat, part);
+}
+
+bool Storage::move_out(const Value& value) {
+  if (!concat_of_.contains(without_reshapes(value))) return false;
+  decisions_.on_its_own.insert(without_reshapes(value));
+  return true;
+}
+
+}  // namespace anybatch::fusion

@@ -1,0 +1,118 @@
+// A value that lies in another axis order is a View of a dense one, so its strides tell its layout. Each operator is
+// moved below those views, and views that meet are joined by `apply`.
+#include <algorithm>
+#include <cstdlib>
+#include <limits>
+
+#include "eval/build.hpp"
+#include "passes/passes.hpp"
+
+namespace anybatch {
+namespace {
+
+/// The axes from the outermost in memory to the innermost. Those that do not move through memory keep their places.
+Axes memory_order(const Value& x) {
+  Axes order = axis_range(0, x.rank());
+  const auto* view = x.as<op::View>();
+  if (view == nullptr) return order;
+  Axes places = order;
+  std::erase_if(places, [&](int axis) { return x.dim(axis) == 1 || view->strides[axis] == 0; });
+  Axes sorted = places;
+  std::ranges::stable_sort(sorted, std::greater{}, [&](int axis) { return std::abs(view->strides[axis]); });
+  for (std::size_t i = 0; i < places.size(); ++i) order[places[i]] = sorted[i];
+  return order;
+}
+
+/// The order of the largest operand that has one of its own.
+Axes leading_order(const std::vector<Value>& operands) {
+  Axes best = axis_range(0, operands[0].rank());
+  int64_t largest = 0;
+  for (const Value& x : operands) {
+    const Axes order = memory_order(x);
+    if (std::ranges::is_sorted(order) || x.size() <= largest) continue;
+    best = order;
+    largest = x.size();
+  }
+  return best;
+}
+
+/// The operator that does to permuted operands what `op` does to plain ones.
+std::optional<Op> permuted(const Op& op, const Axes& order) {
+  const Axes place = inverse(order);
+  if (const auto* pad = std::get_if<op::Pad>(&op)) {
+    return op::Pad{select_axes(pad->before, order), select_axes(pad->after, order), pad->fill};
+  }
+  if (const auto* reduce = std::get_if<op::Reduce>(&op)) {
+    Axes axes = select_axes(place, reduce->axes);
+    std::ranges::sort(axes);
+    return op::Reduce{reduce->function, axes};
+  }
+  if (const auto* concat = std::get_if<op::Concat>(&op)) return op::Concat{place[concat->axis]};
+  if (std::holds_alternative<op::Map>(op)) return op;
+  return std::nullopt;
+}
+
+/// Axes of a reshape's operand and of its result that hold the same elements.
+struct Block {
+  Axes from;
+  Axes to;
+  int64_t stride = std::numeric_limits<int64_t>::max();
+};
+
+std::vector<Block> blocks_of(const op::View& view, const Shape& shape) {
+  std::vector<Block> blocks;
+  int from = 0;
+  int to = 0;
+  int64_t from_size = 1;
+  int64_t to_size = 1;
+  while (from < std::ssize(view.shape) || to < std::ssize(shape)) {
+    if (from_size == to_size) blocks.emplace_back();
+    Block& block = blocks.back();
+    if (to == std::ssize(shape) || (from < std::ssize(view.shape) && from_size <= to_size)) {
+      if (view.shape[from] > 1 && view.strides[from] != 0) block.stride = std::min(block.stride, std::abs(view.strides[from]));
+      block.from.push_back(from);
+      from_size *= view.shape[from++];
+    } else {
+      block.to.push_back(to);
+      to_size *= shape[to++];
+    }
+  }
+  return blocks;
+}
+
+/// A reshape that has to copy (a channel shuffle, an upsampling) leaves the axes that it does not join where they lie.
+Value reshape_in_memory_order(const Value& x, const Shape& shape) {
+  std::vector<Block> blocks = blocks_of(*x.as<op::View>(), shape);
+  std::ranges::stable_sort(blocks, std::greater{}, &Block::stride);
+  Axes from;
+  Axes to;
+  for (const Block& block : blocks) {
+    from.insert(from.end(), block.from.begin(), block.from.end());
+    to.insert(to.end(), block.to.begin(), block.to.end());
+  }
+  return permute(reshape(permute(x, from), select_axes(shape, to)), inverse(to));
+}
+
+Value in_memory_order(const Value& old, std::vector<Value> operands) {
+  if (operands.empty()) return old;
+  if (is_reshape(old)) {
+    Value plain = reshape(operands[0], old.shape());
+    const bool copies = is_reshape(plain) && plain.operand(0).as<op::View>() != nullptr;
+    return copies ? reshape_in_memory_order(plain.operand(0), old.shape()) : plain;
+  }
+  if (const auto* take = old.as<op::Gather>()) {
+    if (operands[1].rank() != 1) return apply(old.op(), std::move(operands));
+    const Axes order = memory_order(operands[0]);
+    return permute(gather(permute(operands[0], order), operands[1], inverse(order)[take->axis]), inverse(order));
+  }
+  if (!permuted(old.op(), axis_range(0, operands[0].rank()))) return apply(old.op(), std::move(operands));
+  const Axes order = leading_order(operands);
+  for (Value& x : operands) x = permute(x, order);
+  return permute(apply(permuted(old.op(), order).value_or(old.op()), std::move(operands)), inverse(order));
+}
+
+}  // namespace
+
+Graph with_layouts_followed(const Graph& graph) { return rewrite(graph, in_memory_order); }
+
+}  // namespace anybatch

@@ -1,0 +1,117 @@
+// Arithmetic outside products is always f32; only buffers are f16. What feeds a norm, a softmax or an output, and what
+// comes of large constants, keeps its f32 buffer.
+#include <algorithm>
+#include <cmath>
+
+#include "eval/build.hpp"
+#include "passes/passes.hpp"
+
+namespace anybatch {
+namespace {
+
+bool is_f16_product(const Kernel& kernel) { return float_arithmetic(kernel) == Arithmetic::f16; }
+
+bool is_too_large(double x) { return std::abs(x) > largest_f16; }
+
+/// Whether an epilogue keeps its sums in their range: it only adds, scales and clips them, by modest constants.
+bool is_tame(const LoopNest& epilogue, const Plan& plan, const std::vector<bool>& narrow) {
+  return std::ranges::none_of(epilogue.steps, [&](const Step& step) {
+    if (const auto* number = std::get_if<Literal>(&step.action)) return is_too_large(number->real);
+    if (const auto* op = std::get_if<ScalarOp>(&step.action)) return *op == ScalarOp::exp || *op == ScalarOp::pow;
+    const auto* load = std::get_if<step::Load>(&step.action);
+    if (load == nullptr || step.dtype != DType::f32) return false;
+    const Buffer& buffer = plan.buffers[load->from.buffer];
+    if (buffer.role != Buffer::Role::constant) return !narrow[load->from.buffer];
+    return std::ranges::any_of(buffer.constant.values<float>(), is_too_large);
+  });
+}
+
+/// Whether a nest reduces anything but plain or padded elements, as a variance or a softmax does and a pooling does not.
+bool takes_statistics(const LoopNest& nest) {
+  return std::ranges::any_of(nest.steps, [&](const Step& step) {
+    if (!std::holds_alternative<step::Reduce>(step.action)) return false;
+    const auto* op = std::get_if<ScalarOp>(&nest.steps[step.operands[0]].action);
+    return op != nullptr && *op != ScalarOp::select;
+  });
+}
+
+/// What the readers of a buffer ask of it.
+struct Demand {
+  bool is_f16_operand = false;
+  bool is_exact_operand = false;
+  bool feeds_statistics = false;
+  bool reaches_f16_product = false;
+};
+
+std::vector<Demand> demands_on_buffers(const Plan& plan) {
+  std::vector<Demand> demands(plan.buffers.size());
+  for (auto kernel = plan.kernels.rbegin(); kernel != plan.kernels.rend(); ++kernel) {
+    const LoopNest* nest = nest_of(*kernel);
+    if (nest == nullptr) demands[buffer_written(*kernel)].is_exact_operand = true;
+    for (const int buffer : buffers_read(*kernel)) {
+      demands[buffer].feeds_statistics |= nest != nullptr && takes_statistics(*nest);
+      demands[buffer].reaches_f16_product |= demands[buffer_written(*kernel)].reaches_f16_product;
+    }
+    for (const int buffer : operand_buffers(*kernel)) {
+      (is_f16_product(*kernel) ? demands[buffer].is_f16_operand : demands[buffer].is_exact_operand) = true;
+      demands[buffer].reaches_f16_product |= is_f16_product(*kernel);
+    }
+  }
+  return demands;
+}
+
+std::vector<bool> narrow_buffers(const Plan& plan) {
+  const std::vector<Demand> demands = demands_on_buffers(plan);
+  std::vector<bool> narrow(plan.buffers.size(), false);
+  std::vector<bool> has_wide_writer(plan.buffers.size(), false);
+  for (const Kernel& kernel : plan.kernels) {
+    const int written = buffer_written(kernel);
+    const Buffer& buffer = plan.buffers[written];
+    const Demand& demand = demands[written];
+    if (buffer.role != Buffer::Role::scratch || buffer.dtype != DType::f32 || demand.is_exact_operand) continue;
+    const auto* conv = std::get_if<kernel::Conv>(&kernel.work);
+    if (conv == nullptr || !is_f16_product(kernel) || !is_tame(conv->epilogue, plan, narrow)) has_wide_writer[written] = true;
+    narrow[written] = demand.is_f16_operand || (!has_wide_writer[written] && demand.reaches_f16_product && !demand.feeds_statistics);
+  }
+  return narrow;
+}
+
+int append_cast(LoopNest& nest, DType dtype) {
+  nest.steps.push_back({ScalarOp::cast, dtype, {static_cast<int>(nest.steps.size()) - 1}});
+  return static_cast<int>(nest.steps.size()) - 1;
+}
+
+void widen_loads(LoopNest& nest, const std::vector<bool>& narrow) {
+  std::vector<int> numbers;
+  for (Step& step : std::exchange(nest.steps, {})) {
+    for (int& operand : step.operands) operand = numbers[operand];
+    const auto* load = std::get_if<step::Load>(&step.action);
+    const bool is_narrow = load != nullptr && narrow[load->from.buffer];
+    if (is_narrow) step.dtype = DType::f16;
+    nest.steps.push_back(std::move(step));
+    numbers.push_back(is_narrow ? append_cast(nest, DType::f32) : static_cast<int>(nest.steps.size()) - 1);
+  }
+}
+
+}  // namespace
+
+Plan with_narrow_storage(Plan plan, const Target& target) {
+  const std::vector<bool> narrow = narrow_buffers(plan);
+  for (Kernel& kernel : plan.kernels) {
+    LoopNest* nest = nest_of(kernel);
+    if (nest == nullptr) continue;
+    if (target.stores_half) widen_loads(*nest, narrow);
+    if (narrow[nest->store.buffer]) {
+      append_cast(*nest, DType::f16);
+      plan.buffers[nest->store.buffer].dtype = target.stores_half ? DType::f16 : DType::f32;
+      if (!target.stores_half) append_cast(*nest, DType::f32);
+    }
+    auto* conv = std::get_if<kernel::Conv>(&kernel.work);
+    if (conv != nullptr && is_f16_product(kernel) && !target.stores_half) {
+      conv->weights = *cast(cast(constant(conv->weights), DType::f16), DType::f32).constant();
+    }
+  }
+  return plan;
+}
+
+}  // namespace anybatch

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "passes/pipeline.hpp"
+
+// One pass a file. pipeline.cpp lists them in order.
+namespace anybatch {
+
+/// A product with one constant matrix is a 1x1 convolution, so back ends need one tuned kernel for both.
+Graph with_matmuls_as_convs(const Graph& graph);
+
+/// Computes each value in the axis order that its operands already lie in. The transposes around convolutions then
+/// cancel, and what lies between them is channels-last too.
+Graph with_layouts_followed(const Graph& graph);
+
+/// Moves zero padding before a convolution, and constant scales and shifts after it (batch norm), into it.
+Graph with_constants_folded_into_convs(const Graph& graph);
+
+/// Sets the arithmetic of each float product. One whose constants f16 cannot hold stays in f32.
+Graph with_arithmetic(const Graph& graph, const ArithmeticChoice& choice);
+
+/// Gives each f16 or 8-bit convolution input rows that tensor cores can load.
+Graph with_aligned_channels(const Graph& graph, const Target& target);
+
+/// Chooses the values that get a buffer, and writes one kernel for each with all else fused in.
+Plan fuse(const Graph& graph, const Target& target);
+
+/// Stores in f16 what f16 products read, and those of their results that are safe there.
+Plan with_narrow_storage(Plan plan, const Target& target);
+
+/// Places the scratch buffers so that those never alive together share memory.
+Plan with_memory_planned(Plan plan);
+
+}  // namespace anybatch
