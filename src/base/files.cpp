@@ -10,7 +10,8 @@ namespace anybatch {
 namespace fs = std::filesystem;
 namespace {
 
-Error file_error(std::string_view verb, const fs::path& path, std::error_code cause = {errno, std::generic_category()}) {
+Error file_error(std::string_view verb, const fs::path& path,
+                 std::error_code cause = {errno, std::generic_category()}) {
   return {ErrorKind::bad_file, fmt::format("cannot {} '{}': {}", verb, path.string(), cause.message())};
 }
 

@@ -48,7 +48,8 @@ Value multiply_and_sum(const Value& a, const Value& b, DType dtype) {
   rows.push_back(1);
   Shape columns = b.shape();
   columns.insert(columns.end() - 2, 1);
-  const Value sums = reduce(ReduceOp::sum, reshape(cast(a, dtype), rows) * reshape(cast(b, dtype), columns), {rank - 1});
+  const Value sums =
+      reduce(ReduceOp::sum, reshape(cast(a, dtype), rows) * reshape(cast(b, dtype), columns), {rank - 1});
   Shape shape = sums.shape();
   shape.erase(shape.end() - 2);
   return reshape(sums, shape);
@@ -56,7 +57,8 @@ Value multiply_and_sum(const Value& a, const Value& b, DType dtype) {
 
 Value multiply_matrices(const Value& a, const Value& b) {
   if (a.dim(-1) != b.dim(-2) || (a.dtype() != b.dtype() && !(is_byte(a.dtype()) && is_byte(b.dtype())))) {
-    throw Error(ErrorKind::bad_model, fmt::format("cannot multiply the matrices {} and {}", to_string(a.type()), to_string(b.type())));
+    throw Error(ErrorKind::bad_model,
+                fmt::format("cannot multiply the matrices {} and {}", to_string(a.type()), to_string(b.type())));
   }
   const int64_t depth = b.dim(-2);
   if (depth > 0 && summed_as(a.dtype()) == DType::f32) {
@@ -85,7 +87,7 @@ Value multiply_windows(const Value& image, const Value& weights, const op::Conv&
 
 }  // namespace
 
-Value apply(Op op, std::vector<Value> operands) {
+Value Apply::operator()(Op op, std::vector<Value> operands) const {
   Value value(std::move(op), std::move(operands));
   if (value.operands().empty()) return value;
   if (value.size() == 0) return constant(Tensor(value.dtype(), value.shape()));
@@ -165,8 +167,8 @@ Value slice(const Value& x, int axis, int64_t first, int64_t count, int64_t step
   require_axis(x, axis);
   if (count <= 1) step = 0;
   const auto inside = [&](int64_t position) { return position >= 0 && position < x.dim(axis); };
-  if (count > 0 && !(inside(first) && inside(count - 1) && inside(std::abs(step)) &&
-                     inside(first + (count - 1) * step))) {
+  if (count > 0 &&
+      !(inside(first) && inside(count - 1) && inside(std::abs(step)) && inside(first + (count - 1) * step))) {
     throw Error(ErrorKind::bad_model, fmt::format("{} elements from position {} pass the end of axis {} of {}", count,
                                                   first, axis, to_string(x.shape())));
   }
@@ -252,7 +254,8 @@ Value mean(const Value& x, const Axes& axes) {
 Value matmul(const Value& a, const Value& b) {
   if (a.rank() == 0 || b.rank() == 0) throw Error(ErrorKind::bad_model, "a matrix product takes no scalars");
   const int rank = std::max({a.rank(), b.rank(), 2});
-  const Value product = multiply_matrices(with_rank(a, rank), with_rank(b.rank() == 1 ? reshape(b, {b.dim(0), 1}) : b, rank));
+  const Value product =
+      multiply_matrices(with_rank(a, rank), with_rank(b.rank() == 1 ? reshape(b, {b.dim(0), 1}) : b, rank));
   Shape shape = product.shape();
   if (a.rank() == 1) shape.erase(shape.end() - 2);
   if (b.rank() == 1) shape.pop_back();

@@ -10,7 +10,10 @@
 namespace anybatch {
 
 /// The operator's result: a constant if its operands are, or if it is empty. Views of views are joined.
-Value apply(Op op, std::vector<Value> operands);
+/// An object rather than a function, so that a call never finds std::apply.
+inline constexpr struct Apply {
+  Value operator()(Op op, std::vector<Value> operands) const;
+} apply;
 
 Value input(Type type, bool shared = false);
 Value constant(Tensor tensor);

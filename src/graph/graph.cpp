@@ -88,7 +88,9 @@ bool is_reshape(const Value& value) {
   return view != nullptr && is_dense(*view) && value.size() == value.operand(0).size();
 }
 
-const Value& without_reshapes(const Value& value) { return is_reshape(value) ? without_reshapes(value.operand(0)) : value; }
+const Value& without_reshapes(const Value& value) {
+  return is_reshape(value) ? without_reshapes(value.operand(0)) : value;
+}
 
 bool is_product(const Value& value) { return value.as<op::Conv>() != nullptr || value.as<op::MatMul>() != nullptr; }
 
@@ -102,7 +104,8 @@ std::vector<Value> topological_order(const Graph& graph) {
   };
   reach(graph.inputs);
   reach(graph.outputs);
-  for (std::size_t i = 0; i < order.size(); ++i) reach(order[i].operands());  // NOLINT(modernize-loop-convert): it grows.
+  for (std::size_t i = 0; i < order.size(); ++i)
+    reach(order[i].operands());  // NOLINT(modernize-loop-convert): it grows.
   std::ranges::sort(order, {}, &Value::serial);
   return order;
 }
@@ -138,15 +141,18 @@ std::string to_string(const Type& type) { return fmt::format("{} {}", name_of(ty
 
 std::string to_string(const Graph& graph) {
   static constexpr std::array<std::string_view, std::variant_size_v<Op>> op_names{
-      "input", "constant", "map", "view", "pad", "concat", "gather", "reduce", "scatter", "scan", "top_k", "matmul", "conv"};
+      "input",  "constant", "map",  "view",  "pad",    "concat", "gather",
+      "reduce", "scatter",  "scan", "top_k", "matmul", "conv"};
   ValueMap<std::size_t> numbers;
   std::string text;
   for (const Value& value : topological_order(graph)) {
     const auto* map = value.as<op::Map>();
-    text += fmt::format("%{} = {}", numbers.size(), map != nullptr ? name_of(map->function) : op_names.at(value.op().index()));
+    text += fmt::format("%{} = {}", numbers.size(),
+                        map != nullptr ? name_of(map->function) : op_names.at(value.op().index()));
     numbers.emplace(value, numbers.size());
     for (const Value& operand : value.operands()) text += fmt::format(" %{}", numbers.at(operand));
-    if (const auto* view = value.as<op::View>()) text += fmt::format(" at {} + {}", view->offset, to_string(view->strides));
+    if (const auto* view = value.as<op::View>())
+      text += fmt::format(" at {} + {}", view->offset, to_string(view->strides));
     text += fmt::format(" : {} {}\n", to_string(value.type()), value.name());
   }
   for (const Value& output : graph.outputs) text += fmt::format("output %{}\n", numbers.at(output));

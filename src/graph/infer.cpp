@@ -154,14 +154,18 @@ Shape convolved_shape(const op::Conv& op, const Shape& image, const Shape& weigh
   for (int axis = 0; axis < 2; ++axis) {
     const int64_t stride = op.stride.at(axis);
     const int64_t taps = weights[axis + 1];
-    if (std::min({stride, op.dilation.at(axis), taps}) < 1 || std::min(op.pad_before.at(axis), op.pad_after.at(axis)) < 0) {
-      throw Error(ErrorKind::bad_model, "a filter's size, stride and dilation must be positive, and its padding not negative");
+    if (std::min({stride, op.dilation.at(axis), taps}) < 1 ||
+        std::min(op.pad_before.at(axis), op.pad_after.at(axis)) < 0) {
+      throw Error(ErrorKind::bad_model,
+                  "a filter's size, stride and dilation must be positive, and its padding not negative");
     }
     const int64_t reach = element_count({taps - 1, op.dilation.at(axis)}) + 1;
-    const int64_t padded = image[axis + 1] + element_count({op.pad_before.at(axis)}) + element_count({op.pad_after.at(axis)});
+    const int64_t padded =
+        image[axis + 1] + element_count({op.pad_before.at(axis)}) + element_count({op.pad_after.at(axis)});
     if (padded < reach) {
-      throw Error(ErrorKind::bad_model,
-                  fmt::format("a filter that spans {} does not fit an input of size {} with its padding", reach, padded));
+      throw Error(
+          ErrorKind::bad_model,
+          fmt::format("a filter that spans {} does not fit an input of size {} with its padding", reach, padded));
     }
     result[axis + 1] = (padded - reach) / stride + 1;
   }

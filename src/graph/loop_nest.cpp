@@ -17,7 +17,9 @@ void collect_affines(StepType& step, std::vector<AffineType*>& affines) {
   }
 }
 
-std::string to_string(const Affine& affine) { return fmt::format("{} + {}", affine.offset, anybatch::to_string(affine.strides)); }
+std::string to_string(const Affine& affine) {
+  return fmt::format("{} + {}", affine.offset, anybatch::to_string(affine.strides));
+}
 
 std::string to_string(const Step& step) {
   return std::visit(
@@ -42,7 +44,8 @@ std::vector<bool> varies_along(const LoopNest& nest, int first, int last) {
     std::vector<const Affine*> affines;
     collect_affines(step, affines);
     const auto moves = [&](const Affine* affine) {
-      return std::any_of(affine->strides.begin() + first, affine->strides.begin() + last, [](int64_t s) { return s != 0; });
+      return std::any_of(affine->strides.begin() + first, affine->strides.begin() + last,
+                         [](int64_t s) { return s != 0; });
     };
     varies.push_back(std::holds_alternative<step::Accumulator>(step.action) || std::ranges::any_of(affines, moves) ||
                      std::ranges::any_of(step.operands, [&](int operand) { return varies[operand]; }));

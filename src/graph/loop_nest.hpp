@@ -78,7 +78,7 @@ struct Step {
 /// The last step is the result, and has the type of the buffer that it is stored in. If it does not change along the
 /// inner loops it is stored once, and `store` has stride 0 along them. No loop is empty.
 struct LoopNest {
-  Shape loops;         ///< Outermost first; at least one.
+  Shape loops;          ///< Outermost first; at least one.
   int inner_loops = 0;  ///< How many of the last loops a step::Reduce runs over; 0 if there is none.
   std::vector<Step> steps;
   Access store;

@@ -66,7 +66,8 @@ struct Reduce {
   Axes axes;
 };
 
-/// (data [rows, n], i64 indices [m] in range, updates [m, n]): each update in turn replaces its row or is combined with it.
+/// (data [rows, n], i64 indices [m] in range, updates [m, n]): each update in turn replaces its row or is combined with
+/// it.
 struct Scatter {
   bool replace = true;
   ReduceOp function = ReduceOp::sum;
@@ -77,8 +78,8 @@ struct Scan {
   ReduceOp function;
 };
 
-/// [rows, n] to the i64 positions [rows, k] of each row's first k in sorted order. NaN counts as largest, and ties go to
-/// the lower position.
+/// [rows, n] to the i64 positions [rows, k] of each row's first k in sorted order. NaN counts as largest, and ties go
+/// to the lower position.
 struct TopK {
   int64_t k;
   bool largest = true;

@@ -69,11 +69,11 @@ int arity(ScalarOp op) {
 
 std::string_view name_of(ScalarOp op) {
   static constexpr std::array names{
-      "cast",        "saturate", "neg",  "abs",        "floor",      "ceil",    "round",  "sqrt",    "exp",
-      "log",         "sigmoid",  "tanh", "erf",        "sin",        "cos",     "tan",    "asin",    "acos",
-      "atan",        "sinh",     "cosh", "asinh",      "acosh",      "atanh",   "bit_not", "add",    "sub",
-      "mul",         "div",      "rem",  "pow",        "min",        "max",     "bit_and", "bit_or", "bit_xor",
-      "shift_left",  "shift_right", "equal", "less",   "less_equal", "wrap_index", "fma", "select"};
+      "cast",       "saturate",    "neg",   "abs",   "floor",      "ceil",       "round",   "sqrt",   "exp",
+      "log",        "sigmoid",     "tanh",  "erf",   "sin",        "cos",        "tan",     "asin",   "acos",
+      "atan",       "sinh",        "cosh",  "asinh", "acosh",      "atanh",      "bit_not", "add",    "sub",
+      "mul",        "div",         "rem",   "pow",   "min",        "max",        "bit_and", "bit_or", "bit_xor",
+      "shift_left", "shift_right", "equal", "less",  "less_equal", "wrap_index", "fma",     "select"};
   static_assert(names.size() == static_cast<std::size_t>(ScalarOp::select) + 1);
   return names.at(static_cast<std::size_t>(op));
 }
@@ -113,7 +113,8 @@ Literal literal(DType dtype, double value) {
 }
 
 Literal element_of(const TensorView& tensor, std::int64_t index) {
-  return visit_dtype(tensor.dtype(), [&]<class T>(std::type_identity<T>) { return literal_of(tensor.values<T>()[index]); });
+  return visit_dtype(tensor.dtype(),
+                     [&]<class T>(std::type_identity<T>) { return literal_of(tensor.values<T>()[index]); });
 }
 
 Literal identity(ReduceOp op, DType dtype) {

@@ -10,7 +10,8 @@ namespace anybatch {
 
 /// Arithmetic on single elements. Operands share one type, which is also the result's, except where noted.
 ///
-/// Each operation rounds once, and integers wrap. f16 and bf16 are computed as f32: only a cast or a store rounds to them.
+/// Each operation rounds once, and integers wrap. f16 and bf16 are computed as f32: only a cast or a store rounds to
+/// them.
 enum class ScalarOp : std::uint8_t {
   // One operand.
   cast,      ///< To any type. A float goes to an integer by truncation, and anything but 0 is true.

@@ -10,7 +10,8 @@ namespace {
 Value space_to_depth(const Value& x, const std::array<int64_t, 2>& before, const std::array<int64_t, 2>& blocks,
                      const std::array<int64_t, 2>& block, int64_t channels) {
   Shape after{0, 0, 0, channels - x.dim(3)};
-  for (int axis = 0; axis < 2; ++axis) after[axis + 1] = blocks.at(axis) * block.at(axis) - before.at(axis) - x.dim(axis + 1);
+  for (int axis = 0; axis < 2; ++axis)
+    after[axis + 1] = blocks.at(axis) * block.at(axis) - before.at(axis) - x.dim(axis + 1);
   const Value padded = pad(x, {0, before[0], before[1], 0}, after, literal(x.dtype(), 0));
   const Value split = reshape(padded, {x.dim(0), blocks[0], block[0], blocks[1], block[1], channels});
   return reshape(permute(split, {0, 1, 3, 2, 4, 5}), {x.dim(0), blocks[0], blocks[1], block[0] * block[1] * channels});
@@ -45,7 +46,8 @@ Graph with_aligned_channels(const Graph& graph, const Target& target) {
         conv->dilation[0] * conv->dilation[1] == 1) {
       return over_blocks(old, operands[0], operands[1], std::max<int64_t>(multiple, 16));
     }
-    for (Value& x : operands) x = pad(x, {0, 0, 0, 0}, {0, 0, 0, round_up(channels, multiple) - channels}, literal(x.dtype(), 0));
+    for (Value& x : operands)
+      x = pad(x, {0, 0, 0, 0}, {0, 0, 0, round_up(channels, multiple) - channels}, literal(x.dtype(), 0));
     return apply(old.op(), std::move(operands));
   });
 }

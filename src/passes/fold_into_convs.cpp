@@ -19,7 +19,8 @@ struct ScaledConv {
 Value per_channel(const Value& operand, const Value& map, const Value& conv) {
   if (operand.constant() == nullptr || map.size() != conv.size()) return {};
   const int64_t channels = conv.dim(3);
-  const auto at = through(broadcast_view(operand.shape(), map.shape()), {0, {channels, 1}}, {conv.size() / channels, channels});
+  const auto at =
+      through(broadcast_view(operand.shape(), map.shape()), {0, {channels, 1}}, {conv.size() / channels, channels});
   if (!at || (at->strides[0] != 0 && conv.size() > channels)) return {};
   Value numbers = apply(op::View{{channels}, {at->strides[1]}, at->offset}, {operand});
   const auto is_finite = [](float x) { return std::isfinite(x); };
@@ -87,12 +88,14 @@ Graph with_constants_folded_into_convs(const Graph& graph) {
   const ValueMap<ScaledConv> chains = find_chains(graph);
   ValueMap<Value> new_convs;
   return rewrite(graph, [&](const Value& old, std::vector<Value> operands) {
-    if (const auto* geometry = old.as<op::Conv>()) return new_convs[old] = conv_with_padding_inside(*geometry, std::move(operands));
+    if (const auto* geometry = old.as<op::Conv>())
+      return new_convs[old] = conv_with_padding_inside(*geometry, std::move(operands));
     const auto found = chains.find(old);
     if (found == chains.end()) return apply(old.op(), std::move(operands));
     const ScaledConv& chain = found->second;
     const Value& plain = new_convs.at(chain.conv);
-    const Value scaled = apply(plain.op(), {plain.operand(0), plain.operand(1) * reshape(chain.scale, {plain.dim(3), 1, 1, 1})});
+    const Value scaled =
+        apply(plain.op(), {plain.operand(0), plain.operand(1) * reshape(chain.scale, {plain.dim(3), 1, 1, 1})});
     scaled.label({}, chain.conv.origin());
     return reshape(chain.shift ? scaled + chain.shift : scaled, old.shape());
   });

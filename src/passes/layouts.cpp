@@ -69,7 +69,8 @@ std::vector<Block> blocks_of(const op::View& view, const Shape& shape) {
     if (from_size == to_size) blocks.emplace_back();
     Block& block = blocks.back();
     if (to == std::ssize(shape) || (from < std::ssize(view.shape) && from_size <= to_size)) {
-      if (view.shape[from] > 1 && view.strides[from] != 0) block.stride = std::min(block.stride, std::abs(view.strides[from]));
+      if (view.shape[from] > 1 && view.strides[from] != 0)
+        block.stride = std::min(block.stride, std::abs(view.strides[from]));
       block.from.push_back(from);
       from_size *= view.shape[from++];
     } else {

@@ -26,7 +26,8 @@ bool is_tame(const LoopNest& epilogue, const Plan& plan, const std::vector<bool>
   });
 }
 
-/// Whether a nest reduces anything but plain or padded elements, as a variance or a softmax does and a pooling does not.
+/// Whether a nest reduces anything but plain or padded elements, as a variance or a softmax does and a pooling does
+/// not.
 bool takes_statistics(const LoopNest& nest) {
   return std::ranges::any_of(nest.steps, [&](const Step& step) {
     if (!std::holds_alternative<step::Reduce>(step.action)) return false;
@@ -70,8 +71,10 @@ std::vector<bool> narrow_buffers(const Plan& plan) {
     const Demand& demand = demands[written];
     if (buffer.role != Buffer::Role::scratch || buffer.dtype != DType::f32 || demand.is_exact_operand) continue;
     const auto* conv = std::get_if<kernel::Conv>(&kernel.work);
-    if (conv == nullptr || !is_f16_product(kernel) || !is_tame(conv->epilogue, plan, narrow)) has_wide_writer[written] = true;
-    narrow[written] = demand.is_f16_operand || (!has_wide_writer[written] && demand.reaches_f16_product && !demand.feeds_statistics);
+    if (conv == nullptr || !is_f16_product(kernel) || !is_tame(conv->epilogue, plan, narrow))
+      has_wide_writer[written] = true;
+    narrow[written] =
+        demand.is_f16_operand || (!has_wide_writer[written] && demand.reaches_f16_product && !demand.feeds_statistics);
   }
   return narrow;
 }

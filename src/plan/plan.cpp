@@ -26,7 +26,9 @@ LoopNest* nest_of(Kernel& kernel) { return const_cast<LoopNest*>(nest_of(std::as
 std::vector<int> operand_buffers(const Kernel& kernel) {
   return std::visit(Overloaded{[](const LoopNest&) { return std::vector<int>{}; },
                                [](const kernel::Conv& conv) { return std::vector{conv.input.buffer}; },
-                               [](const kernel::MatMul& matmul) { return std::vector{matmul.a.buffer, matmul.b.buffer}; },
+                               [](const kernel::MatMul& matmul) {
+                                 return std::vector{matmul.a.buffer, matmul.b.buffer};
+                               },
                                [](const kernel::Ordered& ordered) { return ordered.operands; }},
                     kernel.work);
 }
@@ -68,7 +70,8 @@ std::string summary_of(const Kernel& kernel) {
     const Shape& filter = conv.weights.shape();
     const int64_t groups = conv.geometry.groups;
     const std::string_view grouping = groups == conv.image[3] ? "depthwise " : "grouped ";
-    return fmt::format("{}conv {}x{} {}>{}", groups > 1 ? grouping : "", filter[1], filter[2], conv.image[3], filter[0]);
+    return fmt::format("{}conv {}x{} {}>{}", groups > 1 ? grouping : "", filter[1], filter[2], conv.image[3],
+                       filter[0]);
   };
   const auto describe_ordered = [](const kernel::Ordered& ordered) {
     if (std::holds_alternative<op::TopK>(ordered.op)) return std::string("top-k");
@@ -76,8 +79,12 @@ std::string summary_of(const Kernel& kernel) {
   };
   return std::visit(
       Overloaded{describe_conv, describe_ordered,
-                 [](const LoopNest& nest) { return fmt::format("{} {}", nest.inner_loops > 0 ? "reduce" : "map", to_string(nest.loops)); },
-                 [](const kernel::MatMul& matmul) { return fmt::format("matmul {} over {}", to_string(matmul.epilogue.loops), matmul.depth); }},
+                 [](const LoopNest& nest) {
+                   return fmt::format("{} {}", nest.inner_loops > 0 ? "reduce" : "map", to_string(nest.loops));
+                 },
+                 [](const kernel::MatMul& matmul) {
+                   return fmt::format("matmul {} over {}", to_string(matmul.epilogue.loops), matmul.depth);
+                 }},
       kernel.work);
 }
 
@@ -112,7 +119,8 @@ int64_t bytes_per_sample(const Plan& plan) {
 std::string to_string(const Plan& plan) {
   std::string text;
   for (const Kernel& kernel : plan.kernels) {
-    text += fmt::format("{}, {}, of {}", summary_of(kernel), precision_of(plan, kernel), kernel.origins.empty() ? "" : kernel.origins.front());
+    text += fmt::format("{}, {}, of {}", summary_of(kernel), precision_of(plan, kernel),
+                        kernel.origins.empty() ? "" : kernel.origins.front());
     for (const int buffer : operand_buffers(kernel)) text += fmt::format(" b{}", buffer);
     text += "\n";
     if (const LoopNest* nest = nest_of(kernel)) text += to_string(*nest);

@@ -44,11 +44,14 @@ class Attempt {
   }
 
  private:
-  void add(const Value& value, Kernel kernel, bool is_copy = false) { kernels_.emplace(std::pair(value.serial(), is_copy), std::move(kernel)); }
+  void add(const Value& value, Kernel kernel, bool is_copy = false) {
+    kernels_.emplace(std::pair(value.serial(), is_copy), std::move(kernel));
+  }
 
   void write(const Value& value) {
     if (const auto product = analysis_.product_of.find(value); product != analysis_.product_of.end()) {
-      product->second.as<op::Conv>() != nullptr ? write_conv(product->second, value) : write_matmul(product->second, value);
+      product->second.as<op::Conv>() != nullptr ? write_conv(product->second, value)
+                                                : write_matmul(product->second, value);
     } else if (value.as<op::Concat>() != nullptr) {
       write_concat(value);
     } else if (is_ordered(value)) {
@@ -57,7 +60,8 @@ class Attempt {
       add(value, {std::move(ordered), {value.origin()}});
     } else {
       const auto writer = KernelWriter::for_value(storage_, value, false);
-      add(value, writer.kernel(with_fewest_loops(writer.nest(storage_.locate(value, writer.position(), writer.loops())))));
+      add(value,
+          writer.kernel(with_fewest_loops(writer.nest(storage_.locate(value, writer.position(), writer.loops())))));
     }
   }
 
@@ -75,7 +79,8 @@ class Attempt {
         const auto writer = KernelWriter::for_value(storage_, value, true);
         const auto position = through(region, writer.position(), writer.loops());
         if (!position) continue;
-        Kernel kernel = writer.kernel(with_fewest_loops(writer.nest(storage_.locate(concat, *position, writer.loops()))));
+        Kernel kernel =
+            writer.kernel(with_fewest_loops(writer.nest(storage_.locate(concat, *position, writer.loops()))));
         kernel.origins.push_back(concat.origin());
         add(concat, std::move(kernel));
         break;
@@ -111,7 +116,8 @@ class Attempt {
         const auto inner = through(*view, at, loops);
         if (!inner) break;
         at = *inner;
-      } else if (!(is_f16 && target_.stores_half && value.is(ScalarOp::cast) && value.operand(0).dtype() == DType::f16)) {
+      } else if (!(is_f16 && target_.stores_half && value.is(ScalarOp::cast) &&
+                   value.operand(0).dtype() == DType::f16)) {
         break;
       }
       value = Value(value.operand(0));
@@ -124,8 +130,11 @@ class Attempt {
     const Shape loops{image.size() / image.dim(3), image.dim(3)};
     const bool is_f16 = arithmetic_of(conv) == Arithmetic::f16;
     const bool is_narrow = is_f16 || is_byte(image.dtype());
-    const int64_t multiple = is_narrow && conv.as<op::Conv>()->groups == 1 ? ceil_div(target_.row_alignment, is_f16 ? 2 : 1) : 1;
-    const auto usable = [&](const std::optional<Columns>& c) { return c && c->first % multiple == 0 && c->pitch % multiple == 0; };
+    const int64_t multiple =
+        is_narrow && conv.as<op::Conv>()->groups == 1 ? ceil_div(target_.row_alignment, is_f16 ? 2 : 1) : 1;
+    const auto usable = [&](const std::optional<Columns>& c) {
+      return c && c->first % multiple == 0 && c->pitch % multiple == 0;
+    };
 
     const auto [source, at] = source_of(image, {0, dense_strides(loops)}, loops, is_f16);
     const auto* input = source.as<op::Input>();
@@ -165,7 +174,8 @@ class Attempt {
   void write_matmul(const Value& matmul, const Value& end) {
     const auto writer = KernelWriter::for_epilogue(storage_, matmul, end);
     add(end, writer.kernel(kernel::MatMul{matmul.as<op::MatMul>()->arithmetic, matmul.operand(0).dim(-1),
-                                          matmul_operand(matmul, matmul.operand(0)), matmul_operand(matmul, matmul.operand(1)),
+                                          matmul_operand(matmul, matmul.operand(0)),
+                                          matmul_operand(matmul, matmul.operand(1)),
                                           writer.nest(storage_.locate(end, writer.position(), writer.loops()))}));
   }
 

@@ -18,8 +18,9 @@ bool is_widening_cast(const Value& value) {
 /// A widening cast of bytes, perhaps followed by a constant shift, a constant scale or both.
 bool dequantizes(const Value& value, int steps_allowed = 2) {
   if (is_widening_cast(value)) return is_byte(value.operand(0).dtype());
-  return steps_allowed > 0 && (value.is(ScalarOp::mul) || value.is(ScalarOp::sub)) && value.operand(1).constant() != nullptr &&
-         value.operand(0).size() == value.size() && dequantizes(value.operand(0), steps_allowed - 1);
+  return steps_allowed > 0 && (value.is(ScalarOp::mul) || value.is(ScalarOp::sub)) &&
+         value.operand(1).constant() != nullptr && value.operand(0).size() == value.size() &&
+         dequantizes(value.operand(0), steps_allowed - 1);
 }
 
 /// Whether `value` can be computed an element at a time as the sums of `product` come.
@@ -67,7 +68,9 @@ Shape epilogue_loops(const Value& product) {
   return {product.size() / product.dim(3), product.dim(3)};
 }
 
-bool is_free(const Value& value) { return value.as<op::View>() != nullptr || is_widening_cast(value) || dequantizes(value); }
+bool is_free(const Value& value) {
+  return value.as<op::View>() != nullptr || is_widening_cast(value) || dequantizes(value);
+}
 
 void store_shared_values(const Analysis& analysis, ValueSet& stored) {
   ValueMap<Value> kernel_of;  // The stored value in whose kernel each value is computed; none if in several.

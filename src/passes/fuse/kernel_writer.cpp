@@ -48,7 +48,8 @@ Loops loops_for(const Value& value, const Value& reduction) {
     if (!reduces_rows || row > longest_fused_row) return loops;
     loops.sizes.resize(first);
     loops.sizes.push_back(1);
-    for (int axis = first, loop = first; axis < value.rank(); ++axis) loops.of_axis[axis] = terms[axis] > 1 ? ++loop : first;
+    for (int axis = first, loop = first; axis < value.rank(); ++axis)
+      loops.of_axis[axis] = terms[axis] > 1 ? ++loop : first;
   }
   loops.sizes.insert(loops.sizes.end(), inner.begin(), inner.end());
   loops.inner = static_cast<int>(inner.size());
@@ -80,7 +81,9 @@ KernelWriter KernelWriter::for_epilogue(Storage& storage, const Value& product, 
   return kernel;
 }
 
-Kernel KernelWriter::kernel(decltype(Kernel::work) work) const { return {std::move(work), origins_, checks_indices_of_}; }
+Kernel KernelWriter::kernel(decltype(Kernel::work) work) const {
+  return {std::move(work), origins_, checks_indices_of_};
+}
 
 int KernelWriter::read(const Value& value, const Index& at) {
   if (is_reshape(value)) return read(value.operand(0), {at.position, std::nullopt, at.guards, at.displacement});
@@ -96,8 +99,9 @@ int KernelWriter::read(const Value& value, const Index& at) {
 
 std::optional<int> KernelWriter::expand(const Value& value, const Index& at) {
   if (value == product_) return writer_.add({step::Accumulator{}, value.dtype()});
-  const std::optional<int> step = write_element(value.op(), operand_types(value), value.type(), at, writer_,
-                                                [&](int operand, const Index& index) { return read(value.operand(operand), index); });
+  const std::optional<int> step =
+      write_element(value.op(), operand_types(value), value.type(), at, writer_,
+                    [&](int operand, const Index& index) { return read(value.operand(operand), index); });
   if (step) note(value);
   return step;
 }
@@ -114,12 +118,14 @@ bool KernelWriter::is_worth_expanding(const Value& value, const Index& at) const
 }
 
 int KernelWriter::load(const Value& value, const Index& at) {
-  if (value.constant() != nullptr && value.size() == 1 && !at.displacement) return writer_.add(element_of(*value.constant(), 0));
+  if (value.constant() != nullptr && value.size() == 1 && !at.displacement)
+    return writer_.add(element_of(*value.constant(), 0));
   if (at.displacement) return writer_.load({storage_->whole_buffer(value), at.position}, value.dtype(), at);
   const Place& place = storage_->place_of(value);
   // Under a pad only the coordinates say where an element lies in a concat.
   const auto direct = place.view.shape == value.shape() ? writer_.locate(place.view, at) : std::nullopt;
-  return writer_.load(direct ? Access{place.buffer, *direct} : storage_->locate(value, at.position, loops()), value.dtype(), at);
+  return writer_.load(direct ? Access{place.buffer, *direct} : storage_->locate(value, at.position, loops()),
+                      value.dtype(), at);
 }
 
 void KernelWriter::note(const Value& value) {

@@ -22,7 +22,8 @@ class KernelWriter {
   Kernel kernel(decltype(Kernel::work) work) const;
 
  private:
-  KernelWriter(Storage& storage, const Shape& loops, int inner_loops) : storage_(&storage), writer_(loops, inner_loops) {}
+  KernelWriter(Storage& storage, const Shape& loops, int inner_loops)
+      : storage_(&storage), writer_(loops, inner_loops) {}
 
   int read(const Value& value, const Index& at);
   std::optional<int> expand(const Value& value, const Index& at);

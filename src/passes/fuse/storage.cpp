@@ -27,7 +27,8 @@ Storage::Storage(const Graph& graph, const Analysis& analysis, Decisions& decisi
     if (concat.as<op::Concat>() == nullptr) continue;
     for (int part = 0; part < std::ssize(concat.operands()); ++part) {
       const Value& value = without_reshapes(concat.operand(part));
-      const bool is_movable = value.constant() == nullptr && !places_.contains(value) && !decisions.on_its_own.contains(value);
+      const bool is_movable =
+          value.constant() == nullptr && !places_.contains(value) && !decisions.on_its_own.contains(value);
       if (is_stored(value) && is_movable) concat_of_.try_emplace(value, concat, part);
     }
   }

@@ -7,7 +7,7 @@ namespace anybatch::fusion {
 
 /// What one attempt at fusion learns and hands to the next. Both sets only grow, so the attempts come to an end.
 struct Decisions {
-  ValueSet stored;     ///< Never a reshape, which lies where its operand does.
+  ValueSet stored;      ///< Never a reshape, which lies where its operand does.
   ValueSet on_its_own;  ///< Stored values that cannot lie inside the concat that they are a part of.
 
   std::size_t count() const { return stored.size() + on_its_own.size(); }
