@@ -1,0 +1,54 @@
+#pragma once
+
+#include <span>
+
+#include "eval/strip_code.hpp"
+
+namespace anybatch {
+
+/// The memory that a nest works on, for one sample.
+struct NestMemory {
+  std::span<const std::byte* const> buffers;  ///< By the number that loads use.
+  std::byte* result = nullptr;                ///< The buffer that is stored in.
+};
+
+/// A LoopNest made ready to run on the host. It is interpreted a block of about a thousand turns at a time, each step
+/// being one vector loop over a strip, so the interpreter's own cost hardly shows. May be run from many threads.
+class StripProgram {
+ public:
+  explicit StripProgram(const LoopNest& nest);
+
+  /// The outer loops fall into this many blocks, which may be run in any order and at the same time.
+  int64_t blocks() const { return blocks_; }
+  /// How many blocks are worth handing to another thread.
+  int64_t blocks_per_task() const;
+
+  /// Runs the blocks [first, last). Throws IndexOutOfRange.
+  void run(const NestMemory& memory, int64_t first, int64_t last) const;
+
+ private:
+  strip::Code code_;
+  int64_t blocks_ = 1;
+};
+
+/// Finished sums of a product: part of the last two loops of its epilogue.
+struct SumTile {
+  const void* sums = nullptr;  ///< f32 or i32.
+  int64_t pitch = 0;
+  int64_t rows = 0;
+  int64_t columns = 0;
+};
+
+/// A product's epilogue made ready to run on one tile at a time.
+class StripEpilogue {
+ public:
+  explicit StripEpilogue(const LoopNest& nest);
+
+  /// `corner` holds the counter of each loop at the tile's first element.
+  void run(const NestMemory& memory, std::span<const int64_t> corner, const SumTile& tile) const;
+
+ private:
+  strip::Code code_;
+};
+
+}  // namespace anybatch
