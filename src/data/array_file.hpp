@@ -11,7 +11,7 @@
 
 namespace anybatch {
 
-class MappedFile;
+class OpenFile;
 
 /// An array on disk, of which only the parts asked for come into memory.
 struct StoredArray {
@@ -19,7 +19,7 @@ struct StoredArray {
   Shape shape;
   bool fortran_order = false;
   bool big_endian = false;
-  std::shared_ptr<const MappedFile> file;
+  std::shared_ptr<const OpenFile> file;
   int64_t offset = 0;
 
   /// Positions [first, first + count) along `axis`, dense and in this machine's byte order.
@@ -32,6 +32,7 @@ enum class FileKind : std::uint8_t { folder, image, npy, npz, other };
 FileKind kind_of(const std::filesystem::path& path);
 
 StoredArray open_npy(const std::filesystem::path& path);
+/// Arrays of text, such as the names of files, are left out.
 std::map<std::string, StoredArray> open_npz(const std::filesystem::path& path);
 /// The file's bytes as a flat array of uint8.
 StoredArray open_raw(const std::filesystem::path& path);

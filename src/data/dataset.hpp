@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -29,6 +30,9 @@ struct DataSource {
   std::string input;  ///< Which input it fills. If empty: an .npz's own names, else the only input that is left.
 };
 
+/// From PATH or NAME=PATH. A file whose name has a '=' in it is taken for the file.
+std::vector<DataSource> parse_sources(const std::vector<std::string>& arguments);
+
 struct Sample {
   std::vector<Tensor>
       tensors;         ///< One for each slot, in its type and without a batch axis. A shared input comes whole.
@@ -47,6 +51,9 @@ class Dataset {
           const std::optional<Preprocess>& preprocess, const Listener& listener = {});
 
   std::int64_t size() const { return size_; }
+  /// Whether the files hold one sample as arrays with no batch axis.
+  bool bare() const;
+  bool has_images() const;
   const std::vector<InputSlot>& slots() const { return slots_; }
 
   /// Samples [first, first + count), cut off at the end; images are decoded in parallel. Throws on an unreadable image.
@@ -54,8 +61,13 @@ class Dataset {
   /// The same, but an unreadable image gives a sample with a `failure`.
   std::vector<Sample> try_read(std::int64_t first, std::int64_t count) const;
 
+  /// The tensor of an input that all samples share.
+  const Tensor& shared(std::size_t slot) const { return blank_.tensors[slot]; }
+
   /// The samples that one source gives one input.
   struct Part {
+    enum class Kind : std::uint8_t { batch, bare, images };
+    Kind kind = Kind::batch;
     std::int64_t size = 0;
     /// Fills in input `slot` of `samples`, from the part's sample `first` on.
     std::function<void(std::int64_t first, std::span<Sample> samples, std::size_t slot)> fill;
@@ -64,7 +76,8 @@ class Dataset {
  private:
   std::vector<InputSlot> slots_;
   std::vector<std::vector<Part>> parts_;  ///< By slot.
-  std::int64_t size_ = 0;
+  Sample blank_;                          ///< Holds only the shared inputs.
+  std::int64_t size_ = 1;
 };
 
 }  // namespace anybatch

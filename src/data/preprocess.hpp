@@ -72,10 +72,12 @@ class Preprocessor {
   Tensor operator()(const Image& image) const;
 
  private:
-  Preprocess settings_;  ///< With `color` and `layout` settled.
-  DType dtype_;
-  Shape sample_;
+  Preprocess settings_;
+  Shape sample_;         ///< Only the height and the width can still be free.
   int height_axis_ = 0;  ///< The width follows it.
+  int channels_ = 1;
+  bool channels_last_ = false;
+  Tensor levels_;  ///< What each byte becomes in each channel, in the input's type.
 };
 
 }  // namespace anybatch

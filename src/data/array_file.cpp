@@ -1,0 +1,186 @@
+#include "data/array_file.hpp"
+
+#include <unzip.h>
+
+#include <algorithm>
+#include <cstring>
+#include <optional>
+#include <vector>
+
+#include "base/error.hpp"
+#include "data/codecs.hpp"
+#include "data/npy.hpp"
+#include "data/open_file.hpp"
+
+namespace anybatch {
+namespace fs = std::filesystem;
+namespace {
+
+/// Of the compressed arrays of one .npz, which are unpacked to a temporary file.
+constexpr std::uint64_t max_unpacked_bytes = std::uint64_t{16} << 30;
+constexpr int64_t block_bytes = 1 << 20;
+
+/// The row-major tensor of `shape` from `stored`, whose first axis varies fastest.
+Tensor from_fortran_order(const Tensor& stored, const Shape& shape) {
+  Tensor tensor(stored.dtype(), shape);
+  const auto width = static_cast<int64_t>(size_of(stored.dtype()));
+  const Strides strides = dense_strides(shape);
+  Shape index(shape.size(), 0);
+  int64_t to = 0;
+  for (int64_t from = 0; from < stored.size(); ++from) {
+    std::memcpy(&tensor.mutable_bytes()[to * width], &stored.bytes()[from * width], width);
+    for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+      to += strides[axis];
+      if (++index[axis] < shape[axis]) break;
+      to -= strides[axis] * shape[axis];
+      index[axis] = 0;
+    }
+  }
+  return tensor;
+}
+
+/// Reads runs of `run` bytes that begin `step` apart. Runs that lie close share a read.
+void read_runs(const OpenFile& file, int64_t offset, int64_t run, int64_t step, std::span<std::byte> into) {
+  if (run == step) return file.read(offset, into);
+  const int64_t runs = std::ssize(into) / run;
+  const int64_t at_once = step > 4096 ? 1 : block_bytes / step;
+  std::vector<std::byte> block;
+  for (int64_t first = 0; first < runs; first += at_once) {
+    const int64_t count = std::min(at_once, runs - first);
+    block.resize((count - 1) * step + run);
+    file.read(offset + first * step, block);
+    for (int64_t i = 0; i < count; ++i) std::memcpy(&into[(first + i) * run], &block[i * step], run);
+  }
+}
+
+/// The .npy that takes up `length` bytes of `file` from `offset` on; nothing if it holds text.
+std::optional<StoredArray> array_in(const std::shared_ptr<const OpenFile>& file, int64_t offset, int64_t length) {
+  std::optional<StoredArray> array = parse_npy_header(file->read_text(offset, std::min(length, max_npy_header_bytes)));
+  if (!array) return array;
+  const int64_t needed = element_count(array->shape) * static_cast<int64_t>(size_of(array->dtype));
+  if (length - array->offset != needed) {
+    throw Error(ErrorKind::bad_file,
+                fmt::format("a {} {} array takes {} bytes, but {} follow the header", name_of(array->dtype),
+                            to_string(array->shape), needed, length - array->offset),
+                length - array->offset < needed ? "the file is cut short; save or copy it again"
+                                                : "save one array in each .npy file");
+  }
+  array->file = file;
+  array->offset += offset;
+  return array;
+}
+
+Error damaged_zip() { return {ErrorKind::bad_file, "the archive is damaged or cut short", "save or copy it again"}; }
+
+/// Reads the open entry to its end, which checks its CRC, and appends it to `copy` if there is one.
+void drain(unzFile zip, int64_t length, const OpenFile* copy) {
+  std::vector<std::byte> block(std::min(length + 1, block_bytes));
+  for (int count = 0; (count = unzReadCurrentFile(zip, block.data(), block.size())) != 0; length -= count) {
+    if (count < 0) throw damaged_zip();
+    if (copy != nullptr) copy->write(copy->size(), std::span(block).first(count));
+  }
+  if (length != 0 || unzCloseCurrentFile(zip) != UNZ_OK) throw damaged_zip();
+}
+
+std::map<std::string, StoredArray> arrays_in(const fs::path& path) {
+  const auto archive = std::make_shared<const OpenFile>(path, OpenFile::Mode::read);
+  const std::unique_ptr<void, decltype(&unzClose)> zip(unzOpen64(path.c_str()), unzClose);
+  if (!zip) throw damaged_zip();
+  std::shared_ptr<const OpenFile> unpacked;
+  std::map<std::string, StoredArray> arrays;
+  for (int status = unzGoToFirstFile(zip.get()); status != UNZ_END_OF_LIST_OF_FILE;
+       status = unzGoToNextFile(zip.get())) {
+    unz_file_info64 entry{};
+    std::string name(0xffff, '\0');
+    if (status != UNZ_OK ||
+        unzGetCurrentFileInfo64(zip.get(), &entry, name.data(), name.size(), nullptr, 0, nullptr, 0) != UNZ_OK) {
+      throw damaged_zip();
+    }
+    name.resize(entry.size_filename);
+    if (!name.ends_with(".npy")) continue;
+    name.resize(name.size() - 4);
+
+    const bool compressed = entry.compression_method != 0;
+    if (compressed && !unpacked) {
+      unpacked = std::make_shared<const OpenFile>(fs::temp_directory_path(), OpenFile::Mode::scratch);
+    }
+    if (compressed && entry.uncompressed_size > max_unpacked_bytes - unpacked->size()) {
+      throw Error(ErrorKind::bad_file, "it unpacks to more than the limit of 16 GiB",
+                  "save it without compression, which has no limit");
+    }
+    const auto length = static_cast<int64_t>(entry.uncompressed_size);
+    if (length < 0 || unzOpenCurrentFile(zip.get()) != UNZ_OK) throw damaged_zip();
+    const auto offset = compressed ? unpacked->size() : static_cast<int64_t>(unzGetCurrentFileZStreamPos64(zip.get()));
+    drain(zip.get(), length, compressed ? unpacked.get() : nullptr);
+    try {
+      if (const auto array = array_in(compressed ? unpacked : archive, offset, length)) arrays[name] = *array;
+    } catch (const Error& error) {
+      throw error.within(fmt::format("array '{}'", name));
+    }
+  }
+  return arrays;
+}
+
+std::string quoted(const fs::path& path) { return fmt::format("'{}'", path.string()); }
+
+}  // namespace
+
+Tensor StoredArray::read(int axis, int64_t first, int64_t count) const {
+  Shape part = shape;
+  part.at(axis) = count;
+  Tensor tensor(dtype, part);
+  if (tensor.size() == 0) return tensor;
+  const auto width = static_cast<int64_t>(size_of(dtype));
+  const int64_t position = width * element_count(fortran_order ? Shape(shape.begin(), shape.begin() + axis)
+                                                               : Shape(shape.begin() + axis + 1, shape.end()));
+  const std::span<std::byte> bytes = tensor.mutable_bytes();
+  read_runs(*file, offset + first * position, count * position, shape[axis] * position, bytes);
+  if (big_endian) {
+    for (int64_t i = 0; i < tensor.size(); ++i) std::ranges::reverse(bytes.subspan(i * width, width));
+  }
+  if (dtype == DType::boolean) {  // NumPy takes any byte but 0 for true; C++ allows only 1.
+    for (std::byte& flag : bytes) flag = std::min(flag, std::byte{1});
+  }
+  return fortran_order ? from_fortran_order(tensor, part) : tensor;
+}
+
+Tensor StoredArray::read() const {
+  if (!shape.empty()) return read(0, 0, shape[0]);
+  StoredArray single = *this;
+  single.shape = {1};
+  return single.read().reshaped({});
+}
+
+FileKind kind_of(const fs::path& path) {
+  std::error_code unreadable;  // Opening it will say why.
+  if (fs::is_directory(path, unreadable)) return FileKind::folder;
+  const std::string start = OpenFile(path, OpenFile::Mode::read).read_text(0, 16);
+  if (start.starts_with(npy_magic)) return FileKind::npy;
+  if (start.starts_with("PK\x03\x04")) return FileKind::npz;
+  return is_image(start) ? FileKind::image : FileKind::other;
+}
+
+StoredArray open_npy(const fs::path& path) {
+  const auto file = std::make_shared<const OpenFile>(path, OpenFile::Mode::read);
+  try {
+    if (const auto array = array_in(file, 0, file->size())) return *array;
+    throw Error(ErrorKind::bad_file, "the array holds text, not numbers");
+  } catch (const Error& error) {
+    throw error.within(quoted(path));
+  }
+}
+
+std::map<std::string, StoredArray> open_npz(const fs::path& path) {
+  try {
+    return arrays_in(path);
+  } catch (const Error& error) {
+    throw error.within(quoted(path));
+  }
+}
+
+StoredArray open_raw(const fs::path& path) {
+  const auto file = std::make_shared<const OpenFile>(path, OpenFile::Mode::read);
+  return {.dtype = DType::u8, .shape = {file->size()}, .file = file};
+}
+
+}  // namespace anybatch
