@@ -1,3 +1,4 @@
+find_package(CLI11 REQUIRED)
 find_package(fmt REQUIRED)
 find_package(TBB REQUIRED)
 find_package(JPEG REQUIRED)

@@ -33,3 +33,11 @@ add_layer(cpu HOT LINKS PkgConfig::hwy)
 add_layer(cuda LINKS ${CMAKE_DL_LIBS})
 add_layer(data HOT LINKS JPEG::JPEG PNG::PNG PkgConfig::exif PkgConfig::minizip PkgConfig::stb)
 add_layer(engine LINKS nlohmann_json::nlohmann_json)
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
+add_executable(anybatch_cli EXCLUDE_FROM_ALL ${cli_sources})
+set_target_properties(anybatch_cli PROPERTIES OUTPUT_NAME anybatch)
+target_link_libraries(anybatch_cli PRIVATE anybatch anybatch_internal CLI11::CLI11 nlohmann_json::nlohmann_json)
+target_compile_definitions(anybatch_cli PRIVATE ANYBATCH_VERSION="${PROJECT_VERSION}")
+target_compile_options(anybatch_cli PRIVATE -O1)
+set_source_files_properties(cli/main.cpp PROPERTIES COMPILE_OPTIONS -O0)  # Its parser runs once and compiles slowly.

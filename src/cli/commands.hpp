@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "anybatch/listener.hpp"
+#include "anybatch/options.hpp"
+#include "anybatch/report.hpp"
+
+// The subcommands, as plain functions. Only main.cpp knows how a command line is parsed.
+namespace anybatch::cli {
+
+/// What every subcommand is given.
+struct Job {
+  std::filesystem::path model;    ///< An ONNX model or an engine.
+  std::vector<std::string> data;  ///< Each PATH or NAME=PATH.
+  std::filesystem::path output;
+  Options options;
+  bool json = false;
+  Listener listener;
+};
+
+/// Throws, before any long work, if `output` cannot be written or would replace one of the job's own files.
+void check_output(const std::filesystem::path& output, const Job& job);
+/// A layer's main node, and how many more it computes.
+std::string title_of(const LayerInfo& layer);
+
+void build(const Job& job);
+void inspect(const Job& job);
+
+struct RunSettings {
+  std::int64_t batch = 0;  ///< 0 to choose by the size of a sample.
+  int top = 0;
+  bool softmax = false;
+  std::filesystem::path labels;
+  bool skip_bad = false;
+};
+void run(const Job& job, const RunSettings& settings);
+
+struct BenchSettings {
+  std::vector<std::int64_t> batches = {1, 16, 128};
+  double seconds = 1;
+  bool profile = false;
+};
+void bench(const Job& job, const BenchSettings& settings);
+
+}  // namespace anybatch::cli

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "anybatch/listener.hpp"
+
+// What the subcommands share for talking to a person.
+namespace anybatch::cli {
+
+/// Prints to stderr. Long work gets a bar with its rate and the time left or, if stderr is no terminal, a line now and
+/// then.
+Listener console_listener(bool quiet);
+/// Takes the bar off the screen, so that something else can be printed.
+void clear_progress();
+
+/// Writes to stdout, and throws if that fails.
+void print(std::string_view text);
+/// Columns are as wide as their text. Those whose header begins with '>' are aligned to the right.
+void print_table(std::vector<std::vector<std::string>> rows);
+
+/// `text` with control characters spelled out, so that a name from a model or a file cannot steer the terminal.
+std::string printable(std::string_view text);
+/// In quotes and escaped. Bytes that are not UTF-8 become U+FFFD.
+std::string json_string(std::string_view text);
+/// Such as "97.5 MiB".
+std::string byte_size(std::int64_t bytes);
+
+class Stopwatch {
+ public:
+  double seconds() const { return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count(); }
+
+ private:
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+}  // namespace anybatch::cli

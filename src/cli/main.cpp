@@ -1,0 +1,141 @@
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <new>
+
+#include "base/error.hpp"
+#include "cli/commands.hpp"
+#include "cli/console.hpp"
+
+namespace anybatch::cli {
+namespace {
+
+constexpr int failure = 1;
+constexpr int wrong_usage = 2;
+
+int fail(int status, std::string_view message) {
+  clear_progress();
+  fmt::print(stderr, "error: {}\n", printable(message));
+  return status;
+}
+
+/// A flag for each of the engine's options. A value that means nothing is wrong usage.
+void add_engine_options(CLI::App& command, Options& options) {
+  for (const Options::Description& option : Options::descriptions()) {
+    std::string flag = fmt::format("--{}", option.name);
+    std::ranges::replace(flag, '_', '-');
+    const auto set = [&options, name = option.name](const std::string& text) {
+      try {
+        options.set(name, text);
+      } catch (const Error& error) {
+        throw CLI::ValidationError(error.what());
+      }
+    };
+    const std::string help(option.help);
+    CLI::Option* added =
+        option.syntax.empty()
+            ? command.add_flag_callback(
+                  flag, [set] { set("true"); }, help)
+            : command.add_option(flag, help)->each(set)->take_all()->type_name(std::string(option.syntax));
+    added->group("Engine options");
+  }
+}
+
+CLI::Validator at_least_one() { return CLI::Range(1, 1 << 30).description(""); }
+
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.set_version_flag("--version", "anybatch " ANYBATCH_VERSION);
+    app_.require_subcommand(0, 1);
+
+    CLI::App& build = add("build", "Compile an ONNX model into an engine file", [this] { cli::build(job_); });
+    build.add_option("-o,--output", job_.output, "The engine file; by default MODEL with the extension .engine")
+        ->type_name("FILE");
+
+    add_run_options(add("run", "Run a model on images or arrays", [this] { run(job_, run_); }));
+
+    CLI::App& bench = add("bench", "Time a model on made-up inputs", [this] { cli::bench(job_, bench_); });
+    bench.add_option("--batch", bench_.batches, "The batch sizes (1,16,128)")
+        ->delimiter(',')
+        ->allow_extra_args(false)
+        ->check(at_least_one())
+        ->type_name("N,...");
+    bench.add_option("--seconds", bench_.seconds, "How long to time each (1)")
+        ->check(CLI::Range(0.0, 86400.0).description(""));
+    bench.add_flag("--profile", bench_.profile, "Also time each layer");
+
+    add("inspect", "Show a model's tensors, layers, precisions, kernels and memory", [this] { inspect(job_); });
+  }
+
+  int execute(int argc, char** argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::Success& request) {
+      return app_.exit(request);
+    } catch (const CLI::ParseError& error) {
+      const std::string command = app_.get_subcommands().empty() ? "" : app_.get_subcommands()[0]->get_name() + ' ';
+      return fail(wrong_usage, fmt::format("{}\n  see: anybatch {}--help", error.what(), command));
+    }
+    if (!chosen_) return fail(wrong_usage, "no command was given\n\n" + app_.help());
+    job_.listener = console_listener(quiet_);
+    chosen_();
+    return 0;
+  }
+
+ private:
+  CLI::App& add(const std::string& name, const std::string& help, const std::function<void()>& action) {
+    CLI::App& command = *app_.add_subcommand(name, help);
+    command.callback([this, action] { chosen_ = action; });
+    command.add_option("MODEL", job_.model, "An ONNX model or an engine file")->required()->type_name("");
+    command.add_flag("--json", job_.json, "Print the result as JSON");
+    command.add_flag("-q,--quiet", quiet_, "Print no notes and no progress");
+    add_engine_options(command, job_.options);
+    return command;
+  }
+
+  void add_data(CLI::App& command) {
+    command.add_option("DATA", job_.data, "Images, folders, or .npy, .npz or raw files, each as PATH or NAME=PATH")
+        ->type_name("");
+  }
+
+  void add_run_options(CLI::App& command) {
+    add_data(command);
+    command.get_option("DATA")->required();
+    const auto array_file = [](const std::string& name) {
+      return name.ends_with(".npz") || name.ends_with(".npy") ? "" : "the name must end in .npz or .npy";
+    };
+    command.add_option("-o,--output", job_.output, "Write the outputs to an .npz or .npy file")
+        ->check(array_file)
+        ->type_name("FILE");
+    CLI::Option* top = command.add_option("--top", run_.top, "Print the N classes with the highest scores")
+                           ->check(at_least_one())
+                           ->type_name("N");
+    command.add_flag("--softmax", run_.softmax, "Turn those scores into probabilities")->needs(top);
+    command.add_option("--labels", run_.labels, "The names of the classes, one a line")->needs(top)->type_name("FILE");
+    command.add_option("--batch", run_.batch, "How many samples to read at a time; it changes no result")
+        ->check(at_least_one())
+        ->type_name("N");
+    command.add_flag("--skip-bad", run_.skip_bad, "Warn of an unreadable image and go on without it");
+  }
+
+  CLI::App app_{"Compiles an ONNX model into a fast engine that runs at any batch size.", "anybatch"};
+  Job job_;
+  bool quiet_ = false;
+  RunSettings run_;
+  BenchSettings bench_;
+  std::function<void()> chosen_;
+};
+
+}  // namespace
+}  // namespace anybatch::cli
+
+int main(int argc, char** argv) {
+  namespace cli = anybatch::cli;
+  try {
+    return cli::CommandLine().execute(argc, argv);
+  } catch (const std::bad_alloc&) {
+    return cli::fail(cli::failure, "out of memory\n  hint: a smaller --batch or --max-memory needs less");
+  } catch (const std::exception& error) {
+    return cli::fail(cli::failure, error.what());
+  }
+}

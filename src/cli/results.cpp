@@ -1,0 +1,231 @@
+#include "cli/results.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <sstream>
+
+#include "base/dtype.hpp"
+#include "base/error.hpp"
+#include "base/files.hpp"
+#include "cli/console.hpp"
+#include "data/array_writer.hpp"
+#include "data/convert.hpp"
+#include "data/slice.hpp"
+
+namespace anybatch::cli {
+namespace {
+
+class ArraySink final : public Sink {
+ public:
+  ArraySink(const Job& job, const Engine& engine, bool with_files) : writer_(job.output), with_files_(with_files) {
+    const std::vector<TensorInfo>& outputs = engine.outputs();
+    if (job.output.extension() == ".npy" && (outputs.size() != 1 || outputs[0].ragged)) {
+      throw Error(ErrorKind::bad_option,
+                  fmt::format("'{}' can hold one array, but the model gives more", job.output.string()),
+                  "write an .npz instead");
+    }
+    while (std::ranges::count(outputs, files_name_, &TensorInfo::name) > 0) files_name_ += '_';
+  }
+
+  void add(const Results& results) override {
+    for (const auto& [name, tensor] : results.outputs)
+      writer_.append(name, tensor, results.batch_axis(name).value_or(0));
+    if (!with_files_) return;
+    for (const Sample& sample : results.samples) files_.push_back(sample.origin);
+  }
+
+  void finish() override {
+    if (with_files_) writer_.add_text(files_name_, std::move(files_));
+    writer_.finish();
+  }
+
+ private:
+  ArrayWriter writer_;
+  bool with_files_;
+  std::string files_name_ = "files";
+  std::vector<std::string> files_;
+};
+
+/// JSON has no NaN or infinity, so they become null.
+template <class T>
+std::string number_text(T value, bool json) {
+  if constexpr (is_half(dtype_of<T>())) {
+    return number_text(to_float(value), json);
+  } else if constexpr (std::is_floating_point_v<T>) {
+    return !json ? fmt::format("{:.5g}", value) : std::isfinite(value) ? fmt::format("{}", value) : "null";
+  } else {
+    return fmt::format("{}", value);
+  }
+}
+
+std::string element_text(const TensorView& tensor, int64_t i, bool json) {
+  return visit_dtype(tensor.dtype(),
+                     [&]<class T>(std::type_identity<T>) { return number_text(tensor.values<T>()[i], json); });
+}
+
+/// Appends the elements from `next` on as nested lists.
+void append_json(std::string& text, const TensorView& tensor, std::size_t axis, int64_t& next) {
+  if (axis == tensor.shape().size()) {
+    text += element_text(tensor, next++, true);
+    return;
+  }
+  text += '[';
+  for (int64_t i = 0; i < tensor.shape()[axis]; ++i) {
+    if (i > 0) text += ", ";
+    append_json(text, tensor, axis + 1, next);
+  }
+  text += ']';
+}
+
+std::string values_json(const std::vector<Outputs::Entry>& row) {
+  std::string text;
+  for (const auto& [name, tensor] : row) {
+    text += fmt::format("{}{}: ", text.empty() ? "" : ", ", json_string(name));
+    int64_t next = 0;
+    append_json(text, tensor, 0, next);
+  }
+  return fmt::format(R"("outputs": {{{}}})", text);
+}
+
+std::string values_text(const std::vector<Outputs::Entry>& row) {
+  constexpr int64_t most_shown = 10;
+  std::string text;
+  for (const auto& [name, tensor] : row) {
+    text += fmt::format("  {} {}:", name, to_string(tensor.shape()));
+    for (int64_t i = 0; i < std::min(tensor.size(), most_shown); ++i) text += ' ' + element_text(tensor, i, false);
+    text += tensor.size() > most_shown ? " ...\n" : "\n";
+  }
+  return text;
+}
+
+void apply_softmax(std::vector<double>& scores) {
+  const double highest = std::ranges::max(scores);
+  double sum = 0;
+  for (double& score : scores) sum += score = std::exp(score - highest);
+  for (double& score : scores) score /= sum;
+}
+
+class PrintingSink final : public Sink {
+ public:
+  PrintingSink(const Job& job, const RunSettings& settings)
+      : settings_(settings), json_(job.json), labels_(read_labels(settings.labels)) {}
+
+  void add(const Results& results) override {
+    std::string text;
+    for (int64_t i = 0; i < std::ssize(results.samples); ++i) {
+      const std::string& origin = results.samples[i].origin;
+      const std::vector<Outputs::Entry> row = results.row(i);
+      const std::string body = settings_.top > 0 ? top_of(row) : json_ ? values_json(row) : values_text(row);
+      text += json_ ? fmt::format("{}\n{{\"file\": {}, {}}}", started_ ? ',' : '[', json_string(origin), body)
+                    : printable(fmt::format("{}\n{}", origin, body));
+      started_ = true;
+    }
+    print(text);
+  }
+
+  void finish() override {
+    if (json_) print(started_ ? "\n]\n" : "[]\n");
+  }
+
+ private:
+  /// Of the first output that has one score for each class.
+  std::vector<double> scores_in(const std::vector<Outputs::Entry>& row) const {
+    const auto found = std::ranges::find_if(row, [](const Outputs::Entry& output) {
+      return output.second.size() > 1 && std::ranges::max(output.second.shape()) == output.second.size();
+    });
+    if (found == row.end()) {
+      throw Error(ErrorKind::bad_option,
+                  fmt::format("--top needs one score for each class, but output '{}' gives {} for a sample",
+                              row.at(0).first, to_string(row.at(0).second.shape())),
+                  "leave it out to see the values, or write them with -o");
+    }
+    if (!settings_.labels.empty() && std::ssize(labels_) != found->second.size()) {
+      throw Error(ErrorKind::bad_option,
+                  fmt::format("'{}' has {} labels, but output '{}' has {} classes", settings_.labels.string(),
+                              labels_.size(), found->first, found->second.size()),
+                  "give one line for each class and no header; some models count a background class first");
+    }
+    return to_doubles(found->second);
+  }
+
+  std::string top_of(const std::vector<Outputs::Entry>& row) const {
+    std::vector<double> scores = scores_in(row);
+    if (settings_.softmax) apply_softmax(scores);
+    std::vector<std::size_t> order(scores.size());
+    std::iota(order.begin(), order.end(), 0);
+    const auto end = order.begin() + std::min<int64_t>(settings_.top, std::ssize(order));
+    // A NaN comes first, where it will be seen.
+    std::ranges::partial_sort(
+        order, end, {}, [&](std::size_t i) { return std::pair(std::isnan(scores[i]) ? -HUGE_VAL : -scores[i], i); });
+    std::vector<std::string> entries;
+    for (const std::size_t i : std::span(order.begin(), end)) {
+      const auto score = static_cast<float>(scores[i]);
+      const std::string label = labels_.empty() ? ""
+                                : json_         ? ", \"label\": " + json_string(labels_[i])
+                                                : "  " + labels_[i];
+      entries.push_back(json_ ? fmt::format(R"({{"class": {}, "score": {}{}}})", i, number_text(score, true), label)
+                              : fmt::format("  {:9.4f}  {:>4}{}\n", score, i, label));
+    }
+    return json_ ? fmt::format(R"("top": [{}])", fmt::join(entries, ", ")) : fmt::format("{}", fmt::join(entries, ""));
+  }
+
+  RunSettings settings_;
+  bool json_;
+  std::vector<std::string> labels_;
+  bool started_ = false;
+};
+
+}  // namespace
+
+std::optional<int> Results::batch_axis(const std::string& name) const {
+  if (bare) return std::nullopt;
+  const auto output = std::ranges::find(engine.outputs(), name, &TensorInfo::name);
+  if (output == engine.outputs().end()) return 0;  // The shapes of a ragged output.
+  return output->batch_axis.kind == BatchAxis::Kind::declared ? output->batch_axis.axis : 0;
+}
+
+std::vector<Outputs::Entry> Results::row(int64_t i) const {
+  std::vector<Outputs::Entry> entries;
+  for (const TensorInfo& output : engine.outputs()) {
+    Tensor tensor = outputs.at(output.name);
+    if (const std::optional<int> axis = batch_axis(output.name)) {
+      tensor = sample_of(tensor, *axis, i);
+      if (output.ragged) {
+        const Tensor sizes = sample_of(outputs.at(output.name + ".shape"), 0, i);
+        tensor = with_shape(tensor, {sizes.values<int64_t>().begin(), sizes.values<int64_t>().end()});
+      }
+    }
+    entries.emplace_back(output.name, tensor);
+  }
+  return entries;
+}
+
+std::unique_ptr<Sink> array_sink(const Job& job, const Engine& engine, bool with_files) {
+  return std::make_unique<ArraySink>(job, engine, with_files);
+}
+
+std::unique_ptr<Sink> printing_sink(const Job& job, const RunSettings& settings) {
+  return std::make_unique<PrintingSink>(job, settings);
+}
+
+std::vector<std::string> read_labels(const std::filesystem::path& file) {
+  if (file.empty()) return {};
+  std::string text = read_file(file);
+  if (text.find('\0') != std::string::npos) {
+    throw Error(ErrorKind::bad_file, fmt::format("'{}' is UTF-16 or not text at all", file.string()),
+                "save it as UTF-8");
+  }
+  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
+  std::ranges::replace(text, '\r', '\n');
+  std::istringstream lines(text);
+  std::vector<std::string> labels;
+  for (std::string line; std::getline(lines >> std::ws, line);) {
+    labels.push_back(line.substr(0, line.find_last_not_of(" \t") + 1));
+  }
+  return labels;
+}
+
+}  // namespace anybatch::cli

@@ -1,0 +1,106 @@
+#include <algorithm>
+#include <future>
+
+#include "base/error.hpp"
+#include "base/threads.hpp"
+#include "cli/commands.hpp"
+#include "cli/console.hpp"
+#include "cli/results.hpp"
+#include "engine/feed.hpp"
+
+namespace anybatch::cli {
+namespace {
+
+using std::int64_t;
+
+/// Enough samples to keep a GPU busy, and few enough that large ones take little memory.
+int64_t usual_batch(const Dataset& dataset) {
+  constexpr int64_t most_samples = 128;
+  constexpr int64_t most_bytes = 80 << 20;
+  int64_t bytes = 1;
+  for (const Sample& first : dataset.try_read(0, 1)) {
+    for (const Tensor& tensor : first.tensors) bytes += std::ssize(tensor.bytes());
+  }
+  return std::clamp<int64_t>(most_bytes / bytes, 1, most_samples);
+}
+
+/// Takes the samples that could not be read out of `samples`, or throws for the first of them.
+void drop_failures(std::vector<Sample>& samples, bool skip_bad, const Listener& listener) {
+  std::erase_if(samples, [&](const Sample& sample) {
+    if (!sample.failure) return false;
+    const Error& error = *sample.failure;
+    if (!skip_bad) {
+      const std::string_view remedy = "--skip-bad goes on without such files";
+      throw Error(error.kind(), error.message(),
+                  error.hint().empty() ? std::string(remedy) : fmt::format("{}; {}", error.hint(), remedy));
+    }
+    listener.warning("skipped: " + error.message());
+    return true;
+  });
+}
+
+Results run_samples(const Engine& engine, const Dataset& dataset, std::span<const Sample> samples,
+                    const Listener& listener) {
+  Inputs inputs = engine::inputs_of(dataset, samples);
+  const bool bare = dataset.bare() && std::ranges::none_of(engine.inputs(), [](const TensorInfo& input) {
+                      return input.batch_axis.kind == BatchAxis::Kind::declared;
+                    });
+  for (std::size_t i = 0; bare && i < inputs.size(); ++i)
+    inputs[engine.inputs()[i].name] = TensorView(samples[0].tensors[i]);
+  return {engine, samples, engine.run(inputs, listener), bare};
+}
+
+std::vector<std::unique_ptr<Sink>> sinks_for(const Job& job, const RunSettings& settings, const Engine& engine,
+                                             const Dataset& dataset) {
+  std::vector<std::unique_ptr<Sink>> sinks;
+  if (!job.output.empty()) sinks.push_back(array_sink(job, engine, dataset.has_images()));
+  if (job.output.empty() || job.json || settings.top > 0) sinks.push_back(printing_sink(job, settings));
+  return sinks;
+}
+
+}  // namespace
+
+void run(const Job& job, const RunSettings& settings) {
+  if (!job.output.empty()) check_output(job.output, job);
+  const Engine engine = Engine::load(job.model, job.options, job.listener);
+  const Dataset dataset = engine::open_dataset(job.data, engine.inputs(), engine.report().preprocess, job.listener);
+  const std::vector<std::unique_ptr<Sink>> sinks = sinks_for(job, settings, engine, dataset);
+  const int64_t total = dataset.size();
+  const int64_t batch = settings.batch > 0 ? std::min(settings.batch, total + 1) : usual_batch(dataset);
+
+  // The next batch is read and decoded while this one runs.
+  const auto start_reading = [&](int64_t first) {
+    return std::async(std::launch::async, [&, first] {
+      std::vector<Sample> samples;
+      with_threads(job.options.threads > 0 ? job.options.threads : available_threads(),
+                   [&] { samples = dataset.try_read(first, batch); });
+      return samples;
+    });
+  };
+  const Stopwatch watch;
+  int64_t done = 0;
+  std::future<std::vector<Sample>> next = start_reading(0);
+  for (int64_t first = 0; first < std::max<int64_t>(total, 1); first += batch) {
+    job.listener.progress("running", first, total);
+    std::vector<Sample> samples = next.get();
+    if (first + batch < total) next = start_reading(first + batch);
+    drop_failures(samples, settings.skip_bad, job.listener);
+    if (samples.empty() && total > 0) continue;
+
+    Listener listener = job.listener;
+    listener.progress = [&](std::string_view, int64_t part, int64_t whole) {
+      job.listener.progress("running", first + part * std::ssize(samples) / std::max<int64_t>(whole, 1), total);
+    };
+    const Results results = run_samples(engine, dataset, samples, listener);
+    for (const auto& sink : sinks) sink->add(results);
+    done += std::ssize(samples);
+  }
+  if (done == 0 && total > 0)
+    throw Error(ErrorKind::bad_input, fmt::format("none of the {} images could be read", total));
+  for (const auto& sink : sinks) sink->finish();
+  job.listener.note(fmt::format("ran {} of {} samples in {:.2f} s, {:.1f} a second{}", done, total, watch.seconds(),
+                                static_cast<double>(done) / watch.seconds(),
+                                job.output.empty() ? "" : fmt::format("; wrote '{}'", job.output.string())));
+}
+
+}  // namespace anybatch::cli
