@@ -1,8 +1,12 @@
 cmake_minimum_required(VERSION 3.25)
 project(anybatch VERSION 0.1.0 LANGUAGES CXX)
 
+option(ANYBATCH_PYTHON "Build the Python module" OFF)
 option(ANYBATCH_TESTS "Build the C++ tests" OFF)
 
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -14,6 +18,11 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=
 
 include(cmake/dependencies.cmake)
 add_subdirectory(src)
+include(cmake/install.cmake)
+
+if(ANYBATCH_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(ANYBATCH_TESTS)
   enable_testing()

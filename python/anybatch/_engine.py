@@ -1,0 +1,106 @@
+"""Building, loading and running engines."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from typing_extensions import Unpack
+
+from anybatch import _core
+from anybatch._arrays import Inputs, Path, is_path, to_array, to_inputs
+from anybatch._messages import Error
+from anybatch._options import Options, to_core_options
+
+# What an engine file does not hold, and so a pickle must.
+_PLACEMENT_OPTIONS = ("device", "threads", "max_memory")
+
+
+class ModelProto(Protocol):
+    def SerializeToString(self) -> bytes: ...  # noqa: N802
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output. In `shape`, a free size is the model's name for it, or None."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str | None, ...]
+    batch_axis: int | str
+    """An axis, "new" or "none"."""
+    ragged: bool
+    """An output whose size can differ between samples: it is padded with zeros and comes with `<name>.shape`."""
+
+
+def _describe(info: _core.TensorInfo) -> TensorInfo:
+    names = dict(enumerate(info.dim_names))
+    shape = tuple(size if size >= 0 else names.get(axis) or None for axis, size in enumerate(info.shape))
+    batch_axis = int(info.batch_axis) if info.batch_axis.isdigit() else info.batch_axis
+    return TensorInfo(info.name, np.dtype(info.dtype), shape, batch_axis, info.ragged)
+
+
+class Engine:
+    """A model compiled for one device, from `build` or `load`. Threads may share it, and it pickles."""
+
+    __module__ = "anybatch"
+
+    def __init__(self, core: _core.Engine, options: Options) -> None:
+        self._core = core
+        self._placement = {name: value for name, value in options.items() if name in _PLACEMENT_OPTIONS}
+        self._dtypes = {info.name: info.dtype for info in core.inputs}
+
+    def run(self, inputs: Inputs) -> dict[str, NDArray[Any]]:
+        """Row i of each output is, bit for bit, what sample i gives alone.
+
+        `inputs` maps names to values, or is the value of the only input. A value is an array that holds the batch, a
+        list of samples, or a list of `Image`s or image files.
+        """
+        outputs = self._core.run(to_inputs(inputs, self._dtypes))
+        return {name: to_array(tensor) for name, tensor in outputs}
+
+    def save(self, file: Path) -> None:
+        """Writes the engine file, which is never seen partly written."""
+        self._core.save(file)
+
+    @property
+    def inputs(self) -> list[TensorInfo]:
+        return [_describe(info) for info in self._core.inputs]
+
+    @property
+    def outputs(self) -> list[TensorInfo]:
+        return [_describe(info) for info in self._core.outputs]
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """What `anybatch inspect --json` prints: the device, layers, memory and calibration."""
+        report: dict[str, Any] = json.loads(self._core.report())
+        return report
+
+    def __reduce__(self) -> tuple[Callable[[bytes, Options], "Engine"], tuple[bytes, dict[str, object]]]:
+        return _unpickle, (self._core.serialize(), self._placement)
+
+
+def _unpickle(file: bytes, placement: Options) -> Engine:
+    return load(file, **placement)
+
+
+def _source(model: Path | bytes | ModelProto) -> Path | NDArray[np.uint8]:
+    if is_path(model):
+        return model
+    data = model.SerializeToString() if hasattr(model, "SerializeToString") else model
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise Error(f"got a {type(model).__name__} for a model", "give a path, bytes or an onnx.ModelProto", "bad_model")
+    return np.frombuffer(data, np.uint8)
+
+
+def build(model: Path | bytes | ModelProto, **options: Unpack[Options]) -> Engine:
+    """Compiles an ONNX model, given as a path, bytes or an `onnx.ModelProto`."""
+    return Engine(_core.Engine.build(_source(model), to_core_options(options)), options)
+
+
+def load(file: Path | bytes, **options: Unpack[Options]) -> Engine:
+    """Opens an engine file, given as a path or bytes. An ONNX model is built instead."""
+    return Engine(_core.Engine.load(_source(file), to_core_options(options)), options)

@@ -1,0 +1,47 @@
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+import anybatch
+from helpers import parse_model
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the tests that are too slow for CI")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("full") and not item.config.getoption("full"):
+        pytest.skip("runs under --full")
+
+
+@cache
+def usable_devices():
+    try:
+        anybatch.build(parse_model("probe (float[1] x) => (float[1] y) { y = Relu(x) }"), device="cuda")
+    except anybatch.Error as error:
+        if error.kind != "device":
+            raise
+        return ["cpu"]
+    return ["cpu", "cuda"]
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `device` runs on the CPU, and again on the GPU where one is usable."""
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", usable_devices(), scope="session")
+
+
+def pytest_report_header():
+    return f"anybatch: {Path(anybatch.__file__).parent}"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of models and photographs that cannot be committed: ../shared, or what ANYBATCH_SHARED names."""
+    folder = Path(os.environ.get("ANYBATCH_SHARED", Path(__file__).parents[2] / "shared"))
+    if not folder.is_dir():
+        pytest.skip(f"needs the test data in {folder}; set ANYBATCH_SHARED if it is elsewhere")
+    return folder
