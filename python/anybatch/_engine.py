@@ -92,7 +92,9 @@ def _source(model: Path | bytes | ModelProto) -> Path | NDArray[np.uint8]:
         return model
     data = model.SerializeToString() if hasattr(model, "SerializeToString") else model
     if not isinstance(data, bytes | bytearray | memoryview):
-        raise Error(f"got a {type(model).__name__} for a model", "give a path, bytes or an onnx.ModelProto", "bad_model")
+        raise Error(
+            f"got a {type(model).__name__} for a model", "give a path, bytes or an onnx.ModelProto", "bad_model"
+        )
     return np.frombuffer(data, np.uint8)
 
 
