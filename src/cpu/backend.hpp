@@ -6,6 +6,6 @@
 
 namespace anybatch::cpu {
 
-std::unique_ptr<Backend> make_backend(BackendSettings settings);
+std::unique_ptr<Backend> make_backend(const BackendSettings& settings);
 
 }  // namespace anybatch::cpu

@@ -51,7 +51,8 @@ LoopNest conv_nest(const op::Conv& conv, const Type& image, const Type& weights,
     pixel.strides[loop] += y.strides[loop] * in[1] + x.strides[loop] * in[2];
   }
   const std::vector<Bound> in_image{{y, image.shape[1]}, {x, image.shape[2]}};
-  const step::Load load_pixel{{0, pixel}, in_image};
+  const Access pixels{0, pixel};
+  const step::Load load_pixel{pixels, in_image};
   const step::Load load_weight{{1, {0, {0, 0, 0, filters * w[0], w[0], w[1], w[2], 1}}}, {}};
   return {{result.shape[0], result.shape[1], result.shape[2], conv.groups, filters, weights.shape[1], weights.shape[2],
            channels},
@@ -62,8 +63,9 @@ LoopNest conv_nest(const op::Conv& conv, const Type& image, const Type& weights,
 
 void run(const LoopNest& nest, const NestMemory& memory) {
   const StripProgram program(nest);
-  // Most tensors here are tiny, and waking a thread takes longer than a few tasks.
-  const int64_t per_task = 8 * program.blocks_per_task();
+  // Most tensors here are tiny, and waking a thread would take longer than computing them.
+  constexpr int64_t cycles_per_task = 200'000;
+  const int64_t per_task = ceil_div(program.blocks(), 1 + program.cycles() / cycles_per_task);
   parallel_for(ceil_div(program.blocks(), per_task), [&](int64_t task) {
     program.run(memory, task * per_task, std::min((task + 1) * per_task, program.blocks()));
   });
@@ -75,10 +77,10 @@ Tensor evaluate(const Op& op, std::span<const Tensor> operands) {
   if (const auto* constant = std::get_if<op::Constant>(&op)) return constant->tensor;
   ensure(!std::holds_alternative<op::Input>(op), "an input is given, not computed");
   std::vector<Type> types;
-  std::vector<const std::byte*> buffers;
+  std::vector<SampleArray> buffers;
   for (const Tensor& operand : operands) {
     types.push_back({operand.dtype(), operand.shape()});
-    buffers.push_back(operand.bytes().data());
+    buffers.push_back({operand.bytes().data()});
   }
   const Type type = infer(op, types);
   const auto* conv = std::get_if<op::Conv>(&op);
@@ -92,7 +94,9 @@ Tensor evaluate(const Op& op, std::span<const Tensor> operands) {
     run(conv != nullptr ? conv_nest(*conv, types[0], types[1], type) : matmul_nest(types[0], types[1], type), memory);
   } else if (std::holds_alternative<op::Scatter>(op) || std::holds_alternative<op::Scan>(op) ||
              std::holds_alternative<op::TopK>(op)) {
-    run_ordered(op, types, buffers, memory.result);
+    std::array<const std::byte*, 3> data{};
+    std::ranges::transform(buffers, data.begin(), &SampleArray::first);
+    run_ordered(op, types, data, memory.result);
   } else {
     for (const LoopNest& nest : nests_of(op, types)) run(nest, memory);
   }

@@ -149,7 +149,7 @@ class Interpreter {
   const std::byte* execute(const action::Load& load, const Node& node, std::byte* strip) const {
     const Layout& layout = layout_of(node);
     const Pitches pitches = layout.pitches_of(load.from.at);
-    const std::byte* buffer = memory_.buffers[load.from.buffer];
+    const std::byte* buffer = memory_.buffers[load.from.buffer].of(memory_.sample);
     const int64_t start = position(load.from.at);
     const bool all_inside = holds_everywhere(load.guards, layout);
     if (all_inside && node.arity == 0) return read(node, buffer + start * node.element_size, pitches, strip);
@@ -308,16 +308,7 @@ StripProgram::StripProgram(const LoopNest& nest) {
   for (int loop = 0; loop < code_.outer_loops; ++loop) {
     blocks_ *= ceil_div(code_.loops[loop], code_.block.turns_of(loop));
   }
-}
-
-int64_t StripProgram::blocks_per_task() const {
-  constexpr int64_t element_steps_per_task = 1 << 17;
-  int64_t steps_per_block = std::ssize(code_.nodes);
-  for (int loop = 0; loop < std::ssize(code_.loops); ++loop) {
-    const int64_t turns = loop < code_.outer_loops ? code_.block.turns_of(loop) : code_.loops[loop];
-    steps_per_block = std::min(steps_per_block * turns, element_steps_per_task);
-  }
-  return element_steps_per_task / steps_per_block;
+  cycles_ = element_count(code_.loops) * std::ssize(code_.nodes) / 8;
 }
 
 void StripProgram::run(const NestMemory& memory, int64_t first, int64_t last) const {

@@ -6,10 +6,19 @@
 
 namespace anybatch {
 
+/// Where a buffer is for each sample.
+struct SampleArray {
+  const std::byte* first = nullptr;
+  int64_t stride = 0;  ///< In bytes.
+
+  const std::byte* of(int64_t sample) const { return first + sample * stride; }
+};
+
 /// The memory that a nest works on, for one sample.
 struct NestMemory {
-  std::span<const std::byte* const> buffers;  ///< By the number that loads use.
-  std::byte* result = nullptr;                ///< The buffer that is stored in.
+  std::span<const SampleArray> buffers;  ///< By the number that loads use.
+  std::byte* result = nullptr;           ///< This sample's part of the buffer that is stored in.
+  int64_t sample = 0;
 };
 
 /// A LoopNest made ready to run on the host. It is interpreted a block of about a thousand turns at a time, each step
@@ -20,8 +29,8 @@ class StripProgram {
 
   /// The outer loops fall into this many blocks, which may be run in any order and at the same time.
   int64_t blocks() const { return blocks_; }
-  /// How many blocks are worth handing to another thread.
-  int64_t blocks_per_task() const;
+  /// Roughly, for all of them.
+  int64_t cycles() const { return cycles_; }
 
   /// Runs the blocks [first, last). Throws IndexOutOfRange.
   void run(const NestMemory& memory, int64_t first, int64_t last) const;
@@ -29,6 +38,7 @@ class StripProgram {
  private:
   strip::Code code_;
   int64_t blocks_ = 1;
+  int64_t cycles_ = 0;
 };
 
 /// Finished sums of a product: part of the last two loops of its epilogue.

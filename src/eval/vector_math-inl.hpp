@@ -25,6 +25,15 @@ constexpr int lanes = hn::MaxLanes(floats);
 using Floats = hn::Vec<hn::ScalableTag<float>>;
 using Ints = hn::Vec<hn::ScalableTag<std::int32_t>>;
 
+/// As many lanes of T as there are in a vector of floats.
+template <class T>
+using Tag = hn::Rebind<T, hn::ScalableTag<float>>;
+template <class T>
+using Vector = hn::Vec<Tag<T>>;
+
+/// Added to a small float, rounds it to an integer and leaves that in the low bits.
+constexpr float rounding_shift = 0x1.8p23F;
+
 HWY_INLINE Floats splat(float x) { return hn::Set(floats, x); }
 HWY_INLINE Ints splat(std::int32_t x) { return hn::Set(ints, x); }
 
@@ -69,8 +78,7 @@ struct Exponential {
 };
 
 HWY_INLINE Exponential exponential(Floats x) {
-  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
-  const Floats shift = splat(0x1.8p23F);
+  const Floats shift = splat(rounding_shift);
   const Floats shifted = hn::MulAdd(x, splat(std::numbers::log2e_v<float>), shift);
   const Floats n = shifted - shift;
   const Floats r = hn::NegMulAdd(n, splat(ln2_low), hn::NegMulAdd(n, splat(ln2_high), x));

@@ -23,12 +23,6 @@ using strip::Pitches;
 
 static_assert(strip::unit % lanes == 0);
 
-/// As many lanes of T as there are in a vector of floats.
-template <class T>
-using Tag = hn::Rebind<T, hn::ScalableTag<float>>;
-template <class T>
-using Vector = hn::Vec<Tag<T>>;
-
 template <class V>
 HWY_INLINE V load(const Operand& operand, int64_t i) {
   return hn::LoadU(hn::DFromV<V>(), operand.at<hn::TFromV<V>>(i));

@@ -2,6 +2,6 @@ find_package(GTest REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(anybatch_tests ${sources})
-target_link_libraries(anybatch_tests PRIVATE anybatch anybatch_internal GTest::gtest_main)
+target_link_libraries(anybatch_tests PRIVATE anybatch anybatch_internal GTest::gtest_main PkgConfig::hwy)
 target_compile_options(anybatch_tests PRIVATE -O0)
 add_test(NAME anybatch_tests COMMAND anybatch_tests)

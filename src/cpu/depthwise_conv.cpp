@@ -1,0 +1,101 @@
+// Convolution in which each channel has one filter of its own: vectors run along the channels, and taps that fall in
+// the padding are left out.
+#include <algorithm>
+
+#include "cpu/epilogue.hpp"
+#include "cpu/layer.hpp"
+
+namespace anybatch::cpu {
+namespace {
+
+/// About as many sums as are made before they are finished.
+constexpr int64_t sums_at_once = 3072;
+
+/// [channels, taps] as [taps, channels] in the words that the kernel takes.
+Memory pack(const Tensor& weights) {
+  const int64_t channels = weights.shape()[0];
+  const int64_t taps = weights.size() / channels;
+  Memory packed(weights.size() * word_bytes);
+  std::vector<std::uint32_t> shorts;
+  const void* words = weights.bytes().data();
+  if (weights.dtype() == DType::i8) {
+    for (const std::int8_t weight : weights.values<std::int8_t>()) shorts.push_back(static_cast<std::uint16_t>(weight));
+    words = shorts.data();
+  }
+  strip::move_for(word_bytes)(packed.data(), {channels, 1}, words, {1, taps}, taps, channels);
+  return packed;
+}
+
+class DepthwiseConv final : public Routine {
+ public:
+  DepthwiseConv(const Plan& plan, const kernel::Conv& conv, WeightStore& store)
+      : layer_(plan, conv),
+        kernel_(depthwise_kernel(layer_.dtype)),
+        epilogue_(plan, conv.epilogue),
+        weights_(store.packed(conv.weights, "depthwise", [&] { return pack(conv.weights); })) {}
+
+  void run(const Part& part) const override {
+    const int64_t per_line = ceil_div(layer_.x.outputs, round_up(ceil_div(sums_at_once, layer_.channels), 6) + 2);
+    const int64_t lines = part.samples * layer_.images * layer_.y.outputs;
+    const int64_t products = lines * layer_.x.outputs * layer_.channels * layer_.y.taps * layer_.x.taps;
+    const int64_t tasks = std::min(part.tasks_wanted(products / 8), lines * per_line);
+    part.run_tasks(tasks, [&](int64_t task) {
+      const Share share(lines * per_line, tasks, task);
+      for (int64_t piece = share.first; piece < share.last; ++piece) {
+        const int64_t line = piece / per_line;
+        run_pixels(part, line / layer_.y.outputs, line % layer_.y.outputs,
+                   Share(layer_.x.outputs, per_line, piece % per_line));
+      }
+    });
+  }
+
+  std::string name() const override { return "depthwise"; }
+  int64_t weight_bytes() const override { return weights_->bytes(); }
+
+ private:
+  void run_pixels(const Part& part, int64_t image, int64_t line, Share pixels) const {
+    const ConvAxis& x = layer_.x;
+    const int64_t channels = layer_.channels;
+    std::byte* sums = scratch_bytes(Scratch::sums, pixels.size() * channels * word_bytes);
+    // The outputs from the first whose window starts inside the line up to this have all their taps.
+    const int64_t whole_end = ceil_div(x.inputs - x.input_at(0, x.taps - 1), x.stride);
+    for (int64_t pixel = pixels.first; pixel < pixels.last;) {
+      const bool is_whole = x.input_at(pixel, 0) >= 0 && pixel < whole_end;
+      const int64_t count = is_whole ? std::min(whole_end, pixels.last) - pixel : 1;
+      kernel_({layer_.pixel(part, image, 0, 0), x.stride * layer_.input.pitch, taps_inside(line, pixel),
+               weights_->data(), count, channels, sums + (pixel - pixels.first) * channels * word_bytes});
+      pixel += count;
+    }
+    epilogue_.run(part, layer_.output_pixel(image, line, pixels.first), 0, {sums, channels, pixels.size(), channels});
+  }
+
+  std::span<const Tap> taps_inside(int64_t line, int64_t pixel) const {
+    Tap* taps = scratch<Tap>(Scratch::rows, layer_.y.taps * layer_.x.taps);
+    std::size_t count = 0;
+    for (int64_t r = 0; r < layer_.y.taps; ++r) {
+      for (int64_t s = 0; s < layer_.x.taps; ++s) {
+        const int64_t row = layer_.y.input_at(line, r);
+        const int64_t column = layer_.x.input_at(pixel, s);
+        if (!layer_.y.is_inside(row) || !layer_.x.is_inside(column)) continue;
+        taps[count++] = {(row * layer_.x.inputs + column) * layer_.input.pitch,
+                         (r * layer_.x.taps + s) * layer_.channels};
+      }
+    }
+    return {taps, count};
+  }
+
+  Layer layer_;
+  DepthwiseKernel kernel_;
+  Epilogue epilogue_;
+  std::shared_ptr<const Memory> weights_;
+};
+
+}  // namespace
+
+std::unique_ptr<Routine> make_depthwise_conv(const Plan& plan, const kernel::Conv& conv, WeightStore& store) {
+  const int64_t groups = conv.geometry.groups;
+  if (groups != conv.image[3] || groups != conv.result[3]) return nullptr;
+  return std::make_unique<DepthwiseConv>(plan, conv, store);
+}
+
+}  // namespace anybatch::cpu

@@ -1,0 +1,201 @@
+#include "cpu/epilogue.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+namespace anybatch::cpu {
+namespace {
+
+constexpr float infinity = std::numeric_limits<float>::infinity();
+
+/// Takes the parts of the common form off an epilogue, from its result back towards its sum.
+class CommonFormReader {
+ public:
+  CommonFormReader(const Plan& plan, const LoopNest& nest)
+      : plan_(plan), nest_(nest), rest_(&nest.steps.back()), padded_columns_(nest.loops.back() + strip::unit) {}
+
+  std::optional<CommonEpilogue> read() && {
+    const DType result = rest_->dtype;
+    // Adding -0 is the one addition that changes nothing.
+    form_.bias.assign(padded_columns_, -0.F);
+    form_.scale.assign(padded_columns_, 1.F);
+    form_.lowest = -infinity;
+    form_.highest = infinity;
+    if (is_byte(result) && is(*rest_, ScalarOp::saturate)) {
+      form_.lowest = result == DType::u8 ? 0 : -128;
+      form_.highest = form_.lowest + 255;
+      rest_ = &operand(*rest_, 0);
+    }
+    if (rest_->dtype != DType::f32 || !is_dense(nest_.store.at)) return std::nullopt;
+    while (take_limit()) {
+    }
+    take_residual();
+    take_scale_and_bias();
+    if (is(*rest_, ScalarOp::cast)) rest_ = &operand(*rest_, 0);
+    if (!std::holds_alternative<step::Accumulator>(rest_->action)) return std::nullopt;
+    form_.kernel = finish_kernel(rest_->dtype, form_.residual_type, result);
+    return std::move(form_);
+  }
+
+ private:
+  /// If what is left is `op` of two operands, and `take` accepts either, leaves the other.
+  template <class Take>
+  bool take_operand(ScalarOp op, Take take) {
+    for (int i = 1; i >= 0 && is(*rest_, op); --i) {
+      if (!take(operand(*rest_, i))) continue;
+      rest_ = &operand(*rest_, 1 - i);
+      return true;
+    }
+    return false;
+  }
+
+  bool take_limit() {
+    const auto narrows = [&](float& side) {
+      return [&](const Step& step) {
+        const std::optional<float> limit = number(step);
+        if (!limit || std::isnan(*limit)) return false;
+        side = std::clamp(*limit, form_.lowest, form_.highest);
+        return true;
+      };
+    };
+    return take_operand(ScalarOp::max, narrows(form_.lowest)) || take_operand(ScalarOp::min, narrows(form_.highest));
+  }
+
+  void take_residual() {
+    const auto take = [&](const Step& step) {
+      const Step& stored = is(step, ScalarOp::cast) ? operand(step, 0) : step;
+      const auto* load = std::get_if<step::Load>(&stored.action);
+      if (!is_plain(stored) || !is_dense(load->from.at) || !per_column(step).empty()) return false;
+      if (stored.dtype != DType::f32 && !is_byte(stored.dtype)) return false;
+      form_.residual = load->from;
+      form_.residual_type = stored.dtype;
+      return true;
+    };
+    if (take_operand(ScalarOp::add, take) || !is(*rest_, ScalarOp::fma)) return;
+    if (const std::optional<float> scale = number(operand(*rest_, 1)); scale && take(operand(*rest_, 0))) {
+      form_.residual_scale = *scale;
+      rest_ = &operand(*rest_, 2);
+    }
+  }
+
+  void take_scale_and_bias() {
+    const auto into = [&](std::vector<float>& numbers) {
+      return [&](const Step& step) {
+        std::vector<float> found = per_column(step);
+        if (found.empty()) return false;
+        numbers = std::move(found);
+        return true;
+      };
+    };
+    if (take_operand(ScalarOp::add, into(form_.bias)) || take_operand(ScalarOp::mul, into(form_.scale))) return;
+    if (is(*rest_, ScalarOp::fma) && into(form_.scale)(operand(*rest_, 1)) && into(form_.bias)(operand(*rest_, 2))) {
+      rest_ = &operand(*rest_, 0);
+    }
+  }
+
+  /// The step's value in each column, if it is a finite constant that changes with nothing else. Else empty.
+  std::vector<float> per_column(const Step& step) const {
+    std::vector<float> numbers;
+    if (const std::optional<float> value = number(step)) {
+      numbers.assign(padded_columns_, *value);
+    } else if (is_plain(step) && step.dtype == DType::f32) {
+      const auto& [buffer, at] = std::get<step::Load>(step.action).from;
+      if (plan_.buffers[buffer].role != Buffer::Role::constant) return {};
+      for (std::size_t loop = 0; loop + 1 < nest_.loops.size(); ++loop) {
+        if (at.strides[loop] != 0 && nest_.loops[loop] > 1) return {};
+      }
+      const std::span<const float> values = plan_.buffers[buffer].constant.values<float>();
+      numbers.resize(padded_columns_);
+      for (int64_t c = 0; c < nest_.loops.back(); ++c) numbers[c] = values[at.offset + c * at.strides.back()];
+    }
+    if (!std::ranges::all_of(numbers, [](float x) { return std::isfinite(x); })) numbers.clear();
+    return numbers;
+  }
+
+  static std::optional<float> number(const Step& step) {
+    const auto* literal = std::get_if<Literal>(&step.action);
+    return literal != nullptr ? std::optional(static_cast<float>(literal->real)) : std::nullopt;
+  }
+
+  static bool is_plain(const Step& step) {
+    const auto* load = std::get_if<step::Load>(&step.action);
+    return load != nullptr && load->guards.empty() && step.operands.empty();
+  }
+
+  static bool is(const Step& step, ScalarOp op) {
+    const auto* found = std::get_if<ScalarOp>(&step.action);
+    return found != nullptr && *found == op;
+  }
+
+  bool is_dense(const Affine& at) const { return at.strides.back() == 1 || nest_.loops.back() == 1; }
+  const Step& operand(const Step& step, int i) const { return nest_.steps[step.operands[i]]; }
+
+  const Plan& plan_;
+  const LoopNest& nest_;
+  const Step* rest_;
+  int64_t padded_columns_;
+  CommonEpilogue form_;
+};
+
+int64_t position(const Affine& at, std::span<const int64_t> corner) {
+  return std::inner_product(corner.begin(), corner.end(), at.strides.begin(), at.offset);
+}
+
+int64_t row_pitch(const Affine& at) { return at.strides[at.strides.size() - 2]; }
+
+}  // namespace
+
+std::optional<CommonEpilogue> as_common_epilogue(const Plan& plan, const LoopNest& nest) {
+  return CommonFormReader(plan, nest).read();
+}
+
+Epilogue::Epilogue(const Plan& plan, const LoopNest& nest)
+    : common_(as_common_epilogue(plan, nest)),
+      general_(nest),
+      store_(nest.store),
+      result_size_(static_cast<int64_t>(size_of(nest.steps.back().dtype))) {
+  if (common_ && common_->residual_type) residual_size_ = static_cast<int64_t>(size_of(*common_->residual_type));
+  const auto note = [&](const Access& access) {
+    const bool runs_on = access.at.strides[0] * nest.loops[0] == plan.buffers[access.buffer].sample_stride();
+    if (!runs_on) pixels_per_sample_ = nest.loops[0];
+  };
+  note(nest.store);
+  for (const Step& step : nest.steps) {
+    if (const auto* load = std::get_if<step::Load>(&step.action)) note(load->from);
+  }
+}
+
+void Epilogue::run(const Part& part, int64_t sample, std::span<const int64_t> corner, const SumTile& tile) const {
+  if (!common_) return general_.run(part.memory(store_.buffer, sample), corner, tile);
+  const CommonEpilogue& form = *common_;
+  FinishTile finish{.sums = tile.sums,
+                    .sums_pitch = tile.pitch,
+                    .rows = tile.rows,
+                    .columns = tile.columns,
+                    .scale = &form.scale[corner.back()],
+                    .bias = &form.bias[corner.back()],
+                    .residual_scale = form.residual_scale,
+                    .lowest = form.lowest,
+                    .highest = form.highest,
+                    .result = part.write(store_.buffer, sample) + position(store_.at, corner) * result_size_,
+                    .result_pitch = row_pitch(store_.at)};
+  if (form.residual_type) {
+    finish.residual = part.read(form.residual.buffer, sample) + position(form.residual.at, corner) * residual_size_;
+    finish.residual_pitch = row_pitch(form.residual.at);
+  }
+  form.kernel(finish);
+}
+
+void Epilogue::run(const Part& part, int64_t pixel, int64_t channel, SumTile tile) const {
+  if (pixels_per_sample_ == 0) return run(part, 0, std::array{pixel, channel}, tile);
+  for (const int64_t end = pixel + tile.rows; pixel < end; pixel += tile.rows) {
+    const int64_t within = pixel % pixels_per_sample_;
+    tile.rows = std::min(end - pixel, pixels_per_sample_ - within);
+    run(part, pixel / pixels_per_sample_, std::array{within, channel}, tile);
+    tile.sums = static_cast<const std::byte*>(tile.sums) + tile.rows * tile.pitch * word_bytes;
+  }
+}
+
+}  // namespace anybatch::cpu

@@ -1,0 +1,109 @@
+#include "cpu/gemm.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/error.hpp"
+
+namespace anybatch::cpu {
+namespace {
+
+const int64_t weight_bytes_per_pass = tune("PASS", 32) << 10;
+
+constexpr std::array<std::byte, 256> zeros{};
+
+}  // namespace
+
+Gemm::Gemm(Word word, int64_t columns, int64_t groups, const std::vector<Segment>& segments)
+    : kernels_(gemm_kernels(word)) {
+  const int64_t per_group = columns / groups;
+  const int64_t vectors = ceil_div(per_group, kernels_.lanes);
+  const int64_t count = ceil_div(vectors, kernels_.max_vectors);
+  int64_t width_before = 0;
+  for (int64_t group = 0; group < groups; ++group) {
+    for (int64_t i = 0; i < count; ++i) {
+      const Share share(vectors, count, i);
+      const int64_t first = share.first * kernels_.lanes;
+      const int64_t width = share.size() * kernels_.lanes;
+      panels_.push_back({group * per_group + first, std::min(width, per_group - first), width, width_before});
+      width_before += width;
+    }
+  }
+
+  for (const Segment& segment : segments) depth_ += segment.words;
+  const int64_t most = weight_bytes_per_pass / word_bytes / panels_.back().width;
+  const int64_t words_per_pass = ceil_div(depth_, std::max<int64_t>(ceil_div(depth_, most), 1));
+  passes_.emplace_back();
+  for (Segment rest : segments) {
+    while (rest.words > 0) {
+      if (passes_.back().words == words_per_pass) passes_.emplace_back();
+      const int64_t words = std::min(rest.words, words_per_pass - passes_.back().words);
+      passes_.back().segments.push_back({rest.offset, words});
+      passes_.back().words += words;
+      rest = {rest.offset + words * word_bytes, rest.words - words};
+    }
+  }
+}
+
+std::string Gemm::tile_name() const { return fmt::format("{}x{}", GemmKernels::max_rows, panels_.back().width); }
+
+void Gemm::pack(const Panel& panel, const std::byte* from, strip::Pitches pitches, int64_t depth, std::byte* to) {
+  if (panel.columns < panel.width) std::memset(to, 0, depth * panel.width * word_bytes);
+  strip::move_for(word_bytes)(to, {panel.width, 1}, from, pitches, depth, panel.columns);
+}
+
+void Gemm::pack(const std::byte* from, int64_t depth, std::byte* to) const {
+  for (const Panel& panel : panels_) {
+    pack(panel, from + panel.first * depth * word_bytes, {1, depth}, depth,
+         to + panel.width_before * depth * word_bytes);
+  }
+}
+
+void Gemm::multiply(const PanelProduct& product, std::byte* sums) const { run_passes(product, sums, 0, nullptr); }
+
+void Gemm::multiply(const PanelProduct& product, int64_t rows_at_once,
+                    const std::function<void(int64_t, const SumTile&)>& finish) const {
+  const int64_t words = std::ssize(product.rows) * product.panel->width;
+  run_passes(product, scratch_bytes(Scratch::sums, words * word_bytes), rows_at_once, &finish);
+}
+
+void Gemm::run_passes(const PanelProduct& product, std::byte* sums, int64_t rows_at_once,
+                      const std::function<void(int64_t, const SumTile&)>* finish) const {
+  const Panel& panel = *product.panel;
+  const int64_t rows = std::ssize(product.rows);
+  const int64_t tiles = ceil_div(rows, GemmKernels::max_rows);
+  const int64_t height = rows / tiles;
+  const int64_t taller_tiles = rows % tiles;
+  const int64_t row_bytes = panel.width * word_bytes;
+  const int64_t vectors = panel.width / kernels_.lanes;
+  // Sums that no later pass needs take the place of those just finished, which is still in cache.
+  const bool reuses_sums = finish != nullptr && passes_.size() == 1;
+
+  GemmTile tile{
+      .row_offset = product.row_offset, .weights = product.weights, .upcoming_step = ceil_div(row_bytes, tiles)};
+  for (const Pass& pass : passes_) {
+    const bool is_first = &pass == &passes_.front();
+    tile.segments = pass.segments;
+    tile.start_pitch = is_first ? 0 : row_bytes;
+    // The tiles of a pass share the fetching of the weights that follow.
+    tile.upcoming = tile.weights + pass.words * row_bytes;
+    int64_t row = 0;
+    int64_t finished = 0;
+    for (int64_t t = 0; t < tiles; ++t) {
+      const int64_t count = t < taller_tiles ? height + 1 : height;
+      tile.rows = &product.rows[row];
+      tile.sums = sums + (reuses_sums ? row - finished : row) * row_bytes;
+      tile.start = !is_first ? tile.sums : product.start != nullptr ? product.start : zeros.data();
+      kernels_.by_size[count - 1][vectors - 1](tile);
+      tile.upcoming += pass.words * tile.upcoming_step;
+      row += count;
+      if (finish == nullptr || &pass != &passes_.back() || (row - finished < rows_at_once && row < rows)) continue;
+      (*finish)(finished,
+                {reuses_sums ? sums : sums + finished * row_bytes, panel.width, row - finished, panel.columns});
+      finished = row;
+    }
+    tile.weights += pass.words * row_bytes;
+  }
+}
+
+}  // namespace anybatch::cpu

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "cpu/kernels/kernels.hpp"
+#include "cpu/routine.hpp"
+
+namespace anybatch::cpu {
+
+/// Columns of the weights that the microkernel takes at once. They are packed word by word, padded to whole vectors.
+struct Panel {
+  int64_t first = 0;
+  int64_t columns = 0;
+  int64_t width = 0;         ///< With the padding.
+  int64_t width_before = 0;  ///< Of all the panels before it.
+};
+
+/// Sums of some rows with one panel.
+struct PanelProduct {
+  std::span<const std::byte* const> rows;
+  int64_t row_offset = 0;  ///< Added to each row, in bytes.
+  const Panel* panel = nullptr;
+  const std::byte* weights = nullptr;
+  const std::byte* start = nullptr;  ///< What each column's sums start from; zeros if null.
+};
+
+/// The loops around the microkernel, for one shape of weights.
+class Gemm {
+ public:
+  /// The columns fall into `groups`, and no panel spans two. `segments` say where in a row its words lie.
+  Gemm(Word word, int64_t columns, int64_t groups, const std::vector<Segment>& segments);
+
+  const std::vector<Panel>& panels() const { return panels_; }
+  int64_t depth() const { return depth_; }
+  int64_t padded_columns() const { return panels_.back().width_before + panels_.back().width; }
+  /// Estimated, for one row with all the panels.
+  int64_t cycles_per_row() const { return depth_ * padded_columns() / kernels_.lanes / 2; }
+  /// Such as "6x64".
+  std::string tile_name() const;
+
+  /// Packs one panel of a matrix of words, in which `from` is at its first column and rows run along the depth.
+  static void pack(const Panel& panel, const std::byte* from, strip::Pitches pitches, int64_t depth, std::byte* to);
+  /// Packs all the panels of a dense [columns, depth] matrix. Each starts at word depth * width_before.
+  void pack(const std::byte* from, int64_t depth, std::byte* to) const;
+
+  /// Leaves the sums in `sums`, as [rows, width].
+  void multiply(const PanelProduct& product, std::byte* sums) const;
+  /// Hands the sums to `finish(first row, tile)`, at least `rows_at_once` rows at a time but for the last.
+  void multiply(const PanelProduct& product, int64_t rows_at_once,
+                const std::function<void(int64_t, const SumTile&)>& finish) const;
+
+ private:
+  /// A stretch of the depth whose weights stay in cache while all the rows pass.
+  struct Pass {
+    std::vector<Segment> segments;
+    int64_t words = 0;
+  };
+
+  void run_passes(const PanelProduct& product, std::byte* sums, int64_t rows_at_once,
+                  const std::function<void(int64_t, const SumTile&)>* finish) const;
+
+  GemmKernels kernels_;
+  std::vector<Panel> panels_;
+  std::vector<Pass> passes_;
+  int64_t depth_ = 0;
+};
+
+}  // namespace anybatch::cpu

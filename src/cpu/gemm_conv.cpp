@@ -1,0 +1,251 @@
+// Convolution as a matrix product whose rows are output pixels. A row's words are read where they lie in the image, so
+// nothing is unfolded. Only if the image needs padding or another type is each patch of it first copied.
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "base/error.hpp"
+#include "cpu/epilogue.hpp"
+#include "cpu/gemm.hpp"
+#include "cpu/layer.hpp"
+
+namespace anybatch::cpu {
+namespace {
+
+/// A patch of the input should stay in the L2 cache while all the weights pass.
+const int64_t patch_bytes = tune("PATCH", 256) << 10;
+const int64_t fewest_pixels = tune("FEW", 64);
+const int64_t most_pixels = tune("MOST", 256);
+
+/// The byte dot product takes unsigned inputs, so signed ones get this added, and the sums start lower to match.
+constexpr int signed_bias = 128;
+
+/// Output pixels that follow one another: part of a line, some whole lines, or some whole images.
+struct Patch {
+  Share images;
+  Share lines;
+  Share columns;
+
+  int64_t pixels() const { return images.size() * lines.size() * columns.size(); }
+};
+
+/// Into how many parts each axis of the output is cut.
+struct Patches {
+  Patches(int64_t image_count, int64_t height, int64_t width, int64_t pixels)
+      : sizes{image_count, height, width},
+        cuts{ceil_div(image_count, std::max<int64_t>(pixels / (height * width), 1)),
+             ceil_div(height, std::max<int64_t>(pixels / width, 1)), ceil_div(width, pixels)} {}
+
+  int64_t count() const { return cuts[0] * cuts[1] * cuts[2]; }
+  Patch operator[](int64_t i) const {
+    return {{sizes[0], cuts[0], i / cuts[2] / cuts[1]},
+            {sizes[1], cuts[1], i / cuts[2] % cuts[1]},
+            {sizes[2], cuts[2], i % cuts[2]}};
+  }
+
+  std::array<int64_t, 3> sizes;
+  std::array<int64_t, 3> cuts;
+};
+
+template <class From, class To, int Bias = 0>
+void convert(const std::byte* from, int64_t count, std::byte* to) {
+  std::transform(reinterpret_cast<const From*>(from), reinterpret_cast<const From*>(from) + count,
+                 reinterpret_cast<To*>(to), [](From x) { return static_cast<To>(x + Bias); });
+}
+
+void copy_bytes(const std::byte* from, int64_t count, std::byte* to) { std::memcpy(to, from, count); }
+
+/// How the microkernel is fed from an image of some type.
+struct Feed {
+  Word word = Word::one_float;
+  int64_t element_size = word_bytes;
+  /// Turns bytes of the image into what the microkernel reads.
+  void (*convert)(const std::byte* from, int64_t count, std::byte* to) = copy_bytes;
+  int bias = 0;
+};
+
+Feed feed_for(DType dtype) {
+  using std::int16_t, std::int8_t, std::uint8_t;
+  if (dtype == DType::f32) return {};
+  if (!has_byte_dot_product()) {
+    return {Word::two_shorts, 2, dtype == DType::u8 ? convert<uint8_t, int16_t> : convert<int8_t, int16_t>};
+  }
+  if (dtype == DType::u8) return {Word::four_bytes, 1};
+  return {Word::four_bytes, 1, convert<int8_t, uint8_t, signed_bias>, signed_bias};
+}
+
+/// Where the microkernel finds the inputs of a pixel: in the image, or in a copy of a patch. Steps are in bytes.
+struct Source {
+  Source(const Layer& layer, const Feed& feed) {
+    const int64_t group_channels = layer.channels / layer.groups;
+    const int64_t per_pixel = layer.channels * feed.element_size;
+    patch_pixels = std::clamp(patch_bytes / per_pixel, fewest_pixels, most_pixels);
+    // A segment is read in whole words, which in the image itself could pass its end.
+    is_copy = layer.y.is_padded() || layer.x.is_padded() || feed.convert != copy_bytes ||
+              group_channels * feed.element_size % word_bytes != 0;
+    pixel_step = is_copy ? per_pixel : layer.input.pitch * feed.element_size;
+    line_step = pixel_step * (is_copy ? layer.x.reach(std::min(layer.x.outputs, patch_pixels)) : layer.x.inputs);
+    // Where windows skip lines, a copy holds those of each output line in turn.
+    skips_lines = is_copy && (layer.y.dilation > 1 || layer.y.stride > layer.y.taps);
+
+    const bool joins_taps = layer.x.dilation == 1 && pixel_step == group_channels * feed.element_size;
+    segment_elements = joins_taps ? layer.x.taps * group_channels : group_channels;
+    for (int64_t r = 0; r < layer.y.taps; ++r) {
+      for (int64_t s = 0; s < (joins_taps ? 1 : layer.x.taps); ++s) {
+        segments.push_back({r * (skips_lines ? 1 : layer.y.dilation) * line_step + s * layer.x.dilation * pixel_step,
+                            ceil_div(segment_elements * feed.element_size, word_bytes)});
+      }
+    }
+  }
+
+  int64_t patch_pixels;
+  bool is_copy;
+  bool skips_lines;
+  int64_t pixel_step;
+  int64_t line_step;
+  int64_t segment_elements;
+  std::vector<Segment> segments;
+};
+
+class GemmConv final : public Routine {
+ public:
+  GemmConv(const Plan& plan, const kernel::Conv& conv, WeightStore& store)
+      : layer_(plan, conv),
+        feed_(feed_for(layer_.dtype)),
+        source_(layer_, feed_),
+        gemm_(feed_.word, layer_.filters, layer_.groups, source_.segments),
+        epilogue_(plan, conv.epilogue),
+        weights_(store.packed(
+            conv.weights,
+            fmt::format("gemm {} {} {} {}", layer_.groups, source_.segment_elements, feed_.element_size, feed_.bias),
+            [&] { return pack(conv.weights); })) {}
+
+  void run(const Part& part) const override {
+    const int64_t images = part.samples * layer_.images;
+    const int64_t pixels = images * layer_.y.outputs * layer_.x.outputs;
+    const int64_t wanted = part.tasks_wanted(pixels * gemm_.cycles_per_row());
+    const int64_t panels = std::ssize(gemm_.panels());
+    const int64_t size = std::clamp<int64_t>(pixels * panels / wanted, 1, source_.patch_pixels);
+    // Pixels that need no neighbours are all one line.
+    const Patches patches =
+        is_pointwise() ? Patches(1, 1, pixels, size) : Patches(images, layer_.y.outputs, layer_.x.outputs, size);
+    const int64_t pieces = patches.count() * panels;
+    const int64_t tasks = std::min(wanted, pieces);
+    part.run_tasks(tasks, [&](int64_t task) {
+      const Share share(pieces, tasks, task);
+      for (int64_t patch = share.first / panels; patch * panels < share.last; ++patch) {
+        run_patch(part, patches[patch], std::max<int64_t>(share.first - patch * panels, 0),
+                  std::min(share.last - patch * panels, panels));
+      }
+    });
+  }
+
+  std::string name() const override {
+    constexpr std::array kinds{"", " i16", " vnni"};
+    return "gemm " + gemm_.tile_name() + kinds.at(static_cast<std::size_t>(feed_.word));
+  }
+
+  int64_t weight_bytes() const override { return weights_->bytes(); }
+
+ private:
+  bool is_pointwise() const { return layer_.y.is_pointwise() && layer_.x.is_pointwise(); }
+  int64_t panel_bytes() const { return gemm_.padded_columns() * gemm_.depth() * word_bytes; }
+
+  /// The panels, then the word that each column's sums start from.
+  Memory pack(const Tensor& weights) const {
+    Memory packed(panel_bytes() + gemm_.padded_columns() * word_bytes);
+    std::memset(packed.data() + panel_bytes(), 0, packed.bytes() - panel_bytes());
+    if (feed_.word == Word::one_float) {
+      gemm_.pack(weights.bytes().data(), gemm_.depth(), packed.data());
+      return packed;
+    }
+    const int64_t length = source_.segment_elements;
+    const int64_t segment_bytes = source_.segments[0].words * word_bytes;
+    const auto widen = feed_.word == Word::two_shorts ? convert<std::int8_t, std::int16_t> : copy_bytes;
+    std::vector<std::byte> words(layer_.filters * gemm_.depth() * word_bytes);
+    for (int64_t i = 0; i < weights.size() / length; ++i) {
+      widen(&weights.bytes()[i * length], length, &words[i * segment_bytes]);
+    }
+    gemm_.pack(words.data(), gemm_.depth(), packed.data());
+
+    auto* starts = reinterpret_cast<std::uint32_t*>(packed.data() + panel_bytes());
+    const int64_t per_filter = weights.size() / layer_.filters;
+    for (const Panel& panel : gemm_.panels()) {
+      for (int64_t c = 0; c < panel.columns; ++c) {
+        const auto filter = weights.values<std::int8_t>().subspan((panel.first + c) * per_filter, per_filter);
+        starts[panel.width_before + c] = -feed_.bias * std::accumulate(filter.begin(), filter.end(), int64_t{0});
+      }
+    }
+    return packed;
+  }
+
+  void run_patch(const Part& part, const Patch& patch, int64_t first_panel, int64_t last_panel) const {
+    const std::span rows(scratch<const std::byte*>(Scratch::rows, patch.pixels()), patch.pixels());
+    find_rows(part, patch, rows);
+    const int64_t first_pixel = layer_.output_pixel(patch.images.first, patch.lines.first, patch.columns.first);
+    const int64_t group_bytes = layer_.channels / layer_.groups * feed_.element_size;
+    for (const Panel& panel : std::span(gemm_.panels()).subspan(first_panel, last_panel - first_panel)) {
+      const std::byte* weights = weights_->data() + panel.width_before * gemm_.depth() * word_bytes;
+      const std::byte* start = weights_->data() + panel_bytes() + panel.width_before * word_bytes;
+      const int64_t group = panel.first / (layer_.filters / layer_.groups);
+      gemm_.multiply(
+          {rows, group * group_bytes, &panel, weights, start}, epilogue_.rows_at_once(),
+          [&](int64_t row, const SumTile& tile) { epilogue_.run(part, first_pixel + row, panel.first, tile); });
+    }
+  }
+
+  /// Points each row at its pixel's first tap.
+  void find_rows(const Part& part, const Patch& patch, std::span<const std::byte*> rows) const {
+    const ConvAxis& y = layer_.y;
+    const int64_t lines = source_.skips_lines ? patch.lines.size() * y.taps : y.reach(patch.lines.size());
+    const int64_t width = layer_.x.reach(patch.columns.size());
+    const int64_t image_bytes = (lines - 1) * source_.line_step + width * source_.pixel_step;
+    std::byte* copy = source_.is_copy ? scratch_bytes(Scratch::operand, patch.images.size() * image_bytes) : nullptr;
+    const int64_t top = y.input_at(patch.lines.first, 0);
+    const int64_t left = layer_.x.input_at(patch.columns.first, 0);
+    auto row = rows.begin();
+    for (int64_t image = patch.images.first; image < patch.images.last; ++image) {
+      const std::byte* corner = source_.is_copy ? copy : layer_.pixel(part, image, top, left);
+      if (source_.is_copy) {
+        for (int64_t i = 0; i < lines; ++i) {
+          const int64_t line = source_.skips_lines ? y.input_at(patch.lines.first + i / y.taps, i % y.taps) : top + i;
+          copy_line(part, image, line, left, width, copy + i * source_.line_step);
+        }
+        copy += image_bytes;
+      }
+      for (int64_t i = 0; i < patch.lines.size(); ++i) {
+        const std::byte* line = corner + i * (source_.skips_lines ? y.taps : y.stride) * source_.line_step;
+        for (int64_t j = 0; j < patch.columns.size(); ++j) *row++ = line + j * layer_.x.stride * source_.pixel_step;
+      }
+    }
+  }
+
+  void copy_line(const Part& part, int64_t image, int64_t line, int64_t left, int64_t width, std::byte* to) const {
+    const int64_t step = source_.pixel_step;
+    const int64_t first = std::clamp<int64_t>(-left, 0, width);
+    int64_t last = is_pointwise() ? width : std::clamp(layer_.x.inputs - left, first, width);
+    if (!layer_.y.is_inside(line)) last = first;
+    std::memset(to, feed_.bias, first * step);
+    std::memset(to + last * step, feed_.bias, (width - last) * step);
+    const int64_t at_once = layer_.input.pitch == layer_.channels ? last - first : 1;
+    for (int64_t i = first; i < last; i += at_once) {
+      feed_.convert(layer_.pixel(part, image, line, left + i), at_once * layer_.channels * layer_.element_size,
+                    to + i * step);
+    }
+  }
+
+  Layer layer_;
+  Feed feed_;
+  Source source_;
+  Gemm gemm_;
+  Epilogue epilogue_;
+  std::shared_ptr<const Memory> weights_;
+};
+
+}  // namespace
+
+std::unique_ptr<Routine> make_gemm_conv(const Plan& plan, const kernel::Conv& conv, WeightStore& store) {
+  return std::make_unique<GemmConv>(plan, conv, store);
+}
+
+}  // namespace anybatch::cpu

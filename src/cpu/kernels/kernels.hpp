@@ -1,0 +1,122 @@
+#pragma once
+
+#include <array>
+#include <cstdlib>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "base/shape.hpp"
+
+// The innermost loops, compiled for each instruction set. The functions here choose the best that the processor has.
+// Each result element is computed by the same operations wherever it lies in a tile, so tiling never changes a bit.
+namespace anybatch::cpu {
+
+std::string_view instruction_set();
+/// Whether one instruction sums products of unsigned and signed bytes without saturating (VNNI).
+bool has_byte_dot_product();
+
+inline int64_t tune(const char* name, int64_t usual) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? std::atoi(text) : usual;
+}
+
+// Matrix products.
+
+/// What the 4 bytes hold that one step of a product takes from a row, and from each column of the weights.
+enum class Word : std::uint8_t { one_float, two_shorts, four_bytes };
+constexpr int64_t word_bytes = 4;
+
+/// A run of words that lies at the same offset, in bytes, from the start of each row.
+struct Segment {
+  int64_t offset = 0;
+  int64_t words = 0;
+};
+
+/// sums = start + rows x weights, for as many rows and vectors of columns as fit in registers.
+struct GemmTile {
+  const std::byte* const* rows = nullptr;
+  int64_t row_offset = 0;  ///< Added to each row, in bytes.
+  std::span<const Segment> segments;
+  const std::byte* weights = nullptr;  ///< For each word of the segments, a word for each column.
+  const std::byte* start = nullptr;
+  int64_t start_pitch = 0;    ///< In bytes.
+  std::byte* sums = nullptr;  ///< Dense.
+  /// Memory to fetch meanwhile, moving on by `upcoming_step` bytes with each word.
+  const std::byte* upcoming = nullptr;
+  int64_t upcoming_step = 0;
+};
+
+struct GemmKernels {
+  static constexpr int max_rows = 6;
+
+  int64_t lanes = 0;
+  int64_t max_vectors = 0;
+  /// By the rows and the vectors of the tile, each less one.
+  std::array<std::array<void (*)(const GemmTile&), 4>, max_rows> by_size{};
+};
+
+GemmKernels gemm_kernels(Word word);
+
+// Depthwise convolution.
+
+/// Offsets in elements.
+struct Tap {
+  int64_t input = 0;
+  int64_t weights = 0;
+};
+
+/// Neighbouring output pixels for which the same taps lie inside the image.
+struct DepthwiseRun {
+  const void* input = nullptr;
+  int64_t input_step = 0;  ///< From one output pixel to the next, in elements.
+  std::span<const Tap> taps;
+  const void* weights = nullptr;  ///< f32, or i16 padded with zeros to 32 bits. Readable for a vector past the end.
+  int64_t pixels = 0;
+  int64_t channels = 0;
+  void* sums = nullptr;  ///< [pixels, channels], f32 or i32. Writable for a vector past the end.
+};
+
+using DepthwiseKernel = void (*)(const DepthwiseRun&);
+DepthwiseKernel depthwise_kernel(DType input);
+
+// Winograd's 3x3 convolution, in tiles of `side` x `side` outputs. A tile has (side + 2)^2 points.
+
+/// Transforms `channels` channels, which fill at least a vector, of a tile's input pixels into its points.
+using WinogradInput = void (*)(const float* const* pixels, int64_t channels, float* points, int64_t point_pitch);
+/// Transforms a tile's points, of `channels` in whole vectors, into output pixels that are dense within each line.
+using WinogradOutput = void (*)(const float* points, int64_t point_pitch, int64_t channels, float* pixels,
+                                int64_t line_pitch);
+
+struct WinogradKernels {
+  WinogradInput input = nullptr;
+  WinogradOutput output = nullptr;
+};
+
+/// `side` is 2 or 4.
+WinogradKernels winograd_kernels(int side);
+
+// The common epilogue.
+
+/// result = clamp(residual * residual_scale + (sum * scale + bias)), saturated if it is 8-bit. Pitches are in elements.
+struct FinishTile {
+  const void* sums = nullptr;
+  int64_t sums_pitch = 0;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  const float* scale = nullptr;  ///< For each column. Like the sums and the bias, readable for a vector past the end.
+  const float* bias = nullptr;
+  const void* residual = nullptr;
+  int64_t residual_pitch = 0;
+  float residual_scale = 1;
+  float lowest = 0;
+  float highest = 0;
+  void* result = nullptr;
+  int64_t result_pitch = 0;
+};
+
+using FinishKernel = void (*)(const FinishTile&);
+/// Sums are f32 or i32; the others f32, u8 or i8.
+FinishKernel finish_kernel(DType sums, std::optional<DType> residual, DType result);
+
+}  // namespace anybatch::cpu

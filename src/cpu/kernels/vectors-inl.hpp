@@ -1,0 +1,99 @@
+// What the kernels need beyond Highway's own operations.
+
+// Highway includes this once for each instruction set.
+#if defined(ANYBATCH_KERNEL_VECTORS) == defined(HWY_TARGET_TOGGLE)
+#ifdef ANYBATCH_KERNEL_VECTORS
+#undef ANYBATCH_KERNEL_VECTORS
+#else
+#define ANYBATCH_KERNEL_VECTORS
+#endif
+
+#include <algorithm>
+#include <array>
+#include <type_traits>
+
+#include "eval/vector_math-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace anybatch::HWY_NAMESPACE {
+
+/// f32 as it is, and integers as i32.
+template <class T>
+HWY_INLINE auto load_widened(const T* from) {
+  const auto stored = hn::LoadU(Tag<T>(), from);
+  if constexpr (sizeof(T) == 1) {
+    return hn::PromoteTo(ints, stored);
+  } else {
+    return stored;
+  }
+}
+
+/// Touches only the first `count` elements.
+template <class T>
+HWY_INLINE auto load_widened(const T* from, std::int64_t count) {
+  std::array<T, lanes> whole{};
+#if HWY_TARGET == HWY_AVX3
+  hn::StoreU(hn::MaskedLoad(hn::FirstN(Tag<T>(), count), Tag<T>(), from), Tag<T>(), whole.data());
+#else
+  std::copy_n(from, count, whole.begin());
+#endif
+  return load_widened(whole.data());
+}
+
+template <class T>
+HWY_INLINE void store_first(Vector<T> v, T* to, std::int64_t count) {
+#if HWY_TARGET == HWY_AVX3
+  hn::BlendedStore(v, hn::FirstN(Tag<T>(), count), Tag<T>(), to);
+#else
+  std::array<T, lanes> whole;
+  hn::StoreU(v, Tag<T>(), whole.data());
+  std::copy_n(whole.begin(), count, to);
+#endif
+}
+
+HWY_INLINE Vector<std::uint8_t> low_bytes(Ints x) {
+#if HWY_TARGET == HWY_AVX3
+  return {_mm512_maskz_cvtepi32_epi8(0xFFFF, x.raw)};
+#else
+  return hn::U8FromU32(hn::BitCast(Tag<std::uint32_t>(), x & splat(0xFF)));
+#endif
+}
+
+// The three ways in which a word of each operand adds to a sum.
+
+struct FloatProduct {
+  using Lane = float;
+  static HWY_INLINE Floats add(Floats sum, Floats a, Floats b) { return hn::MulAdd(a, b, sum); }
+};
+
+struct ShortProducts {
+  using Lane = std::int32_t;
+  static HWY_INLINE Ints add(Ints sum, Ints a, Ints b) {
+#if HWY_TARGET == HWY_SCALAR
+    const auto low = [](Ints x) { return hn::ShiftRight<16>(hn::ShiftLeft<16>(x)); };
+    return sum + low(a) * low(b) + hn::ShiftRight<16>(a) * hn::ShiftRight<16>(b);
+#else
+    constexpr hn::ScalableTag<std::int16_t> shorts;
+    Ints second = hn::Zero(ints);
+    const Ints first =
+        hn::ReorderWidenMulAccumulate(ints, hn::BitCast(shorts, a), hn::BitCast(shorts, b), hn::Zero(ints), second);
+    return sum + hn::RearrangeToOddPlusEven(first, second);
+#endif
+  }
+};
+
+#if HWY_TARGET == HWY_AVX3
+struct ByteProducts {
+  using Lane = std::int32_t;
+  /// In assembly, because the intrinsic would need all the kernels compiled for one more instruction set.
+  static HWY_INLINE Ints add(Ints sum, Ints a, Ints b) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+    return sum;
+  }
+};
+#endif
+
+}  // namespace anybatch::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

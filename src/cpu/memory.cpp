@@ -1,0 +1,81 @@
+#include "cpu/memory.hpp"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdlib>
+#include <fstream>
+#include <limits>
+
+#include "base/error.hpp"
+#include "base/hash.hpp"
+
+namespace anybatch::cpu {
+
+int64_t free_memory() {
+  std::ifstream figures("/proc/meminfo");
+  std::string name;
+  int64_t kilobytes = 0;
+  while (figures >> name >> kilobytes) {
+    if (name == "MemAvailable:") return kilobytes * 1024;
+    figures.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
+  }
+  return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+}
+
+Memory::Memory(int64_t bytes) : bytes_(bytes) {
+  constexpr int64_t cache_line = 64;
+  constexpr int64_t huge_page = 2 << 20;
+  const int64_t alignment = bytes >= huge_page ? huge_page : cache_line;
+  data_.reset(static_cast<std::byte*>(std::aligned_alloc(alignment, round_up(bytes + cache_line, alignment))));
+  if (!data_) {
+    throw Error(ErrorKind::out_of_memory, fmt::format("cannot allocate {} bytes on the CPU", bytes),
+                "set max_memory, and large batches will run in parts");
+  }
+  if (bytes >= huge_page) madvise(data_.get(), bytes / huge_page * huge_page, MADV_HUGEPAGE);
+}
+
+void Memory::Free::operator()(std::byte* data) const { std::free(data); }
+
+std::byte* scratch_bytes(Scratch purpose, int64_t bytes) {
+  thread_local std::array<Memory, 4> by_purpose;
+  Memory& memory = by_purpose.at(static_cast<std::size_t>(purpose));
+  if (memory.bytes() < bytes) memory = Memory(bytes);
+  return memory.data();
+}
+
+ArenaPool::Loan ArenaPool::borrow(int64_t bytes, int64_t limit) {
+  std::unique_lock lock(mutex_);
+  returned_.wait(lock, [&] { return lent_bytes_ == 0 || lent_bytes_ + bytes <= limit; });
+  auto arena = std::make_unique<Memory>();
+  if (const auto fitting = idle_.lower_bound(bytes); fitting != idle_.end()) {
+    *arena = std::move(idle_.extract(fitting).mapped());
+  } else {
+    idle_.clear();
+    *arena = Memory(bytes);
+  }
+  lent_bytes_ += arena->bytes();
+  const auto give_back = [this](Memory* lent) {
+    const std::unique_ptr<Memory> memory(lent);
+    const std::scoped_lock guard(mutex_);
+    lent_bytes_ -= memory->bytes();
+    idle_.emplace(memory->bytes(), std::move(*memory));
+    returned_.notify_all();
+  };
+  return {arena.release(), give_back};
+}
+
+std::shared_ptr<const Memory> WeightStore::packed(const Tensor& weights, std::string_view layout,
+                                                  const std::function<Memory()>& pack) {
+  const std::uint64_t hash = hash_of(weights.bytes(), hash_of(to_string(weights.shape()), hash_of(layout)));
+  std::unique_lock lock(mutex_);
+  if (std::shared_ptr<const Memory> known = by_hash_[hash].lock()) return known;
+  lock.unlock();
+  auto fresh = std::make_shared<const Memory>(pack());
+  lock.lock();
+  by_hash_[hash] = fresh;
+  return fresh;
+}
+
+}  // namespace anybatch::cpu

@@ -1,0 +1,88 @@
+#include "cpu/routine.hpp"
+
+#include <algorithm>
+
+#include "base/threads.hpp"
+#include "eval/arithmetic.hpp"
+#include "eval/ordered.hpp"
+#include "plan/backend.hpp"
+
+namespace anybatch::cpu {
+namespace {
+
+class NestRoutine final : public Routine {
+ public:
+  NestRoutine(const LoopNest& nest, std::string node)
+      : program_(nest), result_(nest.store.buffer), node_(std::move(node)) {}
+
+  void run(const Part& part) const override {
+    const int64_t blocks = program_.blocks();
+    const int64_t total = part.samples * blocks;
+    const int64_t tasks = std::min(total, part.tasks_wanted(part.samples * program_.cycles()));
+    part.run_tasks(tasks, [&](int64_t task) {
+      const Share share(total, tasks, task);
+      for (int64_t sample = share.first / blocks; sample * blocks < share.last; ++sample) {
+        try {
+          program_.run(part.memory(result_, sample), std::max<int64_t>(share.first - sample * blocks, 0),
+                       std::min(share.last - sample * blocks, blocks));
+        } catch (const IndexOutOfRange&) {
+          throw IndexError(node_, part.first_sample + sample);
+        }
+      }
+    });
+  }
+
+  std::string name() const override { return "strips"; }
+
+ private:
+  StripProgram program_;
+  int result_;
+  std::string node_;  ///< To blame for an index out of range.
+};
+
+class OrderedRoutine final : public Routine {
+ public:
+  explicit OrderedRoutine(kernel::Ordered work) : work_(std::move(work)) {}
+
+  void run(const Part& part) const override {
+    part.run_tasks(part.samples, [&](int64_t sample) {
+      std::vector<const std::byte*> operands(work_.operands.size());
+      std::ranges::transform(work_.operands, operands.begin(), [&](int buffer) { return part.read(buffer, sample); });
+      run_ordered(work_.op, work_.operand_types, operands, part.write(work_.result, sample));
+    });
+  }
+
+  std::string name() const override { return "in order"; }
+
+ private:
+  kernel::Ordered work_;
+};
+
+}  // namespace
+
+int64_t Part::tasks_wanted(int64_t cycles) const {
+  // Handing a task to another thread takes some thousands of cycles.
+  constexpr int64_t least_cycles = 16'000;
+  constexpr int64_t per_thread = 4;
+  const int64_t worthwhile = std::max<int64_t>(cycles / least_cycles, 1);
+  if (threads == 1) return 1;
+  return worthwhile < threads ? worthwhile : threads * std::min(worthwhile / threads, per_thread);
+}
+
+void Part::run_tasks(int64_t count, const std::function<void(int64_t)>& task) const {
+  if (threads > 1) return parallel_for(count, task);
+  for (int64_t i = 0; i < count; ++i) task(i);
+}
+
+std::unique_ptr<Routine> make_routine(const Plan& plan, const Kernel& kernel, WeightStore& store) {
+  if (const auto* conv = std::get_if<kernel::Conv>(&kernel.work)) {
+    if (auto routine = make_depthwise_conv(plan, *conv, store)) return routine;
+    if (auto routine = make_winograd_conv(plan, *conv, store)) return routine;
+    return make_gemm_conv(plan, *conv, store);
+  }
+  if (const auto* matmul = std::get_if<kernel::MatMul>(&kernel.work)) return make_matmul(plan, *matmul);
+  if (const auto* work = std::get_if<kernel::Ordered>(&kernel.work)) return std::make_unique<OrderedRoutine>(*work);
+  return std::make_unique<NestRoutine>(std::get<LoopNest>(kernel.work), kernel.checks_indices_of);
+}
+
+}  // namespace anybatch::cpu

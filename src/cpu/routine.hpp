@@ -1,0 +1,62 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "cpu/memory.hpp"
+#include "eval/strip_program.hpp"
+#include "plan/plan.hpp"
+
+namespace anybatch::cpu {
+
+/// The samples of a run that go through the plan together.
+struct Part {
+  std::span<const SampleArray> buffers;  ///< For each buffer of the plan.
+  int64_t samples = 0;
+  int64_t first_sample = 0;  ///< Within the run.
+  int threads = 1;
+
+  const std::byte* read(int buffer, int64_t sample = 0) const { return buffers[buffer].of(sample); }
+  std::byte* write(int buffer, int64_t sample = 0) const { return const_cast<std::byte*>(read(buffer, sample)); }
+  NestMemory memory(int result, int64_t sample) const { return {buffers, write(result, sample), sample}; }
+
+  /// How many tasks keep the threads evenly busy, given that the work takes about this many cycles.
+  int64_t tasks_wanted(int64_t cycles) const;
+  /// Calls `task(i)` for each i in [0, count).
+  void run_tasks(int64_t count, const std::function<void(int64_t)>& task) const;
+};
+
+/// One kernel of a plan, ready to run.
+class Routine {
+ public:
+  virtual ~Routine() = default;
+
+  virtual void run(const Part& part) const = 0;
+  virtual std::string name() const = 0;
+  virtual int64_t weight_bytes() const { return 0; }
+};
+
+/// The i-th of `parts` nearly equal parts of [0, size).
+struct Share {
+  Share(int64_t size, int64_t parts, int64_t i) : first(size * i / parts), last(size * (i + 1) / parts) {}
+
+  int64_t size() const { return last - first; }
+
+  int64_t first;
+  int64_t last;
+};
+
+std::unique_ptr<Routine> make_routine(const Plan& plan, const Kernel& kernel, WeightStore& store);
+
+// The ways to run a product. Which one a layer gets depends on nothing but the layer.
+
+std::unique_ptr<Routine> make_matmul(const Plan& plan, const kernel::MatMul& matmul);
+/// Takes any convolution.
+std::unique_ptr<Routine> make_gemm_conv(const Plan& plan, const kernel::Conv& conv, WeightStore& store);
+/// Null unless each channel has one filter of its own.
+std::unique_ptr<Routine> make_depthwise_conv(const Plan& plan, const kernel::Conv& conv, WeightStore& store);
+/// Null unless it applies and is estimated to be faster.
+std::unique_ptr<Routine> make_winograd_conv(const Plan& plan, const kernel::Conv& conv, WeightStore& store);
+
+}  // namespace anybatch::cpu

@@ -1,0 +1,199 @@
+// Winograd's 3x3 convolution. A tile of 2x2 or 4x4 outputs takes 16 or 36 products for each pair of channels instead
+// of 36 or 144: inputs and filters are transformed to as many points, multiplied point by point, and transformed back.
+#include <algorithm>
+#include <cstring>
+
+#include "base/error.hpp"
+#include "cpu/epilogue.hpp"
+#include "cpu/gemm.hpp"
+#include "cpu/layer.hpp"
+
+namespace anybatch::cpu {
+namespace {
+
+/// The points of a block of tiles should stay in the L2 cache while all the weights pass.
+const int64_t block_bytes = tune("WBLOCK", 384) << 10;
+const int64_t fewest_tiles = tune("WFEW", 30);
+constexpr int64_t most_points = 36;
+constexpr int64_t tiles_finished_at_once = 4;
+
+/// What each point takes of a filter's three taps along one axis.
+using FilterTransform = std::vector<std::array<float, 3>>;
+
+FilterTransform filter_transform(int side) {
+  if (side == 2) return {{1, 0, 0}, {.5, .5, .5}, {.5, -.5, .5}, {0, 0, 1}};
+  return {{1.F / 4, 0, 0},
+          {-1.F / 6, -1.F / 6, -1.F / 6},
+          {-1.F / 6, 1.F / 6, -1.F / 6},
+          {1.F / 24, 1.F / 12, 1.F / 6},
+          {1.F / 24, -1.F / 12, 1.F / 6},
+          {0, 0, 1}};
+}
+
+/// [outer, 3, inner] to [outer, points, inner].
+void transform_axis(const FilterTransform& transform, const float* from, int64_t outer, int64_t inner, float* to) {
+  for (int64_t o = 0; o < outer; ++o, from += 3 * inner) {
+    for (const auto [a, b, c] : transform) {
+      for (int64_t i = 0; i < inner; ++i) *to++ = a * from[i] + b * from[inner + i] + c * from[2 * inner + i];
+    }
+  }
+}
+
+class WinogradConv final : public Routine {
+ public:
+  WinogradConv(const Plan& plan, const kernel::Conv& conv, int side, WeightStore& store)
+      : layer_(plan, conv),
+        side_(side),
+        points_((side_ + 2) * (side_ + 2)),
+        tiles_down_(ceil_div(layer_.y.outputs, side)),
+        tiles_across_(ceil_div(layer_.x.outputs, side)),
+        kernels_(winograd_kernels(side)),
+        gemm_(Word::one_float, layer_.filters, 1, {{0, layer_.channels}}),
+        epilogue_(plan, conv.epilogue),
+        zeros_(layer_.channels),
+        weights_(store.packed(conv.weights, fmt::format("winograd {}", side), [&] { return pack(conv.weights); })) {}
+
+  void run(const Part& part) const override {
+    const int64_t tiles = part.samples * layer_.images * tiles_down_ * tiles_across_;
+    const int64_t wanted = part.tasks_wanted(tiles * points_ * gemm_.cycles_per_row());
+    const int64_t panels = std::ssize(gemm_.panels());
+    const int64_t most_tiles = std::max(block_bytes / (points_ * layer_.channels * word_bytes), fewest_tiles);
+    // A block that several tasks share is transformed by each, so there are no more tasks than threads for that.
+    const int64_t threads = std::min<int64_t>(wanted, part.threads);
+    int64_t blocks = std::max(ceil_div(tiles, most_tiles), std::min(ceil_div(threads, panels), tiles));
+    if (blocks > threads) blocks = std::min(round_up(blocks, threads), tiles);
+    const int64_t splits = std::min(panels, ceil_div(threads, blocks));
+    part.run_tasks(blocks * splits, [&](int64_t task) {
+      run_block(part, Share(tiles, blocks, task / splits), Share(panels, splits, task % splits));
+    });
+  }
+
+  std::string name() const override { return fmt::format("winograd {0}x{0}", side_); }
+  int64_t weight_bytes() const override { return weights_->bytes(); }
+
+ private:
+  /// The first output pixel of a tile.
+  struct Place {
+    int64_t image;
+    int64_t line;
+    int64_t column;
+  };
+
+  Place place_of(int64_t tile) const {
+    return {tile / tiles_across_ / tiles_down_, tile / tiles_across_ % tiles_down_ * side_,
+            tile % tiles_across_ * side_};
+  }
+
+  /// As a matrix whose depth is the points by the channels.
+  Memory pack(const Tensor& weights) const {
+    const FilterTransform transform = filter_transform(static_cast<int>(side_));
+    const int64_t channels = layer_.channels;
+    const int64_t depth = points_ * channels;
+    Memory packed(gemm_.padded_columns() * depth * word_bytes);
+    std::vector<float> lines;
+    std::vector<float> points;
+    for (const Panel& panel : gemm_.panels()) {
+      lines.resize(panel.columns * 3 * (side_ + 2) * channels);
+      points.resize(panel.columns * depth);
+      const float* filters = &weights.values<float>()[panel.first * 9 * channels];
+      transform_axis(transform, filters, panel.columns * 3, channels, lines.data());
+      transform_axis(transform, lines.data(), panel.columns, (side_ + 2) * channels, points.data());
+      Gemm::pack(panel, reinterpret_cast<const std::byte*>(points.data()), {1, depth}, depth,
+                 packed.data() + panel.width_before * depth * word_bytes);
+    }
+    return packed;
+  }
+
+  /// An odd number of cache lines, or the points of a tile would all compete for one cache set.
+  static int64_t point_pitch(int64_t floats) { return round_up(floats, 32) + 16; }
+
+  void run_block(const Part& part, Share tiles, Share panels) const {
+    const int64_t channels = layer_.channels;
+    const int64_t input_pitch = point_pitch(tiles.size() * channels);
+    float* inputs = scratch<float>(Scratch::operand, points_ * input_pitch);
+    const std::span rows(scratch<const std::byte*>(Scratch::rows, tiles.size()), tiles.size());
+    for (int64_t i = 0; i < tiles.size(); ++i) {
+      transform_input(part, place_of(tiles.first + i), inputs + i * channels, input_pitch);
+      rows[i] = reinterpret_cast<const std::byte*>(inputs + i * channels);
+    }
+    for (const Panel& panel : std::span(gemm_.panels()).subspan(panels.first, panels.size())) {
+      const int64_t sum_pitch = point_pitch(tiles.size() * panel.width);
+      float* sums = scratch<float>(Scratch::sums, points_ * sum_pitch);
+      for (int64_t point = 0; point < points_; ++point) {
+        const int64_t start = (panel.width_before * points_ + point * panel.width) * channels;
+        gemm_.multiply({rows, point * input_pitch * word_bytes, &panel, weights_->data() + start * word_bytes},
+                       reinterpret_cast<std::byte*>(sums + point * sum_pitch));
+      }
+      finish(part, tiles, panel, sums, sum_pitch);
+    }
+  }
+
+  void transform_input(const Part& part, Place place, float* points, int64_t pitch) const {
+    std::array<const float*, most_points> pixels{};
+    const float** next = pixels.data();
+    for (int64_t r = 0; r < side_ + 2; ++r) {
+      for (int64_t s = 0; s < side_ + 2; ++s) {
+        const int64_t row = layer_.y.input_at(place.line, r);
+        const int64_t column = layer_.x.input_at(place.column, s);
+        const bool is_inside = layer_.y.is_inside(row) && layer_.x.is_inside(column);
+        *next++ =
+            is_inside ? reinterpret_cast<const float*>(layer_.pixel(part, place.image, row, column)) : zeros_.data();
+      }
+    }
+    kernels_.input(pixels.data(), layer_.channels, points, pitch);
+  }
+
+  void finish(const Part& part, Share tiles, const Panel& panel, const float* sums, int64_t pitch) const {
+    const int64_t line_pitch = tiles_finished_at_once * side_ * panel.width;
+    float* pixels = scratch<float>(Scratch::pixels, side_ * line_pitch);
+    for (int64_t tile = tiles.first; tile < tiles.last;) {
+      const Place place = place_of(tile);
+      const int64_t count = std::min({tiles_finished_at_once, tiles.last - tile, tiles_across_ - tile % tiles_across_});
+      for (int64_t i = 0; i < count; ++i, ++tile, sums += panel.width) {
+        kernels_.output(sums, pitch, panel.width, pixels + i * side_ * panel.width, line_pitch);
+      }
+      const int64_t width = std::min(count * side_, layer_.x.outputs - place.column);
+      for (int64_t r = 0; r < std::min(side_, layer_.y.outputs - place.line); ++r) {
+        epilogue_.run(part, layer_.output_pixel(place.image, place.line + r, place.column), panel.first,
+                      {pixels + r * line_pitch, panel.width, width, panel.columns});
+      }
+    }
+  }
+
+  Layer layer_;
+  int64_t side_;
+  int64_t points_;
+  int64_t tiles_down_;
+  int64_t tiles_across_;
+  WinogradKernels kernels_;
+  Gemm gemm_;
+  Epilogue epilogue_;
+  std::vector<float> zeros_;
+  std::shared_ptr<const Memory> weights_;
+};
+
+/// For one sample, in the time of one multiply-add. A `side` of 1 stands for the direct method.
+int64_t estimated_cost(const Layer& layer, int side) {
+  // Winograd's weights are up to four times as large, and with few tiles the wait for them outweighs all else.
+  const int64_t to_fetch_a_weight = tune("WFETCH", 32);
+  constexpr int64_t to_transform_a_point = 40;
+  const int64_t points = (side + 2) * (side + 2);
+  const int64_t tiles = layer.images * ceil_div(layer.y.outputs, side) * ceil_div(layer.x.outputs, side);
+  const int64_t products = points * layer.channels * layer.filters * std::max(tiles, to_fetch_a_weight);
+  return products + (side == 1 ? 0 : to_transform_a_point * tiles * points * (layer.channels + layer.filters));
+}
+
+}  // namespace
+
+std::unique_ptr<Routine> make_winograd_conv(const Plan& plan, const kernel::Conv& conv, WeightStore& store) {
+  const Layer layer(plan, conv);
+  const auto fits = [](const ConvAxis& axis) { return axis.taps == 3 && axis.stride == 1 && axis.dilation == 1; };
+  if (layer.dtype != DType::f32 || layer.groups != 1 || !fits(layer.y) || !fits(layer.x) ||
+      layer.channels < strip::unit) {
+    return nullptr;
+  }
+  const int side = std::ranges::min({1, 2, 4}, {}, [&](int candidate) { return estimated_cost(layer, candidate); });
+  return side == 1 ? nullptr : std::make_unique<WinogradConv>(plan, conv, side, store);
+}
+
+}  // namespace anybatch::cpu

@@ -1,0 +1,220 @@
+#include <algorithm>
+#include <cmath>
+
+#include "cpu/backend.hpp"
+#include "cpu_support.hpp"
+#include "eval/build.hpp"
+#include "eval/evaluate.hpp"
+#include "passes/pipeline.hpp"
+
+namespace anybatch {
+namespace {
+
+constexpr int64_t batch = 3;
+
+Plan plan_of(const Graph& graph) {
+  return make_plan(graph, [](const std::string&) { return Arithmetic::f32; }, {});
+}
+
+Tensor batch_of(const Value& value) { return noise(value.dtype(), {batch, value.size()}); }
+
+Tensor sample_of(const Tensor& all, int64_t sample, const Shape& shape) {
+  const std::size_t bytes = all.bytes().size() / batch;
+  return Tensor::copy_of(TensorView(all.dtype(), shape, all.bytes().subspan(sample * bytes, bytes)));
+}
+
+Tensor run(const Executable& executable, const Value& output, const std::vector<Tensor>& inputs, int64_t samples) {
+  Tensor result(output.dtype(), {samples, output.size()});
+  Bindings bindings{samples, {}, {result.mutable_bytes().data()}};
+  for (const Tensor& x : inputs) bindings.inputs.push_back(x.bytes().data());
+  executable.run(bindings);
+  return result;
+}
+
+std::vector<double> numbers_of(const Tensor& tensor) {
+  return values_of<double>(*cast(constant(tensor), DType::f64).constant());
+}
+
+using Reference = std::function<std::vector<double>(const std::vector<Tensor>&)>;
+
+/// At each level: the rows of a threaded batch are near the reference, and are the bits of each sample run alone.
+void check(const Graph& graph, const std::string& kernel, double tolerance, const Reference& reference) {
+  const Plan plan = plan_of(graph);
+  const Value& output = graph.outputs[0];
+  std::vector<Tensor> inputs;
+  std::vector<std::vector<Tensor>> samples(batch);
+  for (const Value& x : graph.inputs) {
+    inputs.push_back(batch_of(x));
+    for (int64_t i = 0; i < batch; ++i) samples[i].push_back(sample_of(inputs.back(), i, x.shape()));
+  }
+  const std::vector<double> wanted = reference(samples.back());
+  at_each_level([&] {
+    const auto alone = cpu::make_backend({.threads = 1})->compile(plan, false, {});
+    const auto threaded = cpu::make_backend({.threads = 2})->compile(plan, false, {});
+    EXPECT_TRUE(
+        std::ranges::any_of(alone->kernel_names(1), [&](const auto& name) { return name.starts_with(kernel); }));
+    for (const Tensor& together : {run(*threaded, output, inputs, batch), run(*alone, output, inputs, batch)}) {
+      for (int64_t i = 0; i < batch; ++i) {
+        const Tensor row = sample_of(together, i, output.shape());
+        ASSERT_TRUE(std::ranges::equal(row.bytes(), run(*alone, output, samples[i], 1).bytes())) << "sample " << i;
+      }
+    }
+    const std::vector<double> got = numbers_of(run(*alone, output, samples.back(), 1));
+    for (std::size_t i = 0; i < got.size(); ++i) ASSERT_NEAR(got[i], wanted[i], tolerance) << "element " << i;
+  });
+}
+
+/// Against the graph computed an operator at a time.
+void check_fused(const Graph& graph, const std::string& kernel, double tolerance) {
+  check(graph, kernel, tolerance, [&](const auto& inputs) { return numbers_of(evaluate(graph, inputs)[0]); });
+}
+
+struct ConvCase {
+  std::string kernel;
+  Shape image;
+  Shape weights;
+  op::Conv geometry;
+};
+
+std::vector<double> plain_conv(const ConvCase& c, const Tensor& image, const Tensor& weights, const Shape& result) {
+  const std::vector<double> x = numbers_of(image);
+  const std::vector<double> w = numbers_of(weights);
+  const op::Conv& g = c.geometry;
+  const int64_t depth = c.weights[3];
+  std::vector<double> sums;
+  for_each_index(result, [&](const Shape& at) {
+    double& sum = sums.emplace_back(0);
+    for (int64_t tap = 0; tap < c.weights[1] * c.weights[2]; ++tap) {
+      const int64_t row = at[1] * g.stride[0] + tap / c.weights[2] * g.dilation[0] - g.pad_before[0];
+      const int64_t column = at[2] * g.stride[1] + tap % c.weights[2] * g.dilation[1] - g.pad_before[1];
+      if (row < 0 || row >= c.image[1] || column < 0 || column >= c.image[2]) continue;
+      const int64_t group = at[3] / (result[3] / g.groups);
+      const double* pixel = &x[((at[0] * c.image[1] + row) * c.image[2] + column) * c.image[3] + group * depth];
+      const double* filter = &w[(at[3] * c.weights[1] * c.weights[2] + tap) * depth];
+      for (int64_t i = 0; i < depth; ++i) sum += pixel[i] * filter[i];
+    }
+  });
+  return sums;
+}
+
+void check_conv(const ConvCase& c, DType dtype) {
+  SCOPED_TRACE(to_string(c.image) + " by " + to_string(c.weights) + " in " + std::string(name_of(dtype)));
+  const Value x = input({dtype, c.image});
+  const Tensor weights = noise(dtype == DType::f32 ? dtype : DType::i8, c.weights);
+  const Value y = conv(x, constant(weights), c.geometry);
+  const double size_of_sums = std::sqrt(weights.size() / c.weights[0]);
+  const double tolerance = dtype == DType::f32 ? 2e-5 * size_of_sums : 0;
+  const auto reference = [&](const auto& inputs) { return plain_conv(c, inputs[0], weights, y.shape()); };
+  check({{x}, {y}}, c.kernel, tolerance, reference);
+
+  const std::vector one{noise(dtype, c.image)};
+  const std::vector<double> evaluated = numbers_of(evaluate(Graph{{x}, {y}}, one)[0]);
+  const std::vector<double> wanted = reference(one);
+  for (std::size_t i = 0; i < wanted.size(); ++i) ASSERT_NEAR(evaluated[i], wanted[i], tolerance);
+}
+
+const op::Conv same{.pad_before = {1, 1}, .pad_after = {1, 1}};
+
+op::Conv grouped(op::Conv geometry, int64_t groups) {
+  geometry.groups = groups;
+  return geometry;
+}
+
+TEST(Cpu, ConvolutionsOfAnyGeometryMatchPlainLoops) {
+  const op::Conv odd{.stride = {2, 3}, .dilation = {2, 1}, .pad_before = {3, 0}, .pad_after = {1, 4}};
+  const op::Conv sparse{.stride = {3, 2}, .dilation = {1, 3}, .pad_before = {0, 5}, .pad_after = {2, 0}};
+  const std::vector<ConvCase> cases{
+      {"gemm", {1, 1, 1, 700}, {83, 1, 1, 700}, {}},
+      {"gemm", {2, 13, 11, 20}, {70, 1, 1, 20}, {}},
+      {"gemm", {1, 9, 9, 7}, {5, 1, 1, 7}, {}},
+      {"gemm", {1, 9, 10, 8}, {40, 1, 1, 8}, {.stride = {2, 2}}},
+      {"gemm", {1, 9, 10, 6}, {17, 1, 1, 6}, {.stride = {2, 2}}},
+      {"gemm", {1, 41, 37, 3}, {16, 7, 7, 3}, {.stride = {2, 2}, .pad_before = {3, 3}, .pad_after = {3, 3}}},
+      {"gemm", {2, 5, 4, 60}, {33, 3, 3, 60}, same},
+      {"gemm", {1, 8, 9, 4}, {9, 2, 3, 4}, {}},
+      {"gemm", {1, 1, 900, 5}, {6, 1, 5, 5}, {.pad_before = {0, 2}, .pad_after = {0, 2}}},
+      {"gemm", {2, 11, 14, 9}, {21, 3, 2, 3}, grouped(odd, 3)},
+      {"gemm", {1, 10, 12, 4}, {8, 2, 3, 1}, grouped(sparse, 4)},
+      {"depthwise", {2, 9, 20, 40}, {40, 3, 3, 1}, grouped(same, 40)},
+      {"depthwise", {1, 12, 17, 3}, {3, 3, 5, 1}, grouped(odd, 3)},
+      {"depthwise", {1, 7, 16, 500}, {500, 2, 3, 1}, grouped(sparse, 500)},
+  };
+  for (const ConvCase& c : cases) {
+    for (const DType dtype : {DType::f32, DType::u8, DType::i8}) check_conv(c, dtype);
+  }
+}
+
+TEST(Cpu, WinogradMatchesPlainLoops) {
+  check_conv({"winograd 4", {1, 30, 27, 35}, {70, 3, 3, 35}, same}, DType::f32);
+  check_conv({"winograd 2", {1, 11, 14, 100}, {90, 3, 3, 100}, {.pad_before = {0, 1}, .pad_after = {2, 0}}},
+             DType::f32);
+}
+
+TEST(Cpu, ByteProductsNeverSaturate) {
+  const Value x = input({DType::u8, {1, 1, 1, 64}});
+  const Value y = conv(x, full(DType::i8, {2, 1, 1, 64}, -128), {});
+  const Tensor brightest = *full(DType::u8, {64}, 255).constant();
+  at_each_level([&] {
+    const auto executable = cpu::make_backend({})->compile(plan_of({{x}, {y}}), false, {});
+    EXPECT_EQ(values_of<int>(run(*executable, y, {brightest}, 1)), std::vector(2, 64 * 255 * -128));
+  });
+}
+
+TEST(Cpu, EpiloguesGiveWhatTheirOperatorsGive) {
+  for (const int64_t k : {5, 32, 75}) {
+    const Value x = input({DType::f32, {1, 5, 7, 8}});
+    const Value other = input({DType::f32, {1, 5, 7, k}});
+    const Value sum = conv(x, constant(noise(DType::f32, {k, 3, 3, 8})), same) + constant(noise(DType::f32, {k}));
+    check_fused({{x, other}, {min(max(sum + other, 0), 1.5)}}, "gemm", 1e-5);
+    check_fused({{x, other}, {sum * map(ScalarOp::sigmoid, {sum}) - other}}, "gemm", 1e-5);
+    check_fused({{x}, {sum + constant(noise(DType::f32, sum.shape()))}}, "gemm", 1e-5);
+    check_fused({{x, other}, {concat({other, max(sum, 0)}, 3)}}, "gemm", 1e-5);
+  }
+}
+
+TEST(Cpu, RequantizationIsExact) {
+  for (const int64_t k : {5, 75}) {
+    for (const DType dtype : {DType::u8, DType::i8}) {
+      const Value x = input({dtype, {1, 5, 7, 8}});
+      const Value other = input({dtype, {1, 5, 7, k}});
+      const Value sum = cast(conv(x, constant(noise(DType::i8, {k, 1, 1, 8})), {}), DType::f32);
+      const Value scaled =
+          map(ScalarOp::fma, {sum, constant(noise(DType::f32, {k})) / 100, constant(noise(DType::f32, {k}))});
+      const Value joined = map(ScalarOp::fma, {cast(other, DType::f32), scalar(DType::f32, 0.25), scaled});
+      check_fused({{x, other}, {saturate(max(joined, -20), dtype)}}, "gemm", 0);
+    }
+  }
+}
+
+TEST(Cpu, MatMulReadsTransposedAndBroadcastOperands) {
+  const Value a = input({DType::f32, {3, 41, 150}});
+  const Value b = input({DType::f32, {1, 150, 77}});
+  check_fused({{a, b}, {matmul(a, b) * 0.5}}, "gemm", 2e-5);
+  check_fused({{a, b}, {abs(matmul(permute(b, {0, 2, 1}), permute(a, {0, 2, 1})))}}, "gemm", 2e-5);
+}
+
+TEST(Cpu, NamesTheSampleWhoseIndexIsOutOfRange) {
+  const Value ids = input({DType::i64, {1}});
+  const Value y = gather(constant(noise(DType::f32, {4, 8})), wrap_indices(ids, 4), 0);
+  try {
+    run(*cpu::make_backend({})->compile(plan_of({{ids}, {y}}), false, {}), y, {tensor_of<int64_t>({3, -4, 4})}, 3);
+    FAIL();
+  } catch (const IndexError& error) {
+    EXPECT_EQ(error.sample, 2);
+  }
+}
+
+TEST(Cpu, RunsInPartsOrRefusesWhenMemoryIsShort) {
+  const Value x = input({DType::f32, {1, 16, 16, 4}});
+  const Value wide = conv(x, constant(noise(DType::f32, {64, 1, 1, 4})), {});
+  const Value y = conv(wide, constant(noise(DType::f32, {4, 3, 3, 64})), {.stride = {2, 2}});
+  const Plan plan = plan_of({{x}, {y}});
+  const auto with = [&](int64_t bytes) { return cpu::make_backend({2, bytes})->compile(plan, false, {}); };
+  const Tensor images = batch_of(x);
+  EXPECT_EQ(values_of<float>(run(*with(plan.arena_bytes * 7 / 4), y, {images}, batch)),
+            values_of<float>(run(*with(0), y, {images}, batch)));
+  EXPECT_THROW(with(plan.arena_bytes), Error);
+}
+
+}  // namespace
+}  // namespace anybatch
