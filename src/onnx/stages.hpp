@@ -40,8 +40,9 @@ struct Stage {
   Graph graph;
   /// The names of the graph's first outputs. Any outputs after those serve only the host step.
   std::vector<std::string> results;
-  /// The results that come later. Their types are not known yet, and their sizes may depend on the data.
+  /// The results that come later. Their sizes may depend on the data, unless they are among `later_types`.
   std::vector<std::string> later_results;
+  std::map<std::string, Type> later_types;
   /// Null if nothing is left to do.
   std::shared_ptr<const Remainder> rest;
 };

@@ -1,0 +1,119 @@
+#pragma once
+
+#include <initializer_list>
+
+#include "eval/build.hpp"
+#include "onnx/operators.hpp"
+#include "onnx/refusals.hpp"
+
+namespace anybatch::onnx {
+
+/// Thrown by a lowering that cannot go on without the value of a tensor that is not constant. It is no failure: the
+/// node is put off until a host step, where every tensor is constant.
+struct NeedsValue : std::exception {
+  explicit NeedsValue(std::vector<Type> types = {}) : outputs(std::move(types)) {}
+
+  std::vector<Type> outputs;  ///< The types of the node's outputs, if they are known all the same.
+};
+
+/// Lowers nodes into the slots of one program. Where the operands are constant, that is running them.
+class Frame {
+ public:
+  explicit Frame(const Program& program) : program_(program), slots_(program.slots.size()) {}
+
+  const Program& program() const { return program_; }
+  Operand& operator[](Slot slot) { return slots_.at(slot); }
+
+  /// Errors name the node.
+  void run(const Node& node);
+  /// `trip` counts the earlier runs of this body by its node.
+  Operands run(const Block& body, const Operands& arguments, int64_t trip);
+  /// About how many multiply-adds a heavy node takes, and 0 for any other.
+  double work_of(const Node& node);
+
+ private:
+  Operands results_of(const Node& node);
+
+  const Program& program_;
+  Operands slots_;
+  int64_t trips_ = 0;
+  bool repeating_ = false;  ///< Values made now get no name, which an earlier trip's already have.
+};
+
+/// A node with its operands, as a lowering function sees it. Whatever is missing or of the wrong kind is refused.
+class Call {
+ public:
+  Call(const Node& node, Operands inputs, Frame& frame) : node_(node), inputs_(std::move(inputs)), frame_(frame) {}
+
+  int opset() const { return node_.opset; }
+  int input_count() const { return static_cast<int>(inputs_.size()); }
+  int output_count() const { return static_cast<int>(node_.outputs.size()); }
+  bool wants_output(int i) const { return i < output_count() && node_.outputs[i] != no_slot; }
+
+  bool has_input(int i) const { return i < input_count() && (inputs_[i].tensor || inputs_[i].sequence); }
+  const Operand& operand(int i) const;
+  const Value& input(int i) const;
+  const Value& input_of_rank(int i, int rank) const;
+  /// An input of one element, at rank 0.
+  Value scalar_input(int i) const;
+  /// The tensors from `first` on.
+  std::vector<Value> inputs(int first = 0) const;
+  const std::vector<Value>& sequence(int i) const;
+
+  // The values of inputs. These throw NeedsValue unless the input is constant.
+  std::vector<int64_t> known_integers(int i) const;
+  std::vector<double> known_reals(int i) const;
+  int64_t known_integer(int i) const;
+  double known_real(int i) const;
+  /// Throws NeedsValue, with the outputs' types if they are given, unless every input is constant.
+  void need_all_values(std::vector<Type> outputs = {}) const;
+
+  // Attributes. One with no fallback is required.
+  bool has(std::string_view name) const { return node_.attributes.contains(name); }
+  int64_t integer(std::string_view name, std::optional<int64_t> fallback = {}) const;
+  /// An integer from 1 to 2^31, which is safe to divide and multiply by.
+  int64_t count(std::string_view name, std::optional<int64_t> fallback = {}) const;
+  bool flag(std::string_view name, bool fallback = false) const { return integer(name, fallback ? 1 : 0) != 0; }
+  double real(std::string_view name, std::optional<float> fallback = {}) const;
+  std::string text(std::string_view name, std::optional<std::string_view> fallback = {}) const;
+  /// One of `choices`, of which the first is the default.
+  std::string_view choice(std::string_view name, std::initializer_list<std::string_view> choices) const;
+  std::vector<int64_t> integers(std::string_view name, std::vector<int64_t> fallback = {}) const;
+  std::vector<double> reals(std::string_view name) const;
+  std::vector<std::string> texts(std::string_view name) const;
+  Tensor tensor(std::string_view name) const;
+  /// The attribute "axis", made non-negative.
+  int axis(int rank, std::optional<int64_t> fallback = {}) const;
+  /// What is an attribute in early opsets and input `i` in later ones. Empty if there is neither.
+  std::vector<int64_t> integers_or_input(std::string_view name, int i) const;
+
+  const Block& body(std::string_view name) const;
+  Operands run(const Block& body, const Operands& arguments, int64_t trip = 0) const {
+    return frame_.run(body, arguments, trip);
+  }
+
+  /// What `prepare` makes of the inputs `sources` and the attributes. If those are the model's constants, it is kept
+  /// from one lowering to the next. `part` tells apart several uses in one node.
+  Value prepared(std::initializer_list<int> sources, const std::function<Value()>& prepare, int part = 0) const;
+
+ private:
+  template <class T>
+  const T* find(std::string_view name, bool required) const;
+
+  const Node& node_;
+  Operands inputs_;
+  Frame& frame_;
+};
+
+/// A negative axis counts from the end.
+int checked_axis(int64_t axis, int rank);
+/// Also refuses an axis that is given twice.
+Axes checked_axes(const std::vector<int64_t>& axes, int rank);
+
+// These throw NeedsValue unless the value is constant.
+const Tensor& known(const Value& value);
+std::vector<int64_t> known_integers(const Value& value);
+std::vector<double> known_reals(const Value& value);
+bool known_truth(const Value& value);
+
+}  // namespace anybatch::onnx

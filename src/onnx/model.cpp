@@ -1,0 +1,105 @@
+#include "onnx/model.hpp"
+
+#include <algorithm>
+
+#include "base/files.hpp"
+#include "onnx/program.hpp"
+#include "onnx/refusals.hpp"
+
+namespace anybatch::onnx {
+namespace fs = std::filesystem;
+namespace {
+
+void refuse_lfs_pointer(std::string_view bytes, std::string_view what) {
+  if (!bytes.starts_with("version https://git-lfs")) return;
+  throw Error(ErrorKind::bad_file, fmt::format("{} is a Git LFS pointer, not the file that it stands for", what),
+              "run `git lfs pull` in its repository, or download the file itself");
+}
+
+/// Says what the bytes are instead, where their beginning tells.
+Error not_a_model(std::string_view bytes) {
+  const auto found = [](std::string_view what, std::string hint) {
+    return Error(ErrorKind::bad_file, fmt::format("this is {}, not an ONNX model", what), std::move(hint));
+  };
+  const std::string_view second_word = bytes.substr(std::min<std::size_t>(bytes.size(), 4), 4);
+  if (bytes.empty()) return found("an empty file", "export or download the model again");
+  if (bytes.starts_with("ptrt") || bytes.starts_with("ftrt")) {
+    return found("a TensorRT engine", "only TensorRT can read it; give the ONNX model that it was built from");
+  }
+  if (bytes.starts_with("PK\3\4")) {
+    return found("a zip archive (perhaps a PyTorch or Keras checkpoint)", "unpack it, or export the model to ONNX");
+  }
+  if (bytes.starts_with("\x89HDF")) return found("an HDF5 file (perhaps from Keras)", "convert it with tf2onnx");
+  if (second_word == "TFL3") return found("a TensorFlow Lite model", "convert it with `python -m tf2onnx.convert`");
+  if (second_word == "ORTM") return found("a file in ONNX Runtime's own format", "give the .onnx it was made from");
+  if (bytes.starts_with("<")) return found("a web page or XML", "download the raw file, not the page that shows it");
+  return {ErrorKind::bad_file, "this is not an ONNX model, or it is damaged or cut short",
+          "export or download the model again"};
+}
+
+ModelProto decode(const Bytes& bytes, const ExternalReader& external) {
+  refuse_lfs_pointer(bytes.view, "this");
+  std::optional<ModelProto> model = decode_model(bytes, external);
+  if (!model || !model->graph) throw not_a_model(bytes.view);
+  return std::move(*model);
+}
+
+bool is_within(const fs::path& file, const fs::path& folder) {
+  return std::ranges::mismatch(folder, file).in1 == folder.end();
+}
+
+/// Links are followed. They may lead to the folder of the model's own real file, as those of download caches do.
+Bytes read_external(const fs::path& model, const std::string& location) {
+  std::error_code failure;
+  const fs::path folder = fs::canonical(fs::absolute(model).parent_path(), failure);
+  const fs::path relative = fs::path(location).lexically_normal();
+  const auto outside = [&] {
+    return Error(ErrorKind::bad_model, fmt::format("its weights file '{}' lies outside the model's folder", location),
+                 "put the file itself beside the model, and name it by a relative path");
+  };
+  if (relative.empty() || relative.is_absolute() || *relative.begin() == "..") throw outside();
+  const fs::path file = fs::canonical(folder / relative, failure);
+  if (failure) {
+    throw Error(ErrorKind::bad_file, fmt::format("its weights file '{}' is not in '{}'", location, folder.string()),
+                "copy it there from where the model was exported");
+  }
+  if (!is_within(file, folder) && file.parent_path() != fs::canonical(model, failure).parent_path()) throw outside();
+  Bytes bytes = Bytes::owning(read_file(file));
+  refuse_lfs_pointer(bytes.view, fmt::format("its weights file '{}'", location));
+  return bytes;
+}
+
+}  // namespace
+
+Bytes Bytes::owning(std::string bytes) {
+  auto owner = std::make_shared<const std::string>(std::move(bytes));
+  return {*owner, owner};
+}
+
+Model Model::read(const fs::path& path) {
+  Files files{Bytes::owning(read_file(path))};
+  try {
+    const ModelProto proto = decode(files.model, [&](const std::string& location) {
+      if (!files.external.contains(location)) files.external[location] = read_external(path, location);
+      return files.external.at(location);
+    });
+    return Model(link(proto, std::move(files)));
+  } catch (const Error& error) {
+    throw error.within(fmt::format("'{}'", path.string()));
+  }
+}
+
+Model Model::parse(Files files) {
+  const ModelProto proto = decode(files.model, [&](const std::string& location) {
+    if (files.external.contains(location)) return files.external.at(location);
+    throw Error(ErrorKind::bad_file, fmt::format("its weights are in the file '{}', which was not given", location),
+                "give the model by its path, so that the file is found beside it");
+  });
+  return Model(link(proto, std::move(files)));
+}
+
+const Files& Model::files() const { return program_->files; }
+const std::vector<Declaration>& Model::inputs() const { return program_->inputs; }
+const std::vector<Declaration>& Model::outputs() const { return program_->outputs; }
+
+}  // namespace anybatch::onnx

@@ -1,0 +1,70 @@
+#pragma once
+
+#include "onnx/program.hpp"
+
+namespace anybatch::onnx {
+
+class Call;
+
+enum class Trait : std::uint8_t {
+  none = 0,
+  /// Takes several steps, so 16-bit floats are widened first and the results rounded once.
+  in_f32 = 1,
+  /// Needs the values of its operands, so it runs in a host step unless they are constant.
+  on_host = 2,
+  /// A TensorRT plugin, which is known by its type whatever the domain.
+  any_domain = 4,
+  /// Meant something else before opset 7, which no attribute shows.
+  since_opset_7 = 8,
+};
+constexpr Trait operator|(Trait a, Trait b) { return static_cast<Trait>(static_cast<int>(a) | static_cast<int>(b)); }
+
+/// How one kind of node is lowered.
+struct Operator {
+  using OneResult = Value (*)(const Call&);
+  using ManyResults = Operands (*)(const Call&);
+
+  /// "Type" or "domain:Type".
+  std::string_view name;
+  std::variant<OneResult, ManyResults> lower;
+  /// Those that are implemented, with spaces between. A node with any other is refused.
+  std::string_view attributes;
+  Trait traits = Trait::none;
+  /// The inputs that must be constant for the node to be part of a device stage.
+  std::vector<int> shape_inputs;
+  /// For an operator that a host step leaves to the device when it is large: about how many multiply-adds it takes.
+  double (*work)(const Call&) = nullptr;
+
+  bool is(Trait trait) const { return (static_cast<int>(traits) & static_cast<int>(trait)) != 0; }
+  bool takes(std::string_view attribute) const;
+};
+using Operators = std::vector<Operator>;
+
+struct Family {
+  std::string_view title;
+  Operators operators;
+};
+
+const std::vector<Family>& families();
+/// Null if it is not supported.
+const Operator* find_operator(std::string_view domain, std::string_view type);
+
+// One for each file in ops/.
+Operators attention_operators();
+Operators control_operators();
+Operators convolution_operators();
+Operators detection_operators();
+Operators elementwise_operators();
+Operators indexing_operators();
+Operators matrix_operators();
+Operators normalization_operators();
+Operators pooling_operators();
+Operators quantized_operators();
+Operators recurrent_operators();
+Operators reduction_operators();
+Operators resize_operators();
+Operators sampling_operators();
+Operators shape_operators();
+Operators signal_operators();
+
+}  // namespace anybatch::onnx

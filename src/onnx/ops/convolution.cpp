@@ -1,0 +1,153 @@
+#include "onnx/ops/quantized.hpp"
+#include "onnx/ops/windows.hpp"
+
+namespace anybatch::onnx {
+namespace {
+
+/// Adds input 2, if there is one, to a channels-last result.
+Value with_bias(const Call& node, const Value& y) {
+  return node.has_input(2) ? y + reshape(node.input(2), {y.dim(-1)}) : y;
+}
+
+Value lower_conv(const Call& node) {
+  if (const std::optional<Value> integer = convolution_of_dequantized(node)) return *integer;
+  const Value& x = node.input(0);
+  const Geometry geometry = geometry_of(node, sizes(x, 2, x.rank()), kernel_of(node, node.input(1)));
+  const Value weights = node.prepared({1}, [&] { return channels_last(node.input(1)); });
+  return channels_first(with_bias(node, convolve(channels_last(x), weights, geometry, node.count("group", 1))));
+}
+
+/// The outputs of a transposed convolution whose positions are equal modulo the stride are a plain convolution of the
+/// input. This gives the weights of all those phases at once: [groups * phases * k / groups, taps..., c / groups].
+Value phase_weights(Value weights, const Geometry& geometry, int64_t groups) {
+  const int rank = geometry.rank();
+  Shape split_shape{groups, weights.dim(0) / groups, weights.dim(1)};
+  Shape taps;
+  Axes phase_axes;
+  Axes tap_axes;
+  for (int i = 0; i < rank; ++i) {
+    const Window& window = geometry.windows[i];
+    Shape dilated = weights.shape();
+    dilated[2 + i] *= window.dilation;
+    weights = reshape(pad_axis(unsqueeze(weights, 3 + i), 3 + i, 0, window.dilation - 1), dilated);
+    taps.push_back(ceil_div(extent(window), window.stride));
+    weights = pad_axis(weights, 2 + i, 0, taps[i] * window.stride - dilated[2 + i]);
+    split_shape.insert(split_shape.end(), {taps[i], window.stride});
+    tap_axes.push_back(3 + 2 * i);
+    phase_axes.push_back(4 + 2 * i);
+  }
+  weights = reshape(weights, split_shape);
+  for (const int axis : tap_axes) weights = reversed(weights, axis);
+  Axes order{0};
+  for (const Axes& axes : {phase_axes, Axes{2}, tap_axes, Axes{1}}) order.insert(order.end(), axes.begin(), axes.end());
+  weights = permute(weights, order);
+  return reshape(weights, joined({{size_between(weights, 0, rank + 2)}, taps, {weights.dim(-1)}}));
+}
+
+/// What to cut from each end of a transposed convolution's full result. A negative amount adds zeros.
+Geometry crops_of(const Call& node, const Shape& image, const Shape& kernel) {
+  Geometry crops = explicit_geometry(node, kernel);
+  const Shape extra = node.integers("output_padding", Shape(kernel.size(), 0));
+  const Shape asked = node.integers("output_shape");
+  const std::string_view mode = node.choice("auto_pad", {"NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"});
+  element_count(extra);
+  element_count(asked);
+  for (std::size_t i = 0; i < kernel.size(); ++i) {
+    const Window& window = crops.windows[i];
+    if (!asked.empty() || mode.starts_with("SAME")) {
+      const int64_t length = asked.empty() ? image[i] * window.stride : asked.at(asked.size() - kernel.size() + i);
+      const int64_t total = (image[i] - 1) * window.stride + extent(window) + extra.at(i) - length;
+      crops.before[i] = std::max<int64_t>(mode == "SAME_UPPER" ? total / 2 : total - total / 2, 0);
+      crops.after[i] = total - crops.before[i];
+    }
+    crops.after[i] -= extra.at(i);
+  }
+  return crops;
+}
+
+Value lower_conv_transpose(const Call& node) {
+  const Value& x = node.input(0);
+  const Value& w = node.input_of_rank(1, x.rank());
+  const int64_t groups = node.count("group", 1);
+  const Geometry crops = crops_of(node, sizes(x, 2, x.rank()), kernel_of(node, w));
+  const int rank = crops.rank();
+  require(w.dim(0) == x.dim(1) && w.dim(0) % groups == 0, "the weights do not fit the input's channels");
+  const Value weights = node.prepared({1}, [&] { return phase_weights(w, crops, groups); });
+
+  Geometry every_overlap;
+  Shape strides;
+  for (int i = 0; i < rank; ++i) {
+    every_overlap.windows.push_back({weights.dim(1 + i)});
+    every_overlap.before.push_back(weights.dim(1 + i) - 1);
+    strides.push_back(crops.windows[i].stride);
+  }
+  every_overlap.after = every_overlap.before;
+  const Value phases = convolve(channels_last(x), weights, every_overlap, groups);
+
+  // [n, positions..., groups, phases..., k / groups] to [n, position 1, phase 1, ..., groups, k / groups].
+  Axes order{0};
+  Shape shape{x.dim(0)};
+  for (int i = 0; i < rank; ++i) {
+    order.insert(order.end(), {1 + i, rank + 2 + i});
+    shape.push_back(phases.dim(1 + i) * strides[i]);
+  }
+  order.insert(order.end(), {rank + 1, 2 * rank + 2});
+  shape.push_back(groups * w.dim(1));
+  Value y = reshape(
+      permute(reshape(phases, joined({sizes(phases, 0, rank + 1), {groups}, strides, {w.dim(1)}})), order), shape);
+  for (int i = 0; i < rank; ++i) {
+    const int64_t full_length = (x.dim(2 + i) - 1) * strides[i] + extent(crops.windows[i]);
+    y = pad_axis(y, 1 + i, -crops.before[i], full_length - crops.after[i] - y.dim(1 + i));
+  }
+  return channels_first(with_bias(node, y));
+}
+
+Operands lower_causal_conv(const Call& node) {
+  const Value& x = node.input_of_rank(0, 3);
+  const Value& w = node.input_of_rank(1, 3);
+  const Window window{w.dim(2), 1, node.count("dilation", 1)};
+  const int64_t history = extent(window) - 1;
+  require(x.dim(1) > 0 && window.size > 0, "it needs a channel and a kernel");
+  const Value all = node.has_input(3) ? concat({node.input(3), x}, 2) : pad_axis(x, 2, history, 0);
+  require(all.dim(2) == history + x.dim(2), "the past state has the wrong length");
+  if (x.size() == 0) return {x, all};
+  const Value y = with_bias(node, convolve(channels_last(all), channels_last(w), {{window}, {0}, {0}}, x.dim(1)));
+  const bool plain = node.choice("activation", {"none", "silu", "swish"}) == "none";
+  return {channels_first(plain ? y : y * sigmoid(y)), pad_axis(all, 2, -x.dim(2), 0)};
+}
+
+/// Adds each column's block back at the place in the image that it was taken from.
+Value lower_col2im(const Call& node) {
+  const Value& columns = node.input_of_rank(0, 3);
+  const Shape image = node.known_integers(1);
+  const Geometry geometry = geometry_of(node, image, node.known_integers(2));
+  const int64_t pixels = element_count(image);
+  const int64_t block = element_count(geometry.kernel());
+  const Value spare_row = reshape(integers({pixels}), {});  // Takes what falls on the padding.
+  const Value targets =
+      sliding_windows(geometry.padded(reshape(iota(pixels), image), 0, spare_row), 0, geometry.windows);
+  const int64_t planes = columns.dim(0) * (columns.dim(1) / block);
+  const Value updates = permute(reshape(columns, {planes, block, targets.size() / block}), {2, 1, 0});
+  const Value sums = apply(op::Scatter{.replace = false},
+                           {full(columns.dtype(), {pixels + 1, planes}, 0), reshape(targets, {targets.size()}),
+                            reshape(updates, {targets.size(), planes})});
+  return reshape(transposed(slice(sums, 0, 0, pixels)), joined({{columns.dim(0), columns.dim(1) / block}, image}));
+}
+
+}  // namespace
+
+Operators convolution_operators() {
+  return {
+      {"CausalConvWithState", lower_causal_conv, "activation dilation", Trait::in_f32},
+      {"Col2Im", lower_col2im, "dilations pads strides", Trait::in_f32, {1, 2}},
+      {"Conv", lower_conv, "auto_pad dilations group kernel_shape pads strides", Trait::none, {}, convolution_work<1>},
+      {"ConvTranspose",
+       lower_conv_transpose,
+       "auto_pad dilations group kernel_shape output_padding output_shape pads strides",
+       Trait::none,
+       {},
+       convolution_work<1>},
+  };
+}
+
+}  // namespace anybatch::onnx

@@ -1,0 +1,112 @@
+#include "onnx/ops/pooling.hpp"
+
+#include "onnx/ops/windows.hpp"
+
+namespace anybatch::onnx {
+namespace {
+
+Axes spatial_axes(const Value& x) { return axis_range(2, x.rank()); }
+
+struct Pool {
+  Pool(const Call& node, const Value& x)
+      : declared(geometry_of(node, sizes(x, 2, x.rank()), node.integers("kernel_shape"))), actual(declared) {
+    if (!node.flag("ceil_mode")) return;
+    for (int i = 0; i < actual.rank(); ++i) {
+      const Window& window = actual.windows[i];
+      const int64_t data_end = actual.before[i] + x.dim(2 + i);
+      int64_t last_start = round_up(std::max<int64_t>(data_end + actual.after[i] - extent(window), 0), window.stride);
+      if (last_start >= data_end) last_start -= window.stride;  // No window may begin in the padding at the end.
+      actual.after[i] = std::max<int64_t>(last_start + extent(window) - data_end, 0);
+    }
+  }
+
+  /// [n, c, positions..., window...].
+  Value windows(const Value& x, double fill) const {
+    return sliding_windows(actual.padded(x, 2, like(x, fill)), 2, actual.windows);
+  }
+  Value reduced(ReduceOp function, const Value& windows) const {
+    const int rank = 2 + actual.rank();
+    return reshape(reduce(function, windows, axis_range(rank, windows.rank())), sizes(windows, 0, rank));
+  }
+
+  Geometry declared;
+  Geometry actual;  ///< With the padding that ceil_mode adds.
+};
+
+Operands lower_max_pool(const Call& node) {
+  const Value& x = node.input(0);
+  const Pool pool(node, x);
+  const Value windows = pool.windows(x, -infinity);
+  const Value y = pool.reduced(ReduceOp::max, windows);
+  if (!node.wants_output(1)) return {y};
+
+  const Value places = pool.windows(reshape(iota(x.size()), x.shape()), infinity);
+  const Value best = reshape(y, joined({y.shape(), Shape(pool.actual.rank(), 1)}));
+  const Value hit = equal(windows, best) | is_nan(windows);
+  const Value first =
+      min(pool.reduced(ReduceOp::min, where(hit, places, like(places, infinity))), static_cast<double>(x.size() - 1));
+  if (!node.flag("storage_order")) return {y, first};
+  Axes column_major{0, 1};
+  for (int axis = x.rank() - 1; axis >= 2; --axis) column_major.push_back(axis);
+  const Value renumbered = permute(reshape(iota(x.size()), select_axes(x.shape(), column_major)), column_major);
+  return {y, gather(reshape(renumbered, {x.size()}), first, 0)};
+}
+
+Value lower_lp_pool(const Call& node) {
+  const auto p = static_cast<double>(node.count("p", 2));
+  const Pool pool(node, node.input(0));
+  return power(pool.reduced(ReduceOp::sum, pool.windows(power(abs(node.input(0)), p), 0)), 1 / p);
+}
+
+Value lower_global_lp_pool(const Call& node) {
+  const auto p = static_cast<double>(node.count("p", 2));
+  return power(sum(power(abs(node.input(0)), p), spatial_axes(node.input(0))), 1 / p);
+}
+
+Value lower_max_unpool(const Call& node) {
+  const Value& x = node.input(0);
+  const Geometry geometry = geometry_of(node, sizes(x, 2, x.rank()), node.integers("kernel_shape"));
+  Shape shape = x.shape();
+  for (int i = 0; i < geometry.rank(); ++i) {
+    const Window& window = geometry.windows[i];
+    shape[2 + i] = (shape[2 + i] - 1) * window.stride + window.size - geometry.before[i] - geometry.after[i];
+  }
+  if (node.has_input(2)) shape = node.known_integers(2);
+  const int64_t size = element_count(shape);
+  const Value places = wrap_indices(reshape(node.input(1), {x.size()}), size);
+  return reshape(apply(op::Scatter{}, {full(x.dtype(), {size, 1}, 0), places, reshape(x, {x.size(), 1})}), shape);
+}
+
+}  // namespace
+
+Value average_pool(const Call& node, const Value& x) {
+  const Pool pool(node, x);
+  const Value total = pool.reduced(ReduceOp::sum, pool.windows(x, 0));
+  if (!pool.actual.pads()) return total / static_cast<double>(element_count(pool.actual.kernel()));
+  // The divisors are the same pooling of ones. What ceil_mode adds to the padding never counts.
+  Value ones = full(x.dtype(), joined({{1, 1}, sizes(x, 2, x.rank())}), 1);
+  ones = pool.declared.padded(ones, 2, like(x, node.flag("count_include_pad") ? 1 : 0));
+  for (int i = 0; i < pool.actual.rank(); ++i)
+    ones = pad_axis(ones, 2 + i, 0, pool.actual.after[i] - pool.declared.after[i]);
+  const Value counts = pool.reduced(ReduceOp::sum, sliding_windows(ones, 2, pool.actual.windows));
+  const std::optional<Literal> same = uniform_value(counts);
+  return total / (same ? scalar(*same) : counts);
+}
+
+Value global_average_pool(const Value& x) { return mean(x, spatial_axes(x)); }
+
+Operators pooling_operators() {
+  using N = const Call&;
+  return {
+      {"AveragePool", +[](N n) { return average_pool(n, n.input(0)); },
+       "auto_pad ceil_mode count_include_pad dilations kernel_shape pads strides", Trait::in_f32},
+      {"GlobalAveragePool", +[](N n) { return global_average_pool(n.input(0)); }, "", Trait::in_f32},
+      {"GlobalLpPool", lower_global_lp_pool, "p", Trait::in_f32},
+      {"GlobalMaxPool", +[](N n) { return reduce(ReduceOp::max, n.input(0), spatial_axes(n.input(0))); }},
+      {"LpPool", lower_lp_pool, "auto_pad ceil_mode dilations kernel_shape p pads strides", Trait::in_f32},
+      {"MaxPool", lower_max_pool, "auto_pad ceil_mode dilations kernel_shape pads storage_order strides"},
+      {"MaxUnpool", lower_max_unpool, "kernel_shape pads strides", Trait::none, {2}},
+  };
+}
+
+}  // namespace anybatch::onnx

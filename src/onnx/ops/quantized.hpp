@@ -1,0 +1,13 @@
+#pragma once
+
+#include "onnx/ops/common.hpp"
+
+// Products whose operands both come from DequantizeLinear, taken in integers. Each gives the real result with the
+// node's bias, or nothing if the operands do not allow it.
+namespace anybatch::onnx {
+
+std::optional<Value> convolution_of_dequantized(const Call& node);
+/// For MatMul, and for Gemm with neither factor nor a transposed A.
+std::optional<Value> product_of_dequantized(const Call& node);
+
+}  // namespace anybatch::onnx

@@ -1,0 +1,292 @@
+#include <algorithm>
+#include <cmath>
+
+#include "base/threads.hpp"
+#include "onnx/ops/windows.hpp"
+
+namespace anybatch::onnx {
+namespace {
+
+/// One neighbour of each sampled point along one axis.
+struct Tap {
+  Value position;  ///< A whole number, as a float. It may lie outside the image.
+  Value weight;
+};
+
+std::vector<Tap> linear_taps(const Value& at) {
+  const Value low = floor(at);
+  return {{low, low + 1 - at}, {low + 1, at - low}};
+}
+
+std::vector<Tap> cubic_taps(const Value& at) {
+  constexpr double a = -0.75;
+  const auto inner = [](const Value& d) { return (d * (a + 2) - (a + 3)) * d * d + 1; };
+  const auto outer = [](const Value& d) { return (((d - 5) * d + 8) * d - 4) * a; };
+  const Value low = floor(at);
+  const Value t = at - low;
+  return {{low - 1, outer(t + 1)}, {low, inner(t)}, {low + 1, inner(1 - t)}, {low + 2, outer(2 - t)}};
+}
+
+/// Blends the pixels of a channels-last image [n, ..., c] by `taps`, one list for each spatial axis, whose tensors
+/// broadcast to [n, points...]. Pixels outside the image are 0. Gives [n, points..., c].
+Value sample(const Value& image, const std::vector<std::vector<Tap>>& taps) {
+  require(image.size() > 0, "the image is empty");
+  if (taps.size() > 4) throw unsupported("sampling along more than 4 axes is not supported");
+  struct Corner {
+    Value row;
+    Value weight;
+  };
+  const int rank = taps.at(0).at(0).position.rank();
+  std::vector<Corner> corners{{along(iota(image.dim(0)), 0, rank), {}}};
+  for (int axis = 0; axis < std::ssize(taps); ++axis) {
+    const auto size = static_cast<double>(image.dim(1 + axis));
+    std::vector<Corner> longer;
+    for (const auto& [position, weight] : taps[axis]) {
+      const Value zero = like(position, 0);
+      const Value inside = less_equal(zero, position) & less(position, like(position, size));
+      const Value index = cast(where(inside, position, zero), DType::i64);
+      const Value share = cast(where(inside, weight, zero), image.dtype());
+      for (const Corner& corner : corners) {
+        longer.push_back({corner.row * size + index, corner.weight ? corner.weight * share : share});
+      }
+    }
+    corners = std::move(longer);
+  }
+  const Value pixels = reshape(image, {size_between(image, 0, image.rank() - 1), image.dim(-1)});
+  Value total;
+  for (const Corner& corner : corners) {
+    const Value term = gather(pixels, corner.row, 0) * unsqueeze(corner.weight, rank);
+    total = total ? total + term : term;
+  }
+  return total;
+}
+
+/// Folds positions into [low, high] as mirrors at both ends would.
+Value reflected(const Value& at, double low, double high) {
+  if (high <= low) return at * 0;
+  const double span = high - low;
+  return high - abs(map(ScalarOp::rem, {abs(at - low), like(at, 2 * span)}) - span);
+}
+
+Value lower_grid_sample(const Call& node) {
+  const Value& given = node.input(0);
+  const Value x = is_float(given.dtype()) ? given : cast(given, DType::f64);
+  const Value grid = widened(node.input_of_rank(1, x.rank()));
+  const int axes = x.rank() - 2;
+  require(grid.dim(0) == x.dim(0) && grid.dim(-1) == axes, "the grid does not fit the input");
+  const std::string_view mode = node.choice("mode", {"linear", "bilinear", "nearest", "cubic", "bicubic"});
+  const std::string_view padding = node.choice("padding_mode", {"zeros", "border", "reflection"});
+  const double margin = node.flag("align_corners") ? 0 : 0.5;
+
+  std::vector<std::vector<Tap>> taps;
+  for (int axis = 0; axis < axes; ++axis) {
+    const auto last = static_cast<double>(x.dim(2 + axis) - 1);
+    const auto folded = [&](const Value& at) {
+      if (padding == "zeros") return at;
+      return clamp(padding == "border" ? at : reflected(at, -margin, last + margin), 0, last);
+    };
+    // The grid lists the innermost axis first.
+    const Value at = (pick(grid, axes + 1, axes - 1 - axis) + 1) * (last / 2 + margin) - margin;
+    if (mode == "nearest") {
+      taps.push_back({{round(folded(at)), like(at, 1)}});
+    } else if (mode.ends_with("linear")) {
+      taps.push_back(linear_taps(folded(at)));
+    } else {
+      for (Tap& tap : taps.emplace_back(cubic_taps(at))) tap.position = folded(tap.position);
+    }
+  }
+  return cast(channels_first(sample(channels_last(x), taps)), given.dtype());
+}
+
+Value lower_affine_grid(const Call& node) {
+  const Value& theta = node.input_of_rank(0, 3);
+  const Shape size = node.known_integers(1);
+  const int axes = static_cast<int>(size.size()) - 2;
+  require(axes > 0 && theta.shape() == Shape{size[0], axes, axes + 1}, "theta does not fit the size");
+  const auto column = [&](int i) { return reshape(pick(theta, 2, i), joined({{size[0]}, Shape(axes, 1), {axes}})); };
+  Value grid = column(axes);
+  for (int axis = 0; axis < axes; ++axis) {
+    const auto length = static_cast<double>(size[2 + axis]);
+    const Value steps = cast(iota(size[2 + axis]), theta.dtype()) * 2;
+    const Value base = node.flag("align_corners") ? steps / std::max(length - 1, 1.0) - 1 : (steps + 1) / length - 1;
+    grid = grid + along(base, 1 + axis, axes + 2) * column(axes - 1 - axis);
+  }
+  return grid;
+}
+
+Value lower_crop_and_resize(const Call& node) {
+  const Value& features = node.input_of_rank(0, 4);
+  const Value boxes = reshape(node.input(1), {features.dim(0), node.input(1).dim(1), 4, 1, 1});
+  std::vector<std::vector<Tap>> taps;
+  for (const int axis : {0, 1}) {
+    const int64_t count = node.count(axis == 0 ? "crop_height" : "crop_width");
+    const auto last = static_cast<double>(features.dim(2 + axis) - 1);
+    const Value start = pick(boxes, 2, axis);
+    const Value end = pick(boxes, 2, 2 + axis);
+    const Value steps = along(cast(iota(count), boxes.dtype()), 2 + axis, 4);
+    const Value at = count == 1 ? (start + end) * 0.5 * last
+                                : start * last + steps * ((end - start) * last / static_cast<double>(count - 1));
+    // A point outside the map is 0 outright, not a blend with the edge.
+    taps.push_back(linear_taps(where(equal(at, clamp(at, 0, last)), at, like(at, -2))));
+  }
+  return move_axis(sample(channels_last(features), taps), 4, 2);
+}
+
+Value lower_deform_conv(const Call& node) {
+  const Value& x = node.input(0);
+  const Value& w = node.input_of_rank(1, x.rank());
+  const Geometry geometry = geometry_of(node, sizes(x, 2, x.rank()), kernel_of(node, w));
+  const int axes = geometry.rank();
+  const int64_t n = x.dim(0);
+  const int64_t sets = node.count("offset_group", 1);
+  const int64_t groups = node.count("group", 1);
+  const Shape kernel = geometry.kernel();
+  const Shape out = sizes(node.input_of_rank(2, x.rank()), 2, x.rank());
+  const Shape points = joined({{n * sets}, kernel, out});
+  const Value offsets = reshape(node.input(2), joined({{n * sets}, kernel, {axes}, out}));
+
+  std::vector<std::vector<Tap>> taps;
+  for (int i = 0; i < axes; ++i) {
+    const Window& window = geometry.windows[i];
+    const Value regular = along(iota(kernel[i]) * static_cast<double>(window.dilation), 1 + i, 1 + 2 * axes) +
+                          along(iota(out[i]) * static_cast<double>(window.stride), 1 + axes + i, 1 + 2 * axes);
+    taps.push_back(
+        linear_taps(pick(offsets, 1 + axes, i) + cast(regular - static_cast<double>(geometry.before[i]), x.dtype())));
+  }
+  const Value image = reshape(x, joined({{n * sets, x.dim(1) / sets}, sizes(x, 2, x.rank())}));
+  Value patches = sample(channels_last(image), taps);
+  if (node.has_input(4)) patches = patches * reshape(node.input(4), joined({points, {1}}));
+
+  const int64_t depth = size_between(w, 1, w.rank());
+  const Value y = matmul(reshape(w, {groups, w.dim(0) / groups, depth}),
+                         reshape(channels_first(patches), {n, groups, depth, element_count(out)}));
+  const Value shaped = reshape(y, joined({{n, w.dim(0)}, out}));
+  return node.has_input(3) ? shaped + along(node.input(3), 1, x.rank()) : shaped;
+}
+
+/// RoiAlign is a loop on the host, because each region has its own number of samples.
+class RegionPooler {
+ public:
+  explicit RegionPooler(const Call& node)
+      : image_(known(channels_last(cast(node.input(0), DType::f32)))),
+        bins_{node.count("output_height", 1), node.count("output_width", 1)},
+        ratio_(node.integer("sampling_ratio", 0)),
+        scale_(static_cast<float>(node.real("spatial_scale", 1))),
+        takes_max_(node.choice("mode", {"avg", "max"}) == "max"),
+        centred_(node.opset() >= 16 &&
+                 node.choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"}) == "half_pixel") {}
+
+  /// Fills `result` [height, width, channels] for the box x1, y1, x2, y2.
+  void pool(int64_t image, std::span<const float> box, std::span<float> result) const {
+    const std::vector<Neighbours> ys = samples(0, box[1], box[3]);
+    const std::vector<Neighbours> xs = samples(1, box[0], box[2]);
+    const int64_t down = std::ssize(ys) / bins_[0];
+    const int64_t across = std::ssize(xs) / bins_[1];
+    const int64_t channels = image_.shape()[3];
+    std::ranges::fill(result, takes_max_ && down * across > 0 ? -INFINITY : 0);
+    for (int64_t i = 0; i < std::ssize(ys); ++i) {
+      for (int64_t j = 0; j < std::ssize(xs); ++j) {
+        add(image, ys[i], xs[j], result.subspan((i / down * bins_[1] + j / across) * channels, channels));
+      }
+    }
+    if (takes_max_) return;
+    for (float& total : result) total /= static_cast<float>(std::max<int64_t>(down * across, 1));
+  }
+
+ private:
+  struct Neighbours {
+    std::array<int64_t, 2> position{};
+    std::array<float, 2> weight{};
+  };
+
+  /// The sample points of all the bins along one axis.
+  std::vector<Neighbours> samples(int axis, float from, float to) const {
+    constexpr float max_samples = 1 << 14;
+    const auto size = static_cast<float>(image_.shape()[1 + axis]);
+    const float shift = centred_ ? 0.5F : 0;
+    const float start = from * scale_ - shift;
+    const float length = centred_ ? to * scale_ - shift - start : std::max(to * scale_ - start, 1.0F);
+    const float bin = length / static_cast<float>(bins_.at(axis));
+    const float wanted = ratio_ > 0 ? static_cast<float>(ratio_) : std::ceil(bin);
+    if (wanted * static_cast<float>(bins_.at(axis)) > max_samples) {
+      throw unsupported("a region passes the limit of {} samples along an axis", max_samples);
+    }
+    const int64_t count = wanted > 0 ? static_cast<int64_t>(wanted) : 0;
+    std::vector<Neighbours> points(bins_.at(axis) * count);
+    for (int64_t i = 0; i < std::ssize(points); ++i) {
+      const int64_t bins_before = i / count;
+      const float at =
+          start + static_cast<float>(bins_before) * bin + (static_cast<float>(i % count) + 0.5F) * bin / wanted;
+      if (!(at >= -1 && at <= size)) continue;
+      const float inside = std::clamp(at, 0.0F, size - 1);
+      const auto low = static_cast<int64_t>(inside);
+      const float fraction = inside - static_cast<float>(low);
+      points[i] = {{low, std::min(low + 1, image_.shape()[1 + axis] - 1)}, {1 - fraction, fraction}};
+    }
+    return points;
+  }
+
+  void add(int64_t image, const Neighbours& y, const Neighbours& x, std::span<float> bin) const {
+    const Shape& shape = image_.shape();
+    for (const int i : {0, 1}) {
+      for (const int j : {0, 1}) {
+        const float weight = y.weight.at(i) * x.weight.at(j);
+        const auto pixel =
+            pixels_.subspan(((image * shape[1] + y.position.at(i)) * shape[2] + x.position.at(j)) * shape[3]);
+        if (takes_max_) {  // ONNX takes the largest of the weighted corners, not of their sums.
+          for (std::size_t c = 0; c < bin.size(); ++c) bin[c] = std::max(bin[c], weight * pixel[c]);
+        } else {
+          for (std::size_t c = 0; c < bin.size(); ++c) bin[c] += weight * pixel[c];
+        }
+      }
+    }
+  }
+
+  Tensor image_;
+  std::span<const float> pixels_ = image_.values<float>();
+  std::array<int64_t, 2> bins_;
+  int64_t ratio_;
+  float scale_;
+  bool takes_max_;
+  bool centred_;
+};
+
+Value lower_roi_align(const Call& node) {
+  const Value& x = node.input_of_rank(0, 4);
+  const int64_t regions = node.input_of_rank(1, 2).dim(0);
+  const Shape bins{node.count("output_height", 1), node.count("output_width", 1)};
+  const Shape shape = joined({{regions, x.dim(1)}, bins});
+  if (element_count(shape) == 0) return full(x.dtype(), shape, 0);
+  require(x.size() > 0, "the image is empty");
+  node.need_all_values({{x.dtype(), shape}});
+
+  const Tensor boxes = known(reshape(cast(node.input(1), DType::f32), {regions, 4}));
+  const std::vector<int64_t> images = known_integers(wrap_indices(reshape(node.input(2), {regions}), x.dim(0)));
+  const RegionPooler pooler(node);
+  Tensor pooled(DType::f32, joined({{regions}, bins, {x.dim(1)}}));
+  const int64_t each = pooled.size() / regions;
+  parallel_for(regions, [&](int64_t i) {
+    pooler.pool(images[i], boxes.values<float>().subspan(4 * i, 4),
+                pooled.mutable_values<float>().subspan(i * each, each));
+  });
+  return cast(channels_first(constant(pooled)), x.dtype());
+}
+
+}  // namespace
+
+Operators sampling_operators() {
+  constexpr std::string_view cropping = "crop_height crop_width plugin_namespace plugin_version";
+  constexpr Trait in_f32 = Trait::in_f32;
+  return {
+      {"AffineGrid", lower_affine_grid, "align_corners", in_f32, {1}},
+      {"CropAndResize", lower_crop_and_resize, cropping, in_f32 | Trait::any_domain},
+      {"CropAndResizeDynamic", lower_crop_and_resize, cropping, in_f32 | Trait::any_domain},
+      {"DeformConv", lower_deform_conv, "dilations group kernel_shape offset_group pads strides", in_f32},
+      {"GridSample", lower_grid_sample, "align_corners mode padding_mode", in_f32},
+      {"RoiAlign", lower_roi_align,
+       "coordinate_transformation_mode mode output_height output_width sampling_ratio spatial_scale", Trait::on_host},
+      {"com.microsoft:GridSample", lower_grid_sample, "align_corners mode padding_mode", in_f32},
+  };
+}
+
+}  // namespace anybatch::onnx

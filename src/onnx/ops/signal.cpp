@@ -1,0 +1,125 @@
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "onnx/ops/common.hpp"
+
+namespace anybatch::onnx {
+namespace {
+
+constexpr double turn = 2 * std::numbers::pi;
+/// A transform is a product with a square matrix, which this bounds.
+constexpr int64_t max_transform_length = 8192;
+
+Value cosine(const Value& x) { return map(ScalarOp::cos, {x}); }
+
+/// a - b cos(angle) + c cos(2 angle).
+Value window(const Call& node, double a, double b, double c) {
+  const int64_t size = node.known_integer(0);
+  const auto period = static_cast<double>(node.flag("periodic", true) ? size : size - 1);
+  const Value angle = cast(iota(size), DType::f64) * (turn / period);
+  return cast(a - cosine(angle) * b + cosine(angle * 2) * c, dtype_from_code(node.integer("output_datatype", 1)));
+}
+
+Value lower_hamming_window(const Call& node) {
+  if (node.opset() < 29) return window(node, 25.0 / 46, 21.0 / 46, 0);
+  return window(node, node.real("alpha", 0.54F), node.real("beta", 0.46F), 0);
+}
+
+/// Takes [..., points, 1 or 2] (real, or real and imaginary) to the first `bins` of a transform of `length`:
+/// [..., bins, 2].
+Value fourier(const Value& x, int64_t length, int64_t bins, bool inverse) {
+  if (length < 1 || length > max_transform_length) {
+    throw unsupported("a transform of length {} is outside the limits of 1 and {}", length, max_transform_length);
+  }
+  require(x.dim(-1) == 1 || x.dim(-1) == 2, "the last axis must have size 1 or 2");
+  const int axis = x.rank() - 2;
+  const int64_t points = std::min(x.dim(axis), length);
+  const Value angles = cast(iota(length), DType::f64) * ((inverse ? turn : -turn) / static_cast<double>(length));
+  const double factor = inverse ? 1 / static_cast<double>(length) : 1;
+  const Value cos = cosine(angles) * factor;
+  const Value sin = map(ScalarOp::sin, {angles}) * factor;
+  const Value rotations = cast(stack({stack({cos, sin}, 1), stack({-sin, cos}, 1)}, 1), x.dtype());
+  const Value steps = modulo(along(iota(points), 0, 2) * along(iota(bins), 1, 2), integers({length}));
+  const Value matrix = permute(gather(slice(rotations, 1, 0, x.dim(-1)), steps, 0), {0, 2, 1, 3});
+  const Shape rows = sizes(x, 0, axis);
+  const Value y = matmul(reshape(slice(x, axis, 0, points), joined({rows, {points * x.dim(-1)}})),
+                         reshape(matrix, {points * x.dim(-1), bins * 2}));
+  return reshape(y, joined({rows, {bins, 2}}));
+}
+
+Value lower_dft(const Call& node) {
+  const int rank = node.input(0).rank();
+  const int axis =
+      node.has_input(2) ? checked_axis(node.known_integer(2), rank) : node.axis(rank, node.opset() >= 20 ? -2 : 1);
+  require(axis < rank - 1, "the last axis holds the parts of a number, not the signal");
+  const Value x = move_axis(node.input(0), axis, rank - 2);
+  const bool inverse = node.flag("inverse");
+  const bool onesided = node.flag("onesided");
+  const int64_t length = node.has_input(1)     ? node.known_integer(1)
+                         : inverse && onesided ? 2 * (x.dim(-2) - 1)
+                                               : x.dim(-2);
+  if (!inverse || !onesided)
+    return move_axis(fourier(x, length, onesided ? length / 2 + 1 : length, inverse), rank - 2, axis);
+
+  // Half a spectrum to a real signal: each bin that has a mirror image counts twice.
+  std::vector<double> counts(x.dim(-2));
+  for (int64_t bin = 0; bin < std::ssize(counts); ++bin)
+    counts[bin] = 2 * bin > length ? 0 : bin == 0 || 2 * bin == length ? 1 : 2;
+  const Value y = fourier(x * numbers(x.dtype(), counts, {x.dim(-2), 1}), length, length, true);
+  return move_axis(slice(y, rank - 1, 0, 1), rank - 2, axis);
+}
+
+Value lower_stft(const Call& node) {
+  const Value signal = node.input(0).rank() == 2 ? unsqueeze(node.input(0), 2) : node.input_of_rank(0, 3);
+  const int64_t step = node.known_integer(1);
+  const int64_t length = node.has_input(3)   ? node.known_integer(3)
+                         : node.has_input(2) ? node.input(2).size()
+                                             : signal.dim(1);
+  require(step > 0 && length > 0 && length <= signal.dim(1), "the frames do not fit the signal");
+  Value frames = sliding_windows(signal, 1, {{length, std::min(step, signal.dim(1))}});
+  if (node.has_input(2)) frames = frames * node.input(2);
+  return fourier(transposed(frames), length, node.flag("onesided", true) ? length / 2 + 1 : length, false);
+}
+
+Value lower_mel_weight_matrix(const Call& node) {
+  const int64_t bands = node.known_integer(0);
+  const int64_t length = node.known_integer(1);
+  const Shape shape{length / 2 + 1, bands};
+  const auto mel = [](double hertz) { return 2595 * std::log10(1 + hertz / 700); };
+  const double low = mel(node.known_real(3));
+  const double step = (mel(node.known_real(4)) - low) / (static_cast<double>(bands) + 2);
+  const auto edge = [&, rate = node.known_real(2)](int64_t i) {
+    const double hertz = 700 * (std::pow(10, (low + static_cast<double>(i) * step) / 2595) - 1);
+    return std::floor((static_cast<double>(length) + 1) * hertz / rate);
+  };
+  std::vector<double> weights(element_count(shape));
+  for (int64_t band = 0; band < bands; ++band) {
+    const double left = edge(band);
+    const double peak = edge(band + 1);
+    const double right = edge(band + 2);
+    for (int64_t bin = 0; bin < shape[0]; ++bin) {
+      const auto at = static_cast<double>(bin);
+      const double height = at == peak ? 1 : at < peak ? (at - left) / (peak - left) : (right - at) / (right - peak);
+      weights[bin * bands + band] = std::max(height, 0.0);
+    }
+  }
+  return numbers(dtype_from_code(node.integer("output_datatype", 1)), weights, shape);
+}
+
+}  // namespace
+
+Operators signal_operators() {
+  using N = const Call&;
+  constexpr Trait none = Trait::none;
+  return {
+      {"BlackmanWindow", +[](N n) { return window(n, 0.42, 0.5, 0.08); }, "output_datatype periodic", none, {0}},
+      {"DFT", lower_dft, "axis inverse onesided", Trait::in_f32, {1, 2}},
+      {"HammingWindow", lower_hamming_window, "alpha beta output_datatype periodic", none, {0}},
+      {"HannWindow", +[](N n) { return window(n, 0.5, 0.5, 0); }, "output_datatype periodic", none, {0}},
+      {"MelWeightMatrix", lower_mel_weight_matrix, "output_datatype", none, {0, 1, 2, 3, 4}},
+      {"STFT", lower_stft, "onesided", Trait::in_f32, {1, 3}},
+  };
+}
+
+}  // namespace anybatch::onnx

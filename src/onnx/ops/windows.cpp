@@ -1,0 +1,114 @@
+#include "onnx/ops/windows.hpp"
+
+#include <algorithm>
+
+namespace anybatch::onnx {
+namespace {
+
+Shape checked_list(Shape values, std::string_view name, std::size_t count, int64_t least) {
+  const auto in_range = [&](int64_t value) { return value >= least && value <= INT32_MAX; };
+  if (values.size() != count || !std::ranges::all_of(values, in_range)) {
+    throw invalid("{} is {}, but must be {} numbers from {} up", name, to_string(values), count, least);
+  }
+  return values;
+}
+
+Shape list_of(const Call& node, std::string_view name, std::size_t count, int64_t least) {
+  const Shape given = node.integers(name);
+  return given.empty() ? Shape(count, least) : checked_list(given, name, count, least);
+}
+
+/// Any further axis is a sum of convolutions, one for each position of the kernel along it.
+Value convolve_by_planes(const Value& image, const Value& weights, Geometry geometry, int64_t groups) {
+  const Window depth = geometry.windows.front();
+  const Value padded = pad_axis(image, 1, geometry.before.front(), geometry.after.front());
+  require(padded.dim(1) >= extent(depth), "the kernel is larger than the padded input");
+  const int64_t planes = (padded.dim(1) - extent(depth)) / depth.stride + 1;
+  geometry.windows.erase(geometry.windows.begin());
+  geometry.before.erase(geometry.before.begin());
+  geometry.after.erase(geometry.after.begin());
+  Value total;
+  for (int64_t tap = 0; tap < depth.size; ++tap) {
+    const Value taken = reshape(slice(padded, 1, tap * depth.dilation, planes, depth.stride),
+                                joined({{image.dim(0) * planes}, sizes(image, 2, image.rank())}));
+    const Value part = convolve(taken, pick(weights, 1, tap), geometry, groups);
+    total = total ? total + part : part;
+  }
+  return reshape(total, joined({{image.dim(0), planes}, sizes(total, 1, total.rank())}));
+}
+
+}  // namespace
+
+Shape Geometry::kernel() const {
+  Shape kernel;
+  for (const Window& window : windows) kernel.push_back(window.size);
+  return kernel;
+}
+
+bool Geometry::pads() const { return before != Shape(before.size(), 0) || after != before; }
+
+Value Geometry::padded(const Value& x, int first_axis, const Value& fill) const {
+  if (!pads()) return x;
+  const Shape leading(first_axis, 0);
+  const Shape trailing(x.rank() - first_axis - rank(), 0);
+  return pad_with(x, joined({leading, before, trailing}), joined({leading, after, trailing}), fill);
+}
+
+Geometry explicit_geometry(const Call& node, const Shape& kernel) {
+  const std::size_t rank = kernel.size();
+  require(rank > 0, "the input has no spatial axes");
+  checked_list(kernel, "the kernel's shape", rank, 1);
+  const Shape strides = list_of(node, "strides", rank, 1);
+  const Shape dilations = list_of(node, "dilations", rank, 1);
+  const Shape pads = list_of(node, "pads", 2 * rank, 0);
+  Geometry geometry;
+  for (std::size_t i = 0; i < rank; ++i) {
+    geometry.windows.push_back({kernel[i], strides[i], dilations[i]});
+    geometry.before.push_back(pads[i]);
+    geometry.after.push_back(pads[rank + i]);
+  }
+  return geometry;
+}
+
+Geometry geometry_of(const Call& node, const Shape& image, const Shape& kernel) {
+  if (image.size() != kernel.size()) {
+    throw invalid("the kernel {} does not suit an image of {}", to_string(kernel), to_string(image));
+  }
+  Geometry geometry = explicit_geometry(node, kernel);
+  const std::string_view mode = node.choice("auto_pad", {"NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"});
+  if (mode == "NOTSET" || mode.empty()) return geometry;
+  for (int i = 0; i < geometry.rank(); ++i) {
+    const Window& window = geometry.windows[i];
+    const int64_t covered = (ceil_div(image[i], window.stride) - 1) * window.stride + extent(window);
+    const int64_t total = mode == "VALID" ? 0 : std::max<int64_t>(covered - image[i], 0);
+    geometry.before[i] = mode == "SAME_UPPER" ? total / 2 : total - total / 2;
+    geometry.after[i] = total - geometry.before[i];
+  }
+  return geometry;
+}
+
+Shape kernel_of(const Call& node, const Value& weights) {
+  Shape kernel = sizes(weights, 2, weights.rank());
+  require(node.integers("kernel_shape", kernel) == kernel, "kernel_shape is not the shape of the weights");
+  return kernel;
+}
+
+Value convolve(const Value& image, const Value& weights, const Geometry& geometry, int64_t groups) {
+  if (image.dim(-1) != weights.dim(-1) * groups || weights.dim(0) % groups != 0) {
+    throw invalid("the input has {} channels, but the weights take {} to {} in {} group(s)", image.dim(-1),
+                  weights.dim(-1) * groups, weights.dim(0), groups);
+  }
+  if (geometry.rank() > 2) return convolve_by_planes(image, weights, geometry, groups);
+  op::Conv plane{.groups = groups};
+  for (int i = 0; i < geometry.rank(); ++i) {
+    const int axis = i + 2 - geometry.rank();
+    plane.stride.at(axis) = geometry.windows[i].stride;
+    plane.dilation.at(axis) = geometry.windows[i].dilation;
+    plane.pad_before.at(axis) = geometry.before[i];
+    plane.pad_after.at(axis) = geometry.after[i];
+  }
+  if (geometry.rank() == 2) return conv(image, weights, plane);
+  return pick(conv(unsqueeze(image, 1), unsqueeze(weights, 1), plane), 1, 0);
+}
+
+}  // namespace anybatch::onnx
