@@ -69,6 +69,13 @@ Bytes read_external(const fs::path& model, const std::string& location) {
   return bytes;
 }
 
+void add_types(const Node& node, std::vector<std::string>& types) {
+  types.push_back(node.type);
+  for (const auto& [name, body] : node.bodies) {
+    for (const Node& inner : body->nodes) add_types(inner, types);
+  }
+}
+
 }  // namespace
 
 Bytes Bytes::owning(std::string bytes) {
@@ -101,5 +108,21 @@ Model Model::parse(Files files) {
 const Files& Model::files() const { return program_->files; }
 const std::vector<Declaration>& Model::inputs() const { return program_->inputs; }
 const std::vector<Declaration>& Model::outputs() const { return program_->outputs; }
+
+std::vector<NodeOutline> Model::outline() const {
+  const auto names_of = [&](const std::vector<Slot>& slots) {
+    std::vector<std::string> names;
+    for (const Slot slot : slots) {
+      if (slot != no_slot) names.push_back(program_->slots[slot].name);
+    }
+    return names;
+  };
+  std::vector<NodeOutline> outline;
+  for (const Node& node : program_->main.nodes) {
+    outline.push_back({node.name, {}, names_of(node.reads), names_of(node.outputs)});
+    add_types(node, outline.back().op_types);
+  }
+  return outline;
+}
 
 }  // namespace anybatch::onnx

@@ -40,6 +40,14 @@ struct Declaration {
   bool decides_shape = false;            ///< A small input whose value, if lowering is given it, settles a shape.
 };
 
+/// A node of the main graph, by names alone.
+struct NodeOutline {
+  std::string origin;                 ///< Unique, and what Value::origin gives.
+  std::vector<std::string> op_types;  ///< Its own, then those in its subgraphs.
+  std::vector<std::string> inputs;    ///< With what its subgraphs read.
+  std::vector<std::string> outputs;
+};
+
 struct Program;
 
 /// A checked ONNX model, all of whose operators can be lowered. Immutable, and cheap to copy.
@@ -53,6 +61,8 @@ class Model {
   /// Without the initializers that old models list among their inputs.
   const std::vector<Declaration>& inputs() const;
   const std::vector<Declaration>& outputs() const;
+  /// In running order, with functions inlined and each initializer as a Constant.
+  std::vector<NodeOutline> outline() const;
 
   const std::shared_ptr<const Program>& program() const { return program_; }
 

@@ -150,10 +150,16 @@ class Linker {
     return {name, std::string(type), find_operator("", type), latest_opset, {}, {}, inputs, {output}, inputs};
   }
 
+  std::string unique_name(const NodeProto& node, const Scope& scope) {
+    std::string name = node.name.empty() ? fmt::format("{}_{}", node.type, count_) : scope.prefix + node.name;
+    while (!node_names_.insert(name).second) name += fmt::format("_{}", count_);
+    return name;
+  }
+
   void add(const NodeProto& proto, const Scope& scope, std::vector<Node>& nodes) {
     if (count_ >= max_nodes) throw unsupported("the model passes the limit of {} nodes", max_nodes);
-    Node node{proto.name.empty() ? fmt::format("{}_{}", proto.type, count_) : scope.prefix + proto.name, proto.type,
-              find_operator(proto.domain, proto.type), static_cast<int>(scope.opset), bound_attributes(proto, scope)};
+    Node node{unique_name(proto, scope), proto.type, find_operator(proto.domain, proto.type),
+              static_cast<int>(scope.opset), bound_attributes(proto, scope)};
     ++count_;
     try {
       for (const std::string& name : proto.inputs) node.inputs.push_back(scope.find(name));
@@ -217,6 +223,7 @@ class Linker {
   Program& program_;
   std::map<std::array<std::string, 3>, const FunctionProto*> functions_;
   std::map<std::string, std::vector<std::string>> missing_;
+  std::unordered_set<std::string> node_names_;
   int64_t count_ = 0;
 };
 
@@ -315,6 +322,11 @@ std::shared_ptr<const Program> link(const ModelProto& model, Files files) {
   program->main = linker.block(graph, scope);
   linker.refuse_what_is_missing();
   program->named = std::move(scope.names);
+  for (const Node& node : program->main.nodes) {  // Those from within functions.
+    for (const Slot slot : node.outputs) {
+      if (slot != no_slot) program->named.emplace(program->slots[slot].name, slot);
+    }
+  }
   mark_fixed(program->main, program->slots);
   mark_deciders(program->main, program->slots);
 

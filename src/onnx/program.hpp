@@ -40,7 +40,7 @@ struct Operator;
 struct Block;
 
 struct Node {
-  std::string name;  ///< Made up if the model gives none.
+  std::string name;  ///< Made up or extended if the model gives none, or one twice.
   std::string type;
   const Operator* op = nullptr;
   int opset = 0;
