@@ -134,10 +134,16 @@ Value modulo(const Value& a, const Value& b) {
   return where(equal(result, like(a, 0)), where(is_negative(b), like(a, -0.0), like(a, 0)), result);
 }
 
+Value log1p(const Value& x) {
+  // 1 + x would lose the digits of a small x, but equals (1 + t) / (1 - t) for the t given to atanh.
+  return where(less(abs(x), like(x, 0.5)), map(ScalarOp::atanh, {x / (x + 2)}) * 2, log(x + 1));
+}
+
 Value softplus(const Value& x) {
-  // log(1 + e) for e <= 1, by a form that keeps the digits of a tiny e: 1 + e = (1 + t) / (1 - t).
+  // log1p(e) for e <= 1, by its series where e is small, which unlike atanh runs on vectors.
   const Value e = exp(-abs(x));
-  return max(x, 0) + map(ScalarOp::atanh, {e / (e + 2)}) * 2;
+  const Value small = e * (1 - e * (0.5 - e * (1.0 / 3 - e * 0.25)));
+  return max(x, 0) + (x.dtype() == DType::f64 ? log1p(e) : where(less(e, like(e, 0.03)), small, log(e + 1)));
 }
 
 Value gelu(const Value& x, bool approximate) {

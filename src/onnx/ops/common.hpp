@@ -66,6 +66,7 @@ bool is_all(const Value& x, double number);
 Value power(const Value& x, double exponent);
 /// The remainder that has the sign of the divisor.
 Value modulo(const Value& a, const Value& b);
+Value log1p(const Value& x);
 Value softplus(const Value& x);
 Value gelu(const Value& x, bool approximate);
 Value softmax(const Value& x, const Axes& axes);

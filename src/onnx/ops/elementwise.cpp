@@ -23,10 +23,6 @@ Value expm1(const Value& x) {
   return where(less(abs(x), like(x, 0.5)), t * 2 / (1 - t), exp(x) - 1);
 }
 
-Value log1p(const Value& x) {
-  return where(less(abs(x), like(x, 0.5)), map(ScalarOp::atanh, {x / (x + 2)}) * 2, log(x + 1));
-}
-
 Value elu(const Value& x, double alpha) { return where(is_negative(x), (exp(x) - 1) * alpha, x); }
 Value swish(const Value& x, double alpha) { return x * sigmoid(alpha == 1 ? x : x * alpha); }
 bool wants_tanh(const Call& node) { return node.choice("approximate", {"none", "tanh"}) == "tanh"; }

@@ -45,24 +45,34 @@ Value lower_gather_nd(const Call& node) {
   return gather(reshape(x, joined({{size_between(x, 0, depth)}, sizes(x, depth, x.rank())})), rows, 0);
 }
 
+/// `data` is [rows, n] and `updates` [m, n].
+Value scatter_rows(std::string_view reduction, const Value& data, const Value& rows, const Value& updates) {
+  if (reduction == "none") return apply(op::Scatter{}, {data, rows, updates});
+  if (data.dtype() == DType::boolean) {
+    return cast(scatter_rows(reduction, cast(data, DType::i32), rows, cast(updates, DType::i32)), DType::boolean);
+  }
+  if (reduction == "mean") {
+    const DType wide = is_float(data.dtype()) ? DType::f64 : DType::i64;
+    const Value total = scatter_rows("add", cast(data, wide), rows, cast(updates, wide));
+    const Value count = scatter_rows("add", full(wide, {data.dim(0), 1}, 1), rows, full(wide, {rows.size(), 1}, 1));
+    return cast((is_float(wide) ? total : total - modulo(total, count)) / count, data.dtype());
+  }
+  using enum ReduceOp;
+  const ReduceOp function = reduction == "mul" ? product : reduction == "min" ? min : reduction == "max" ? max : sum;
+  return apply(op::Scatter{false, function}, {data, rows, updates});
+}
+
 /// Writes `updates` to `rows` of x, whose first `depth` axes are taken as one.
 Value scatter(const Call& node, const Value& x, int depth, const Value& rows, const Value& updates) {
-  const std::string_view reduction = node.choice("reduction", {"none", "add", "mul", "min", "max"});
-  const op::Scatter how{reduction == "none", reduction == "mul"   ? ReduceOp::product
-                                             : reduction == "min" ? ReduceOp::min
-                                             : reduction == "max" ? ReduceOp::max
-                                                                  : ReduceOp::sum};
+  const std::string_view reduction = node.choice("reduction", {"none", "add", "mul", "min", "max", "mean"});
   const Shape expected = joined({rows.shape(), sizes(x, depth, x.rank())});
   if (updates.shape() != expected) {
     throw invalid("the updates have shape {}, but must have {}", to_string(updates.shape()), to_string(expected));
   }
   if (updates.size() == 0) return x;
-  if (x.dtype() == DType::boolean && !how.replace) {
-    return cast(scatter(node, cast(x, DType::i32), depth, rows, cast(updates, DType::i32)), DType::boolean);
-  }
   const int64_t width = size_between(x, depth, x.rank());
-  return reshape(apply(how, {reshape(x, {size_between(x, 0, depth), width}), reshape(rows, {rows.size()}),
-                             reshape(updates, {rows.size(), width})}),
+  return reshape(scatter_rows(reduction, reshape(x, {size_between(x, 0, depth), width}), reshape(rows, {rows.size()}),
+                              reshape(updates, {rows.size(), width})),
                  x.shape());
 }
 

@@ -121,7 +121,10 @@ Axes softmax_axes(const Call& node) {
 
 Value log_softmax(const Value& x, const Axes& axes) {
   const Value shifted = x - reduce(ReduceOp::max, x, axes);
-  return shifted - log(sum(exp(shifted), axes));
+  // The largest term is exactly 1. Leaving it out of the sum keeps the digits of a probability near 1.
+  const Value is_top = equal(shifted, like(x, 0));
+  const Value others = sum(where(is_top, like(x, 0), exp(shifted)), axes) + (sum(cast(is_top, x.dtype()), axes) - 1);
+  return shifted - log1p(others);
 }
 
 Value lower_hardmax(const Call& node) {

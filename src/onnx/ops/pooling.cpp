@@ -1,5 +1,7 @@
 #include "onnx/ops/pooling.hpp"
 
+#include <algorithm>
+
 #include "onnx/ops/windows.hpp"
 
 namespace anybatch::onnx {
@@ -83,6 +85,13 @@ Value average_pool(const Call& node, const Value& x) {
   const Pool pool(node, x);
   const Value total = pool.reduced(ReduceOp::sum, pool.windows(x, 0));
   if (!pool.actual.pads()) return total / static_cast<double>(element_count(pool.actual.kernel()));
+  const auto is_dilated = [](const Window& window) { return window.dilation > 1; };
+  if (node.flag("count_include_pad") && pool.actual.after > pool.declared.after &&
+      std::ranges::any_of(pool.actual.windows, is_dilated)) {
+    throw unsupported(
+        "dilations with ceil_mode and count_include_pad are not supported: ONNX and ONNX Runtime disagree on the "
+        "divisor");
+  }
   // The divisors are the same pooling of ones. What ceil_mode adds to the padding never counts.
   Value ones = full(x.dtype(), joined({{1, 1}, sizes(x, 2, x.rank())}), 1);
   ones = pool.declared.padded(ones, 2, like(x, node.flag("count_include_pad") ? 1 : 0));
