@@ -33,6 +33,7 @@ add_layer(cpu HOT LINKS PkgConfig::hwy)
 add_layer(cuda LINKS ${CMAKE_DL_LIBS})
 add_layer(data HOT LINKS JPEG::JPEG PNG::PNG PkgConfig::exif PkgConfig::minizip PkgConfig::stb)
 add_layer(engine LINKS nlohmann_json::nlohmann_json)
+set_property(SOURCE engine/engine.cpp PROPERTY COMPILE_DEFINITIONS ANYBATCH_VERSION="${PROJECT_VERSION}")
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(anybatch_cli EXCLUDE_FROM_ALL ${cli_sources})

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnx.parser
 import onnxruntime
+import PIL.Image
 
 import anybatch
 
@@ -59,3 +60,38 @@ def run_command(*arguments, status=0, **options):
     done = subprocess.run([COMMAND, *map(str, arguments)], capture_output=True, text=True, check=False, **options)
     assert done.returncode == status, done.stderr
     return done
+
+
+def cosines(got, expected):
+    """The cosine of each row with its like."""
+    a, b = (x.reshape(len(x), -1).astype(np.float64) for x in (got, expected))
+    return (a * b).sum(1) / (np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1))
+
+
+def photographs(folder, count, size):
+    """The first photographs of a folder, stretched to (width, height): float32 [count, height, width, RGB], 0 to 255."""
+    files = sorted(folder.glob("*.jpg"))[:count]
+    return np.stack([np.asarray(PIL.Image.open(file).convert("RGB").resize(size), np.float32) for file in files])
+
+
+def assert_batch_rule(engine, inputs, batches=(2, 3, 7, 16, 33, 129)):
+    """Draws batches from the samples of `inputs`, and checks each row against its sample run alone, bit for bit."""
+    if not isinstance(inputs, dict):
+        inputs = {engine.inputs[0].name: inputs}
+    axes = {info.name: 0 if info.batch_axis == "new" else info.batch_axis for info in engine.inputs + engine.outputs}
+
+    def rows(picks):
+        outputs = engine.run({k: x if axes[k] == "none" else x.take(picks, axes[k]) for k, x in inputs.items()})
+        for i in range(len(picks)):
+            row = {info.name: outputs[info.name].take(i, axes[info.name]) for info in engine.outputs}
+            for name in row:
+                if f"{name}.shape" in outputs:
+                    row[name] = row[name][tuple(map(slice, outputs[f"{name}.shape"][i]))]
+            yield {name: (value.shape, value.tobytes()) for name, value in row.items()}
+
+    count = next(x.shape[axes[name]] for name, x in inputs.items() if axes[name] != "none")
+    alone = [next(rows([i])) for i in range(count)]
+    for batch in batches:
+        picks = np.random.default_rng(batch).permutation(max(batch, count))[:batch] % count
+        wrong = [place for place, row in enumerate(rows(picks)) if row != alone[picks[place]]]
+        assert not wrong, f"at batch {batch}, these rows differ from their samples alone"

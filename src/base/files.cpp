@@ -27,6 +27,13 @@ std::string read_file(const fs::path& path) {
   return bytes;
 }
 
+std::string read_start(const fs::path& path) {
+  std::string bytes(64, '\0');
+  std::ifstream file(path, std::ios::binary);
+  bytes.resize(file.read(bytes.data(), std::ssize(bytes)).gcount());
+  return bytes;
+}
+
 void write_atomically(const fs::path& path, const std::function<void(const fs::path&)>& write) {
   const fs::path temporary = path.parent_path() / fmt::format(".anybatch-{:08x}.tmp", std::random_device{}());
   std::error_code failure;

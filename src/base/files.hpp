@@ -8,6 +8,8 @@
 namespace anybatch {
 
 std::string read_file(const std::filesystem::path& path);
+/// Enough of the first bytes of a file to tell its kind by; none if it cannot be read.
+std::string read_start(const std::filesystem::path& path);
 
 /// Lets `write` fill a temporary file beside `path`, then renames it: `path` is never seen partly written.
 void write_atomically(const std::filesystem::path& path,

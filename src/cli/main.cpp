@@ -65,6 +65,12 @@ class CommandLine {
     bench.add_flag("--profile", bench_.profile, "Also time each layer");
 
     add("inspect", "Show a model's tensors, layers, precisions, kernels and memory", [this] { inspect(job_); });
+
+    CLI::App& verify = add("verify", "Check the batch rule, and accuracy against FP32 layer by layer",
+                           [this] { cli::verify(job_, expect_); });
+    add_data(verify);
+    verify.add_option("--expect", expect_, "Also compare with another runtime's outputs, in an .npz")
+        ->type_name("FILE");
   }
 
   int execute(int argc, char** argv) {
@@ -123,6 +129,7 @@ class CommandLine {
   bool quiet_ = false;
   RunSettings run_;
   BenchSettings bench_;
+  std::filesystem::path expect_;
   std::function<void()> chosen_;
 };
 

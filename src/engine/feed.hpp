@@ -12,6 +12,9 @@ namespace anybatch::engine {
 
 InputSlot slot_of(const TensorInfo& input);
 
+/// The `preprocess` option; nothing if it was not given.
+std::optional<Preprocess> preprocess_from(const std::string& text);
+
 /// `sources` are each PATH or NAME=PATH. `preprocess` is that option's text, empty if it was not given.
 Dataset open_dataset(const std::vector<std::string>& sources, const std::vector<TensorInfo>& inputs,
                      const std::string& preprocess, const Listener& listener);

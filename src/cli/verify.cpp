@@ -1,0 +1,75 @@
+#include "engine/verify.hpp"
+
+#include <cmath>
+
+#include "base/error.hpp"
+#include "cli/commands.hpp"
+#include "cli/console.hpp"
+
+namespace anybatch::cli {
+namespace {
+
+using engine::Comparison;
+using engine::Verification;
+
+std::string json_number(double value) { return std::isfinite(value) ? fmt::format("{}", value) : "null"; }
+
+std::string json_list(const std::vector<Comparison>& comparisons, bool with_errors) {
+  std::string text;
+  for (const auto& [tensor, agreement] : comparisons) {
+    text += fmt::format(R"({}{{"tensor": {}, "mean": {}, "lowest": {})", text.empty() ? "" : ", ", json_string(tensor),
+                        json_number(agreement.mean_cosine()), json_number(agreement.lowest_cosine()));
+    if (with_errors) {
+      text += fmt::format(R"(, "relative_error": {}, "largest_error": {})", json_number(agreement.relative_error()),
+                          json_number(agreement.largest_error()));
+    }
+    text += '}';
+  }
+  return "[" + text + "]";
+}
+
+void print_json(const Verification& found) {
+  print(fmt::format(R"({{"passed": {}, "samples": {}, "batch_rule": {}, "first_non_finite": {}, "outputs": {}, )"
+                    R"("expected": {}, "layers": {}}})"
+                    "\n",
+                    found.failures.empty(), found.samples, found.batch_rule_holds,
+                    found.first_non_finite.empty() ? "null" : json_string(found.first_non_finite),
+                    json_list(found.outputs, true), json_list(found.expected, true), json_list(found.layers, false)));
+}
+
+void print_comparisons(const std::string& title, const std::vector<Comparison>& comparisons, bool with_errors) {
+  if (comparisons.empty()) return;
+  std::vector<std::vector<std::string>> rows = {{title, ">mean cosine", ">lowest cosine"}};
+  if (with_errors) rows.back().insert(rows.back().end(), {">relative error", ">largest error"});
+  for (const auto& [tensor, agreement] : comparisons) {
+    rows.push_back({printable(tensor), fmt::format("{:.6f}", agreement.mean_cosine()),
+                    fmt::format("{:.6f}", agreement.lowest_cosine())});
+    if (!with_errors) continue;
+    rows.back().push_back(fmt::format("{:.2e}", agreement.relative_error()));
+    rows.back().push_back(fmt::format("{:.2e}", agreement.largest_error()));
+  }
+  print_table(std::move(rows));
+  print("\n");
+}
+
+void print_text(const Verification& found) {
+  print_comparisons("layer, against FP32", found.layers, false);
+  print_comparisons("output, against FP32", found.outputs, true);
+  print_comparisons("output, against the expected", found.expected, true);
+  print(fmt::format("batch rule: {} on {} samples\n", found.batch_rule_holds ? "holds" : "BROKEN", found.samples));
+  if (!found.first_non_finite.empty()) print(fmt::format("first NaN or Inf: {}\n", printable(found.first_non_finite)));
+}
+
+}  // namespace
+
+void verify(const Job& job, const std::filesystem::path& expect) {
+  const Engine engine = Engine::load(job.model, job.options, job.listener);
+  const Verification found = engine::verify(engine, job.data.empty() ? Samples() : job.data, expect, job.listener);
+  clear_progress();
+  job.json ? print_json(found) : print_text(found);
+  std::string failures;
+  for (const std::string& failure : found.failures) failures += (failures.empty() ? "" : "; ") + failure;
+  if (!failures.empty()) throw Error(ErrorKind::bad_model, failures);
+}
+
+}  // namespace anybatch::cli

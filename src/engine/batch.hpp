@@ -1,0 +1,42 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "anybatch/batch.hpp"
+#include "data/preprocess.hpp"
+#include "engine/batch_rule.hpp"
+#include "engine/calls.hpp"
+
+// From a caller's tensors to calls of the model (split.cpp), and back (join.cpp).
+namespace anybatch::engine {
+
+/// What a caller gave for one input, checked. The memory may be the caller's.
+struct Given {
+  /// One that holds all samples, or one for each. A batched input's have the batch on `axis`.
+  std::vector<Tensor> tensors;
+  int axis = 0;
+  bool listed = false;
+};
+
+struct Batch {
+  int64_t samples = 0;
+  std::vector<Given> inputs;  ///< In the model's order.
+  bool bare = false;          ///< One sample without its new axis, whose outputs come bare too.
+};
+
+/// Throws an error that names the cause unless `inputs` fits the model.
+Batch check_inputs(const BatchRule& rule, const Inputs& inputs, const std::optional<Preprocess>& preprocess);
+
+struct Calls {
+  std::vector<Group> groups;
+  /// For each sample, the next one in the same call, or -1. Empty if each call has one sample.
+  std::vector<int64_t> next_sample;
+};
+
+/// Copies nothing where a tensor already lies as the calls need it.
+Calls split(const BatchRule& rule, const Batch& batch);
+
+Outputs join(const BatchRule& rule, const Batch& batch, const Calls& calls, const Results& results);
+
+}  // namespace anybatch::engine

@@ -1,0 +1,159 @@
+#include <algorithm>
+
+#include "base/error.hpp"
+#include "base/threads.hpp"
+#include "data/convert.hpp"
+#include "engine/batch.hpp"
+#include "engine/rows.hpp"
+#include "engine/text.hpp"
+
+namespace anybatch::engine {
+namespace {
+
+/// The declared shape of one sample, without its batch axis.
+Shape sample_shape(const InputRule& input) {
+  const bool has_axis = input.rank_known && input.batch_axis.kind == BatchAxis::Kind::declared;
+  return has_axis ? without_axis(input.shape, input.batch_axis.axis) : input.shape;
+}
+
+bool is_sample(const InputRule& input, const Shape& shape) {
+  return input.rank_known && shape_fits(shape, sample_shape(input));
+}
+
+bool is_batch(const InputRule& input, const Shape& shape) {
+  const int axis = input.batch_axis.axis;
+  return axis < std::ssize(shape) && (!input.rank_known || is_sample(input, without_axis(shape, axis)));
+}
+
+Error wrong_shape(const InputRule& input, const Shape& shape) {
+  std::string hint = "give that shape, or set batch_axis if the samples lie along another axis";
+  if (input.shared()) {
+    hint = fmt::format("all samples share this input; to give each its own, set batch_axis to {}:new", input.name);
+  } else if (is_sample(input, shape)) {
+    hint = fmt::format("this is one sample: add axis {} (the batch_axis), or give it in a list", input.batch_axis.axis);
+  } else if (is_batch(input, shape)) {
+    hint = "each entry of a list is one sample, of size 1 on the batch_axis: give a batch as a single tensor";
+  } else if (std::string layout = layout_hint(shape, input.shape); !layout.empty()) {
+    hint = std::move(layout);
+  }
+  return {ErrorKind::bad_input,
+          fmt::format("got the shape {}, but the model takes {}", to_string(shape), expected_shape(input)), hint};
+}
+
+/// The caller's memory, which outlasts the run.
+Tensor borrow(const InputRule& input, const TensorView& given) {
+  if (given.dtype() == input.dtype) return {given, nullptr};
+  throw Error(
+      ErrorKind::bad_input, fmt::format("got {}, but the model takes {}", name_of(given.dtype()), name_of(input.dtype)),
+      given.dtype() == DType::u8 ? "convert it first, or pass images and let preprocess do it" : "convert it first");
+}
+
+/// As a batch of one.
+Tensor check_sample(const InputRule& input, const TensorView& given) {
+  const Tensor tensor = borrow(input, given);
+  const Shape& shape = given.shape();
+  const int axis = input.batch_axis.axis;
+  const bool batch_of_one = is_batch(input, shape) && shape[axis] == 1;
+  if (batch_of_one && (input.rank_known || !input.stacked())) return tensor;
+  if (is_sample(input, shape) || (!input.rank_known && axis <= std::ssize(shape))) {
+    return tensor.reshaped(with_axis(shape, axis, 1));
+  }
+  throw wrong_shape(input, shape);
+}
+
+std::vector<Tensor> tensors_of(const InputRule& input, const std::vector<Image>& images,
+                               const std::optional<Preprocess>& preprocess) {
+  if (!preprocess) {
+    throw Error(ErrorKind::bad_input, "got images, but the engine does not know how the model wants them",
+                "set preprocess, such as to imagenet or yolo");
+  }
+  const Preprocessor to_tensor(*preprocess, input.dtype, sample_shape(input));
+  std::vector<Tensor> tensors(images.size());
+  parallel_for(std::ssize(images), [&](int64_t i) {
+    const Tensor sample = to_tensor(images[i]);
+    tensors[i] = sample.reshaped(with_axis(sample.shape(), input.batch_axis.axis, 1));
+  });
+  return tensors;
+}
+
+Given check_input(const InputRule& input, const Input& given, const std::optional<Preprocess>& preprocess) {
+  const int axis = input.batch_axis.axis;
+  if (const auto* whole = std::get_if<TensorView>(&given)) {
+    const Tensor tensor = borrow(input, *whole);
+    const Shape& shape = tensor.shape();
+    if (input.shared() ? !input.rank_known || is_sample(input, shape) : is_batch(input, shape)) return {{tensor}, axis};
+    if (input.stacked() && is_sample(input, shape)) return {{tensor.reshaped(with_axis(shape, 0, 1))}};
+    throw wrong_shape(input, shape);
+  }
+  if (input.shared()) {
+    throw Error(ErrorKind::bad_input, "got a list of samples, but all samples share this input",
+                fmt::format("give one tensor, or set batch_axis to {}:new", input.name));
+  }
+  if (const auto* images = std::get_if<std::vector<Image>>(&given)) {
+    return {tensors_of(input, *images, preprocess), axis, true};
+  }
+  Given list{{}, axis, true};
+  for (const TensorView& sample : std::get<std::vector<TensorView>>(given)) {
+    try {
+      list.tensors.push_back(check_sample(input, sample));
+    } catch (const Error& error) {
+      throw error.within(fmt::format("sample {}", list.tensors.size()));
+    }
+  }
+  return list;
+}
+
+std::vector<const Input*> in_model_order(const BatchRule& rule, const Inputs& inputs) {
+  std::vector<const Input*> ordered(rule.inputs.size());
+  for (const auto& [name, given] : inputs) {
+    const std::size_t i = rule.input_index(name);
+    if (ordered[i] != nullptr) {
+      throw Error(ErrorKind::bad_input, fmt::format("input '{}' is given twice", rule.inputs[i].name));
+    }
+    ordered[i] = &given;
+  }
+  const auto missing = std::ranges::find(ordered, nullptr);
+  if (missing == ordered.end()) return ordered;
+  throw Error(ErrorKind::bad_input, fmt::format("input '{}' is missing", rule.inputs[missing - ordered.begin()].name),
+              "the model takes " + quoted_list(rule.inputs, &InputRule::name));
+}
+
+}  // namespace
+
+Batch check_inputs(const BatchRule& rule, const Inputs& inputs, const std::optional<Preprocess>& preprocess) {
+  const std::vector<const Input*> ordered = in_model_order(rule, inputs);
+  Batch batch{.samples = 1};
+  const InputRule* counted = nullptr;
+  for (std::size_t i = 0; i < ordered.size(); ++i) {
+    const InputRule& input = rule.inputs[i];
+    try {
+      batch.inputs.push_back(check_input(input, *ordered[i], preprocess));
+    } catch (const Error& error) {
+      throw error.within(fmt::format("input '{}'", input.name));
+    }
+    if (input.shared()) continue;
+    const Given& given = batch.inputs.back();
+    const int64_t samples = given.listed ? std::ssize(given.tensors) : given.tensors.front().shape()[given.axis];
+    if (counted != nullptr && samples != batch.samples) {
+      throw Error(ErrorKind::bad_input,
+                  fmt::format("the inputs disagree on the batch: '{}' has {} samples, but '{}' has {}", counted->name,
+                              batch.samples, input.name, samples),
+                  "give each input one row for each sample, or set batch_axis to NAME:none for one that all share");
+    }
+    const auto* whole = std::get_if<TensorView>(ordered[i]);
+    batch.bare = batch.bare || (whole != nullptr && whole->shape().size() < given.tensors.front().shape().size());
+    batch.samples = samples;
+    counted = &input;
+  }
+  if (rule.batching == Batching::one_only && batch.samples > 1) {
+    throw Error(ErrorKind::bad_input,
+                fmt::format("got {} samples, but the model's outputs do not have a row for each: it combines the rows "
+                            "of its inputs",
+                            batch.samples),
+                "set batch_axis when building: none runs the model once on all rows, 0 runs each row alone, and new "
+                "takes whole tensors as samples");
+  }
+  return batch;
+}
+
+}  // namespace anybatch::engine

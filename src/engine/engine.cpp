@@ -1,0 +1,171 @@
+#include "anybatch/engine.hpp"
+
+#include <algorithm>
+
+#include "base/error.hpp"
+#include "base/files.hpp"
+#include "base/threads.hpp"
+#include "engine/calibrate.hpp"
+#include "engine/device.hpp"
+#include "engine/feed.hpp"
+#include "engine/probe.hpp"
+#include "engine/runtime.hpp"
+
+namespace anybatch {
+namespace engine {
+namespace {
+
+constexpr std::string_view release = ANYBATCH_VERSION;
+
+void check_numbers(const Options& options) {
+  const auto require = [](bool holds, std::string_view what) {
+    if (!holds) throw Error(ErrorKind::bad_option, std::string(what));
+  };
+  require(options.threads >= 0, "threads cannot be negative");
+  require(options.max_memory >= 0, "max_memory cannot be negative");
+  require(options.min_similarity >= 0 && options.min_similarity <= 1, "min_similarity must lie between 0 and 1");
+  require(std::ranges::all_of(options.tune_batch, [](int64_t n) { return n > 0; }), "tune_batch must be positive");
+}
+
+/// With its presets spelled out, so that a later release reads images as this one does.
+std::string settled_preprocess(const Options& options) {
+  const std::optional<Preprocess> preprocess = preprocess_from(options.preprocess);
+  return preprocess ? to_string(*preprocess) : "";
+}
+
+BackendSettings settings_for(const Options& options, const BatchRule& rule, KernelCache cache = {}) {
+  BackendSettings settings{threads_of(options), options.max_memory, {}, std::move(cache)};
+  for (const int64_t samples : options.tune_batch) {
+    const int64_t calls = rule.batching == Batching::single_call ? 1 : ceil_div(samples, rule.samples_per_call());
+    if (std::ranges::count(settings.tune_batches, calls) == 0) settings.tune_batches.push_back(calls);
+  }
+  return settings;
+}
+
+std::shared_ptr<const Runtime> build(const onnx::Model& model, const Options& options, const Listener& listener) {
+  check_numbers(options);
+  Blueprint blueprint{model, options};
+  blueprint.options.calib = {};
+  blueprint.options.preprocess = settled_preprocess(options);
+  std::shared_ptr<const Runtime> runtime;
+  with_threads(threads_of(options), [&] {
+    BatchRule rule = read_batch_rule(model, options);
+    rule.batching = probe(model, rule, options, listener);
+    // Only this verdict changes how tensors are read.
+    if (rule.batching == Batching::whole) rule = read_batch_rule(model, options, rule.batching);
+    std::shared_ptr<Backend> backend = open_device(options.device, settings_for(options, rule), listener);
+    blueprint.batching = rule.batching;
+    std::tie(blueprint.recipe, blueprint.calibration) = choose_recipe(model, rule, options, listener);
+    runtime = std::make_shared<Runtime>(std::move(blueprint), std::move(rule), std::move(backend), listener);
+  });
+  return runtime;
+}
+
+/// The options of a saved engine, with those that only affect how it runs replaced where `given` sets them.
+Options options_for_loading(Options saved, const Options& given) {
+  const Options unset;
+  const auto keep = [&](std::string_view name, auto member) {
+    if (given.*member == unset.*member || given.*member == saved.*member) return;
+    throw Error(ErrorKind::bad_option, fmt::format("{} is settled when an engine is built", name),
+                "leave it out, or build the engine again from the ONNX model");
+  };
+  keep("precision", &Options::precision);
+  keep("batch_axis", &Options::batch_axis);
+  keep("calib_method", &Options::calib_method);
+  keep("min_similarity", &Options::min_similarity);
+  keep("layer_precision", &Options::layer_precision);
+  keep("save_calib_cache", &Options::save_calib_cache);
+  if (!std::holds_alternative<std::monostate>(given.calib)) {
+    throw Error(ErrorKind::bad_option, "an engine keeps the calibration that it was built with",
+                "leave calib out, or build the engine again from the ONNX model");
+  }
+  saved.device = given.device;
+  if (!given.preprocess.empty()) saved.preprocess = settled_preprocess(given);
+  if (given.tune_batch != unset.tune_batch) saved.tune_batch = given.tune_batch;
+  if (given.max_memory != unset.max_memory) saved.max_memory = given.max_memory;
+  if (given.threads != unset.threads) saved.threads = given.threads;
+  saved.shapes.insert(saved.shapes.end(), given.shapes.begin(), given.shapes.end());
+  check_numbers(saved);
+  return saved;
+}
+
+std::shared_ptr<const Runtime> load(EngineFile file, const Options& given, const Listener& listener) {
+  Blueprint& blueprint = file.blueprint;
+  SavedKernels& saved = file.saved;
+  blueprint.options = options_for_loading(std::move(blueprint.options), given);
+  const Options& options = blueprint.options;
+  if (given.ignore_cached_kernels || saved.release != release) saved.kernels.clear();
+  std::shared_ptr<const Runtime> runtime;
+  with_threads(threads_of(options), [&] {
+    BatchRule rule = read_batch_rule(blueprint.model, options, blueprint.batching);
+    std::shared_ptr<Backend> backend =
+        open_device(options.device, settings_for(options, rule, std::move(saved.kernels)), listener);
+    const std::string device = device_kind(*backend);
+    if (saved.device != device || (saved.release != release && device != "cpu")) {
+      listener.warning(fmt::format("the engine was saved by anybatch {} for {}, so it is recompiled for {}",
+                                   saved.release, saved.device, device));
+    }
+    runtime = std::make_shared<Runtime>(std::move(blueprint), std::move(rule), std::move(backend), listener);
+  });
+  return runtime;
+}
+
+onnx::Bytes copy_of(std::span<const std::byte> bytes) {
+  return onnx::Bytes::owning({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+}
+
+void refuse_engine_as_model(std::string_view start) {
+  if (!is_engine_file(start)) return;
+  throw Error(ErrorKind::bad_model, "this is an anybatch engine, not an ONNX model", "load it instead of building it");
+}
+
+}  // namespace
+}  // namespace engine
+
+Engine Engine::build(const std::filesystem::path& model, const Options& options, const Listener& listener) {
+  engine::refuse_engine_as_model(read_start(model));
+  return Engine(engine::build(onnx::Model::read(model), options, listener));
+}
+
+Engine Engine::build(std::span<const std::byte> model, const Options& options, const Listener& listener) {
+  onnx::Bytes bytes = engine::copy_of(model);
+  engine::refuse_engine_as_model(bytes.view);
+  return Engine(engine::build(onnx::Model::parse({std::move(bytes)}), options, listener));
+}
+
+Engine Engine::load(const std::filesystem::path& file, const Options& options, const Listener& listener) {
+  if (!engine::is_engine_file(read_start(file))) return build(file, options, listener);
+  const auto parse = [&] {
+    try {
+      return engine::parse_engine_file(onnx::Bytes::owning(read_file(file)));
+    } catch (const Error& error) {
+      throw error.within(fmt::format("'{}'", file.string()));
+    }
+  };
+  return Engine(engine::load(parse(), options, listener));
+}
+
+Engine Engine::load(std::span<const std::byte> file, const Options& options, const Listener& listener) {
+  if (!engine::is_engine_file({reinterpret_cast<const char*>(file.data()), file.size()})) {
+    return build(file, options, listener);
+  }
+  return Engine(engine::load(engine::parse_engine_file(engine::copy_of(file)), options, listener));
+}
+
+void Engine::save(const std::filesystem::path& file) const { write_atomically(file, serialize()); }
+
+std::string Engine::serialize() const {
+  const Backend& backend = runtime_->backend();
+  return engine::print_engine_file(runtime_->blueprint(),
+                                   {std::string(engine::release), engine::device_kind(backend), backend.cache()});
+}
+
+Outputs Engine::run(const Inputs& inputs, const Listener& listener) const { return runtime_->run(inputs, listener); }
+
+const std::vector<TensorInfo>& Engine::inputs() const { return runtime_->inputs(); }
+
+const std::vector<TensorInfo>& Engine::outputs() const { return runtime_->outputs(); }
+
+Report Engine::report() const { return runtime_->report(); }
+
+}  // namespace anybatch

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "engine/batch_rule.hpp"
+#include "engine/recipe.hpp"
+#include "onnx/model.hpp"
+
+// The format is described in docs/engine-format.md.
+namespace anybatch::engine {
+
+/// The durable part of an engine: enough to compile it again, for any device and in any later release.
+struct Blueprint {
+  onnx::Model model;
+  Options options;  ///< Without `calib`.
+  Batching batching = Batching::alone;
+  Recipe recipe;
+  std::optional<CalibrationInfo> calibration;
+};
+
+/// The disposable part, and what it was made for.
+struct SavedKernels {
+  std::string release;
+  std::string device;
+  KernelCache kernels;
+};
+
+struct EngineFile {
+  Blueprint blueprint;
+  SavedKernels saved;
+};
+
+bool is_engine_file(std::string_view bytes);
+std::string print_engine_file(const Blueprint& blueprint, const SavedKernels& saved);
+/// The model's weights stay in `bytes`.
+EngineFile parse_engine_file(const onnx::Bytes& bytes);
+
+}  // namespace anybatch::engine

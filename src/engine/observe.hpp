@@ -1,0 +1,39 @@
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "engine/recipe.hpp"
+#include "engine/sample_store.hpp"
+#include "quant/statistics.hpp"
+
+namespace anybatch::engine {
+
+/// What it takes to try recipes on a model.
+struct Bench {
+  const onnx::Model& model;
+  const BatchRule& rule;
+  std::shared_ptr<Backend> backend;
+  const Listener& listener;
+
+  Runner runner(Recipe recipe, Watch watch = {}, std::vector<std::string> taps = {}) const;
+  /// The listener, deaf to the progress of compiling and running: those are small steps of a longer task here.
+  Listener quiet() const;
+};
+
+/// Refuses samples that hold NaN or Inf, and warns of those that cannot stand for real data. Gives some to measure
+/// accuracy on, chosen and ordered by their content alone.
+std::vector<SampleTensors> screen_samples(const SampleStore& samples, const BatchRule& rule, const Listener& listener);
+
+/// What the model's tensors hold when it runs on some samples in FP32.
+struct Observations {
+  std::map<std::string, quant::Histogram> histograms;
+  std::map<std::string, std::vector<float>> input_means;
+
+  Calibration calibration(CalibMethod method) const;
+};
+
+/// Runs all samples twice: first for the extremes, which fix the bins, and then for the histograms.
+Observations observe(const Bench& bench, const SampleStore& samples);
+
+}  // namespace anybatch::engine

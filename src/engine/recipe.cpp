@@ -1,0 +1,38 @@
+#include "engine/recipe.hpp"
+
+#include "passes/pipeline.hpp"
+
+namespace anybatch::engine {
+namespace {
+
+Arithmetic float_arithmetic(Precision precision) {
+  if (precision == Precision::fp32) return Arithmetic::f32;
+  return precision == Precision::tf32 ? Arithmetic::tf32 : Arithmetic::f16;
+}
+
+}  // namespace
+
+Precision Recipe::precision_of(const std::string& node) const {
+  const auto found = layers.find(node);
+  return found == layers.end() ? precision : found->second;
+}
+
+Planner planner_for(Recipe recipe, Watch watch) {
+  return [recipe = std::move(recipe), watch = std::move(watch)](const Graph& lowered, const Target& target) {
+    Graph graph = simplify(lowered);
+    if (!recipe.calibration.ranges.empty()) {
+      const auto is_int8 = [&](const std::string& node) { return recipe.precision_of(node) == Precision::int8; };
+      graph = quantize(graph, recipe.calibration, is_int8);
+    }
+    StagePlan planned;
+    for (const auto& [name, value] : watch ? watch(graph) : NamedValues()) {
+      graph.outputs.push_back(value);
+      planned.watched.emplace_back(name, value.type());
+    }
+    const auto arithmetic = [&](const std::string& node) { return float_arithmetic(recipe.precision_of(node)); };
+    planned.plan = make_plan(graph, arithmetic, target);
+    return planned;
+  };
+}
+
+}  // namespace anybatch::engine

@@ -1,0 +1,281 @@
+#include "engine/runner.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+
+#include "base/error.hpp"
+#include "base/threads.hpp"
+#include "engine/rows.hpp"
+
+namespace anybatch::engine {
+namespace {
+
+constexpr std::size_t most_stages_kept = 64;
+constexpr int64_t no_parent = -1;
+/// What a stage hands to a host step or a watcher is not the caller's to keep, so it is made a part at a time.
+constexpr int64_t most_bytes_handed_over = int64_t{128} << 20;
+
+std::string key_of(std::span<const onnx::StageInput> signature) {
+  std::string key;
+  for (const onnx::StageInput& input : signature) {
+    key += to_string(input.type) + (input.shared ? "s" : "") + (input.value ? "=" : ";");
+    if (input.value)
+      key.append(reinterpret_cast<const char*>(input.value->bytes().data()), input.value->bytes().size());
+  }
+  return key;
+}
+
+int64_t bytes_of(const Type& type) { return element_count(type.shape) * static_cast<int64_t>(size_of(type.dtype)); }
+
+int64_t calls_per_part(const CompiledStage& compiled, int64_t count) {
+  if (!compiled.stage.rest && compiled.watched.empty()) return std::max<int64_t>(count, 1);
+  int64_t bytes = 1;
+  for (const Type& type : compiled.outputs) bytes += bytes_of(type);
+  for (const auto& [name, type] : compiled.watched) bytes += bytes_of(type);
+  return std::max<int64_t>(most_bytes_handed_over / bytes, 1);
+}
+
+Group part_of(const Group& group, int64_t first, int64_t count) {
+  Group part{{group.calls.begin() + first, group.calls.begin() + first + count}, group.signature, {}};
+  for (std::size_t i = 0; i < group.inputs.size(); ++i) {
+    part.inputs.push_back(group.signature[i].shared ? group.inputs[i] : rows(group.inputs[i], first, count));
+  }
+  return part;
+}
+
+/// The calls at `members` of a group, as their host steps hand them to the next stage.
+Group next_group(const Group& group, std::span<const onnx::HostStep> steps, std::span<const std::size_t> members) {
+  Group next;
+  for (const std::size_t member : members) next.calls.push_back(group.calls[member]);
+  for (std::size_t i = 0; i < steps[members.front()].next_inputs.size(); ++i) {
+    std::vector<Tensor> tensors;
+    for (const std::size_t member : members) tensors.push_back(steps[member].next_inputs[i]);
+    next.signature.push_back({{tensors.front().dtype(), tensors.front().shape()}});
+    next.inputs.push_back(stack(tensors));
+  }
+  return next;
+}
+
+std::vector<onnx::HostStep> run_host_steps(const onnx::Stage& stage, const Group& group,
+                                           std::span<const Tensor> outputs) {
+  std::vector<onnx::HostStep> steps(group.calls.size());
+  parallel_for(std::ssize(steps), [&](int64_t call) {
+    std::vector<Tensor> own_inputs;
+    std::vector<Tensor> own_outputs;
+    for (std::size_t i = 0; i < group.inputs.size(); ++i) {
+      own_inputs.push_back(row(group.inputs[i], group.signature[i].shared ? 0 : call));
+    }
+    for (const Tensor& output : outputs) own_outputs.push_back(row(output, call));
+    try {
+      steps[call] = onnx::run_host_step(stage, own_inputs, own_outputs);
+    } catch (const IndexError& error) {
+      throw IndexError(error.node, group.calls[call]);
+    } catch (const Error& error) {
+      throw error.within(fmt::format("sample {}", group.calls[call]));
+    }
+  });
+  return steps;
+}
+
+std::vector<LayerInfo> layers_of(const Plan& plan) {
+  std::vector<LayerInfo> layers;
+  for (const Kernel& kernel : plan.kernels) {
+    layers.push_back({kernel.origins, summary_of(kernel), precision_of(plan, kernel), "", multiply_adds(kernel)});
+  }
+  return layers;
+}
+
+}  // namespace
+
+std::vector<Tensor> CompiledStage::allocate(int64_t count) const {
+  std::vector<Tensor> tensors;
+  for (const Type& type : outputs) tensors.emplace_back(type.dtype, with_axis(type.shape, 0, count));
+  for (const auto& [name, type] : watched) tensors.emplace_back(type.dtype, with_axis(type.shape, 0, count));
+  return tensors;
+}
+
+Bindings bind(int64_t count, std::span<const Tensor> inputs, std::span<Tensor> outputs) {
+  Bindings bindings{count};
+  for (const Tensor& input : inputs) bindings.inputs.push_back(input.bytes().data());
+  for (Tensor& output : outputs) bindings.outputs.push_back(output.mutable_bytes().data());
+  return bindings;
+}
+
+struct Runner::Entry {
+  Entry(int64_t id, int64_t parent, std::string key) : id(id), parent(parent), key(std::move(key)) {}
+
+  int64_t id = 0;
+  int64_t parent = no_parent;
+  std::string key;
+  std::mutex compiling;
+  std::atomic<bool> ready = false;
+  CompiledStage compiled;
+  /// The most calls to execute at once. It grows for as long as they prove quick.
+  mutable std::atomic<int64_t> stride = 32;
+};
+
+/// One use of a runner: it carries groups from stage to stage and collects what they give.
+class Runner::Run {
+ public:
+  Run(const Runner& runner, const Listener& listener, const Watcher& watcher)
+      : runner_(runner), listener_(listener), watcher_(watcher) {}
+
+  void run(const Entry& entry, const Group& group) {
+    const int64_t count = std::ssize(group.calls);
+    const int64_t step = calls_per_part(entry.compiled, count);
+    if (count <= step) return run_part(entry, group);
+    for (int64_t first = 0; first < count; first += step) {
+      run_part(entry, part_of(group, first, std::min(step, count - first)));
+    }
+  }
+
+  Results take_results() { return std::move(results_); }
+
+ private:
+  void run_part(const Entry& entry, const Group& group) {
+    const CompiledStage& compiled = entry.compiled;
+    const int64_t count = std::ssize(group.calls);
+    std::vector<Tensor> outputs = compiled.allocate(count);
+    execute(entry, group, outputs);
+    for (std::size_t i = 0; i < compiled.stage.results.size(); ++i) {
+      keep(compiled.stage.results[i], {group.calls, outputs[i]});
+    }
+    for (std::size_t i = 0; i < compiled.watched.size(); ++i) {
+      watcher_(compiled.watched[i].first, outputs[compiled.outputs.size() + i]);
+    }
+    outputs.resize(compiled.outputs.size());
+    if (compiled.stage.rest) go_on(entry, group, run_host_steps(compiled.stage, group, outputs));
+  }
+
+  /// In strides of a second or so, between which the listener may cancel.
+  void execute(const Entry& entry, const Group& group, std::span<Tensor> outputs) const {
+    using Clock = std::chrono::steady_clock;
+    const int64_t count = std::ssize(group.calls);
+    for (int64_t first = 0; first < count;) {
+      const int64_t stride = std::min(entry.stride.load(), count - first);
+      Bindings bindings = bind(stride, group.inputs, outputs);
+      const auto offset = [&](const Tensor& tensor) { return std::ssize(tensor.bytes()) / count * first; };
+      for (std::size_t i = 0; i < group.inputs.size(); ++i) {
+        if (!group.signature[i].shared) bindings.inputs[i] += offset(group.inputs[i]);
+      }
+      for (std::size_t i = 0; i < outputs.size(); ++i) bindings.outputs[i] += offset(outputs[i]);
+      const Clock::time_point start = Clock::now();
+      try {
+        entry.compiled.executable->run(bindings);
+      } catch (const IndexError& error) {
+        throw IndexError(error.node, group.calls.at(first + error.sample));
+      }
+      if (stride == entry.stride && Clock::now() - start < std::chrono::milliseconds(500)) entry.stride = 4 * stride;
+      first += stride;
+      if (stride < count) listener_.progress("running", first, count);
+    }
+  }
+
+  void go_on(const Entry& entry, const Group& group, const std::vector<onnx::HostStep>& steps) {
+    std::map<std::string_view, std::vector<std::size_t>> unfinished;
+    for (std::size_t i = 0; i < steps.size(); ++i) {
+      // Copied, because a host step may give a constant of the model or the caller's own input.
+      for (const auto& [name, tensor] : steps[i].results) {
+        keep(name, {{group.calls[i]}, Tensor::copy_of(tensor).reshaped(with_axis(tensor.shape(), 0, 1))});
+      }
+      if (steps[i].rest) unfinished[steps[i].key].push_back(i);
+    }
+    for (const auto& [key, members] : unfinished) {
+      const onnx::HostStep& step = steps[members.front()];
+      const Lower lower = [&] { return onnx::lower(step); };
+      run(*runner_.compiled(entry.id, step.key, lower, listener_), next_group(group, steps, members));
+    }
+  }
+
+  void keep(const std::string& name, Piece piece) {
+    std::vector<Piece>& pieces = results_[name];
+    const bool listed_twice = !pieces.empty() && pieces.back().calls == piece.calls;
+    if (!listed_twice) pieces.push_back(std::move(piece));
+  }
+
+  const Runner& runner_;
+  const Listener& listener_;
+  const Watcher& watcher_;
+  Results results_;
+};
+
+Results Runner::run(std::span<const Group> groups, const Listener& listener, const Watcher& watcher) const {
+  Run run(*this, listener, watcher);
+  for (const Group& group : groups) run.run(*first_entry(group.signature, listener), group);
+  return run.take_results();
+}
+
+std::shared_ptr<const CompiledStage> Runner::first_stage(std::span<const onnx::StageInput> signature,
+                                                         const Listener& listener) const {
+  const std::shared_ptr<const Entry> entry = first_entry(signature, listener);
+  return {entry, &entry->compiled};
+}
+
+std::vector<std::shared_ptr<const CompiledStage>> Runner::oldest_stages() const {
+  const std::scoped_lock lock(mutex_);
+  std::vector<std::shared_ptr<Entry>> by_age(entries_.begin(), entries_.end());
+  std::ranges::sort(by_age, {}, &Entry::id);
+  std::vector<std::shared_ptr<const CompiledStage>> stages;
+  int64_t parent = no_parent;
+  for (const std::shared_ptr<Entry>& entry : by_age) {
+    if (entry->parent != parent || !entry->ready) continue;
+    stages.emplace_back(entry, &entry->compiled);
+    parent = entry->id;
+  }
+  return stages;
+}
+
+std::shared_ptr<const Runner::Entry> Runner::first_entry(std::span<const onnx::StageInput> signature,
+                                                         const Listener& listener) const {
+  const Lower lower = [&] {
+    try {
+      return onnx::lower(setup_.model, signature, setup_.taps);
+    } catch (const Error& error) {
+      if (!setup_.sizes_vary || error.kind() != ErrorKind::bad_model) throw;
+      std::string sizes;
+      for (std::size_t i = 0; i < signature.size(); ++i) {
+        sizes += fmt::format("{}'{}' {}", i == 0 ? "" : ", ", setup_.model.inputs()[i].name,
+                             to_string(signature[i].type.shape));
+      }
+      throw Error(ErrorKind::bad_input, fmt::format("the model cannot take {}: {}", sizes, error.message()),
+                  "give inputs of the sizes that the model was made for");
+    }
+  };
+  return compiled(no_parent, key_of(signature), lower, listener);
+}
+
+std::shared_ptr<const Runner::Entry> Runner::compiled(int64_t parent, const std::string& key, const Lower& lower,
+                                                      const Listener& listener) const {
+  std::shared_ptr<Entry> entry;
+  {
+    const std::scoped_lock lock(mutex_);
+    const auto found = std::ranges::find_if(entries_, [&](auto& e) { return e->parent == parent && e->key == key; });
+    if (found == entries_.end()) {
+      entries_.push_front(std::make_shared<Entry>(entries_made_++, parent, key));
+      if (entries_.size() > most_stages_kept) entries_.pop_back();
+    } else {
+      entries_.splice(entries_.begin(), entries_, found);
+    }
+    entry = entries_.front();
+  }
+  if (entry->ready) return entry;
+
+  // Only the threads that want this same stage wait for it. After a failure the next one tries again.
+  const std::scoped_lock lock(entry->compiling);
+  if (entry->ready) return entry;
+  CompiledStage compiled{lower()};
+  for (const Value& output : compiled.stage.graph.outputs) compiled.outputs.push_back(output.type());
+  StagePlan planned = setup_.planner(compiled.stage.graph, setup_.backend->target());
+  if (!compiled.stage.rest) compiled.stage.graph = {};
+  compiled.watched = std::move(planned.watched);
+  compiled.executable = setup_.backend->compile(planned.plan, setup_.sizes_vary || parent != no_parent, listener);
+  compiled.layers = layers_of(planned.plan);
+  compiled.weight_bytes = weight_bytes(planned.plan);
+  compiled.bytes_per_call = bytes_per_sample(planned.plan);
+  entry->compiled = std::move(compiled);
+  entry->ready = true;
+  return entry;
+}
+
+}  // namespace anybatch::engine

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "anybatch/engine.hpp"
+#include "engine/batch.hpp"
+#include "engine/engine_file.hpp"
+#include "engine/runner.hpp"
+
+namespace anybatch::engine {
+
+/// What an Engine is: a blueprint, compiled for one device.
+class Runtime {
+ public:
+  /// Compiles for all the input sizes that are known.
+  Runtime(Blueprint blueprint, BatchRule rule, std::shared_ptr<Backend> backend, const Listener& listener);
+
+  static const Runtime& of(const Engine& engine) { return *engine.runtime_; }
+
+  Outputs run(const Inputs& inputs, const Listener& listener) const;
+  Outputs run(const Batch& batch, const Listener& listener) const;
+  Report report() const;
+
+  /// Runs `work` with the threads that the engine may use.
+  void with_own_threads(const std::function<void()>& work) const;
+
+  const Blueprint& blueprint() const { return blueprint_; }
+  const BatchRule& rule() const { return rule_; }
+  const std::optional<Preprocess>& preprocess() const { return preprocess_; }
+  const Backend& backend() const { return *backend_; }
+  const Runner& runner() const { return runner_; }
+  const std::vector<TensorInfo>& inputs() const { return inputs_; }
+  const std::vector<TensorInfo>& outputs() const { return outputs_; }
+
+ private:
+  void compile(const CallShapes& shapes, const Listener& listener) const;
+
+  Blueprint blueprint_;
+  BatchRule rule_;
+  std::optional<Preprocess> preprocess_;
+  std::shared_ptr<Backend> backend_;
+  Runner runner_;
+  std::vector<TensorInfo> inputs_;
+  std::vector<TensorInfo> outputs_;
+  int threads_;
+};
+
+int threads_of(const Options& options);
+/// The layers of a stage with the kernels that run them for this many calls, then its host step if it has one.
+std::vector<LayerInfo> describe_layers(const CompiledStage& compiled, int64_t calls);
+
+}  // namespace anybatch::engine

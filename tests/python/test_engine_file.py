@@ -1,0 +1,112 @@
+"""Saving and loading. The layout that these tests rely on is that of docs/engine-format.md."""
+
+import json
+import struct
+
+import numpy as np
+import onnx
+import pytest
+
+import anybatch
+from helpers import parse_model, random_array
+
+pytestmark = pytest.mark.filterwarnings("error")
+X = random_array(20, 3, 8, 8)
+
+
+def model():
+    return parse_model(
+        """g (float[2,3,8,8] x) => (float[2,4,4,4] y) {
+            [first] c = Conv(x, w)
+            r = Relu(c)
+            [second] y = Conv(r, v)
+        }""",
+        w=random_array(16, 3, 3, 3, seed=1),
+        v=random_array(4, 16, 3, 3, seed=2),
+    )
+
+
+@pytest.fixture
+def saved(tmp_path):
+    anybatch.build(model(), device="cpu").save(tmp_path / "m.engine")
+    return (tmp_path / "m.engine").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"precision": "fp16", "layer_precision": {"first": "fp32"}}, {"precision": "int8", "calib": X}],
+    ids=["fp32", "fp16", "int8"],
+)
+@pytest.mark.parametrize("ignore_cached_kernels", [False, True])
+def test_a_loaded_engine_is_the_saved_one(options, ignore_cached_kernels, device, tmp_path):
+    built = anybatch.build(model(), device=device, preprocess="imagenet size=8", **options)
+    built.save(tmp_path / "m.engine")
+    loaded = anybatch.load(tmp_path / "m.engine", device=device, ignore_cached_kernels=ignore_cached_kernels)
+    np.testing.assert_array_equal(loaded.run(X)["y"], built.run(X)["y"])
+    for key in ["precision", "preprocess", "inputs", "outputs", "batching", "calibration"]:
+        assert loaded.report[key] == built.report[key]
+    assert [path.name for path in tmp_path.iterdir()] == ["m.engine"]
+
+
+def test_the_file_holds_the_model_as_it_was_given(saved):
+    magic, version, _, size, manifest = struct.unpack_from("<8sQQQQ", saved)
+    assert (magic, version, size) == (b"ANYBATCH", 1, len(saved))
+    offset, length = json.loads(saved[manifest:])["model"]
+    assert saved[offset : offset + length] == model().SerializeToString()
+
+
+def test_external_weights_travel_in_the_file(tmp_path):
+    expected = anybatch.build(model(), device="cpu").run(X)["y"]
+    onnx.save(model(), tmp_path / "m.onnx", save_as_external_data=True, location="weights", size_threshold=0)
+    anybatch.build(tmp_path / "m.onnx", device="cpu").save(tmp_path / "m.engine")
+    (tmp_path / "weights").unlink()
+    np.testing.assert_array_equal(anybatch.load(tmp_path / "m.engine", device="cpu").run(X)["y"], expected)
+
+
+def test_an_engine_for_another_device_is_recompiled_and_says_so(device, tmp_path):
+    if device == "cpu":
+        pytest.skip("needs a second kind of device")
+    for first, second in [("cpu", device), (device, "cpu")]:
+        built = anybatch.build(model(), device=first, precision="int8", calib=X)
+        built.save(tmp_path / "m.engine")
+        with pytest.warns(UserWarning, match="recompiled"):
+            loaded = anybatch.load(tmp_path / "m.engine", device=second)
+        np.testing.assert_allclose(loaded.run(X)["y"], built.run(X)["y"], atol=1e-3)
+
+
+def test_the_probe_is_not_repeated(tmp_path):
+    mixing = parse_model("g (float[N,3] x) => (float[N,3] y) { y = Softmax<axis=0>(x) }")
+    with pytest.warns(UserWarning, match="rows"):
+        anybatch.build(mixing).save(tmp_path / "m.engine")
+    assert (anybatch.load(tmp_path / "m.engine").run(X[:, :, 0, 0])["y"] == 1).all()
+
+
+def test_any_damage_is_refused(saved):
+    for at in [*range(8, 48), *range(48, len(saved), 97)]:
+        with pytest.raises(anybatch.Error, match=r"damaged|format version"):
+            anybatch.load(saved[:at] + bytes([saved[at] ^ 1]) + saved[at + 1 :])
+        with pytest.raises(anybatch.Error, match="cut short"):
+            anybatch.load(saved[:at])
+    with pytest.raises(anybatch.Error, match="checksum"):
+        anybatch.load(saved + b"\n")
+
+
+def test_a_newer_format_is_refused_by_name(saved):
+    with pytest.raises(anybatch.Error, match=r"format version 2.*\n.*upgrade"):
+        anybatch.load(saved[:8] + struct.pack("<Q", 2) + saved[16:])
+
+
+@pytest.mark.parametrize("options", [{"precision": "fp16"}, {"calib": X}, {"batch_axis": "new"}])
+def test_what_was_settled_by_the_build_is_not_silently_ignored(saved, options):
+    with pytest.raises(anybatch.Error, match="build the engine again"):
+        anybatch.load(saved, **options)
+
+
+def test_an_engine_is_not_taken_for_a_model(saved):
+    with pytest.raises(anybatch.Error, match="load it"):
+        anybatch.build(saved)
+
+
+def test_a_failed_save_names_the_path(tmp_path):
+    with pytest.raises(anybatch.Error, match="missing"):
+        anybatch.build(model()).save(tmp_path / "missing" / "m.engine")
