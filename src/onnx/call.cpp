@@ -248,6 +248,8 @@ const Tensor& known(const Value& value) {
 }
 
 std::vector<int64_t> known_integers(const Value& value) {
+  // Every trip of a loop asks for its condition, which is not worth a cast.
+  if (value.size() == 1 && !is_float(value.dtype())) return {element_of(known(value), 0).integer};
   const Value wide = cast(value, DType::i64);
   const auto values = known(wide).values<int64_t>();
   return {values.begin(), values.end()};
