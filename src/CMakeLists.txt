@@ -35,6 +35,15 @@ add_layer(data HOT LINKS JPEG::JPEG PNG::PNG PkgConfig::exif PkgConfig::minizip 
 add_layer(engine LINKS nlohmann_json::nlohmann_json)
 set_property(SOURCE engine/engine.cpp PROPERTY COMPILE_DEFINITIONS ANYBATCH_VERSION="${PROJECT_VERSION}")
 
+file(GLOB kernel_sources CONFIGURE_DEPENDS cuda/kernels/*.cuh)
+add_custom_command(
+  OUTPUT kernel_sources.inc
+  COMMAND ${CMAKE_COMMAND} -DFOLDER=${CMAKE_CURRENT_SOURCE_DIR}/cuda/kernels -DOUTPUT=kernel_sources.inc
+          -P ${PROJECT_SOURCE_DIR}/cmake/embed_kernels.cmake
+  DEPENDS ${kernel_sources})
+target_sources(anybatch_cuda PRIVATE kernel_sources.inc)
+set_source_files_properties(cuda/runtime/compiler.cpp PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR})
+
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(anybatch_cli EXCLUDE_FROM_ALL ${cli_sources})
 set_target_properties(anybatch_cli PROPERTIES OUTPUT_NAME anybatch)

@@ -1,9 +1,69 @@
 #include "cuda/backend.hpp"
 
-namespace anybatch::cuda {
+#include "base/error.hpp"
+#include "base/threads.hpp"
+#include "cuda/executable.hpp"
+#include "cuda/tuner.hpp"
 
-std::unique_ptr<Backend> make_backend(int /*ordinal*/, BackendSettings /*settings*/) {
-  throw Error(ErrorKind::device, "this build has no CUDA back end", "use device 'cpu'");
+namespace anybatch::cuda {
+namespace {
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(int ordinal, BackendSettings settings)
+      : ordinal_(ordinal), resources_(std::make_shared<Resources>(ordinal, std::move(settings))) {}
+
+  std::string device_name() const override { return fmt::format("cuda:{} ({})", ordinal_, resources_->device.name()); }
+  Target target() const override { return cuda::target; }
+  KernelCache cache() const override { return resources_->store.kept(); }
+
+  std::unique_ptr<Executable> compile(const Plan& plan, bool sizes_vary, const Listener& listener) override {
+    const Handle current = resources_->device.make_current();
+    const Setting setting(plan, resources_->gpu(), sizes_vary);
+    std::vector<Recipe> recipes(plan.kernels.size());
+    with_threads(resources_->settings.threads, [&] {
+      parallel_for(std::ssize(recipes), [&](int64_t i) { recipes[i] = recipe_for(plan.kernels[i], setting); });
+    });
+
+    Program program{plan};
+    int64_t weight_bytes = 0;
+    for (const Buffer& buffer : plan.buffers) {
+      program.constants.push_back(buffer.role == Buffer::Role::constant ? resources_->upload(buffer.constant)
+                                                                        : nullptr);
+      weight_bytes += std::ssize(buffer.constant.bytes());
+    }
+    for (Recipe& recipe : recipes) {
+      program.steps.push_back({resources_->upload(std::exchange(recipe.weights, {}))});
+      weight_bytes += program.steps.back().weights->size();
+    }
+    limit_parts(program, weight_bytes, setting.largest_batch());
+    choose_variants(program, recipes, sizes_vary, *resources_, listener);
+    return make_executable(std::move(program), resources_);
+  }
+
+ private:
+  void limit_parts(Program& program, int64_t weight_bytes, int64_t largest_batch) const {
+    const int64_t budget = resources_->settings.max_memory;
+    const int64_t one_sample = Layout(program.plan, 1).bytes;
+    if (budget > 0 && weight_bytes + one_sample > budget) {
+      throw Error(ErrorKind::out_of_memory,
+                  fmt::format("the weights and one sample need {} bytes, but max_memory allows {}",
+                              weight_bytes + one_sample, budget),
+                  "raise max_memory, or use a lower precision or a smaller input");
+    }
+    const int64_t samples = (budget > 0 ? budget - weight_bytes : Device::free_bytes()) / one_sample;
+    program.has_room_for_two_lanes = samples >= 2;
+    program.largest_part = std::clamp<int64_t>(samples / 2, 1, largest_batch);
+  }
+
+  int ordinal_;
+  std::shared_ptr<Resources> resources_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(int ordinal, BackendSettings settings) {
+  return std::make_unique<CudaBackend>(ordinal, std::move(settings));
 }
 
 }  // namespace anybatch::cuda

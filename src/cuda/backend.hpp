@@ -6,6 +6,9 @@
 
 namespace anybatch::cuda {
 
+/// The copy engine, and the widest loads of every tier, take rows that start on 16 bytes.
+constexpr Target target{.stores_half = true, .row_alignment = 16};
+
 /// Throws a `device` Error that says why if GPU number `ordinal` cannot be used.
 std::unique_ptr<Backend> make_backend(int ordinal, BackendSettings settings);
 

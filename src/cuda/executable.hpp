@@ -1,0 +1,9 @@
+#pragma once
+
+#include "cuda/program.hpp"
+
+namespace anybatch::cuda {
+
+std::unique_ptr<Executable> make_executable(Program program, std::shared_ptr<Resources> resources);
+
+}  // namespace anybatch::cuda

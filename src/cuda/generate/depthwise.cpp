@@ -1,0 +1,70 @@
+#include "cuda/generate/generators.hpp"
+#include "cuda/generate/product.hpp"
+
+namespace anybatch::cuda {
+namespace {
+
+constexpr int64_t threads = 128;
+/// A row of taps is unrolled and kept in registers.
+constexpr int64_t widest_filter = 15;
+constexpr int64_t longest_reach = 128;
+
+/// [tap][channel], in the type of the sums so that the kernel converts nothing.
+Tensor weights_by_tap(const Tensor& weights, DType element) {
+  const int64_t channels = weights.shape()[0];
+  const int64_t taps = weights.size() / channels;
+  Tensor packed(is_byte(element) ? DType::i32 : DType::f32, {taps, channels});
+  for (int64_t i = 0; i < packed.size(); ++i) {
+    const Literal weight = element_of(weights, i % channels * taps + i / channels);
+    if (is_byte(element)) {
+      packed.mutable_values<std::int32_t>()[i] = static_cast<std::int32_t>(weight.integer);
+    } else {
+      const auto value = static_cast<float>(weight.real);
+      packed.mutable_values<float>()[i] = element == DType::f16 ? to_float(to_f16(value)) : value;
+    }
+  }
+  return packed;
+}
+
+}  // namespace
+
+std::optional<Recipe> depthwise(const kernel::Conv& conv, const Setting& setting) {
+  const int64_t channels = conv.image[3];
+  const int64_t filter_width = conv.weights.shape()[2];
+  if (conv.geometry.groups != channels || conv.result[3] != channels || filter_width > widest_filter ||
+      filter_width * conv.geometry.dilation[1] + 4 * conv.geometry.stride[1] > longest_reach) {
+    return std::nullopt;
+  }
+  const DType element = element_type(conv, setting.plan);
+  const DType source = setting.plan.buffers[conv.input.buffer].dtype;
+  const int64_t lanes = common_alignment({channels, conv.input.first, conv.input.pitch},
+                                         source == DType::f32 || filter_width > 5 ? 4 : 8);
+
+  Recipe recipe{.weights = weights_by_tap(conv.weights, element)};
+  for (const int64_t run_length : {1, 2, 4}) {
+    Printer out(setting);
+    print_filter(out, conv);
+    print_extent(out, conv);
+    out.constants({{"threads", threads},
+                   {"channels", channels},
+                   {"pitch", conv.input.pitch},
+                   {"lanes", lanes},
+                   {"run_length", run_length}});
+    out.line("using Source = {};", stored_name(source));
+    out.line("INLINE const Source* image_of(const Frame& f) {{ return {} + {}; }}", out.pointer(conv.input.buffer),
+             conv.input.first);
+    print_epilogue(out, conv.epilogue, conv_layout(out, conv, channels), element);
+    out.include("depthwise.cuh");
+
+    const int64_t work = conv.result[0] * conv.result[1] * ceil_div(conv.result[2], run_length) * channels / lanes;
+    recipe.variants.push_back(out.finish(fmt::format("depthwise {}x{}", run_length, lanes), [=](const Addresses& at) {
+      return Launch{ceil_div(at.batch * work, threads), threads};
+    }));
+    recipe.variants.back().cost = [=, at_once = setting.gpu.sm_count * 4 * threads](int64_t batch) {
+      return static_cast<double>(ceil_div(batch * work, at_once) * (run_length + 2));
+    };
+  }
+  return recipe;
+}
+
+}  // namespace anybatch::cuda

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <optional>
+
+#include "cuda/generate/recipe.hpp"
+
+// One generator a file, each for the kernel template of the same name. One that cannot take a layer gives nothing.
+namespace anybatch::cuda {
+
+Recipe loop_nest(const LoopNest& nest, const Setting& setting);
+Recipe ordered(const kernel::Ordered& kernel, const Setting& setting);
+Recipe tiled_product(const kernel::Conv& conv, const Setting& setting);
+Recipe tiled_product(const kernel::MatMul& matmul, const Setting& setting);
+std::optional<Recipe> depthwise(const kernel::Conv& conv, const Setting& setting);
+std::optional<Recipe> wgmma_conv(const kernel::Conv& conv, const Setting& setting);
+
+}  // namespace anybatch::cuda

@@ -1,0 +1,230 @@
+// A loop nest as a kernel. A thread takes a few neighbouring elements at a time, its lanes; where the nest reduces, a
+// team of threads shares the inner loops. Both follow from the sizes of one sample alone, and so does the order of
+// sums.
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "cuda/generate/generators.hpp"
+#include "cuda/generate/printer.hpp"
+
+namespace anybatch::cuda {
+namespace {
+
+/// Enough outputs in one sample to keep a GPU busy with a thread for each.
+constexpr int64_t plenty_of_threads = 4096;
+/// The least work that is worth another member in a team.
+constexpr int64_t turns_per_member = 4;
+
+struct Division {
+  Shape lanes;              ///< For each loop, how many of its turns a thread takes at once.
+  bool along_rows = false;  ///< Whether lanes and neighbouring threads run along the inner loops.
+  int64_t threads = 256;
+  int64_t members = 1;
+  int64_t outer_packs = 1;
+  int64_t inner_packs = 1;
+
+  int64_t spacing() const { return along_rows ? 1 : threads / members; }
+};
+
+int64_t floor_to_power_of_two(int64_t n) {
+  return static_cast<int64_t>(std::bit_floor(static_cast<std::uint64_t>(std::max<int64_t>(n, 1))));
+}
+
+Division divide(const LoopNest& nest, const Plan& plan) {
+  const int outer = nest.outer_loops();
+  const auto depth = static_cast<int>(nest.loops.size());
+  const int64_t terms = element_count({nest.loops.begin() + outer, nest.loops.end()});
+  Division division{Shape(depth, 1)};
+  std::size_t narrowest = size_of(nest.steps.back().dtype);
+  for (const Step& step : nest.steps) {
+    const auto* load = std::get_if<step::Load>(&step.action);
+    if (load == nullptr || plan.buffers[load->from.buffer].role == Buffer::Role::constant) continue;
+    narrowest = std::min(narrowest, size_of(step.dtype));
+    division.along_rows |= outer < depth && load->from.at.strides.back() == 1 && load->from.at.strides[outer - 1] != 1;
+  }
+
+  int64_t wanted = std::min<int64_t>(16 / static_cast<int64_t>(narrowest), terms >= 32 ? 8 : 16);
+  for (int loop = (division.along_rows ? depth : outer) - 1; loop >= (division.along_rows ? outer : 0); --loop) {
+    division.lanes[loop] = std::gcd(nest.loops[loop], wanted);
+    wanted /= division.lanes[loop];
+    if (division.lanes[loop] < nest.loops[loop]) break;
+  }
+  for (int loop = 0; loop < depth; ++loop) {
+    (loop < outer ? division.outer_packs : division.inner_packs) *= nest.loops[loop] / division.lanes[loop];
+  }
+
+  if (division.inner_packs >= 4096) division.threads = 512;
+  const int64_t useful = floor_to_power_of_two(division.inner_packs / turns_per_member);
+  if (division.along_rows) {
+    division.members = std::min(useful, division.threads);
+  } else if (terms >= 32 && division.outer_packs < plenty_of_threads) {
+    division.members =
+        std::min(useful, division.threads / std::min<int64_t>(floor_to_power_of_two(division.outer_packs), 4));
+  }
+  return division;
+}
+
+class NestPrinter {
+ public:
+  NestPrinter(const LoopNest& nest, const Setting& setting)
+      : nest_(nest), division_(divide(nest, setting.plan)), out_(setting) {}
+
+  Variant print() && {
+    const int64_t teams = division_.threads / division_.members;
+    out_.include("team.cuh");
+    out_.constants({{"threads", division_.threads}, {"members", division_.members}, {"spacing", division_.spacing()}});
+    out_.line("extern \"C\" __global__ void __launch_bounds__(threads) run(const Frame f) {{");
+    out_.line("const int member = threadIdx.x / spacing % members;");
+    out_.line(
+        "Offset sample = Offset{{1}} * blockIdx.x * {} + threadIdx.x / (members * spacing) * spacing + threadIdx.x % "
+        "spacing;",
+        teams);
+    out_.line("const bool has_work = sample < Offset{{f.batch}} * {};", out_.size(division_.outer_packs));
+    out_.line("if (!has_work) sample = 0;  // It stays, for its block's barriers.");
+    take_counters("sample", 0, nest_.outer_loops());
+    out_.line("release_next_kernel();\nawait_previous_kernel();\nif (members == 1 && !has_work) return;");
+    for (int i = 0; i < std::ssize(nest_.steps); ++i) {
+      if (const auto* reduce = std::get_if<step::Reduce>(&nest_.steps[i].action)) print_reduction(i, reduce->function);
+    }
+    print_store();
+    out_.line("}}");
+
+    Variant variant =
+        out_.finish(nest_.inner_loops > 0 ? "reduce" : "map", [division = division_, teams](const Addresses& at) {
+          return Launch{ceil_div(at.batch * division.outer_packs, teams), division.threads};
+        });
+    variant.shared_bytes = shared_bytes_;
+    return variant;
+  }
+
+ private:
+  int depth() const { return static_cast<int>(nest_.loops.size()); }
+
+  /// A small window's sizes are the layer's own, and unroll.
+  std::string size_of_loop(int loop, int64_t value) {
+    const bool is_window = loop >= nest_.outer_loops() && !division_.along_rows && division_.inner_packs < 32;
+    return is_window ? std::to_string(value) : out_.size(value);
+  }
+
+  void take_counters(std::string_view index, int first, int last) {
+    for (int loop = last - 1; loop >= first; --loop) {
+      const int64_t lanes = division_.lanes[loop];
+      out_.line("const Offset i{} = take_counter({}, {}) * {};", loop, index,
+                size_of_loop(loop, nest_.loops[loop] / lanes), lanes);
+    }
+  }
+
+  Counters counters(std::string_view letter) const {
+    Counters counters{"sample"};
+    for (int loop = 0; loop < depth(); ++loop) counters.loops.push_back(fmt::format("{}{}", letter, loop));
+    return counters;
+  }
+
+  void open_inner_loops() {
+    const bool unrolls =
+        division_.members == 1 && division_.inner_packs < 32 && !(division_.along_rows && out_.setting().sizes_vary);
+    out_.line("#pragma unroll {}", unrolls ? division_.inner_packs : 4);
+    out_.line("for (Offset turn = member; turn < {}; turn += members) {{",
+              size_of_loop(depth(), division_.inner_packs));
+    out_.line("Offset index = turn;");
+    take_counters("index", nest_.outer_loops(), depth());
+  }
+
+  void open_lanes(const Shape& lanes) {
+    out_.line("#pragma unroll\nfor (int lane = 0; lane < {}; ++lane) {{", element_count(lanes));
+    const Strides below = dense_strides(lanes);
+    for (int loop = 0; loop < depth(); ++loop)
+      out_.line("  const Offset j{0} = i{0} + lane / {1} % {2};", loop, below[loop], lanes[loop]);
+  }
+
+  /// Whether the lanes of an access are neighbours in memory, and aligned as a pack.
+  bool is_pack(const Access& access, const Shape& lanes) const {
+    const Buffer& buffer = out_.buffer(access.buffer);
+    const int64_t alignment = std::min(element_count(lanes), 16 / static_cast<int64_t>(size_of(buffer.dtype)));
+    const Strides below = dense_strides(lanes);
+    for (int loop = 0; loop < depth(); ++loop) {
+      const int64_t stride = access.at.strides[loop];
+      if (lanes[loop] > 1 && stride != below[loop]) return false;
+      if (nest_.loops[loop] > lanes[loop] && stride * lanes[loop] % alignment != 0) return false;
+    }
+    return access.at.offset % alignment == 0 && buffer.sample_stride() % alignment == 0;
+  }
+
+  /// Loads as packs what can be, then opens a loop over the lanes that computes step `result`.
+  void open_computation(int result, const Shape& lanes) {
+    KnownSteps known = reductions_;
+    const auto holds_for_all_lanes = [&](const Bound& guard) {
+      return std::ranges::all_of(axis_range(0, depth()),
+                                 [&](int loop) { return lanes[loop] == 1 || guard.position.strides[loop] == 0; });
+    };
+    for (const int i : steps_needed(nest_, result, reductions_)) {
+      const auto* load = std::get_if<step::Load>(&nest_.steps[i].action);
+      if (load == nullptr || !nest_.steps[i].operands.empty() || !is_pack(load->from, lanes) ||
+          !std::ranges::all_of(load->guards, holds_for_all_lanes)) {
+        continue;
+      }
+      const std::string from = out_.address(load->from, counters("i"));
+      out_.line("const auto p{} = load_pack<{}>({}, {});", i, element_count(lanes), from,
+                out_.all_hold(load->guards, counters("i")));
+      known.emplace(i, fmt::format("widen(p{}[lane])", i));
+    }
+    open_lanes(lanes);
+    out_.program(nest_, result, counters("j"), known);
+  }
+
+  void print_reduction(int number, ReduceOp function) {
+    const Step& step = nest_.steps[number];
+    const int64_t totals = division_.along_rows ? 1 : element_count(division_.lanes);
+    const std::string total = fmt::format("r{}[{}]", number, division_.along_rows ? "0" : "lane");
+    const std::string_view join = name_of(combiner(function));
+    out_.line("{} r{}[{}];", register_name(step.dtype), number, totals);
+    out_.line("for (auto& total : r{}) total = {};", number, out_.number(identity(function, step.dtype)));
+    open_inner_loops();
+    open_computation(step.operands[0], division_.lanes);
+    out_.line("  {0} = op::{1}({0}, s{2});\n}}\n}}", total, join, step.operands[0]);
+    out_.line("join_team<threads, members, spacing>(r{}, [](auto a, auto b) {{ return op::{}(a, b); }});", number,
+              join);
+    reductions_.emplace(number, total);
+    if (division_.members > 1) {
+      shared_bytes_ = std::max(shared_bytes_, division_.threads * totals *
+                                                  static_cast<int64_t>(std::max<std::size_t>(size_of(step.dtype), 4)));
+    }
+  }
+
+  void print_store() {
+    const bool fills_rows = std::any_of(nest_.store.at.strides.begin() + nest_.outer_loops(),
+                                        nest_.store.at.strides.end(), [](int64_t stride) { return stride != 0; });
+    const Shape lanes = division_.along_rows && !fills_rows ? Shape(depth(), 1) : division_.lanes;
+    out_.line("if (!has_work{}) return;", fills_rows ? "" : " || member > 0");
+    if (fills_rows) {
+      open_inner_loops();
+    } else {
+      for (int loop = nest_.outer_loops(); loop < depth(); ++loop) out_.line("constexpr Offset i{} = 0;", loop);
+    }
+    const int result = step_to_store(nest_);
+    out_.line("{} results[{}];", register_name(nest_.steps[result].dtype), element_count(lanes));
+    open_computation(result, lanes);
+    out_.line("  results[lane] = s{};\n}}", result);
+    out_.line("const auto pack = narrow_pack<{}>(results);", stored_name(nest_.steps.back().dtype));
+    if (is_pack(nest_.store, lanes)) {
+      out_.line("store_pack({}, pack);", out_.address(nest_.store, counters("i")));
+    } else {
+      open_lanes(lanes);
+      out_.line("  *({}) = pack[lane];\n}}", out_.address(nest_.store, counters("j")));
+    }
+    if (fills_rows) out_.line("}}");
+  }
+
+  const LoopNest& nest_;
+  Division division_;
+  Printer out_;
+  KnownSteps reductions_;
+  int64_t shared_bytes_ = 0;
+};
+
+}  // namespace
+
+Recipe loop_nest(const LoopNest& nest, const Setting& setting) { return {{NestPrinter(nest, setting).print()}}; }
+
+}  // namespace anybatch::cuda

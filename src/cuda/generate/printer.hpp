@@ -1,0 +1,78 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <map>
+
+#include "cuda/generate/recipe.hpp"
+
+namespace anybatch::cuda {
+
+/// How a kernel names a type in memory, and in registers.
+std::string_view stored_name(DType dtype);
+std::string_view register_name(DType dtype);
+
+/// The expressions that count a nest's loops at some place in a kernel.
+struct Counters {
+  std::string sample;
+  std::vector<std::string> loops;
+  /// If the sample and the first loop are also counted as one: that counter, and the first loop's size.
+  std::string batch_row;
+  int64_t rows = 0;
+};
+
+/// Steps whose values the kernel already has, as expressions.
+using KnownSteps = std::map<int, std::string>;
+
+/// The steps that `result` needs, itself included and in order, without those that only known steps need.
+std::vector<int> steps_needed(const LoopNest& nest, int result, const KnownSteps& known);
+/// The step to hand to narrow_pack: the last, or its operand if storing does the last one's work.
+int step_to_store(const LoopNest& nest);
+
+/// Builds the source of one kernel, and with it the list of what each launch must put in the kernel's Frame.
+/// Nothing that a user named is ever printed.
+class Printer {
+ public:
+  explicit Printer(const Setting& setting) : setting_(&setting) {}
+
+  const Setting& setting() const { return *setting_; }
+  const Buffer& buffer(int number) const { return setting_->plan.buffers[number]; }
+
+  template <class... Arguments>
+  void line(fmt::format_string<Arguments...> format, Arguments&&... arguments) {
+    text_ += fmt::format(format, std::forward<Arguments>(arguments)...) + "\n";
+  }
+  void constants(std::initializer_list<std::pair<std::string_view, int64_t>> values, std::string_view prefix = "");
+  void include(std::string_view header) { line("#include \"{}\"", header); }
+
+  /// A number that follows from the input's size: a literal if the model fixes that, else a word of the frame.
+  std::string size(int64_t value);
+  std::string number(const Literal& value);
+  std::string pointer(int buffer);
+  std::string position(const Affine& at, const std::vector<std::string>& counters);
+  std::string address(const Access& access, const Counters& counters);
+  std::string all_hold(const std::vector<Bound>& bounds, const Counters& counters);
+
+  /// Prints `const T s<i> = ...;` for each step that `result` needs.
+  void program(const LoopNest& nest, int result, const Counters& counters, const KnownSteps& known);
+
+  /// The kernel as printed so far. `shape` gives each launch all but its frame.
+  Variant finish(std::string name, std::function<Launch(const Addresses&)> shape) const;
+
+ private:
+  /// A number, or the address of a buffer.
+  struct Word {
+    std::uint64_t value;
+    bool is_buffer;
+  };
+
+  std::string word(Word word);
+  std::string expression(const Step& step, const Counters& counters);
+
+  const Setting* setting_;
+  std::string text_;
+  std::vector<Word> words_;
+  std::map<int, std::string> pointers_;
+};
+
+}  // namespace anybatch::cuda

@@ -1,0 +1,107 @@
+#include "cuda/generate/product.hpp"
+
+#include <numeric>
+
+namespace anybatch::cuda {
+namespace {
+
+template <class To, class From, class Convert>
+void fill_rows(Tensor& packed, const Tensor& weights, const std::vector<int64_t>& filters,
+               const std::vector<int64_t>& source, Convert convert) {
+  const std::span<const From> all = weights.values<From>();
+  const int64_t filter_size = weights.size() / weights.shape()[0];
+  To* next = packed.mutable_values<To>().data();
+  for (const int64_t filter : filters) {
+    for (const int64_t weight : source)
+      *next++ = filter < 0 || weight < 0 ? To{} : convert(all[filter * filter_size + weight]);
+  }
+}
+
+}  // namespace
+
+DType element_type(const kernel::Conv& conv, const Plan& plan) {
+  if (conv.weights.dtype() == DType::i8) return plan.buffers[conv.input.buffer].dtype;
+  return conv.geometry.arithmetic == Arithmetic::f16 ? DType::f16 : DType::f32;
+}
+
+Tensor pack_weights(const Tensor& weights, DType dtype, const std::vector<int64_t>& filters,
+                    const std::vector<int64_t>& source) {
+  Tensor packed(is_byte(dtype) ? DType::i8 : dtype, {std::ssize(filters), std::ssize(source)});
+  if (is_byte(dtype)) {
+    fill_rows<std::int8_t, std::int8_t>(packed, weights, filters, source, std::identity{});
+  } else if (dtype == DType::f16) {
+    fill_rows<Float16, float>(packed, weights, filters, source, to_f16);
+  } else {
+    fill_rows<float, float>(packed, weights, filters, source, std::identity{});
+  }
+  return packed;
+}
+
+std::vector<int64_t> padded_sequence(int64_t count, int64_t multiple) {
+  std::vector<int64_t> numbers(round_up(count, multiple), -1);
+  std::iota(numbers.begin(), numbers.begin() + count, 0);
+  return numbers;
+}
+
+int64_t common_alignment(std::initializer_list<int64_t> numbers, int64_t most) {
+  for (const int64_t number : numbers) most = std::gcd(most, number);
+  return most;
+}
+
+void print_filter(Printer& out, const kernel::Conv& conv, std::string_view prefix) {
+  const op::Conv& geometry = conv.geometry;
+  out.constants({{"filter_height", conv.weights.shape()[1]},
+                 {"filter_width", conv.weights.shape()[2]},
+                 {"stride_y", geometry.stride[0]},
+                 {"stride_x", geometry.stride[1]},
+                 {"dilation_y", geometry.dilation[0]},
+                 {"dilation_x", geometry.dilation[1]},
+                 {"pad_top", geometry.pad_before[0]},
+                 {"pad_left", geometry.pad_before[1]}},
+                prefix);
+}
+
+void print_extent(Printer& out, const kernel::Conv& conv) {
+  std::string sizes = fmt::format("f.batch * int({})", out.size(conv.image[0]));
+  for (const int64_t size : {conv.image[1], conv.image[2], conv.result[1], conv.result[2]})
+    sizes += fmt::format(", int({})", out.size(size));
+  out.line("INLINE Extent extent_of(const Frame& f) {{ return {{{}}}; }}", sizes);
+}
+
+EpilogueLayout conv_layout(Printer& out, const kernel::Conv& conv, int64_t columns) {
+  const int64_t rows = conv.epilogue.loops[0];
+  return {
+      fmt::format("Offset sample = row; const Offset pixel = take_counter(sample, {}), filter = matrix * {} + column;",
+                  out.size(rows), columns),
+      {"sample", {"pixel", "filter"}, "row", rows},
+      columns};
+}
+
+void print_epilogue(Printer& out, const LoopNest& epilogue, const EpilogueLayout& layout, DType element,
+                    std::string_view more_parameters, KnownSteps known) {
+  for (int i = 0; i < std::ssize(epilogue.steps); ++i) {
+    if (std::holds_alternative<step::Accumulator>(epilogue.steps[i].action)) known.emplace(i, "sum");
+  }
+  const int result = step_to_store(epilogue);
+  const Affine& store = epilogue.store.at;
+  int64_t alignment = store.strides.back() == 1 ? 16 : 1;
+  alignment =
+      common_alignment({store.offset, layout.columns, out.buffer(epilogue.store.buffer).sample_stride()}, alignment);
+  for (std::size_t loop = 0; loop + 1 < store.strides.size(); ++loop)
+    alignment = std::gcd(alignment, store.strides[loop]);
+
+  out.line("using Element = {};\nusing Sum = {};", stored_name(element), is_byte(element) ? "i32" : "f32");
+  out.line("using Result = {};\nusing Stored = {};", register_name(epilogue.steps[result].dtype),
+           stored_name(epilogue.steps.back().dtype));
+  out.constants({{"result_alignment", alignment}});
+  out.line("INLINE Result epilogue(const Frame& f, Sum sum, Offset matrix, Offset row, int column{}) {{\n  {}",
+           more_parameters, layout.preamble);
+  out.program(epilogue, result, layout.counters, known);
+  out.line("  return s{};\n}}", result);
+  out.line(
+      "INLINE Stored* result_address(const Frame& f, Offset matrix, Offset row, int column) {{\n  {}\n  return {};\n}}",
+      layout.preamble, out.address(epilogue.store, layout.counters));
+  out.include("results.cuh");
+}
+
+}  // namespace anybatch::cuda

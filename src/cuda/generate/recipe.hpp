@@ -1,0 +1,86 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "plan/plan.hpp"
+
+// From a kernel of a plan to CUDA source and launch arguments. Nothing in this folder needs a GPU.
+namespace anybatch::cuda {
+
+using Address = std::uint64_t;
+
+/// The fastest instructions that products may use. Each tier also has those before it.
+enum class Tier : std::uint8_t { cores, mma_turing, mma, wgmma };
+
+struct Gpu {
+  int architecture = 0;  ///< Such as 90 for sm_90.
+  int sm_count = 0;
+  int64_t shared_bytes_per_sm = 0;
+  Tier tier = Tier::cores;
+};
+
+Tier best_tier(int architecture);
+
+/// Where one launch finds its memory.
+struct Addresses {
+  int64_t batch = 0;
+  const std::vector<Address>* buffers = nullptr;
+  Address weights = 0;
+  Address first_bad_index = 0;
+  std::uint32_t kernel = 0;
+};
+
+/// A tensor as the copy engine sees it, innermost axis first. With four axes it is an image, read as im2col.
+struct TensorMapSpec {
+  Address address = 0;
+  DType dtype = DType::f16;
+  Shape sizes;
+  Strides stride_bytes;  ///< Of all axes but the first.
+  int64_t box_row_bytes = 0;
+  int64_t box_rows = 0;
+  std::array<int, 2> lower_corner{};  ///< {x, y}, like the next two.
+  std::array<int, 2> upper_corner{};
+  std::array<int64_t, 2> step{1, 1};
+};
+
+struct Launch {
+  int64_t blocks = 0;
+  int64_t threads = 0;
+  std::vector<std::uint64_t> frame;  ///< The kernel's Frame, of kernels/base.cuh.
+  std::vector<TensorMapSpec> maps;   ///< Its second argument, if it has one.
+};
+
+/// One way to run a kernel.
+struct Variant {
+  std::string name;
+  std::string source;  ///< Defines the entry point `run`.
+  int64_t shared_bytes = 0;
+  std::function<Launch(const Addresses&)> launch;
+  /// A guess at the time for a batch, comparable only among the variants of one recipe.
+  std::function<double(int64_t batch)> cost = [](int64_t) { return 1.0; };
+};
+
+/// All variants of a recipe give the same bits, and read the same packed weights.
+struct Recipe {
+  std::vector<Variant> variants;
+  Tensor weights;
+};
+
+/// What all kernels of a plan are generated for.
+struct Setting {
+  const Plan& plan;
+  Gpu gpu;
+  bool sizes_vary = false;
+  bool wide_offsets = false;
+
+  Setting(const Plan& plan, const Gpu& gpu, bool sizes_vary);
+  /// The largest batch whose offsets and grids stay in range.
+  int64_t largest_batch() const;
+};
+
+Recipe recipe_for(const Kernel& kernel, const Setting& setting);
+
+}  // namespace anybatch::cuda

@@ -1,0 +1,144 @@
+// Hopper's barriers, copy engine (TMA) and warpgroup instructions. Shared memory is addressed by 32-bit offsets.
+#pragma once
+
+#include "base.cuh"
+
+/// True for one lane of the warp, always the same one.
+INLINE bool is_leader() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+/// Completes a phase when all its arrivals, and all the bytes that it was told to expect, have come.
+struct Barrier {
+  u32 address;
+
+  INLINE Barrier operator[](int i) const { return {address + 8 * i}; }
+
+  INLINE void init(u32 arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
+  }
+
+  INLINE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
+
+  INLINE void arrive_expecting(u32 bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+
+  /// Until the phase of this parity is complete. A new barrier counts as having completed parity 1.
+  INLINE void wait(u32 parity) const {
+#ifdef BOUNDED_WAITS
+    asm volatile(
+        "{.reg .pred done; .reg .u32 start, waited; mov.u32 start, %%clock;\n"
+        "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @done bra.uni DONE;\n"
+        "mov.u32 waited, %%clock; sub.u32 waited, waited, start; setp.lt.u32 done, waited, 2000000000;\n"
+        "@done bra.uni AGAIN; trap;\n"
+        "DONE:}" ::"r"(address),
+        "r"(parity)
+        : "memory");
+#else
+    asm volatile(
+        "{.reg .pred done;\n"
+        "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN;}" ::"r"(address),
+        "r"(parity)
+        : "memory");
+#endif
+  }
+};
+
+/// Makes this thread's ordinary writes to shared memory visible to the copy engine.
+INLINE void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+INLINE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  fence_for_copy_engine();
+}
+
+/// A tensor and the box that one copy moves. What lies outside the tensor is read as zeros and is not written.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+
+  INLINE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
+
+  INLINE void load(u32 to, int column, int row, Barrier done) const {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+            to),
+        "l"(this), "r"(column), "r"(row), "r"(done.address)
+        : "memory");
+  }
+
+  /// What one filter tap sees of a run of output pixels, the first of whose windows starts at (x, y) of `image`.
+  INLINE void load_pixels(u32 to, int channel, int x, int y, int image, u16 tap_x, u16 tap_y, Barrier done) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};" ::"r"(to),
+        "l"(this), "r"(channel), "r"(x), "r"(y), "r"(image), "r"(done.address), "h"(tap_x), "h"(tap_y)
+        : "memory");
+  }
+
+  INLINE void store(u32 from, int column, int row) const {
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(this), "r"(column),
+                 "r"(row), "r"(from)
+                 : "memory");
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+  }
+};
+
+/// Until all but the latest `pending` stores of this thread have read their shared memory.
+template <int pending>
+INLINE void await_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(pending) : "memory");
+}
+
+/// Where the copy engine puts a byte of a box with rows of `row_bytes`: it shuffles 16-byte pieces across banks.
+template <int row_bytes>
+INLINE u32 swizzled(u32 offset) {
+  return offset ^ (offset >> 7 & (row_bytes / 16 - 1)) << 4;
+}
+
+/// Tells wgmma of a swizzled matrix with rows of `row_bytes`. Adding n moves it on by 16 n bytes.
+template <int row_bytes>
+INLINE u64 matrix_descriptor(u32 address) {
+  constexpr u64 swizzle = row_bytes == 128 ? 1 : row_bytes == 64 ? 2 : 3;
+  constexpr u64 eight_rows = 8 * row_bytes / 16;
+  return swizzle << 62 | eight_rows << 32 | (1U << 16 | address >> 4);
+}
+
+INLINE void begin_multiplies() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_multiplies() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int pending>
+INLINE void await_multiplies() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory");
+}
+
+/// Keeps the compiler from reading a sum before the wait that completes it.
+INLINE void pin(f32& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+INLINE void pin(i32& sum) { asm volatile("" : "+r"(sum)::"memory"); }
+
+/// A warp moves 16 rows of 32 bytes. Lane l names row l % 16 at byte l / 16 * 16; it holds bytes 4 (l % 4) onwards of
+/// row l / 4 in word 0, of the row 8 below in word 1, and the same 16 bytes further on in words 2 and 3.
+INLINE void load_fragment(u32 (&words)[4], u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
+               : "memory");
+}
+
+INLINE void store_fragment(const u32 (&words)[4], u32 address) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(words[0]), "r"(words[1]),
+               "r"(words[2]), "r"(words[3]), "r"(address)
+               : "memory");
+}
+
+template <int count>
+INLINE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(count));
+}
+
+template <int count>
+INLINE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(count));
+}

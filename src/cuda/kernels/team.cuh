@@ -1,0 +1,41 @@
+// Joins the partial results of threads that share a reduction.
+#pragma once
+
+#include "scalar.cuh"
+
+template <class T>
+INLINE T from_partner(T x, int distance) {
+  if constexpr (sizeof(T) < 4) {
+    return static_cast<T>(__shfl_xor_sync(~0U, static_cast<int>(x), distance));
+  } else {
+    return __shfl_xor_sync(~0U, x, distance);
+  }
+}
+
+/// A team is `members` threads of a block of `threads`, `spacing` apart; all three are powers of two. Every member
+/// ends with the same result, joined in an order that depends on nothing but those numbers.
+template <int threads, int members, int spacing, class T, int n, class Join>
+INLINE void join_team(T (&partial)[n], Join join) {
+  constexpr int reach = members * spacing;
+#pragma unroll
+  for (int distance = spacing; distance < reach && distance < 32; distance *= 2) {
+#pragma unroll
+    for (int i = 0; i < n; ++i) partial[i] = join(partial[i], from_partner(partial[i], distance));
+  }
+  if constexpr (members > 1 && reach > 32) {
+    constexpr int step = spacing > 32 ? spacing : 32;
+    extern __shared__ __align__(16) char team_memory[];
+    T(*const exchange)[threads] = reinterpret_cast<T(*)[threads]>(team_memory);
+#pragma unroll
+    for (int i = 0; i < n; ++i) exchange[i][threadIdx.x] = partial[i];
+    __syncthreads();
+    const int first = threadIdx.x / reach * reach + threadIdx.x % spacing;
+#pragma unroll
+    for (int i = 0; i < n; ++i) {
+      partial[i] = exchange[i][first];
+#pragma unroll
+      for (int other = step; other < reach; other += step) partial[i] = join(partial[i], exchange[i][first + other]);
+    }
+    __syncthreads();
+  }
+}

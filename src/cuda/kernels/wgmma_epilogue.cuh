@@ -1,0 +1,175 @@
+// Takes the sums of the wgmma convolution to memory. Each warp handles its own 16 rows, with no barrier between warps.
+#pragma once
+
+#include "wgmma_layout.cuh"
+
+/// The neighbouring columns that a thread holds. wgmma gives it two; for 8-bit results the weights' rows are
+/// interleaved so that two such pairs lie side by side and fill a word.
+constexpr int span = sizeof(Stored) == 1 ? 4 : 2;
+/// The four threads of a row hold a group of columns.
+constexpr int group_columns = 4 * span;
+constexpr int block_columns = tile_columns < 8 * group_columns ? tile_columns : 8 * group_columns;
+constexpr int block_groups = block_columns / group_columns;
+constexpr int blocks_across = tile_columns / block_columns;
+constexpr int block_row_bytes = block_groups * 16;
+constexpr int block_bytes = 16 * block_row_bytes;
+
+using Sums = Sum[tile_columns / 2];
+
+/// Copies the per-channel constants of this block's columns to shared memory, as [column / span][value][span].
+INLINE void stage_channel_values(const Frame& f, const Shared& shared) {
+  constexpr int count = fixed_columns ? tile_columns : column_tiles * tile_columns;
+  const int first = fixed_columns ? Rows::first_column(blockIdx.x) : 0;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < count; i += 32 * consumer_warps) {
+#pragma unroll
+    for (int value = 0; value < channel_value_count; ++value) {
+      shared.channel_values()[(i / span * channel_value_count + value) * span + i % span] =
+          channel_value(f, value, min(first + i, columns - 1));
+    }
+  }
+  asm volatile("bar.sync 1, %0;" ::"n"(32 * consumer_warps) : "memory");
+}
+
+class WarpEpilogue {
+ public:
+  INLINE WarpEpilogue(const Frame& f, const Maps& maps, const Shared& shared, const Rows& rows, int warp)
+      : f_(f),
+        maps_(maps),
+        shared_(shared),
+        rows_(rows),
+        lane_(threadIdx.x % 32),
+        staging_(staging_offset + warp * staging_blocks * block_bytes),
+        residual_loaded_(shared.residual_loaded()[warp]) {}
+
+  /// Starts the residual on its way, into the blocks from which the result will leave.
+  INLINE void begin_tile(u32 row, u32 column) {
+    row_ = row;
+    column_ = column;
+    if (!staged_residual) return;
+    if (is_leader()) {
+      await_stores<0>();
+      residual_loaded_.arrive_expecting(row_blocks * blocks_across * block_bytes);
+#pragma unroll
+      for (int i = 0; i < row_blocks * blocks_across; ++i) {
+        maps_.residual.load(shared_.address + staging_ + i * block_bytes, column + i % blocks_across * block_columns,
+                            row + i / blocks_across * 64, residual_loaded_);
+      }
+    }
+    __syncwarp();
+  }
+
+  INLINE void finish_tile(const Sums (&sums)[row_blocks], u32 round) {
+    if (staged_residual) residual_loaded_.wait(round % 2);
+#pragma unroll
+    for (int i = 0; i < row_blocks * blocks_across; ++i) {
+      const u32 row = row_ + i / blocks_across * 64;
+      if constexpr (staged_result) {
+        const u32 slot = staged_residual ? i : blocks_sent_++ % staging_blocks;
+        send_block(sums[i / blocks_across], row, i % blocks_across, staging_ + slot * block_bytes);
+      } else {
+        write_block(sums[i / blocks_across], row, i % blocks_across);
+      }
+    }
+  }
+
+  /// Shared memory must outlive the stores that read it.
+  INLINE void drain() const {
+    if (staged_result && !halo && is_leader()) await_stores<0>();
+  }
+
+ private:
+  INLINE int column_in_tile(int group) const { return group * group_columns + lane_ % 4 * span; }
+
+  /// This thread's results in one group of columns, in its upper or (`half` = 1) its lower row.
+  INLINE Pack<Stored, span> results(const Sums& sums, int group, int half, int pixel,
+                                    Pack<Residual, span> residual) const {
+    const int column = column_ + column_in_tile(group);
+    const f32* staged =
+        shared_.channel_values() + (fixed_columns ? column_in_tile(group) : column) * channel_value_count;
+    f32 channel[span][channel_value_count + 1];
+#pragma unroll
+    for (int value = 0; value < channel_value_count; ++value) {
+      const Pack<f32, span> values = load_pack<span>(staged + value * span);
+#pragma unroll
+      for (int i = 0; i < span; ++i) channel[i][value] = values[i];
+    }
+    Result finished[span];
+#pragma unroll
+    for (int i = 0; i < span; ++i) {
+      const Sum sum = sums[2 * span * group + i / 2 * 4 + 2 * half + i % 2];
+      finished[i] = epilogue(f_, sum, 0, max(pixel, 0), min(column + i, columns - 1), channel[i], residual[i]);
+    }
+    return narrow_pack<Stored>(finished);
+  }
+
+  /// Through shared memory, so that whole rows of the block leave together.
+  INLINE void send_block(const Sums& sums, u32 row, int block, u32 staging) const {
+    const auto fragment = [&](int i) {
+      return shared_.address + staging +
+             swizzled<block_row_bytes>(lane_ % 16 * block_row_bytes + lane_ / 16 * 16 + i * 32);
+    };
+    u32 words[block_groups / 2][4] = {};
+#pragma unroll
+    for (int i = 0; staged_residual && i < block_groups / 2; ++i) load_fragment(words[i], fragment(i));
+#pragma unroll
+    for (int i = 0; i < 2 * block_groups; ++i) {
+      u32& word = words[i / 4][i % 4];
+      const int pixel = rows_.pixel(row + i % 2 * 8 + lane_ / 4);
+      word = bit_cast<u32>(
+          results(sums, block * block_groups + i / 2, i % 2, pixel, bit_cast<Pack<Residual, span>>(word)));
+    }
+    if (!staged_residual) {
+      if (!halo && is_leader()) await_stores<staging_blocks - 1>();
+      __syncwarp();
+    }
+#pragma unroll
+    for (int i = 0; i < block_groups / 2; ++i) store_fragment(words[i], fragment(i));
+
+    const int column = column_ + block * block_columns;
+    if (!halo) fence_for_copy_engine();
+    __syncwarp();
+    if constexpr (halo) {
+      copy_real_rows(row, column, staging);
+    } else if (is_leader()) {
+      maps_.result.store(shared_.address + staging, column, row);
+    }
+  }
+
+  /// The copy engine cannot leave out the rows that fall in the padding.
+  INLINE void copy_real_rows(u32 first_row, int first_column, u32 staging) const {
+#pragma unroll
+    for (int pass = 0; pass < block_bytes / 512; ++pass) {
+      const u32 offset = pass * 512 + lane_ * 16;
+      const uint4 piece = *reinterpret_cast<const uint4*>(shared_.start + staging + swizzled<block_row_bytes>(offset));
+      const int pixel = rows_.pixel(first_row + offset / block_row_bytes);
+      const int column = first_column + offset % block_row_bytes / sizeof(Stored);
+      if (pixel >= 0 && column < columns) *reinterpret_cast<uint4*>(result_address(f_, 0, pixel, column)) = piece;
+    }
+  }
+
+  /// Straight from the registers, for results that are wide or lie off the copy engine's 16-byte grid.
+  INLINE void write_block(const Sums& sums, u32 row, int block) const {
+    const int pixels[2] = {rows_.pixel(row + lane_ / 4), rows_.pixel(row + 8 + lane_ / 4)};
+    Pack<Stored, span> packs[2 * block_groups];  // All before any store, so that the epilogue's loads overlap.
+#pragma unroll
+    for (int i = 0; i < 2 * block_groups; ++i)
+      packs[i] = results(sums, block * block_groups + i / 2, i % 2, pixels[i % 2], {});
+#pragma unroll
+    for (int i = 0; i < 2 * block_groups; ++i) {
+      if (pixels[i % 2] >= 0)
+        store_results(f_, 0, pixels[i % 2], column_ + column_in_tile(block * block_groups + i / 2), columns, packs[i]);
+    }
+  }
+
+  const Frame& f_;
+  const Maps& maps_;
+  const Shared& shared_;
+  const Rows& rows_;
+  const int lane_;
+  const u32 staging_;
+  const Barrier residual_loaded_;
+  u32 row_ = 0;
+  u32 column_ = 0;
+  u32 blocks_sent_ = 0;
+};

@@ -1,0 +1,85 @@
+// How the wgmma convolution divides its work and its shared memory. The constants that this file and its two users
+// take as given are explained in generate/wgmma_tiling.hpp.
+#pragma once
+
+#include "hopper.cuh"
+
+constexpr int taps = filter_height * filter_width;
+constexpr int chunk_channels = chunk_bytes / sizeof(Element);
+constexpr int tile_rows = 64 * row_blocks * team_size;
+constexpr int column_tiles = ceil_div(columns, tile_columns);
+constexpr int consumer_warps = 4 * team_size * teams;
+constexpr bool halo = halo_pitch > 0;
+/// The stages that one tile takes.
+constexpr int steps = halo ? chunks : chunks * taps;
+constexpr int weight_tile_bytes = tile_columns * chunk_bytes;
+
+struct Maps {
+  TensorMap image, weights, result, residual;
+};
+
+struct Shared {
+  char* start;
+  u32 address;
+
+  INLINE u32 image(int stage) const { return address + stage * image_stage_bytes; }
+  INLINE u32 weights(int slot) const { return address + weights_offset + slot * weight_tile_bytes; }
+  INLINE f32* channel_values() const { return reinterpret_cast<f32*>(start + channel_values_offset); }
+
+  INLINE Barrier filled() const { return {address + barriers_offset}; }
+  INLINE Barrier drained() const { return filled()[stages]; }
+  /// A parity cannot tell a phase from the one two later, so teams that share the ring must go in turn.
+  INLINE Barrier turn() const { return drained()[stages]; }
+  INLINE Barrier weights_loaded() const { return turn()[teams]; }
+  INLINE Barrier residual_loaded() const { return weights_loaded()[1]; }
+
+  INLINE void init_barriers(int lane) const {
+    for (int i = lane; i < 2 * stages + teams + 1 + consumer_warps; i += 32) {
+      const bool counts_warps = i >= stages && i < 2 * stages + teams;
+      filled()[i].init(counts_warps ? 4 * team_size : 1);
+    }
+    publish_barriers();
+  }
+};
+
+/// A place in the ring of stages.
+struct Ring {
+  u32 stage;
+  u32 parity;
+
+  INLINE void advance() {
+    if (++stage < stages) return;
+    stage = 0;
+    parity ^= 1;
+  }
+};
+
+/// The rows of the product: output pixels, and with a halo also the places in the padding between them.
+struct Rows {
+  Extent extent;
+  u32 width, height;
+  u32 tiles;
+  bool backwards;
+
+  INLINE explicit Rows(const Frame& f) : extent(extent_of(f)) {
+    width = halo ? halo_pitch : extent.out_width;
+    height = halo ? extent.in_height + pad_top : extent.out_height;
+    tiles = ceil_div(extent.images * height * width, tile_rows);
+    // Every other layer starts where the one before it ended, on rows that are still in L2.
+    backwards = f.kernel % 2 == 1;
+  }
+
+  INLINE u32 tile_count() const { return tiles * column_tiles; }
+  INLINE u32 first_row(u32 tile) const {
+    return (backwards ? tiles - 1 - tile / column_tiles : tile / column_tiles) * tile_rows;
+  }
+  INLINE static u32 first_column(u32 tile) { return tile % column_tiles * tile_columns; }
+
+  /// The output pixel of a row, or -1 if it has none.
+  INLINE int pixel(u32 row) const {
+    if (!halo) return row < extent.images * height * width ? row : -1;
+    const int x = row % width, y = row / width % height, image = row / (width * height);
+    const bool exists = image < extent.images && y < extent.out_height && x < extent.out_width;
+    return exists ? (image * extent.out_height + y) * extent.out_width + x : -1;
+  }
+};

@@ -1,0 +1,65 @@
+#include "cuda/resources.hpp"
+
+#include <atomic>
+#include <thread>
+
+#include "base/error.hpp"
+#include "base/hash.hpp"
+#include "base/threads.hpp"
+
+namespace anybatch::cuda {
+
+Resources::Resources(int ordinal, BackendSettings settings)
+    : device(ordinal), settings(std::move(settings)), store(this->settings.cache, Store::usual_folder()) {}
+
+Gpu Resources::gpu() const {
+  Gpu gpu = device.gpu();
+  gpu.tier = std::min(gpu.tier, switches.tier);
+  return gpu;
+}
+
+void Resources::compile(const std::vector<const Variant*>& variants, const Listener& listener) {
+  std::map<std::string, const Variant*> by_key;
+  for (const Variant* variant : variants) by_key.emplace(compiler_.key_of(variant->source), variant);
+  std::erase_if(by_key, [&](const auto& entry) { return store.find(entry.first).has_value(); });
+  const std::vector<std::pair<std::string, const Variant*>> missing(by_key.begin(), by_key.end());
+  if (missing.empty()) return;
+
+  const std::thread::id caller = std::this_thread::get_id();
+  std::atomic<int64_t> done = 0;
+  with_threads(settings.threads, [&] {
+    parallel_for(std::ssize(missing), [&](int64_t i) {
+      if (std::this_thread::get_id() == caller) listener.progress("compiling kernels", done, std::ssize(missing));
+      store.put(missing[i].first, compiler_.compile(missing[i].second->source).cubin);
+      ++done;
+    });
+  });
+  listener.progress("compiling kernels", done, done);
+}
+
+Function Resources::function_of(const Variant& variant, bool for_good) {
+  const std::string key = compiler_.key_of(variant.source);
+  const std::lock_guard lock(mutex_);
+  if (!functions_.contains(key)) {
+    try {
+      functions_.emplace(key, Function(device, store.find(key).value_or(""), variant.shared_bytes));
+    } catch (const Error&) {
+      // Stored code from a compiler that is newer than this driver.
+      store.put(key, compiler_.compile(variant.source).cubin);
+      functions_.emplace(key, Function(device, store.find(key).value_or(""), variant.shared_bytes));
+    }
+  }
+  if (for_good) store.keep(key);
+  return functions_.at(key);
+}
+
+std::shared_ptr<const DeviceMemory> Resources::upload(const Tensor& tensor) {
+  if (tensor.size() == 0) return std::make_shared<const DeviceMemory>();
+  const std::pair key(hash_of(tensor.bytes()), tensor.bytes().size());
+  const std::lock_guard lock(mutex_);
+  std::shared_ptr<const DeviceMemory> memory = uploads_[key].lock();
+  if (!memory) uploads_[key] = memory = std::make_shared<const DeviceMemory>(device, tensor.bytes());
+  return memory;
+}
+
+}  // namespace anybatch::cuda

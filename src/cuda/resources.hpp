@@ -1,0 +1,40 @@
+#pragma once
+
+#include <map>
+
+#include "cuda/lane.hpp"
+#include "cuda/runtime/compiler.hpp"
+#include "cuda/runtime/store.hpp"
+#include "cuda/switches.hpp"
+
+namespace anybatch::cuda {
+
+/// What all plans of one engine share on a GPU: compiled kernels, weights and lanes. Thread-safe.
+class Resources {
+ public:
+  Resources(int ordinal, BackendSettings settings);
+
+  const Device device;
+  const Switches switches = Switches::from_environment();
+  const BackendSettings settings;
+  Store store;
+  LanePool lanes{device};
+
+  /// The device, held to the tier that the switches allow.
+  Gpu gpu() const;
+
+  /// Compiles, in parallel, those that are neither loaded nor stored.
+  void compile(const std::vector<const Variant*>& variants, const Listener& listener);
+  /// `for_good` puts its code in the engine file too.
+  Function function_of(const Variant& variant, bool for_good);
+  /// Equal contents are on the GPU once, for as long as a plan holds them.
+  std::shared_ptr<const DeviceMemory> upload(const Tensor& tensor);
+
+ private:
+  const Compiler compiler_{device.gpu().architecture, device.driver_major(), switches.debug};
+  std::mutex mutex_;
+  std::map<std::string, Function> functions_;
+  std::map<std::pair<std::uint64_t, std::size_t>, std::weak_ptr<const DeviceMemory>> uploads_;
+};
+
+}  // namespace anybatch::cuda

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <dlfcn.h>
+
+#include <string>
+
+#include "base/error.hpp"
+
+namespace anybatch::cuda {
+
+/// A function of a library opened at run time, so that one build serves machines with and without a GPU. It is looked
+/// up at once but missed only when called, since an older driver lacks those that only newer GPUs need.
+template <class Signature>
+class Entry;
+
+template <class Result, class... Parameters>
+class Entry<Result(Parameters...)> {
+ public:
+  Entry(void* library, const char* name)
+      : name_(name), function_(reinterpret_cast<Result (*)(Parameters...)>(dlsym(library, name))) {}
+
+  const char* name() const { return name_; }
+
+  Result operator()(Parameters... arguments) const {
+    if (function_ != nullptr) return function_(arguments...);
+    throw Error(ErrorKind::device, fmt::format("the installed CUDA libraries are too old: they lack {}", name_),
+                "update the NVIDIA driver");
+  }
+
+ private:
+  const char* name_;
+  Result (*function_)(Parameters...);
+};
+
+}  // namespace anybatch::cuda
