@@ -77,7 +77,7 @@ struct Rows {
 
   /// The output pixel of a row, or -1 if it has none.
   INLINE int pixel(u32 row) const {
-    if (!halo) return row < extent.images * height * width ? row : -1;
+    if (!halo) return row < extent.images * height * width ? static_cast<int>(row) : -1;
     const int x = row % width, y = row / width % height, image = row / (width * height);
     const bool exists = image < extent.images && y < extent.out_height && x < extent.out_width;
     return exists ? (image * extent.out_height + y) * extent.out_width + x : -1;

@@ -1,0 +1,76 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "cpu/backend.hpp"
+#include "cuda/backend.hpp"
+#include "eval/build.hpp"
+#include "sample_graphs.hpp"
+
+namespace anybatch {
+namespace {
+
+Graph sample_graph(std::string_view name) {
+  return std::ranges::find(samples::all(), name, &samples::Sample::name)->make();
+}
+
+int64_t count_kernels(const Plan& plan, std::string_view start) {
+  return std::ranges::count_if(plan.kernels,
+                               [&](const Kernel& kernel) { return summary_of(kernel).starts_with(start); });
+}
+
+TEST(Passes, KeepTheMeaningOfEveryGraph) {
+  const auto backend = cpu::make_backend({});
+  for (const samples::Sample& sample : samples::all()) {
+    const Graph graph = sample.make();
+    const samples::Rows expected = samples::evaluate_each(graph, 0, 2);
+    for (const Arithmetic arithmetic : {Arithmetic::f32, Arithmetic::f16}) {
+      for (const int64_t alignment : {1, 16}) {  // 16 is the GPU's, whose rewrites are thus checked without one.
+        SCOPED_TRACE(sample.name + (arithmetic == Arithmetic::f16 ? " f16 " : " f32 ") + std::to_string(alignment));
+        const auto executable = backend->compile(samples::plan_of(graph, arithmetic, {false, alignment}), false, {});
+        samples::expect_close(samples::run(*executable, graph, 0, 2), expected, samples::tolerance_of(arithmetic));
+      }
+    }
+  }
+}
+
+TEST(Passes, LeaveAResidualNetworkOnlyItsConvolutionsAndPools) {
+  const Plan plan = samples::plan_of(sample_graph("residual_network"), Arithmetic::f16, cuda::target);
+  EXPECT_EQ(count_kernels(plan, "conv"), 9) << to_string(plan);
+  EXPECT_EQ(count_kernels(plan, "reduce"), 2);
+  EXPECT_EQ(count_kernels(plan, "map"), 1);  // The image, from planes of f32 to blocks of f16.
+}
+
+TEST(Passes, WriteConvolutionsStraightIntoTheirConcat) {
+  const Value x = input({DType::f32, {1, 4, 4, 8}});
+  const Value left = conv(x, constant(samples::random_tensor(DType::f32, {8, 1, 1, 8}, 1)), {});
+  const Value right = conv(left, constant(samples::random_tensor(DType::f32, {3, 1, 1, 8}, 2)), {});
+  const Plan plan = samples::plan_of({{x}, {concat({left, max(right, 0.0)}, 3)}}, Arithmetic::f32, {});
+  EXPECT_EQ(plan.kernels.size(), 2) << to_string(plan);
+  EXPECT_EQ(plan.arena_bytes, 0);
+}
+
+TEST(Passes, MakeOneKernelOfASoftmax) {
+  const Value x = input({DType::f32, {3, 5, 70}});
+  const Value e = exp(x - reduce(ReduceOp::max, x, {2}));
+  EXPECT_EQ(samples::plan_of({{x}, {e / reduce(ReduceOp::sum, e, {2})}}, Arithmetic::f32, {}).kernels.size(), 1);
+}
+
+TEST(Passes, KeepInF32AProductWhoseWeightsF16CannotHold) {
+  const Value x = input({DType::f32, {2, 8}});
+  for (const double weight : {1e5, 1e-7}) {
+    const Plan plan =
+        samples::plan_of({{x}, {matmul(x, full(DType::f32, {8, 8}, weight))}}, Arithmetic::f16, cuda::target);
+    EXPECT_EQ(precision_of(plan, plan.kernels.back()), "fp32");
+  }
+}
+
+TEST(Passes, ReuseMemoryAlongAChainOfAnyLength) {
+  const Value x = input({DType::f32, {1, 1024}});
+  Value y = x;
+  for (int i = 0; i < 20000; ++i) y = abs(y - 1);
+  EXPECT_LE(samples::plan_of({{x}, {y}}, Arithmetic::f32, {}).arena_bytes, 2 * 4096);
+}
+
+}  // namespace
+}  // namespace anybatch

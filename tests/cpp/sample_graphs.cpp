@@ -1,0 +1,309 @@
+#include "sample_graphs.hpp"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <random>
+
+#include "eval/build.hpp"
+#include "eval/evaluate.hpp"
+
+namespace anybatch::samples {
+namespace {
+
+using enum DType;
+
+struct Builder {
+  Graph graph;
+  unsigned seed = 1000;
+
+  Value in(const Shape& shape, DType dtype = f32) { return graph.inputs.emplace_back(input({dtype, shape})); }
+  Value weights(const Shape& shape, DType dtype = f32) { return constant(random_tensor(dtype, shape, ++seed)); }
+  void out(const Value& value) { graph.outputs.push_back(value); }
+
+  Value conv(const Value& x, int64_t filters, int64_t height, int64_t width, const op::Conv& geometry = {}) {
+    const int64_t channels = x.dim(3) / geometry.groups;
+    const double scale = 1 / std::sqrt(static_cast<double>(height * width * channels));
+    if (x.dtype() == f32) return anybatch::conv(x, weights({filters, height, width, channels}) * scale, geometry) + weights({filters});
+    const Value sums = cast(anybatch::conv(x, weights({filters, height, width, channels}, i8), geometry), f32);
+    return map(ScalarOp::fma, {sums, weights({filters}) * (scale / 200), weights({filters}) * 20});
+  }
+  Value same(const Value& x, int64_t filters, int64_t size, int64_t stride = 1, int64_t groups = 1) {
+    const int64_t half = size / 2;
+    return conv(x, filters, size, size, {{stride, stride}, {1, 1}, {half, half}, {half, half}, groups});
+  }
+  /// A convolution as ONNX has it, channels first.
+  Value planar(const Value& x, int64_t filters, int64_t size, int64_t stride = 1) {
+    return permute(same(permute(x, {0, 2, 3, 1}), filters, size, stride), {0, 3, 1, 2});
+  }
+};
+
+Value relu(const Value& x) { return max(x, 0.0); }
+Value silu(const Value& x) { return x * map(ScalarOp::sigmoid, {x}); }
+
+Value softmax(const Value& x, int axis) {
+  const Value e = exp(x - reduce(ReduceOp::max, x, {axis}));
+  return e / reduce(ReduceOp::sum, e, {axis});
+}
+
+Value normalized(const Value& x, const Axes& axes) {
+  const Value centred = x - mean(x, axes);
+  return centred / sqrt(mean(centred * centred, axes) + 1e-5);
+}
+
+Value max_pool(const Value& x, int first_axis, int64_t size, int64_t stride) {
+  Shape border(4, 0);
+  border[first_axis] = border[first_axis + 1] = size / 2;
+  const Value padded = pad(x, border, border, identity(ReduceOp::max, x.dtype()));
+  const Value pooled = reduce(ReduceOp::max, sliding_windows(padded, first_axis, {{size, stride}, {size, stride}}), {4, 5});
+  return reshape(pooled, {pooled.shape().begin(), pooled.shape().begin() + 4});
+}
+
+Graph residual_network() {
+  Builder b;
+  const Value stem = b.planar(b.in({1, 3, 61, 67}), 64, 7, 2) * b.weights({64, 1, 1}) + b.weights({64, 1, 1});
+  const Value x = max_pool(relu(stem), 2, 3, 2);
+  const Value inner = relu(b.planar(relu(b.planar(x, 64, 1)), 64, 3));
+  const Value y = relu(b.planar(inner, 256, 1) + b.planar(x, 256, 1));
+  const Value z = relu(b.planar(relu(b.planar(y, 128, 3, 2)), 320, 3) + b.planar(y, 320, 1, 2));
+  b.out(matmul(reshape(mean(z, {2, 3}), {1, 320}), b.weights({320, 1000})) + b.weights({1000}));
+  return b.graph;
+}
+
+Graph odd_convolutions() {
+  Builder b;
+  const Value x = silu(b.same(b.in({2, 13, 17, 5}), 24, 3));
+  const Value y = b.conv(x, 136, 2, 3, {{3, 2}, {2, 1}, {0, 2}, {3, 1}});
+  b.out(b.same(relu(y), 85, 1));
+  const Value dilated = b.conv(x, 40, 3, 3, {{1, 1}, {2, 3}, {2, 3}, {1, 2}});
+  b.out(b.conv(dilated, 7, 1, 5, {{1, 1}, {1, 1}, {0, 0}, {0, 4}}));
+  b.out(b.conv(x, 16, 1, 1, {{9, 9}}));
+  b.out(b.same(x, 48, 3, 1, 3) * b.in({2, 13, 17, 48}));
+  return b.graph;
+}
+
+Graph depthwise_convolutions() {
+  Builder b;
+  const Value x = min(relu(b.same(b.in({1, 19, 23, 16}), 48, 1)), 6.0);
+  const Value y = silu(b.same(x, 48, 5, 2, 48));
+  const Value gate = map(ScalarOp::sigmoid, {b.same(mean(y, {1, 2}), 48, 1)});
+  b.out(b.same(y * gate, 16, 1));
+  b.out(b.conv(slice(x, 3, 6, 10), 10, 3, 3, {{1, 1}, {2, 2}, {2, 1}, {0, 2}, 10}));
+  b.out(b.same(x, 96, 3, 1, 48));
+  return b.graph;
+}
+
+Graph joined_branches() {
+  Builder b;
+  const Value image = b.in({1, 3, 24, 20});
+  const Value quarters = concat({slice(slice(image, 2, 0, 12, 2), 3, 0, 10, 2), slice(slice(image, 2, 1, 12, 2), 3, 1, 10, 2)}, 1);
+  const Value x = silu(b.planar(quarters, 32, 3));
+  const Value joined = concat({x, max_pool(x, 2, 5, 1), silu(b.planar(x, 24, 3))}, 1);
+  const Value shuffled = reshape(permute(reshape(joined, {1, 2, 44, 12, 10}), {0, 2, 1, 3, 4}), {1, 88, 12, 10});
+  const Value small = b.planar(slice(shuffled, 1, 44, 44), 16, 3, 2);
+  const Value large = reshape(broadcast_to(reshape(small, {1, 16, 6, 1, 5, 1}), {1, 16, 6, 2, 5, 2}), {1, 16, 12, 10});
+  const Value features = concat({large, joined}, 1);
+  const Value head = concat({b.planar(features, 4, 1), map(ScalarOp::sigmoid, {b.planar(features, 9, 1)})}, 1);
+  b.out(permute(concat({reshape(head, {1, 13, 120}), reshape(b.planar(small, 13, 1), {1, 13, 30})}, 2), {0, 2, 1}));
+  return b.graph;
+}
+
+Graph integer_convolutions() {
+  Builder b;
+  const Value stem = saturate(b.same(b.in({1, 45, 39, 3}, i8), 64, 7, 2), u8);
+  const Value x = max_pool(stem, 1, 3, 2);
+  const Value inner = saturate(b.same(saturate(b.same(x, 40, 1), i8), 64, 3), u8);
+  const Value shortcut = saturate(b.same(x, 160, 1), i8);
+  const Value y = saturate(map(ScalarOp::fma, {cast(shortcut, f32), scalar(f32, 0.37), b.same(inner, 160, 1)}), u8);
+  b.out(saturate(b.same(saturate(b.same(y, 160, 3, 2, 160), i8), 30, 1), i8));
+  b.out(b.same(y, 21, 3, 2));
+  b.out(anybatch::conv(y, b.weights({12, 1, 1, 40}, i8), {.groups = 4}));
+  return b.graph;
+}
+
+Graph attention() {
+  Builder b;
+  const Value tokens = gather(b.weights({4, 96}), wrap_indices(b.in({1, 37}, i64), 4), 0) + b.in({1, 37, 96});
+  const Value x = normalized(tokens, {2}) * b.weights({96}) + b.weights({96});
+  const auto heads = [&](const Axes& order) { return permute(reshape(matmul(x, b.weights({96, 96}) / 15), {1, 37, 3, 32}), order); };
+  const Value mask = cast(less(b.in({1, 1, 1, 37}), scalar(f32, -1)), f32) * -1e12;
+  const Value scores = matmul(heads({0, 2, 1, 3}), heads({0, 2, 3, 1})) / 6 + mask;
+  const Value mixed = reshape(permute(matmul(softmax(scores, 3), heads({0, 2, 1, 3})), {0, 2, 1, 3}), {1, 37, 96});
+  b.out(matmul(mixed, b.weights({96, 96}) / 10) + tokens);
+  b.out(matmul(b.weights({5, 37}), x));
+  return b.graph;
+}
+
+Graph reductions() {
+  Builder b;
+  b.out(softmax(b.in({3, 1000}), 1));
+  b.out(softmax(b.in({5, 7, 6}), 1));
+  b.out(softmax(b.in({301, 2}), 1));
+  b.out(normalized(b.in({1, 40, 30, 12}), {1, 2}));
+  b.out(normalized(b.in({2, 9, 4100}), {1, 2}));
+  b.out(reduce(ReduceOp::min, b.in({3, 50, 4}, i8), {1}));
+  b.out(reduce(ReduceOp::sum, b.in({70, 3, 5}, i64), {0, 2}));
+  b.out(reduce(ReduceOp::product, b.in({4, 9}, f64), {1}));
+  b.out(reduce(ReduceOp::max, b.in({2, 300}, boolean), {1}));
+  b.out(mean(b.in({6, 64}, f16), {1}));
+  b.out(max_pool(b.in({1, 2, 9, 11}), 2, 3, 1));
+  return b.graph;
+}
+
+Graph moves_and_orders() {
+  Builder b;
+  const Value x = b.in({6, 8});
+  const Value indices = wrap_indices(b.in({11}, i32), 6);
+  b.out(x);
+  b.out(x);
+  b.out(b.weights({3}));
+  b.out(slice(x, 0, 0, 0));
+  b.out(slice(pad(x + 1, {2, 1}, {0, 3}, literal(f32, 7)), 1, 10, 5, -2));
+  b.out(gather(permute(x, {1, 0}), indices, 1) * b.graph.inputs.emplace_back(input({f32, {11}}, true)));
+  b.out(apply(op::Scatter{}, {x, indices, b.in({11, 8})}));
+  b.out(apply(op::Scatter{false, ReduceOp::sum}, {x, indices, b.in({11, 8})}));
+  b.out(apply(op::Scan{ReduceOp::sum}, {b.in({300, 5}, i32)}));
+  b.out(apply(op::TopK{3}, {log(x)}));
+  b.out(apply(op::TopK{1500, false}, {b.in({2, 5000}, f16)}));
+  b.out(apply(op::TopK{300}, {b.in({1, 700}, i64)}));
+  return b.graph;
+}
+
+Graph scalar_functions() {
+  Builder b;
+  const auto join_all = [&](DType dtype, ScalarOp first, ScalarOp last) {
+    const Value x = b.in({24}, dtype);
+    const Value y = b.in({24}, dtype);
+    std::vector<Value> results;
+    for (auto op = first; op <= last; op = static_cast<ScalarOp>(static_cast<int>(op) + 1)) {
+      results.push_back(cast(arity(op) == 1 ? map(op, {x}) : map(op, {x, y}), dtype));
+    }
+    b.out(concat(results, 0));
+  };
+  join_all(f32, ScalarOp::neg, ScalarOp::atanh);
+  join_all(f64, ScalarOp::sqrt, ScalarOp::erf);
+  for (const DType dtype : {f32, i32, i8}) join_all(dtype, ScalarOp::add, ScalarOp::max);
+  join_all(u8, ScalarOp::bit_and, ScalarOp::less_equal);
+  join_all(boolean, ScalarOp::bit_not, ScalarOp::bit_not);
+  const Value x = b.in({24}) * 30;
+  for (const DType dtype : {boolean, i16, i64, f16, bf16, f64}) b.out(cast(x, dtype));
+  for (const DType dtype : {u8, i8, i16}) b.out(saturate(x * 5, dtype));
+  return b.graph;
+}
+
+Tensor sample_input(const Value& input, std::size_t number, int sample) {
+  const int varies_with = input.as<op::Input>()->shared ? 0 : sample;
+  return random_tensor(input.dtype(), input.shape(), static_cast<unsigned>(number) + 100 * varies_with);
+}
+
+}  // namespace
+
+const std::vector<Sample>& all() {
+  static const std::vector<Sample> samples{{"residual_network", residual_network, true},
+                                           {"odd_convolutions", odd_convolutions, true},
+                                           {"depthwise_convolutions", depthwise_convolutions, true},
+                                           {"joined_branches", joined_branches, true},
+                                           {"integer_convolutions", integer_convolutions, true},
+                                           {"attention", attention, true},
+                                           {"reductions", reductions},
+                                           {"moves_and_orders", moves_and_orders},
+                                           {"scalar_functions", scalar_functions}};
+  return samples;
+}
+
+Tensor random_tensor(DType dtype, const Shape& shape, unsigned seed) {
+  std::mt19937 random(seed);
+  std::normal_distribution<double> normal;
+  const int low = dtype == i8 ? -128 : is_unsigned(dtype) || dtype == boolean ? 0 : -4;
+  std::uniform_int_distribution<int> uniform(low, dtype == boolean ? 1 : is_byte(dtype) ? low + 255 : 3);
+  Tensor tensor(dtype, shape);
+  visit_dtype(dtype, [&]<class T>(std::type_identity<T>) {
+    for (T& value : tensor.mutable_values<T>()) {
+      if constexpr (std::is_class_v<T>) {
+        value = to_tensor(literal(dtype, normal(random))).values<T>()[0];
+      } else {
+        value = static_cast<T>(is_float(dtype) ? normal(random) : uniform(random));
+      }
+    }
+  });
+  return tensor;
+}
+
+Plan plan_of(const Graph& graph, Arithmetic arithmetic, const Target& target) {
+  return make_plan(simplify(graph), [&](const std::string&) { return arithmetic; }, target);
+}
+
+Rows run(const Executable& executable, const Graph& graph, int first, int count) {
+  Bindings bindings{count};
+  std::vector<std::vector<std::byte>> memory;
+  for (std::size_t i = 0; i < graph.inputs.size(); ++i) {
+    std::vector<std::byte>& batch = memory.emplace_back();
+    for (int sample = first; sample < first + count; ++sample) {
+      const Tensor row = sample_input(graph.inputs[i], i, sample);
+      batch.insert(batch.end(), row.bytes().begin(), row.bytes().end());
+    }
+    bindings.inputs.push_back(batch.data());
+  }
+  const auto bytes_of = [](const Value& value) { return value.size() * size_of(value.dtype()); };
+  for (const Value& output : graph.outputs) bindings.outputs.push_back(memory.emplace_back(count * bytes_of(output)).data());
+  executable.run(bindings);
+
+  Rows rows(graph.outputs.size());
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    const Value& output = graph.outputs[i];
+    for (int sample = 0; sample < count; ++sample) {
+      rows[i].push_back(Tensor::copy_of({output.dtype(), output.shape(), {bindings.outputs[i] + sample * bytes_of(output), bytes_of(output)}}));
+    }
+  }
+  return rows;
+}
+
+Rows evaluate_each(const Graph& graph, int first, int count) {
+  Rows rows(graph.outputs.size());
+  for (int sample = first; sample < first + count; ++sample) {
+    std::vector<Tensor> inputs;
+    for (std::size_t i = 0; i < graph.inputs.size(); ++i) inputs.push_back(sample_input(graph.inputs[i], i, sample));
+    const std::vector<Tensor> outputs = evaluate(graph, inputs);
+    for (std::size_t i = 0; i < rows.size(); ++i) rows[i].push_back(outputs[i]);
+  }
+  return rows;
+}
+
+void expect_close(const Rows& got, const Rows& expected, double tolerance) {
+  for (std::size_t output = 0; output < expected.size(); ++output) {
+    for (std::size_t sample = 0; sample < expected[output].size(); ++sample) {
+      const Tensor& wanted = expected[output][sample];
+      double typical = 0;
+      for (int64_t i = 0; i < wanted.size(); ++i) {
+        const double size = std::abs(element_of(wanted, i).real);
+        if (std::isfinite(size)) typical += size / static_cast<double>(wanted.size());
+      }
+      for (int64_t i = 0; i < wanted.size(); ++i) {
+        const Literal a = element_of(got[output][sample], i);
+        const Literal b = element_of(wanted, i);
+        const double allowed = std::max(tolerance, wanted.dtype() == f16 ? 1e-3 : 0) * (std::abs(b.real) + typical);
+        if (a.integer == b.integer && (a == b || (std::isnan(a.real) && std::isnan(b.real)) || std::abs(a.real - b.real) <= allowed)) continue;
+        ADD_FAILURE() << "output " << output << ", sample " << sample << ", element " << i << ": got "
+                      << a.real + static_cast<double>(a.integer) << ", expected " << b.real + static_cast<double>(b.integer);
+        break;
+      }
+    }
+  }
+}
+
+void expect_same_bits(const Rows& got, const Rows& expected, int first_expected) {
+  for (std::size_t output = 0; output < got.size(); ++output) {
+    for (std::size_t sample = 0; sample < got[output].size(); ++sample) {
+      const std::span<const std::byte> bytes = got[output][sample].bytes();
+      if (std::memcmp(bytes.data(), expected[output][first_expected + sample].bytes().data(), bytes.size()) == 0) continue;
+      ADD_FAILURE() << "output " << output << " differs in sample " << sample;
+      break;
+    }
+  }
+}
+
+double tolerance_of(Arithmetic arithmetic) { return arithmetic == Arithmetic::f32 ? 1e-4 : 1e-2; }
+
+}  // namespace anybatch::samples
