@@ -210,6 +210,22 @@ void bind_engine(nb::module_& module) {
           "report", [](const Engine& self) { return to_json(self.report()); }, Unlocked());
 }
 
+void bind_detect(nb::module_& module) {
+  nb::class_<Detection>(module, "Detection")
+      .def_prop_ro("box",
+                   [](const Detection& self) { return std::tuple(self.left, self.top, self.right, self.bottom); })
+      .def_ro("score", &Detection::score)
+      .def_ro("class_index", &Detection::class_index)
+      .def_ro("anchor", &Detection::anchor);
+  module.def(
+      "detect",
+      [](const Engine& engine, const std::vector<Image>& images, const std::string& head, float score, float iou,
+         int most, int classes) {
+        return detect(engine, images, {head, score, iou, most, classes}, python_listener());
+      },
+      Unlocked());
+}
+
 }  // namespace
 }  // namespace anybatch
 
@@ -221,4 +237,5 @@ NB_MODULE(_core, module) {
   anybatch::bind_image(module);
   anybatch::bind_options(module);
   anybatch::bind_engine(module);
+  anybatch::bind_detect(module);
 }

@@ -34,6 +34,7 @@ add_layer(cuda LINKS ${CMAKE_DL_LIBS})
 add_layer(data HOT LINKS JPEG::JPEG PNG::PNG PkgConfig::exif PkgConfig::minizip PkgConfig::stb)
 add_layer(engine LINKS nlohmann_json::nlohmann_json)
 set_property(SOURCE engine/engine.cpp PROPERTY COMPILE_DEFINITIONS ANYBATCH_VERSION="${PROJECT_VERSION}")
+add_layer(detect HOT)
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS cuda/kernels/*.cuh)
 add_custom_command(
@@ -45,7 +46,7 @@ target_sources(anybatch_cuda PRIVATE kernel_sources.inc)
 set_source_files_properties(cuda/runtime/compiler.cpp PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR})
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
-add_executable(anybatch_cli EXCLUDE_FROM_ALL ${cli_sources})
+add_executable(anybatch_cli ${cli_sources})
 set_target_properties(anybatch_cli PROPERTIES OUTPUT_NAME anybatch)
 target_link_libraries(anybatch_cli PRIVATE anybatch anybatch_internal CLI11::CLI11 nlohmann_json::nlohmann_json)
 target_compile_definitions(anybatch_cli PRIVATE ANYBATCH_VERSION="${PROJECT_VERSION}")

@@ -2,6 +2,7 @@
 
 // All of anybatch's public API.
 #include "anybatch/batch.hpp"
+#include "anybatch/detect.hpp"
 #include "anybatch/engine.hpp"
 #include "anybatch/error.hpp"
 #include "anybatch/image.hpp"

@@ -1,9 +1,10 @@
 """Compiles an ONNX model into a fast engine that runs at any batch size, on an NVIDIA GPU or a CPU."""
 
 from anybatch._core import version as __version__
+from anybatch._detect import Detection, detect
 from anybatch._engine import Engine, TensorInfo, build, load
 from anybatch._image import Image
 from anybatch._messages import Error
 from anybatch._options import Options
 
-__all__ = ["Engine", "Error", "Image", "Options", "TensorInfo", "__version__", "build", "load"]
+__all__ = ["Detection", "Engine", "Error", "Image", "Options", "TensorInfo", "__version__", "build", "detect", "load"]

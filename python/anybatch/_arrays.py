@@ -46,7 +46,7 @@ def _to_tensor(value: object, dtype: str | None) -> _core.Tensor:
     return tensor if dtype in (None, tensor.dtype) else tensor.converted(dtype)
 
 
-def _to_images(items: Sequence[Image | Path]) -> list[_core.Image]:
+def to_images(items: Sequence[Image | Path]) -> list[_core.Image]:
     decoded = iter(_core.read_images([item for item in items if is_path(item)]))
     return [item._core if isinstance(item, Image) else next(decoded) for item in items]
 
@@ -60,10 +60,10 @@ def _is_list_of_samples(items: Sequence[Any]) -> bool:
 
 def _to_input(value: Any, dtype: str | None) -> CoreInput:
     if isinstance(value, Image) or is_path(value):
-        return _to_images([value])
+        return to_images([value])
     if isinstance(value, list | tuple):
         if value and all(isinstance(item, Image) or is_path(item) for item in value):
-            return _to_images(value)
+            return to_images(value)
         if _is_list_of_samples(value):
             return [_to_tensor(sample, dtype) for sample in value]
     return _to_tensor(value, dtype)

@@ -57,3 +57,13 @@ class Engine:
     def serialize(self) -> bytes: ...
     def run(self, given: _Given, /) -> list[tuple[str, Tensor]]: ...
     def report(self) -> str: ...
+
+class Detection:
+    box: tuple[float, float, float, float]
+    score: float
+    class_index: int
+    anchor: int
+
+def detect(
+    engine: Engine, images: list[Image], head: str, score: float, iou: float, most: int, classes: int, /
+) -> list[list[Detection]]: ...

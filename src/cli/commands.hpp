@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "anybatch/detect.hpp"
 #include "anybatch/listener.hpp"
 #include "anybatch/options.hpp"
 #include "anybatch/report.hpp"
@@ -38,6 +39,9 @@ struct RunSettings {
   bool softmax = false;
   std::filesystem::path labels;
   bool skip_bad = false;
+  bool detect = false;
+  DetectOptions detect_options;
+  std::filesystem::path draw;
 };
 void run(const Job& job, const RunSettings& settings);
 
@@ -47,5 +51,8 @@ struct BenchSettings {
   bool profile = false;
 };
 void bench(const Job& job, const BenchSettings& settings);
+
+/// `command` is the program's name and then trtexec's flags. Reports its own errors, and tells whether it passed.
+bool trtexec(const std::vector<std::string>& command);
 
 }  // namespace anybatch::cli

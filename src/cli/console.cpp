@@ -4,10 +4,12 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdio>
 #include <nlohmann/json.hpp>
 #include <system_error>
 
+#include "base/dtype.hpp"
 #include "base/error.hpp"
 
 namespace anybatch::cli {
@@ -58,6 +60,17 @@ class ProgressBar {
 ProgressBar& progress_bar() {
   static ProgressBar bar;
   return bar;
+}
+
+template <class T>
+std::string number_text(T value, bool json) {
+  if constexpr (is_half(dtype_of<T>())) {
+    return number_text(to_float(value), json);
+  } else if constexpr (std::is_floating_point_v<T>) {
+    return !json ? fmt::format("{:.5g}", value) : std::isfinite(value) ? fmt::format("{}", value) : "null";
+  } else {
+    return fmt::format("{}", value);
+  }
 }
 
 void tell(std::string_view label, std::string_view message) {
@@ -125,6 +138,11 @@ std::string printable(std::string_view text) {
 
 std::string json_string(std::string_view text) {
   return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
+std::string element_text(const TensorView& tensor, int64_t i, bool json) {
+  return visit_dtype(tensor.dtype(),
+                     [&]<class T>(std::type_identity<T>) { return number_text(tensor.values<T>()[i], json); });
 }
 
 std::string byte_size(std::int64_t bytes) {

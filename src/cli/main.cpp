@@ -5,6 +5,7 @@
 #include "base/error.hpp"
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
+#include "detect/heads.hpp"
 
 namespace anybatch::cli {
 namespace {
@@ -71,11 +72,12 @@ class CommandLine {
     add_data(verify);
     verify.add_option("--expect", expect_, "Also compare with another runtime's outputs, in an .npz")
         ->type_name("FILE");
+    app_.add_subcommand("trtexec", "Take a command line of TensorRT's trtexec");  // Only listed: see dispatch().
   }
 
-  int execute(int argc, char** argv) {
+  int execute(const std::vector<std::string>& arguments) {
     try {
-      app_.parse(argc, argv);
+      app_.parse(std::vector(arguments.rbegin(), arguments.rend()));
     } catch (const CLI::Success& request) {
       return app_.exit(request);
     } catch (const CLI::ParseError& error) {
@@ -91,7 +93,7 @@ class CommandLine {
  private:
   CLI::App& add(const std::string& name, const std::string& help, const std::function<void()>& action) {
     CLI::App& command = *app_.add_subcommand(name, help);
-    command.callback([this, action] { chosen_ = action; });
+    command.final_callback([this, action] { chosen_ = action; });
     command.add_option("MODEL", job_.model, "An ONNX model or an engine file")->required()->type_name("");
     command.add_flag("--json", job_.json, "Print the result as JSON");
     command.add_flag("-q,--quiet", quiet_, "Print no notes and no progress");
@@ -107,21 +109,44 @@ class CommandLine {
   void add_run_options(CLI::App& command) {
     add_data(command);
     command.get_option("DATA")->required();
-    const auto array_file = [](const std::string& name) {
-      return name.ends_with(".npz") || name.ends_with(".npy") ? "" : "the name must end in .npz or .npy";
-    };
-    command.add_option("-o,--output", job_.output, "Write the outputs to an .npz or .npy file")
-        ->check(array_file)
+    command
+        .add_option("-o,--output", job_.output, "Write the outputs to an .npz or .npy; with --detect, to COCO .json")
         ->type_name("FILE");
     CLI::Option* top = command.add_option("--top", run_.top, "Print the N classes with the highest scores")
                            ->check(at_least_one())
                            ->type_name("N");
     command.add_flag("--softmax", run_.softmax, "Turn those scores into probabilities")->needs(top);
-    command.add_option("--labels", run_.labels, "The names of the classes, one a line")->needs(top)->type_name("FILE");
+    command.add_option("--labels", run_.labels, "The names of the classes, one a line")->type_name("FILE");
     command.add_option("--batch", run_.batch, "How many samples to read at a time; it changes no result")
         ->check(at_least_one())
         ->type_name("N");
     command.add_flag("--skip-bad", run_.skip_bad, "Warn of an unreadable image and go on without it");
+
+    DetectOptions& options = run_.detect_options;
+    CLI::Option* detect = command.add_option("--detect", options.head, "Give boxes in each image's own pixels")
+                              ->check(CLI::IsMember(std::vector<std::string>(head_names.begin(), head_names.end())))
+                              ->each([this](const std::string&) { run_.detect = true; })
+                              ->type_name("[HEAD]")
+                              ->excludes(top)
+                              ->group("Detection");
+    for (CLI::Option* option :
+         {command.add_option("--score-threshold", options.score_threshold, "The lowest score to keep (0.25)"),
+          command.add_option("--iou-threshold", options.iou_threshold,
+                             "The most that boxes of a class may overlap (0.45)"),
+          command.add_option("--max-detections", options.max_detections, "The most boxes for an image (300)"),
+          command.add_option("--classes", options.classes,
+                             "How many classes the model has, where its outputs do not tell"),
+          command.add_option("--draw", run_.draw, "Write the images with their boxes to a folder")->type_name("DIR")}) {
+      option->needs(detect)->group("Detection");
+    }
+    command.parse_complete_callback([this] {
+      const std::string extension = job_.output.extension();
+      if (!job_.output.empty() && (run_.detect ? extension != ".json" : extension != ".npz" && extension != ".npy")) {
+        throw CLI::ValidationError("--output", "the name must end in .npz or .npy, or in .json with --detect");
+      }
+      if (!run_.labels.empty() && !run_.detect && run_.top == 0)
+        throw CLI::RequiresError("--labels", "--top or --detect");
+    });
   }
 
   CLI::App app_{"Compiles an ONNX model into a fast engine that runs at any batch size.", "anybatch"};
@@ -133,13 +158,23 @@ class CommandLine {
   std::function<void()> chosen_;
 };
 
+int dispatch(std::vector<std::string> words) {
+  if (words.size() > 1 && words[1] == "trtexec") words.erase(words.begin());
+  if (std::filesystem::path(words.at(0)).filename() == "trtexec") return trtexec(words) ? 0 : failure;
+  // The head's name may be left out, and then the word after --detect is not its value.
+  const auto detect = std::ranges::find(words, "--detect");
+  if (detect != words.end() && (detect + 1 == words.end() || std::ranges::count(head_names, detect[1]) == 0))
+    *detect += "=auto";
+  return CommandLine().execute({words.begin() + 1, words.end()});
+}
+
 }  // namespace
 }  // namespace anybatch::cli
 
 int main(int argc, char** argv) {
   namespace cli = anybatch::cli;
   try {
-    return cli::CommandLine().execute(argc, argv);
+    return cli::dispatch({argv, argv + argc});
   } catch (const std::bad_alloc&) {
     return cli::fail(cli::failure, "out of memory\n  hint: a smaller --batch or --max-memory needs less");
   } catch (const std::exception& error) {

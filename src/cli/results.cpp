@@ -7,13 +7,12 @@
 #include <numeric>
 #include <sstream>
 
-#include "base/dtype.hpp"
 #include "base/error.hpp"
 #include "base/files.hpp"
 #include "cli/console.hpp"
 #include "data/array_writer.hpp"
 #include "data/convert.hpp"
-#include "data/slice.hpp"
+#include "engine/feed.hpp"
 
 namespace anybatch::cli {
 namespace {
@@ -32,7 +31,7 @@ class ArraySink final : public Sink {
 
   void add(const Results& results) override {
     for (const auto& [name, tensor] : results.outputs)
-      writer_.append(name, tensor, results.batch_axis(name).value_or(0));
+      writer_.append(name, tensor, results.bare ? 0 : engine::batch_axis_of(results.engine, name));
     if (!with_files_) return;
     for (const Sample& sample : results.samples) files_.push_back(sample.origin);
   }
@@ -48,23 +47,6 @@ class ArraySink final : public Sink {
   std::string files_name_ = "files";
   std::vector<std::string> files_;
 };
-
-/// JSON has no NaN or infinity, so they become null.
-template <class T>
-std::string number_text(T value, bool json) {
-  if constexpr (is_half(dtype_of<T>())) {
-    return number_text(to_float(value), json);
-  } else if constexpr (std::is_floating_point_v<T>) {
-    return !json ? fmt::format("{:.5g}", value) : std::isfinite(value) ? fmt::format("{}", value) : "null";
-  } else {
-    return fmt::format("{}", value);
-  }
-}
-
-std::string element_text(const TensorView& tensor, int64_t i, bool json) {
-  return visit_dtype(tensor.dtype(),
-                     [&]<class T>(std::type_identity<T>) { return number_text(tensor.values<T>()[i], json); });
-}
 
 /// Appends the elements from `next` on as nested lists.
 void append_json(std::string& text, const TensorView& tensor, std::size_t axis, int64_t& next) {
@@ -111,24 +93,19 @@ void apply_softmax(std::vector<double>& scores) {
 class PrintingSink final : public Sink {
  public:
   PrintingSink(const Job& job, const RunSettings& settings)
-      : settings_(settings), json_(job.json), labels_(read_labels(settings.labels)) {}
+      : settings_(settings), json_(job.json), labels_(read_labels(settings.labels)), printer_(job.json) {}
 
   void add(const Results& results) override {
-    std::string text;
     for (int64_t i = 0; i < std::ssize(results.samples); ++i) {
-      const std::string& origin = results.samples[i].origin;
       const std::vector<Outputs::Entry> row = results.row(i);
-      const std::string body = settings_.top > 0 ? top_of(row) : json_ ? values_json(row) : values_text(row);
-      text += json_ ? fmt::format("{}\n{{\"file\": {}, {}}}", started_ ? ',' : '[', json_string(origin), body)
-                    : printable(fmt::format("{}\n{}", origin, body));
-      started_ = true;
+      printer_.add(results.samples[i].origin, settings_.top > 0 ? top_of(row)
+                                              : json_           ? values_json(row)
+                                                                : values_text(row));
     }
-    print(text);
+    printer_.flush();
   }
 
-  void finish() override {
-    if (json_) print(started_ ? "\n]\n" : "[]\n");
-  }
+  void finish() override { printer_.finish(); }
 
  private:
   /// Of the first output that has one score for each class.
@@ -142,12 +119,7 @@ class PrintingSink final : public Sink {
                               row.at(0).first, to_string(row.at(0).second.shape())),
                   "leave it out to see the values, or write them with -o");
     }
-    if (!settings_.labels.empty() && std::ssize(labels_) != found->second.size()) {
-      throw Error(ErrorKind::bad_option,
-                  fmt::format("'{}' has {} labels, but output '{}' has {} classes", settings_.labels.string(),
-                              labels_.size(), found->first, found->second.size()),
-                  "give one line for each class and no header; some models count a background class first");
-    }
+    check_labels(settings_.labels, labels_, found->second.size());
     return to_doubles(found->second);
   }
 
@@ -166,7 +138,8 @@ class PrintingSink final : public Sink {
       const std::string label = labels_.empty() ? ""
                                 : json_         ? ", \"label\": " + json_string(labels_[i])
                                                 : "  " + labels_[i];
-      entries.push_back(json_ ? fmt::format(R"({{"class": {}, "score": {}{}}})", i, number_text(score, true), label)
+      entries.push_back(json_ ? fmt::format(R"({{"class": {}, "score": {}{}}})", i,
+                                            element_text({std::span(&score, 1), {1}}, 0, true), label)
                               : fmt::format("  {:9.4f}  {:>4}{}\n", score, i, label));
     }
     return json_ ? fmt::format(R"("top": [{}])", fmt::join(entries, ", ")) : fmt::format("{}", fmt::join(entries, ""));
@@ -175,32 +148,25 @@ class PrintingSink final : public Sink {
   RunSettings settings_;
   bool json_;
   std::vector<std::string> labels_;
-  bool started_ = false;
+  RowPrinter printer_;
 };
 
 }  // namespace
 
-std::optional<int> Results::batch_axis(const std::string& name) const {
-  if (bare) return std::nullopt;
-  const auto output = std::ranges::find(engine.outputs(), name, &TensorInfo::name);
-  if (output == engine.outputs().end()) return 0;  // The shapes of a ragged output.
-  return output->batch_axis.kind == BatchAxis::Kind::declared ? output->batch_axis.axis : 0;
+std::vector<Outputs::Entry> Results::row(int64_t i) const {
+  return bare ? std::vector(outputs.begin(), outputs.end()) : engine::row_of(engine, outputs, i);
 }
 
-std::vector<Outputs::Entry> Results::row(int64_t i) const {
-  std::vector<Outputs::Entry> entries;
-  for (const TensorInfo& output : engine.outputs()) {
-    Tensor tensor = outputs.at(output.name);
-    if (const std::optional<int> axis = batch_axis(output.name)) {
-      tensor = sample_of(tensor, *axis, i);
-      if (output.ragged) {
-        const Tensor sizes = sample_of(outputs.at(output.name + ".shape"), 0, i);
-        tensor = with_shape(tensor, {sizes.values<int64_t>().begin(), sizes.values<int64_t>().end()});
-      }
-    }
-    entries.emplace_back(output.name, tensor);
-  }
-  return entries;
+void RowPrinter::add(const std::string& origin, const std::string& body) {
+  text_ += json_ ? fmt::format("{}\n{{\"file\": {}, {}}}", started_ ? ',' : '[', json_string(origin), body)
+                 : printable(fmt::format("{}\n{}", origin, body));
+  started_ = true;
+}
+
+void RowPrinter::flush() { print(std::exchange(text_, {})); }
+
+void RowPrinter::finish() const {
+  if (json_) print(started_ ? "\n]\n" : "[]\n");
 }
 
 std::unique_ptr<Sink> array_sink(const Job& job, const Engine& engine, bool with_files) {
@@ -226,6 +192,13 @@ std::vector<std::string> read_labels(const std::filesystem::path& file) {
     labels.push_back(line.substr(0, line.find_last_not_of(" \t") + 1));
   }
   return labels;
+}
+
+void check_labels(const std::filesystem::path& file, const std::vector<std::string>& labels, int64_t classes) {
+  if (file.empty() || std::ssize(labels) == classes) return;
+  throw Error(ErrorKind::bad_option,
+              fmt::format("'{}' has {} labels, but the model has {} classes", file.string(), labels.size(), classes),
+              "give one line for each class and no header; some models count a background class first");
 }
 
 }  // namespace anybatch::cli

@@ -19,9 +19,7 @@ struct Results {
   Outputs outputs;
   bool bare = false;  ///< One sample, whose outputs are as the model declares them.
 
-  /// Where the output `name` has its samples; unset if it has no such axis.
-  std::optional<int> batch_axis(const std::string& name) const;
-  /// What sample `i` gave for each of the model's outputs, without the batch axis and without padding.
+  /// What sample `i` gave.
   std::vector<Outputs::Entry> row(std::int64_t i) const;
 };
 
@@ -33,12 +31,33 @@ class Sink {
   virtual void finish() = 0;
 };
 
+/// Prints what each sample gave under the name of its file: as text, or as the objects of one JSON array.
+class RowPrinter {
+ public:
+  explicit RowPrinter(bool json) : json_(json) {}
+
+  /// `body` is lines of text, or the other members of the object.
+  void add(const std::string& origin, const std::string& body);
+  void flush();
+  void finish() const;
+
+ private:
+  bool json_;
+  bool started_ = false;
+  std::string text_;
+};
+
 /// Writes every output to `job.output`, an .npz or .npy file.
 std::unique_ptr<Sink> array_sink(const Job& job, const Engine& engine, bool with_files);
 /// Prints each sample's values, or its top classes, as text or JSON.
 std::unique_ptr<Sink> printing_sink(const Job& job, const RunSettings& settings);
 
+/// Prints each image's objects, writes them to `job.output` as COCO JSON, and draws them.
+std::unique_ptr<Sink> detection_sink(const Job& job, const RunSettings& settings);
+
 /// One label a line. Blank lines, a byte-order mark and carriage returns are ignored.
 std::vector<std::string> read_labels(const std::filesystem::path& file);
+/// Throws if `labels` came from a file and are not one for each class.
+void check_labels(const std::filesystem::path& file, const std::vector<std::string>& labels, std::int64_t classes);
 
 }  // namespace anybatch::cli

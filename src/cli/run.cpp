@@ -53,6 +53,10 @@ Results run_samples(const Engine& engine, const Dataset& dataset, std::span<cons
 std::vector<std::unique_ptr<Sink>> sinks_for(const Job& job, const RunSettings& settings, const Engine& engine,
                                              const Dataset& dataset) {
   std::vector<std::unique_ptr<Sink>> sinks;
+  if (settings.detect) {
+    sinks.push_back(detection_sink(job, settings));
+    return sinks;
+  }
   if (!job.output.empty()) sinks.push_back(array_sink(job, engine, dataset.has_images()));
   if (job.output.empty() || job.json || settings.top > 0) sinks.push_back(printing_sink(job, settings));
   return sinks;

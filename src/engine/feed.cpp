@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "data/slice.hpp"
+
 namespace anybatch::engine {
 
 InputSlot slot_of(const TensorInfo& input) {
@@ -41,6 +43,25 @@ Inputs inputs_of(const Dataset& dataset, std::span<const Sample> samples) {
     }
   }
   return inputs;
+}
+
+int batch_axis_of(const Engine& engine, const std::string& name) {
+  const auto output = std::ranges::find(engine.outputs(), name, &TensorInfo::name);
+  const bool declared = output != engine.outputs().end() && output->batch_axis.kind == BatchAxis::Kind::declared;
+  return declared ? output->batch_axis.axis : 0;
+}
+
+std::vector<Outputs::Entry> row_of(const Engine& engine, const Outputs& outputs, std::int64_t i) {
+  std::vector<Outputs::Entry> row;
+  for (const TensorInfo& output : engine.outputs()) {
+    Tensor tensor = sample_of(outputs.at(output.name), batch_axis_of(engine, output.name), i);
+    if (output.ragged) {
+      const Tensor sizes = sample_of(outputs.at(output.name + ".shape"), 0, i);
+      tensor = with_shape(tensor, {sizes.values<std::int64_t>().begin(), sizes.values<std::int64_t>().end()});
+    }
+    row.emplace_back(output.name, tensor);
+  }
+  return row;
 }
 
 }  // namespace anybatch::engine

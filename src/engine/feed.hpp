@@ -7,7 +7,7 @@
 #include "anybatch/engine.hpp"
 #include "data/dataset.hpp"
 
-// From a user's files to the inputs of a run.
+// Samples one by one: from a user's files to the inputs of a run, and from its outputs back to samples.
 namespace anybatch::engine {
 
 InputSlot slot_of(const TensorInfo& input);
@@ -21,5 +21,10 @@ Dataset open_dataset(const std::vector<std::string>& sources, const std::vector<
 
 /// Views of `samples`, which `dataset` gave: a list for each input, and one tensor for each that is shared.
 Inputs inputs_of(const Dataset& dataset, std::span<const Sample> samples);
+
+/// Where the tensor `name` among a run's outputs has its samples.
+int batch_axis_of(const Engine& engine, const std::string& name);
+/// What sample `i` gave for each of the model's outputs, without the batch axis and without padding.
+std::vector<Outputs::Entry> row_of(const Engine& engine, const Outputs& outputs, std::int64_t i);
 
 }  // namespace anybatch::engine
