@@ -1,11 +1,13 @@
 import os
+import shutil
+import subprocess
 from functools import cache
 from pathlib import Path
 
 import pytest
 
 import anybatch
-from helpers import parse_model
+from helpers import build_examples, parse_model
 
 
 def pytest_addoption(parser):
@@ -45,3 +47,22 @@ def shared():
     if not folder.is_dir():
         pytest.skip(f"needs the test data in {folder}; set ANYBATCH_SHARED if it is elsewhere")
     return folder
+
+
+@pytest.fixture(scope="session")
+def prefix(tmp_path_factory):
+    """Where the C++ library is installed: a wheel's own folder, or a fresh install of the build tree."""
+    if not (shutil.which("cmake") and shutil.which("c++")):
+        pytest.skip("needs CMake and a C++ compiler")
+    package = Path(anybatch.__file__).parent
+    if (package / "include").is_dir():
+        return package
+    folder = tmp_path_factory.mktemp("prefix")
+    subprocess.run(["cmake", "--install", package.parents[1], "--prefix", folder], check=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def cpp_example(prefix, tmp_path_factory):
+    """examples/detect.cpp, built as a project of its own."""
+    return build_examples(prefix, tmp_path_factory.mktemp("examples"))

@@ -11,6 +11,7 @@ import PIL.Image
 
 import anybatch
 
+ROOT = Path(__file__).parents[1]
 COMMAND = Path(anybatch.__file__).parent / "bin" / "anybatch"
 
 
@@ -95,3 +96,55 @@ def assert_batch_rule(engine, inputs, batches=(2, 3, 7, 16, 33, 129)):
         picks = np.random.default_rng(batch).permutation(max(batch, count))[:batch] % count
         wrong = [place for place, row in enumerate(rows(picks)) if row != alone[picks[place]]]
         assert not wrong, f"at batch {batch}, these rows differ from their samples alone"
+
+
+def random_pixels(height, width, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+
+
+def write_photographs(folder, count):
+    """Smooth pictures of different sizes and colours, as PNG files in the order of their names."""
+    folder.mkdir(parents=True, exist_ok=True)
+    files = [folder / f"{i:03}.png" for i in range(count)]
+    for i, file in enumerate(files):
+        PIL.Image.fromarray(random_pixels(3, 3, seed=i)).resize((40 + i % 30, 64 - i % 20)).save(file)
+    return files
+
+
+def classifier(batch=1, channels=3, size=32, classes=10):
+    """A small network whose Reshape names its batch, as exporters write it."""
+    return parse_model(
+        f"""classifier (float[{batch},{channels},{size},{size}] images) => (float[{batch},{classes}] logits) {{
+            conv = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(images, filters)
+            active = Relu(conv)
+            pooled = GlobalAveragePool(active)
+            flat = Reshape(pooled, rows)
+            logits = MatMul(flat, weights)
+        }}""",
+        filters=random_array(16, channels, 3, 3, seed=1) / 4,
+        rows=[batch, -1],
+        weights=random_array(16, classes, seed=2),
+    )
+
+
+def constant_detector(**outputs):
+    """A model that takes 64 x 64 images and gives these outputs, whatever it sees."""
+    types = {"float32": "float", "int32": "int32"}
+    declared = ", ".join(f"{types[x.dtype.name]}{list(x.shape)} {name}" for name, x in outputs.items())
+    nodes = " ".join(f"{name} = Identity({name}_value)" for name in outputs)
+    values = {f"{name}_value": x for name, x in outputs.items()}
+    return parse_model(f"detector (float[1,3,64,64] images) => ({declared}) {{ {nodes} }}", **values)
+
+
+def yolov8_head(objects):
+    """For 64 x 64 images and two classes. `objects` gives some anchors their centre, size and scores."""
+    table = np.zeros((1, 6, 8 * 8 + 4 * 4 + 2 * 2), np.float32)
+    for anchor, fields in objects.items():
+        table[0, :, anchor] = fields
+    return table
+
+
+def build_examples(prefix, folder):
+    subprocess.run(["cmake", "-S", ROOT / "examples", "-B", folder, f"-DCMAKE_PREFIX_PATH={prefix}"], check=True)
+    subprocess.run(["cmake", "--build", folder], check=True)
+    return folder / "detect"
