@@ -39,7 +39,7 @@ class DepthwiseConv final : public Routine {
     const int64_t lines = part.samples * layer_.images * layer_.y.outputs;
     const int64_t products = lines * layer_.x.outputs * layer_.channels * layer_.y.taps * layer_.x.taps;
     const int64_t tasks = std::min(part.tasks_wanted(products / 8), lines * per_line);
-    part.run_tasks(tasks, [&](int64_t task) {
+    part.run_product_tasks(tasks, [&](int64_t task) {
       const Share share(lines * per_line, tasks, task);
       for (int64_t piece = share.first; piece < share.last; ++piece) {
         const int64_t line = piece / per_line;

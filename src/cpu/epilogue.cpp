@@ -21,17 +21,14 @@ class CommonFormReader {
     // Adding -0 is the one addition that changes nothing.
     form_.bias.assign(padded_columns_, -0.F);
     form_.scale.assign(padded_columns_, 1.F);
-    form_.lowest = -infinity;
-    form_.highest = infinity;
-    if (is_byte(result) && is(*rest_, ScalarOp::saturate)) {
-      form_.lowest = result == DType::u8 ? 0 : -128;
-      form_.highest = form_.lowest + 255;
-      rest_ = &operand(*rest_, 0);
-    }
+    form_.settings.lowest = -infinity;
+    form_.settings.highest = infinity;
+    if (is_byte(result)) take_saturation();
     if (rest_->dtype != DType::f32 || !is_dense(nest_.store.at)) return std::nullopt;
     while (take_limit()) {
     }
     take_residual();
+    take_swish();
     take_scale_and_bias();
     if (is(*rest_, ScalarOp::cast)) rest_ = &operand(*rest_, 0);
     if (!std::holds_alternative<step::Accumulator>(rest_->action)) return std::nullopt;
@@ -51,16 +48,40 @@ class CommonFormReader {
     return false;
   }
 
+  void take_saturation() {
+    if (!is(*rest_, ScalarOp::saturate)) return;
+    FinishTile& settings = form_.settings;
+    const int lowest = rest_->dtype == DType::u8 ? 0 : -128;
+    rest_ = &operand(*rest_, 0);
+    if (is(*rest_, ScalarOp::add) && is(operand(*rest_, 0), ScalarOp::round)) {
+      const float zero_point = number(operand(*rest_, 1)).value_or(infinity);
+      if (std::abs(zero_point) < 256 && zero_point == std::round(zero_point)) {
+        settings.zero_point = static_cast<int>(zero_point);
+        rest_ = &operand(operand(*rest_, 0), 0);
+      }
+    }
+    settings.lowest = static_cast<float>(lowest - settings.zero_point);
+    settings.highest = settings.lowest + 255;
+  }
+
+  void take_swish() {
+    const Step& product = *rest_;
+    form_.settings.swish = take_operand(ScalarOp::mul, [&](const Step& gate) {
+      return is(gate, ScalarOp::sigmoid) && std::ranges::count(product.operands, gate.operands[0]) == 1;
+    });
+  }
+
   bool take_limit() {
     const auto narrows = [&](float& side) {
       return [&](const Step& step) {
         const std::optional<float> limit = number(step);
         if (!limit || std::isnan(*limit)) return false;
-        side = std::clamp(*limit, form_.lowest, form_.highest);
+        side = std::clamp(*limit, form_.settings.lowest, form_.settings.highest);
         return true;
       };
     };
-    return take_operand(ScalarOp::max, narrows(form_.lowest)) || take_operand(ScalarOp::min, narrows(form_.highest));
+    return take_operand(ScalarOp::max, narrows(form_.settings.lowest)) ||
+           take_operand(ScalarOp::min, narrows(form_.settings.highest));
   }
 
   void take_residual() {
@@ -75,7 +96,7 @@ class CommonFormReader {
     };
     if (take_operand(ScalarOp::add, take) || !is(*rest_, ScalarOp::fma)) return;
     if (const std::optional<float> scale = number(operand(*rest_, 1)); scale && take(operand(*rest_, 0))) {
-      form_.residual_scale = *scale;
+      form_.settings.residual_scale = *scale;
       rest_ = &operand(*rest_, 2);
     }
   }
@@ -147,12 +168,8 @@ int64_t row_pitch(const Affine& at) { return at.strides[at.strides.size() - 2]; 
 
 }  // namespace
 
-std::optional<CommonEpilogue> as_common_epilogue(const Plan& plan, const LoopNest& nest) {
-  return CommonFormReader(plan, nest).read();
-}
-
 Epilogue::Epilogue(const Plan& plan, const LoopNest& nest)
-    : common_(as_common_epilogue(plan, nest)),
+    : common_(CommonFormReader(plan, nest).read()),
       general_(nest),
       store_(nest.store),
       result_size_(static_cast<int64_t>(size_of(nest.steps.back().dtype))) {
@@ -170,17 +187,15 @@ Epilogue::Epilogue(const Plan& plan, const LoopNest& nest)
 void Epilogue::run(const Part& part, int64_t sample, std::span<const int64_t> corner, const SumTile& tile) const {
   if (!common_) return general_.run(part.memory(store_.buffer, sample), corner, tile);
   const CommonEpilogue& form = *common_;
-  FinishTile finish{.sums = tile.sums,
-                    .sums_pitch = tile.pitch,
-                    .rows = tile.rows,
-                    .columns = tile.columns,
-                    .scale = &form.scale[corner.back()],
-                    .bias = &form.bias[corner.back()],
-                    .residual_scale = form.residual_scale,
-                    .lowest = form.lowest,
-                    .highest = form.highest,
-                    .result = part.write(store_.buffer, sample) + position(store_.at, corner) * result_size_,
-                    .result_pitch = row_pitch(store_.at)};
+  FinishTile finish = form.settings;
+  finish.sums = tile.sums;
+  finish.sums_pitch = tile.pitch;
+  finish.rows = tile.rows;
+  finish.columns = tile.columns;
+  finish.scale = &form.scale[corner.back()];
+  finish.bias = &form.bias[corner.back()];
+  finish.result = part.write(store_.buffer, sample) + position(store_.at, corner) * result_size_;
+  finish.result_pitch = row_pitch(store_.at);
   if (form.residual_type) {
     finish.residual = part.read(form.residual.buffer, sample) + position(form.residual.at, corner) * residual_size_;
     finish.residual_pitch = row_pitch(form.residual.at);
@@ -196,6 +211,15 @@ void Epilogue::run(const Part& part, int64_t pixel, int64_t channel, SumTile til
     run(part, pixel / pixels_per_sample_, std::array{within, channel}, tile);
     tile.sums = static_cast<const std::byte*>(tile.sums) + tile.rows * tile.pitch * word_bytes;
   }
+}
+
+std::array<Rows, 2> Epilogue::touched(const Part& part, int64_t pixel, int64_t channel) const {
+  const auto rows_of = [&](const Access& access, int64_t size) {
+    return Rows{part.read(access.buffer) + position(access.at, std::array{pixel, channel}) * size,
+                row_pitch(access.at) * size};
+  };
+  const Rows result = rows_of(store_, result_size_);
+  return {residual_size_ > 0 ? rows_of(common_->residual, residual_size_) : result, result};
 }
 
 }  // namespace anybatch::cpu

@@ -7,33 +7,28 @@
 
 namespace anybatch::cpu {
 
-/// An epilogue in the form of FinishTile, which most have: scale, bias, residual, clamp, saturate.
+/// An epilogue in the form of FinishTile, which most have: scale, bias, swish, residual, clamp, saturate.
 struct CommonEpilogue {
   FinishKernel kernel = nullptr;
   std::vector<float> scale;
   std::vector<float> bias;
   std::optional<DType> residual_type;  ///< If there is a residual.
   Access residual;
-  float residual_scale = 1;
-  float lowest = 0;
-  float highest = 0;
+  FinishTile settings;  ///< Those that are the same for each tile.
 };
-
-/// The common form of `nest`, if it has one that gives the same bits.
-std::optional<CommonEpilogue> as_common_epilogue(const Plan& plan, const LoopNest& nest);
 
 /// Turns a product's sums into stored results, a tile at a time, while they are in the L1 cache.
 class Epilogue {
  public:
   Epilogue(const Plan& plan, const LoopNest& nest);
 
-  /// How many rows of a panel are best finished at once.
-  int64_t rows_at_once() const { return common_ ? 1 : 12; }
-
   /// `corner` holds the counter of each loop at the tile's first element.
   void run(const Part& part, int64_t sample, std::span<const int64_t> corner, const SumTile& tile) const;
   /// For a convolution. `pixel` counts through all the samples of the part.
   void run(const Part& part, int64_t pixel, int64_t channel, SumTile tile) const;
+
+  /// What to prefetch for a convolution from this pixel and channel on: the residual, if any, and the result.
+  std::array<Rows, 2> touched(const Part& part, int64_t pixel, int64_t channel) const;
 
  private:
   std::optional<CommonEpilogue> common_;

@@ -8,7 +8,9 @@
 namespace anybatch::cpu {
 namespace {
 
-const int64_t weight_bytes_per_pass = tune("PASS", 32) << 10;
+// The weights of a pass should stay in the L1 cache.
+constexpr int64_t weight_bytes_per_pass = 32 << 10;
+constexpr int64_t most_words_per_pass = 256;
 
 constexpr std::array<std::byte, 256> zeros{};
 
@@ -31,7 +33,7 @@ Gemm::Gemm(Word word, int64_t columns, int64_t groups, const std::vector<Segment
   }
 
   for (const Segment& segment : segments) depth_ += segment.words;
-  const int64_t most = weight_bytes_per_pass / word_bytes / panels_.back().width;
+  const int64_t most = std::min(weight_bytes_per_pass / word_bytes / panels_.back().width, most_words_per_pass);
   const int64_t words_per_pass = ceil_div(depth_, std::max<int64_t>(ceil_div(depth_, most), 1));
   passes_.emplace_back();
   for (Segment rest : segments) {
@@ -59,15 +61,14 @@ void Gemm::pack(const std::byte* from, int64_t depth, std::byte* to) const {
   }
 }
 
-void Gemm::multiply(const PanelProduct& product, std::byte* sums) const { run_passes(product, sums, 0, nullptr); }
+void Gemm::multiply(const PanelProduct& product, std::byte* sums) const { run_passes(product, sums, nullptr); }
 
-void Gemm::multiply(const PanelProduct& product, int64_t rows_at_once,
-                    const std::function<void(int64_t, const SumTile&)>& finish) const {
+void Gemm::multiply(const PanelProduct& product, const std::function<void(int64_t, const SumTile&)>& finish) const {
   const int64_t words = std::ssize(product.rows) * product.panel->width;
-  run_passes(product, scratch_bytes(Scratch::sums, words * word_bytes), rows_at_once, &finish);
+  run_passes(product, scratch_bytes(Scratch::sums, words * word_bytes), &finish);
 }
 
-void Gemm::run_passes(const PanelProduct& product, std::byte* sums, int64_t rows_at_once,
+void Gemm::run_passes(const PanelProduct& product, std::byte* sums,
                       const std::function<void(int64_t, const SumTile&)>* finish) const {
   const Panel& panel = *product.panel;
   const int64_t rows = std::ssize(product.rows);
@@ -76,33 +77,32 @@ void Gemm::run_passes(const PanelProduct& product, std::byte* sums, int64_t rows
   const int64_t taller_tiles = rows % tiles;
   const int64_t row_bytes = panel.width * word_bytes;
   const int64_t vectors = panel.width / kernels_.lanes;
+  const int64_t tiles_at_once = strip::capacity / panel.width / GemmKernels::max_rows;
+  const std::byte* start = product.start != nullptr ? product.start : zeros.data();
   // Sums that no later pass needs take the place of those just finished, which is still in cache.
   const bool reuses_sums = finish != nullptr && passes_.size() == 1;
 
-  GemmTile tile{
+  GemmTiles stack{
       .row_offset = product.row_offset, .weights = product.weights, .upcoming_step = ceil_div(row_bytes, tiles)};
   for (const Pass& pass : passes_) {
-    const bool is_first = &pass == &passes_.front();
-    tile.segments = pass.segments;
-    tile.start_pitch = is_first ? 0 : row_bytes;
-    // The tiles of a pass share the fetching of the weights that follow.
-    tile.upcoming = tile.weights + pass.words * row_bytes;
-    int64_t row = 0;
-    int64_t finished = 0;
-    for (int64_t t = 0; t < tiles; ++t) {
-      const int64_t count = t < taller_tiles ? height + 1 : height;
-      tile.rows = &product.rows[row];
-      tile.sums = sums + (reuses_sums ? row - finished : row) * row_bytes;
-      tile.start = !is_first ? tile.sums : product.start != nullptr ? product.start : zeros.data();
-      kernels_.by_size[count - 1][vectors - 1](tile);
-      tile.upcoming += pass.words * tile.upcoming_step;
-      row += count;
-      if (finish == nullptr || &pass != &passes_.back() || (row - finished < rows_at_once && row < rows)) continue;
-      (*finish)(finished,
-                {reuses_sums ? sums : sums + finished * row_bytes, panel.width, row - finished, panel.columns});
-      finished = row;
+    const bool finishes = finish != nullptr && &pass == &passes_.back();
+    const std::byte* next_weights = stack.weights + pass.words * row_bytes;
+    stack.segments = pass.segments;
+    for (int64_t tile = 0, row = 0; tile < tiles; tile += stack.count) {
+      const int64_t tile_rows = tile < taller_tiles ? height + 1 : height;
+      stack.count = std::min((tile < taller_tiles ? taller_tiles : tiles) - tile, finishes ? tiles_at_once : tiles);
+      stack.rows = &product.rows[row];
+      stack.sums = reuses_sums ? sums : sums + row * row_bytes;
+      stack.start = &pass == &passes_.front() ? Rows{start, 0} : Rows{stack.sums, row_bytes};
+      // The tiles of a pass share the fetching of the next one's weights.
+      stack.upcoming = next_weights + tile * pass.words * stack.upcoming_step;
+      if (finishes)
+        stack.touched = {product.touched[0].from(row + tile_rows), product.touched[1].from(row + tile_rows)};
+      kernels_.by_size[tile_rows - 1][vectors - 1](stack);
+      if (finishes) (*finish)(row, {stack.sums, panel.width, stack.count * tile_rows, panel.columns});
+      row += stack.count * tile_rows;
     }
-    tile.weights += pass.words * row_bytes;
+    stack.weights = next_weights;
   }
 }
 

@@ -23,6 +23,7 @@ struct PanelProduct {
   const Panel* panel = nullptr;
   const std::byte* weights = nullptr;
   const std::byte* start = nullptr;  ///< What each column's sums start from; zeros if null.
+  std::array<Rows, 2> touched{};     ///< By the epilogue.
 };
 
 /// The loops around the microkernel, for one shape of weights.
@@ -46,9 +47,8 @@ class Gemm {
 
   /// Leaves the sums in `sums`, as [rows, width].
   void multiply(const PanelProduct& product, std::byte* sums) const;
-  /// Hands the sums to `finish(first row, tile)`, at least `rows_at_once` rows at a time but for the last.
-  void multiply(const PanelProduct& product, int64_t rows_at_once,
-                const std::function<void(int64_t, const SumTile&)>& finish) const;
+  /// Hands the sums to `finish(first row, tile)`, a few rows at a time.
+  void multiply(const PanelProduct& product, const std::function<void(int64_t, const SumTile&)>& finish) const;
 
  private:
   /// A stretch of the depth whose weights stay in cache while all the rows pass.
@@ -57,7 +57,7 @@ class Gemm {
     int64_t words = 0;
   };
 
-  void run_passes(const PanelProduct& product, std::byte* sums, int64_t rows_at_once,
+  void run_passes(const PanelProduct& product, std::byte* sums,
                   const std::function<void(int64_t, const SumTile&)>* finish) const;
 
   GemmKernels kernels_;

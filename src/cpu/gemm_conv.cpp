@@ -13,9 +13,9 @@ namespace anybatch::cpu {
 namespace {
 
 /// A patch of the input should stay in the L2 cache while all the weights pass.
-const int64_t patch_bytes = tune("PATCH", 256) << 10;
-const int64_t fewest_pixels = tune("FEW", 64);
-const int64_t most_pixels = tune("MOST", 256);
+#define patch_bytes (tune("PATCH", 256) << 10)
+#define fewest_pixels (tune("FEW", 64))
+#define most_pixels (tune("MOST", 256))
 
 /// The byte dot product takes unsigned inputs, so signed ones get this added, and the sums start lower to match.
 constexpr int signed_bias = 128;
@@ -131,7 +131,7 @@ class GemmConv final : public Routine {
         is_pointwise() ? Patches(1, 1, pixels, size) : Patches(images, layer_.y.outputs, layer_.x.outputs, size);
     const int64_t pieces = patches.count() * panels;
     const int64_t tasks = std::min(wanted, pieces);
-    part.run_tasks(tasks, [&](int64_t task) {
+    part.run_product_tasks(tasks, [&](int64_t task) {
       const Share share(pieces, tasks, task);
       for (int64_t patch = share.first / panels; patch * panels < share.last; ++patch) {
         run_patch(part, patches[patch], std::max<int64_t>(share.first - patch * panels, 0),
@@ -189,7 +189,7 @@ class GemmConv final : public Routine {
       const std::byte* start = weights_->data() + panel_bytes() + panel.width_before * word_bytes;
       const int64_t group = panel.first / (layer_.filters / layer_.groups);
       gemm_.multiply(
-          {rows, group * group_bytes, &panel, weights, start}, epilogue_.rows_at_once(),
+          {rows, group * group_bytes, &panel, weights, start, epilogue_.touched(part, first_pixel, panel.first)},
           [&](int64_t row, const SumTile& tile) { epilogue_.run(part, first_pixel + row, panel.first, tile); });
     }
   }

@@ -27,7 +27,7 @@ class MatMul final : public Routine {
         std::max(ceil_div(rows_, most_rows), std::min(ceil_div(wanted, matrices * panels), ceil_div(rows_, 24)));
     const int64_t pieces = matrices * row_blocks * panels;
     const int64_t tasks = std::min(wanted, pieces);
-    part.run_tasks(tasks, [&](int64_t task) {
+    part.run_product_tasks(tasks, [&](int64_t task) {
       const Share share(pieces, tasks, task);
       for (int64_t piece = share.first; piece < share.last; ++piece) {
         run_piece(part, piece / panels / row_blocks, Share(rows_, row_blocks, piece / panels % row_blocks),
@@ -68,7 +68,7 @@ class MatMul final : public Routine {
     for (int64_t r = 0; r < rows.size(); ++r) starts[r] = a + r * pitches.row * word_bytes;
 
     corner[m + 1] = panel.first;
-    gemm_.multiply({starts, 0, &panel, weights}, epilogue_.rows_at_once(), [&](int64_t row, const SumTile& tile) {
+    gemm_.multiply({starts, 0, &panel, weights}, [&](int64_t row, const SumTile& tile) {
       corner[m] = rows.first + row;
       epilogue_.run(part, sample, corner, tile);
     });

@@ -10,6 +10,7 @@
 
 #include "base/error.hpp"
 #include "base/hash.hpp"
+#include "cpu/kernels/kernels.hpp"
 
 namespace anybatch::cpu {
 
@@ -25,7 +26,6 @@ int64_t free_memory() {
 }
 
 Memory::Memory(int64_t bytes) : bytes_(bytes) {
-  constexpr int64_t cache_line = 64;
   constexpr int64_t huge_page = 2 << 20;
   const int64_t alignment = bytes >= huge_page ? huge_page : cache_line;
   data_.reset(static_cast<std::byte*>(std::aligned_alloc(alignment, round_up(bytes + cache_line, alignment))));

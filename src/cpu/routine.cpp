@@ -2,6 +2,10 @@
 
 #include <algorithm>
 
+#if defined(__x86_64__)
+#include <pmmintrin.h>
+#endif
+
 #include "base/threads.hpp"
 #include "eval/arithmetic.hpp"
 #include "eval/ordered.hpp"
@@ -9,6 +13,21 @@
 
 namespace anybatch::cpu {
 namespace {
+
+#if defined(__x86_64__)
+class SubnormalsAsZero {
+ public:
+  SubnormalsAsZero() { _mm_setcsr(before_ | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
+  SubnormalsAsZero(const SubnormalsAsZero&) = delete;
+  SubnormalsAsZero& operator=(const SubnormalsAsZero&) = delete;
+  ~SubnormalsAsZero() { _mm_setcsr(before_); }
+
+ private:
+  unsigned before_ = _mm_getcsr();
+};
+#else
+struct SubnormalsAsZero {};
+#endif
 
 class NestRoutine final : public Routine {
  public:
@@ -72,6 +91,13 @@ int64_t Part::tasks_wanted(int64_t cycles) const {
 void Part::run_tasks(int64_t count, const std::function<void(int64_t)>& task) const {
   if (threads > 1) return parallel_for(count, task);
   for (int64_t i = 0; i < count; ++i) task(i);
+}
+
+void Part::run_product_tasks(int64_t count, const std::function<void(int64_t)>& task) const {
+  run_tasks(count, [&](int64_t i) {
+    [[maybe_unused]] const SubnormalsAsZero for_this_task;
+    task(i);
+  });
 }
 
 std::unique_ptr<Routine> make_routine(const Plan& plan, const Kernel& kernel, WeightStore& store) {

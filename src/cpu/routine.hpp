@@ -25,6 +25,9 @@ struct Part {
   int64_t tasks_wanted(int64_t cycles) const;
   /// Calls `task(i)` for each i in [0, count).
   void run_tasks(int64_t count, const std::function<void(int64_t)>& task) const;
+  /// The same with subnormal floats taken as 0. They are lost in a product's sums anyway, yet trained weights have
+  /// them, and on x86 each costs a hundred cycles.
+  void run_product_tasks(int64_t count, const std::function<void(int64_t)>& task) const;
 };
 
 /// One kernel of a plan, ready to run.

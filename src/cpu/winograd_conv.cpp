@@ -12,8 +12,8 @@ namespace anybatch::cpu {
 namespace {
 
 /// The points of a block of tiles should stay in the L2 cache while all the weights pass.
-const int64_t block_bytes = tune("WBLOCK", 384) << 10;
-const int64_t fewest_tiles = tune("WFEW", 30);
+#define block_bytes (tune("WBLOCK", 512) << 10)
+#define fewest_tiles (tune("WFEW", 50))
 constexpr int64_t most_points = 36;
 constexpr int64_t tiles_finished_at_once = 4;
 
@@ -63,7 +63,7 @@ class WinogradConv final : public Routine {
     int64_t blocks = std::max(ceil_div(tiles, most_tiles), std::min(ceil_div(threads, panels), tiles));
     if (blocks > threads) blocks = std::min(round_up(blocks, threads), tiles);
     const int64_t splits = std::min(panels, ceil_div(threads, blocks));
-    part.run_tasks(blocks * splits, [&](int64_t task) {
+    part.run_product_tasks(blocks * splits, [&](int64_t task) {
       run_block(part, Share(tiles, blocks, task / splits), Share(panels, splits, task % splits));
     });
   }

@@ -221,6 +221,34 @@ HWY_INLINE void move_rows(D tag, T* to, int64_t to_pitch, const T* from, Pitches
   }
 }
 
+/// Moves a square of 4 x 4 words whose rows become columns.
+HWY_INLINE void transpose_square(std::uint32_t* to, int64_t to_pitch, const std::uint32_t* from, int64_t from_pitch) {
+#if HWY_TARGET == HWY_SCALAR
+  for (int i = 0; i < 16; ++i) std::memcpy(to + i / 4 * to_pitch + i % 4, from + i % 4 * from_pitch + i / 4, 4);
+#else
+  constexpr hn::Full128<std::uint32_t> four;
+  std::array<hn::Vec<decltype(four)>, 4> v;
+  for (int i = 0; i < 4; ++i) v[i] = hn::LoadU(four, from + i * from_pitch);
+  for (int round = 0; round < 2; ++round) {
+    v = {hn::InterleaveLower(four, v[0], v[2]), hn::InterleaveUpper(four, v[0], v[2]),
+         hn::InterleaveLower(four, v[1], v[3]), hn::InterleaveUpper(four, v[1], v[3])};
+  }
+  for (int i = 0; i < 4; ++i) hn::StoreU(v[i], four, to + i * to_pitch);
+#endif
+}
+
+/// Rows that are dense in `to`, and columns that are dense in `from`. The last squares overlap those before.
+void transpose(std::uint32_t* to, int64_t row_pitch, const std::uint32_t* from, int64_t column_pitch, int64_t rows,
+               int64_t columns) {
+  for (int64_t next_row = 0; next_row < rows; next_row += 4) {
+    const int64_t r = std::min(next_row, rows - 4);
+    for (int64_t next_column = 0; next_column < columns; next_column += 4) {
+      const int64_t c = std::min(next_column, columns - 4);
+      transpose_square(to + r * row_pitch + c, row_pitch, from + c * column_pitch + r, column_pitch);
+    }
+  }
+}
+
 template <class T>
 void move(void* target, Pitches out, const void* source, Pitches in, int64_t rows, int64_t columns) {
   T* to = static_cast<T*>(target);
@@ -232,6 +260,12 @@ void move(void* target, Pitches out, const void* source, Pitches in, int64_t row
     if (std::cmp_greater_equal(columns, hn::Lanes(wide))) return move_rows(wide, to, out.row, from, in, rows, columns);
     if (std::cmp_greater_equal(columns, hn::Lanes(narrow))) {
       return move_rows(narrow, to, out.row, from, in, rows, columns);
+    }
+  }
+  if constexpr (sizeof(T) == 4) {
+    if (std::min(rows, columns) >= 4) {
+      if (out.column == 1 && in.row == 1) return transpose(to, out.row, from, in.column, rows, columns);
+      if (out.row == 1 && in.column == 1) return transpose(to, out.column, from, in.row, columns, rows);
     }
   }
   if (rows > columns && columns < strip::unit) {

@@ -166,10 +166,22 @@ TEST(Cpu, EpiloguesGiveWhatTheirOperatorsGive) {
     const Value other = input({DType::f32, {1, 5, 7, k}});
     const Value sum = conv(x, constant(noise(DType::f32, {k, 3, 3, 8})), same) + constant(noise(DType::f32, {k}));
     check_fused({{x, other}, {min(max(sum + other, 0), 1.5)}}, "gemm", 1e-5);
-    check_fused({{x, other}, {sum * map(ScalarOp::sigmoid, {sum}) - other}}, "gemm", 1e-5);
+    check_fused({{x, other}, {sum * map(ScalarOp::sigmoid, {sum}) + other}}, "gemm", 1e-5);
+    check_fused({{x, other}, {map(ScalarOp::tanh, {sum}) - other}}, "gemm", 1e-5);
     check_fused({{x}, {sum + constant(noise(DType::f32, sum.shape()))}}, "gemm", 1e-5);
     check_fused({{x, other}, {concat({other, max(sum, 0)}, 3)}}, "gemm", 1e-5);
   }
+}
+
+TEST(Cpu, SwishIsRightForHugeSums) {
+  const Value x = input({DType::f32, {1, 1, 6, 1}});
+  const Value sum = conv(x, full(DType::f32, {1, 1, 1, 1}, 2), {});
+  const Value y = sum * map(ScalarOp::sigmoid, {sum});
+  at_each_level([&] {
+    const auto executable = cpu::make_backend({})->compile(plan_of({{x}, {y}}), false, {});
+    EXPECT_EQ(values_of<float>(run(*executable, y, {tensor_of<float>({-1e38F, -60, 0, 45, 60, 1e38F})}, 1)),
+              (std::vector<float>{0, 0, 0, 90, 120, 2e38F}));
+  });
 }
 
 TEST(Cpu, RequantizationIsExact) {
@@ -182,6 +194,7 @@ TEST(Cpu, RequantizationIsExact) {
           map(ScalarOp::fma, {sum, constant(noise(DType::f32, {k})) / 100, constant(noise(DType::f32, {k}))});
       const Value joined = map(ScalarOp::fma, {cast(other, DType::f32), scalar(DType::f32, 0.25), scaled});
       check_fused({{x, other}, {saturate(max(joined, -20), dtype)}}, "gemm", 0);
+      check_fused({{x}, {saturate(map(ScalarOp::round, {scaled}) + 7, dtype)}}, "gemm", 0);
     }
   }
 }

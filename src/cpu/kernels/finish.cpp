@@ -17,6 +17,12 @@ using cpu::FinishTile;
 HWY_INLINE Floats as_floats(Floats x) { return x; }
 HWY_INLINE Floats as_floats(Ints x) { return hn::ConvertTo(floats, x); }
 
+/// x / (1 + exp(-x)), in half the work of a sigmoid that is exact near 0. The power of two overflows where it should.
+HWY_INLINE Floats swish(Floats x) {
+  const auto [n, fraction] = exponential(at_most(at_least(hn::Neg(x), splat(-87.F)), splat(89.F)));
+  return x / hn::MulAdd(fraction + splat(1.F), power_of_two(n), splat(1.F));
+}
+
 /// One vector of columns, of which only the first `count` are real unless it is `Whole`. `Residual` may be void.
 template <class Sum, class Residual, class Result, bool Whole>
 HWY_INLINE void finish_columns(const FinishTile& tile, int64_t column, int64_t count) {
@@ -26,6 +32,7 @@ HWY_INLINE void finish_columns(const FinishTile& tile, int64_t column, int64_t c
   for (int64_t r = 0; r < tile.rows; ++r) {
     const Sum* sums = static_cast<const Sum*>(tile.sums) + r * tile.sums_pitch + column;
     Floats x = hn::MulAdd(as_floats(load_widened(sums)), scale, bias);
+    if (tile.swish) x = swish(x);
     if constexpr (!std::is_void_v<Residual>) {
       const auto* from = static_cast<const Residual*>(tile.residual) + r * tile.residual_pitch + column;
       x = hn::MulAdd(as_floats(Whole ? load_widened(from) : load_widened(from, count)), splat(tile.residual_scale), x);
@@ -34,7 +41,7 @@ HWY_INLINE void finish_columns(const FinishTile& tile, int64_t column, int64_t c
     Vector<Result> y;
     if constexpr (to_bytes) {
       if (std::is_same_v<Sum, float> || std::is_same_v<Residual, float>) x = hn::IfThenZeroElse(hn::IsNaN(x), x);
-      y = low_bytes(hn::BitCast(ints, x + splat(rounding_shift)));
+      y = low_bytes(hn::BitCast(ints, x + splat(rounding_shift)) + splat(tile.zero_point));
     } else {
       y = x;
     }

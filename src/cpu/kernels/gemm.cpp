@@ -15,51 +15,85 @@ namespace anybatch::HWY_NAMESPACE {
 namespace {
 
 using cpu::GemmKernels;
-using cpu::GemmTile;
+using cpu::GemmTiles;
 using cpu::word_bytes;
 
 /// The sums of a tile, a row of weights and one word of a row must fit in the 32 or 16 vector registers.
 constexpr int max_vectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
 
+/// The sums of a tile, held in registers.
 template <class Product, int Rows, int Vectors>
-void multiply_tile(const GemmTile& tile) {
-  using Lane = typename Product::Lane;
-  const Tag<Lane> tag;
-  std::array<std::array<Vector<Lane>, Vectors>, Rows> sums;
+class TileSums {
+ public:
+  HWY_INLINE TileSums(const GemmTiles& tiles, int64_t row) : weights_(reinterpret_cast<const Lane*>(tiles.weights)) {
 #pragma GCC unroll 6
-  for (int r = 0; r < Rows; ++r) {
-    const auto* start = reinterpret_cast<const Lane*>(tile.start + r * tile.start_pitch);
+    for (int r = 0; r < Rows; ++r) {
+      rows_[r] = tiles.rows[row + r] + tiles.row_offset;
+      const auto* start = reinterpret_cast<const Lane*>(tiles.start.at(row + r));
 #pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) sums[r][v] = hn::LoadU(tag, start + v * lanes);
-  }
-
-  const auto* weights = reinterpret_cast<const Lane*>(tile.weights);
-  const std::byte* upcoming = tile.upcoming;
-  for (const cpu::Segment& segment : tile.segments) {
-    const int64_t first = tile.row_offset + segment.offset;
-    for (int64_t at = first; at != first + segment.words * word_bytes; at += word_bytes) {
-      __builtin_prefetch(upcoming, 0, 2);
-      upcoming += tile.upcoming_step;
-      std::array<Vector<Lane>, Vectors> columns;
-#pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v) columns[v] = hn::LoadU(tag, weights + v * lanes);
-      weights += Vectors * lanes;
-#pragma GCC unroll 6
-      for (int r = 0; r < Rows; ++r) {
-        Lane word{};
-        std::memcpy(&word, tile.rows[r] + at, word_bytes);
-        const Vector<Lane> repeated = hn::Set(tag, word);
-#pragma GCC unroll 4
-        for (int v = 0; v < Vectors; ++v) sums[r][v] = Product::add(sums[r][v], repeated, columns[v]);
-      }
+      for (int v = 0; v < Vectors; ++v) sums_[r][v] = hn::LoadU(tag, start + v * lanes);
     }
   }
 
-  auto* result = reinterpret_cast<Lane*>(tile.sums);
-#pragma GCC unroll 6
-  for (int r = 0; r < Rows; ++r) {
+  /// Multiplies the word `at` bytes into each row by the next weights.
+  HWY_INLINE void add_word(int64_t at) {
+    std::array<Vector<Lane>, Vectors> columns;
 #pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) hn::StoreU(sums[r][v], tag, result + (r * Vectors + v) * lanes);
+    for (int v = 0; v < Vectors; ++v) columns[v] = hn::LoadU(tag, weights_ + v * lanes);
+    weights_ += Vectors * lanes;
+#pragma GCC unroll 6
+    for (int r = 0; r < Rows; ++r) {
+      Lane word{};
+      std::memcpy(&word, rows_[r] + at, word_bytes);
+      const Vector<Lane> repeated = hn::Set(tag, word);
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) sums_[r][v] = Product::add(sums_[r][v], repeated, columns[v]);
+    }
+  }
+
+  HWY_INLINE void store(std::byte* to) const {
+#pragma GCC unroll 24
+    for (int i = 0; i < Rows * Vectors; ++i) {
+      hn::StoreU(sums_[i / Vectors][i % Vectors], tag, reinterpret_cast<Lane*>(to) + i * lanes);
+    }
+  }
+
+ private:
+  using Lane = typename Product::Lane;
+  static constexpr Tag<Lane> tag{};
+
+  std::array<std::array<Vector<Lane>, Vectors>, Rows> sums_;
+  std::array<const std::byte*, Rows> rows_;
+  const Lane* weights_;
+};
+
+template <class Product, int Rows, int Vectors>
+void multiply_tiles(const GemmTiles& tiles) {
+  constexpr int unrolled = 4;
+  constexpr int64_t row_bytes = Vectors * lanes * word_bytes;
+  const auto fetch_row = [](const std::byte* row) {
+    for (int64_t line = 0; line < row_bytes; line += cpu::cache_line) __builtin_prefetch(row + line, 0, 2);
+  };
+  const std::byte* upcoming = tiles.upcoming;
+  for (int64_t row = 0; row < tiles.count * Rows; row += Rows) {
+    TileSums<Product, Rows, Vectors> sums(tiles, row);
+    int touched = tiles.touched[0].first != nullptr ? 0 : 2 * Rows;
+    for (const cpu::Segment& segment : tiles.segments) {
+      int64_t at = segment.offset;
+#pragma GCC unroll 1
+      for (int64_t left = segment.words & (unrolled - 1); left > 0; --left, at += word_bytes) sums.add_word(at);
+      for (const int64_t end = segment.offset + segment.words * word_bytes; at != end; at += unrolled * word_bytes) {
+        fetch_row(upcoming);
+        upcoming += unrolled * tiles.upcoming_step;
+        if (touched < 2 * Rows) {
+          fetch_row(tiles.touched[touched & 1].at(row + (touched >> 1)));
+          ++touched;
+        }
+#pragma GCC unroll 4
+        for (int i = 0; i < unrolled; ++i) sums.add_word(at + i * word_bytes);
+      }
+    }
+    sums.store(tiles.sums + row * row_bytes);
   }
 }
 
@@ -67,7 +101,7 @@ template <class Product, int... Size>
 GemmKernels kernels_of(std::integer_sequence<int, Size...>) {
   GemmKernels kernels{lanes, max_vectors};
   ((kernels.by_size[Size / max_vectors][Size % max_vectors] =
-        multiply_tile<Product, Size / max_vectors + 1, Size % max_vectors + 1>),
+        multiply_tiles<Product, Size / max_vectors + 1, Size % max_vectors + 1>),
    ...);
   return kernels;
 }

@@ -12,6 +12,8 @@
 // Each result element is computed by the same operations wherever it lies in a tile, so tiling never changes a bit.
 namespace anybatch::cpu {
 
+constexpr int64_t cache_line = 64;
+
 std::string_view instruction_set();
 /// Whether one instruction sums products of unsigned and signed bytes without saturating (VNNI).
 bool has_byte_dot_product();
@@ -33,18 +35,31 @@ struct Segment {
   int64_t words = 0;
 };
 
-/// sums = start + rows x weights, for as many rows and vectors of columns as fit in registers.
-struct GemmTile {
+/// Rows in memory, or none if `first` is null.
+struct Rows {
+  const std::byte* first = nullptr;
+  int64_t pitch = 0;  ///< In bytes.
+
+  const std::byte* at(int64_t row) const { return first + row * pitch; }
+  Rows from(int64_t row) const { return first != nullptr ? Rows{at(row), pitch} : Rows{}; }
+};
+
+/// sums = start + rows x weights, for tiles of as many rows and vectors of columns as fit in registers.
+struct GemmTiles {
+  int64_t count = 0;  ///< Of tiles, each below the last.
   const std::byte* const* rows = nullptr;
   int64_t row_offset = 0;  ///< Added to each row, in bytes.
   std::span<const Segment> segments;
   const std::byte* weights = nullptr;  ///< For each word of the segments, a word for each column.
-  const std::byte* start = nullptr;
-  int64_t start_pitch = 0;    ///< In bytes.
+  Rows start;
   std::byte* sums = nullptr;  ///< Dense.
-  /// Memory to fetch meanwhile, moving on by `upcoming_step` bytes with each word.
+
+  // Memory is fetched a little with each word, so that the wait for it hides behind the arithmetic.
+  /// Weights for later, moving on by `upcoming_step` bytes with each word.
   const std::byte* upcoming = nullptr;
   int64_t upcoming_step = 0;
+  /// Rows, as many and as wide as the tiles', that an epilogue will soon read or write.
+  std::array<Rows, 2> touched{};
 };
 
 struct GemmKernels {
@@ -53,7 +68,7 @@ struct GemmKernels {
   int64_t lanes = 0;
   int64_t max_vectors = 0;
   /// By the rows and the vectors of the tile, each less one.
-  std::array<std::array<void (*)(const GemmTile&), 4>, max_rows> by_size{};
+  std::array<std::array<void (*)(const GemmTiles&), 4>, max_rows> by_size{};
 };
 
 GemmKernels gemm_kernels(Word word);
@@ -98,7 +113,8 @@ WinogradKernels winograd_kernels(int side);
 
 // The common epilogue.
 
-/// result = clamp(residual * residual_scale + (sum * scale + bias)), saturated if it is 8-bit. Pitches are in elements.
+/// result = clamp(residual * residual_scale + activation(sum * scale + bias)), then rounded and moved by the zero point
+/// if it is 8-bit. Pitches are in elements.
 struct FinishTile {
   const void* sums = nullptr;
   int64_t sums_pitch = 0;
@@ -106,11 +122,13 @@ struct FinishTile {
   int64_t columns = 0;
   const float* scale = nullptr;  ///< For each column. Like the sums and the bias, readable for a vector past the end.
   const float* bias = nullptr;
+  bool swish = false;  ///< Whether the activation is x * sigmoid(x), or just x.
   const void* residual = nullptr;
   int64_t residual_pitch = 0;
   float residual_scale = 1;
   float lowest = 0;
   float highest = 0;
+  std::int32_t zero_point = 0;
   void* result = nullptr;
   int64_t result_pitch = 0;
 };
