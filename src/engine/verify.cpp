@@ -144,7 +144,7 @@ class Verifier {
     reference_layers_.run(calls, quiet_, [&](auto& name, const Tensor& values) { exact.emplace(name, values); });
     own_layers_.run(calls, quiet_, [&](const std::string& name, const Tensor& values) {
       const auto same = exact.extract(name);
-      if (same.empty() || same.mapped().shape() != values.shape()) return;
+      if (same.empty() || same.mapped().size() != values.size()) return;
       agreement_for(found_.layers, name).add(as_floats(values), as_floats(same.mapped()));
     });
   }

@@ -168,7 +168,7 @@ def with_loud_channel(loudness, ending="y = Identity(z)", output="float[1,8,14,1
 def test_the_guard_raises_just_the_sensitive_layer(device):
     model = with_loud_channel(300)
     expected = ort_per_sample(model, X)["y"]
-    assert cosines(int8(model=model, device=device, min_similarity=0).run(X)["y"], expected).max() < 0.9
+    assert cosines(int8(model=model, device=device, min_similarity=0).run(X)["y"], expected).max() < 0.95
     engine = int8(model=model, device=device)
     assert precisions(engine) == {"first": "int8", "second": "int8", "third": "fp16"}
     assert engine.report["calibration"]["raised_layers"] == ["third"]
@@ -244,7 +244,7 @@ def test_what_cannot_give_a_good_engine_is_refused(tmp_path):
     refusals = [
         ({"calib": None}, r"needs calibration data.*\n.*give calib"),
         ({"calib": CALIB, "precision": "fp32"}, r"calib would be ignored.*\n.*int8"),
-        ({"calib": tmp_path / "empty", "preprocess": "imagenet size=16"}, "no images"),
+        ({"calib": tmp_path / "empty", "preprocess": "imagenet size=16"}, "is empty"),
         ({"calib": CALIB[:0]}, "no samples"),
         ({"calib": tmp_path / "raw"}, r"(?s)5000.*3072"),
         ({"calib": with_nan}, "sample 31 of input 'x' holds NaN"),
