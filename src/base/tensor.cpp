@@ -13,12 +13,16 @@ constexpr int64_t cache_line = 64;
 
 Tensor allocate(DType dtype, const Shape& shape) {
   const int64_t bytes = element_count(shape) * static_cast<int64_t>(size_of(dtype));
-  const std::shared_ptr<void> memory(std::aligned_alloc(cache_line, round_up(bytes + 1, cache_line)), std::free);
+  // Aligned by hand: before glibc 2.38, aligned_alloc cannot reuse a freed block of the same size, and the heap grows.
+  std::size_t space = round_up(bytes + 1, cache_line) + cache_line;
+  const std::shared_ptr<void> memory(std::malloc(space), std::free);
   if (!memory) {
     throw Error(ErrorKind::out_of_memory,
                 fmt::format("cannot allocate {} bytes for a {} {} tensor", bytes, name_of(dtype), to_string(shape)));
   }
-  return {TensorView(dtype, shape, std::span(static_cast<const std::byte*>(memory.get()), bytes)), memory};
+  void* start = memory.get();
+  std::align(cache_line, bytes, start, space);
+  return {TensorView(dtype, shape, std::span(static_cast<const std::byte*>(start), bytes)), memory};
 }
 
 }  // namespace

@@ -116,6 +116,16 @@ Value take_along(const Value& x, const Value& indices, int axis) {
 
 bool is_all(const Value& x, double number) { return uniform_value(x) == literal(x.dtype(), number); }
 
+Value linear(const Value& x, const Value& filters) {
+  if (filters.constant() == nullptr || filters.size() == 0 || x.size() == 0) return matmul(x, transposed(filters));
+  if (x.dim(-1) != filters.dim(1)) {
+    throw invalid("cannot multiply {} by weights that take {} features", to_string(x.shape()), filters.dim(1));
+  }
+  const Value y = conv(reshape(x, {1, 1, x.size() / x.dim(-1), x.dim(-1)}),
+                       reshape(filters, {filters.dim(0), 1, 1, x.dim(-1)}), {});
+  return reshape(y, joined({sizes(x, 0, x.rank() - 1), {filters.dim(0)}}));
+}
+
 Value power(const Value& x, double exponent) {
   if (exponent == 1) return x;
   if (exponent == 2) return x * x;

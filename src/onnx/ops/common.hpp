@@ -63,6 +63,8 @@ inline Value widened(const Value& x) { return is_half(x.dtype()) ? cast(x, DType
 /// Whether x is a constant that holds only `number`.
 bool is_all(const Value& x, double number);
 
+/// x [..., k] times the transpose of `filters` [n, k], which is how the kernels take weights: no pass need copy them.
+Value linear(const Value& x, const Value& filters);
 Value power(const Value& x, double exponent);
 /// The remainder that has the sign of the divisor.
 Value modulo(const Value& a, const Value& b);

@@ -6,15 +6,16 @@ namespace {
 
 /// Adds input 2, if there is one, to a channels-last result.
 Value with_bias(const Call& node, const Value& y) {
-  return node.has_input(2) ? y + reshape(node.input(2), {y.dim(-1)}) : y;
+  return node.has_input(2) ? y + reshape(widened(node.input(2)), {y.dim(-1)}) : y;
 }
 
 Value lower_conv(const Call& node) {
   if (const std::optional<Value> integer = convolution_of_dequantized(node)) return *integer;
   const Value& x = node.input(0);
   const Geometry geometry = geometry_of(node, sizes(x, 2, x.rank()), kernel_of(node, node.input(1)));
-  const Value weights = node.prepared({1}, [&] { return channels_last(node.input(1)); });
-  return channels_first(with_bias(node, convolve(channels_last(x), weights, geometry, node.count("group", 1))));
+  const Value weights = node.prepared({1}, [&] { return widened(channels_last(node.input(1))); });
+  const Value y = convolve(channels_last(widened(x)), weights, geometry, node.count("group", 1));
+  return channels_first(cast(with_bias(node, y), x.dtype()));
 }
 
 /// The outputs of a transposed convolution whose positions are equal modulo the stride are a plain convolution of the
@@ -72,7 +73,7 @@ Value lower_conv_transpose(const Call& node) {
   const Geometry crops = crops_of(node, sizes(x, 2, x.rank()), kernel_of(node, w));
   const int rank = crops.rank();
   require(w.dim(0) == x.dim(1) && w.dim(0) % groups == 0, "the weights do not fit the input's channels");
-  const Value weights = node.prepared({1}, [&] { return phase_weights(w, crops, groups); });
+  const Value weights = node.prepared({1}, [&] { return phase_weights(widened(w), crops, groups); });
 
   Geometry every_overlap;
   Shape strides;
@@ -82,7 +83,7 @@ Value lower_conv_transpose(const Call& node) {
     strides.push_back(crops.windows[i].stride);
   }
   every_overlap.after = every_overlap.before;
-  const Value phases = convolve(channels_last(x), weights, every_overlap, groups);
+  const Value phases = convolve(channels_last(widened(x)), weights, every_overlap, groups);
 
   // [n, positions..., groups, phases..., k / groups] to [n, position 1, phase 1, ..., groups, k / groups].
   Axes order{0};
@@ -99,7 +100,7 @@ Value lower_conv_transpose(const Call& node) {
     const int64_t full_length = (x.dim(2 + i) - 1) * strides[i] + extent(crops.windows[i]);
     y = pad_axis(y, 1 + i, -crops.before[i], full_length - crops.after[i] - y.dim(1 + i));
   }
-  return channels_first(with_bias(node, y));
+  return channels_first(cast(with_bias(node, y), x.dtype()));
 }
 
 Operands lower_causal_conv(const Call& node) {

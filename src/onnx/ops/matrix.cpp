@@ -8,9 +8,18 @@
 namespace anybatch::onnx {
 namespace {
 
+/// a times input 1, or its transpose, with 16-bit floats left as f32.
+Value times_second_input(const Call& node, const Value& a, bool flipped) {
+  const Value& b = node.input(1);
+  if (b.constant() == nullptr || b.rank() != 2 || widened(a).dtype() != DType::f32) {
+    return matmul(widened(a), widened(flipped ? transposed(b) : b));
+  }
+  return linear(widened(a), node.prepared({1}, [&] { return widened(flipped ? b : transposed(b)); }));
+}
+
 Value lower_matmul(const Call& node) {
   if (const std::optional<Value> integer = product_of_dequantized(node)) return *integer;
-  return cast(matmul(node.input(0), node.input(1)), node.input(0).dtype());
+  return cast(times_second_input(node, node.input(0), false), node.input(0).dtype());
 }
 
 Value scaled(const Value& x, double factor) {
@@ -27,11 +36,12 @@ Value lower_gemm(const Call& node) {
   if (alpha == 1 && beta == 1 && !flips_a) {
     if (const std::optional<Value> integer = product_of_dequantized(node)) return *integer;
   }
-  const Value b = node.prepared({1}, [&] { return node.flag("transB") ? transposed(node.input(1)) : node.input(1); });
-  Value y = scaled(cast(matmul(flips_a ? transposed(given) : given, b), given.dtype()), alpha);
-  if (!node.has_input(2) || beta == 0) return y;
-  require(broadcast_shape(y.shape(), node.input(2).shape()) == y.shape(), "C does not broadcast to the product");
-  return y + scaled(node.input(2), beta);
+  Value y = scaled(times_second_input(node, flips_a ? transposed(given) : given, node.flag("transB")), alpha);
+  if (node.has_input(2) && beta != 0) {
+    require(broadcast_shape(y.shape(), node.input(2).shape()) == y.shape(), "C does not broadcast to the product");
+    y = y + scaled(widened(node.input(2)), beta);
+  }
+  return cast(y, given.dtype());
 }
 
 /// A tensor with a label on each axis: a letter, or a negative number for an axis within an ellipsis.

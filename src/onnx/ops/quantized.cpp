@@ -130,21 +130,23 @@ Value by_row(const Value& parameter) {
 Value by_column(const Value& parameter) { return parameter.size() == 1 ? reshape(parameter, {}) : parameter; }
 
 Products matrix_products(const Call& node, const Quantized& a, const Quantized& b, int b_input, int zero_input) {
-  const Value right =
-      node.prepared({b_input}, [&] { return as_signed(node.flag("transB") ? transposed(b.codes) : b.codes); });
+  // The right operand with its last two axes swapped, so that a matrix is in the form that `linear` takes.
+  const Value right = node.prepared(
+      {b_input}, [&] { return as_signed(node.flag("transB") || b.codes.rank() < 2 ? b.codes : transposed(b.codes)); });
   const Value left = node.flag("transA") && a.codes.rank() > 1 ? transposed(a.codes) : a.codes;
   const Value b_zero = wide(by_column(as_signed(b.zero)));
   require(is_byte(left.dtype()), "the operands must be 8-bit integers");
-  // A vector operand leaves no axis in the product, so its sums must not either.
-  const auto sums = [](const Value& x, int axis, bool keep) {
-    return keep ? sum(wide(x), {axis}) : pick(sum(wide(x), {axis}), axis, 0);
-  };
+  // A vector operand leaves no axis in the product, so the sums must not either.
   const bool matrices = left.rank() > 1 && right.rank() > 1;
-  Value products = matmul(left, right);
-  if (!is_all(b_zero, 0)) products = products - sums(left, left.rank() - 1, matrices) * b_zero;
+  const auto row_sums = [&](const Value& x) {
+    const Value sums = sum(wide(x), {x.rank() - 1});
+    return matrices ? sums : pick(sums, x.rank() - 1, 0);
+  };
+  Value products = right.rank() == 2 ? linear(left, right) : matmul(left, right.rank() < 2 ? right : transposed(right));
+  if (!is_all(b_zero, 0)) products = products - row_sums(left) * b_zero;
   if (is_all(a.zero, 0)) return {products, scalar(DType::i32, 0)};
   const auto column_sums = [&] {
-    return sums(right, std::max(right.rank() - 2, 0), matrices) - b_zero * static_cast<double>(left.dim(-1));
+    return (matrices ? transposed(row_sums(right)) : row_sums(right)) - b_zero * static_cast<double>(left.dim(-1));
   };
   return {products, -wide(by_row(a.zero)) * node.prepared({b_input, zero_input}, column_sums, matrices ? 1 : 2)};
 }

@@ -46,7 +46,7 @@ struct Cell {
   const Call& node;
   int64_t direction;
   int64_t hidden;
-  Value recurrence;       ///< [hidden, gates * hidden]
+  Value recurrence;       ///< [gates * hidden, hidden]
   Value recurrence_bias;  ///< [gates * hidden]
   std::span<const Activation> activations;
 
@@ -65,22 +65,22 @@ using State = std::vector<Value>;
 using Step = State (*)(const Cell& cell, const Value& x, const State& state);
 
 State rnn_step(const Cell& cell, const Value& x, const State& state) {
-  return {cell.gate(0, matmul(state[0], cell.recurrence) + cell.recurrence_bias + x)};
+  return {cell.gate(0, linear(state[0], cell.recurrence) + cell.recurrence_bias + x)};
 }
 
 State gru_step(const Cell& cell, const Value& x, const State& state) {
   const Value& h = state[0];
-  const Value all = matmul(h, cell.recurrence) + cell.recurrence_bias;
+  const Value all = linear(h, cell.recurrence) + cell.recurrence_bias;
   const Value update = cell.gate(0, cell.gates(all, 0) + cell.gates(x, 0));
   const Value reset = cell.gate(0, cell.gates(all, 1) + cell.gates(x, 1));
   const Value recalled = cell.node.flag("linear_before_reset")
                              ? reset * cell.gates(all, 2)
-                             : cell.gates(matmul(reset * h, cell.recurrence) + cell.recurrence_bias, 2);
+                             : cell.gates(linear(reset * h, cell.recurrence) + cell.recurrence_bias, 2);
   return {(1 - update) * cell.gate(1, recalled + cell.gates(x, 2)) + update * h};
 }
 
 State lstm_step(const Cell& cell, const Value& x, const State& state) {
-  const Value all = matmul(state[0], cell.recurrence) + cell.recurrence_bias + x;
+  const Value all = linear(state[0], cell.recurrence) + cell.recurrence_bias + x;
   const auto gate = [&](int64_t i, const Value& peeped) {
     if (!cell.node.has_input(7)) return cell.gate(0, cell.gates(all, i));
     return cell.gate(0, cell.gates(all, i) + cell.gates(pick(cell.node.input(7), 0, cell.direction), i) * peeped);
@@ -149,21 +149,15 @@ Operands lower_recurrent(const Call& node, const Kind& kind) {
 
   std::vector<std::vector<Value>> by_output(1 + kind.states);
   for (int d = 0; d < directions; ++d) {
-    const auto weights = [&](int i) {
-      return node.prepared(
-          {i}, [&] { return transposed(pick(node.input(i), 0, d)); }, 2 * i + d);
-    };
-    const Cell cell{node,
-                    d,
-                    hidden,
-                    weights(2),
-                    pick(pick(biases, 0, d), 0, 1),
-                    std::span(activations).subspan(d * kind.activations.size())};
+    const auto weights = [&](int i) { return pick(node.input(i), 0, d); };
+    const Value bias = pick(biases, 0, d);
+    const auto own_activations = std::span(activations).subspan(d * kind.activations.size());
+    const Cell cell{node, d, hidden, weights(2), pick(bias, 0, 1), own_activations};
     State start;
     for (int i = 5; i < 5 + kind.states; ++i) {
       start.push_back(stretched(node.has_input(i) ? pick(time_first(i), 0, d) : like(x, 0), {x.dim(1), hidden}));
     }
-    const Value inputs = matmul(x, weights(1)) + pick(pick(biases, 0, d), 0, 0);
+    const Value inputs = linear(x, weights(1)) + pick(bias, 0, 0);
     const std::vector<Value> outputs = unroll(kind, cell, inputs, start, d == 1 || direction == "reverse");
     for (std::size_t i = 0; i < outputs.size(); ++i) by_output[i].push_back(outputs[i]);
   }
