@@ -125,7 +125,7 @@ INLINE T bit_not(T x) {
 template <class T>
 INLINE T pow(T base, T exponent) {
   // A negative power of an integer truncates to 0, unless the base is 1 or -1.
-  if (exponent != abs(exponent) && abs(base) != 1) return 0;
+  if (exponent < 0 && abs(base) != 1) return 0;
   T power = 1;
   for (auto bits = wrapping(abs(exponent)); bits != 0; bits >>= 1, base = mul(base, base)) {
     if (bits & 1) power = mul(power, base);
