@@ -175,7 +175,7 @@ class Trtexec {
     Tensors tensors;
     for (const TensorInfo& input : engine.inputs()) {
       Shape shape = input.shape;
-      if (flags_.has("batch") && input.batch_axis.kind == BatchAxis::Kind::declared) {
+      if (flags_.has("batch") && input.batch_axis.kind == BatchAxis::Kind::declared && !shape.empty()) {
         shape[input.batch_axis.axis] = static_cast<int64_t>(flags_.number("batch", 1));
       }
       if (shapes.contains(input.name)) shape = shapes.at(input.name);

@@ -1,7 +1,5 @@
 #include "data/array_file.hpp"
 
-#include <unzip.h>
-
 #include <algorithm>
 #include <cstring>
 #include <optional>
@@ -11,13 +9,14 @@
 #include "data/codecs.hpp"
 #include "data/npy.hpp"
 #include "data/open_file.hpp"
+#include "data/zip.hpp"
 
 namespace anybatch {
 namespace fs = std::filesystem;
 namespace {
 
 /// Of the compressed arrays of one .npz, which are unpacked to a temporary file.
-constexpr std::uint64_t max_unpacked_bytes = std::uint64_t{16} << 30;
+constexpr int64_t max_unpacked_bytes = int64_t{16} << 30;
 constexpr int64_t block_bytes = 1 << 20;
 
 /// The row-major tensor of `shape` from `stored`, whose first axis varies fastest.
@@ -70,50 +69,24 @@ std::optional<StoredArray> array_in(const std::shared_ptr<const OpenFile>& file,
   return array;
 }
 
-Error damaged_zip() { return {ErrorKind::bad_file, "the archive is damaged or cut short", "save or copy it again"}; }
-
-/// Reads the open entry to its end, which checks its CRC, and appends it to `copy` if there is one.
-void drain(unzFile zip, int64_t length, const OpenFile* copy) {
-  std::vector<std::byte> block(std::min(length + 1, block_bytes));
-  for (int count = 0; (count = unzReadCurrentFile(zip, block.data(), block.size())) != 0; length -= count) {
-    if (count < 0) throw damaged_zip();
-    if (copy != nullptr) copy->write(copy->size(), std::span(block).first(count));
-  }
-  if (length != 0 || unzCloseCurrentFile(zip) != UNZ_OK) throw damaged_zip();
-}
-
 std::map<std::string, StoredArray> arrays_in(const fs::path& path) {
   const auto archive = std::make_shared<const OpenFile>(path, OpenFile::Mode::read);
-  const std::unique_ptr<void, decltype(&unzClose)> zip(unzOpen64(path.c_str()), unzClose);
-  if (!zip) throw damaged_zip();
   std::shared_ptr<const OpenFile> unpacked;
   std::map<std::string, StoredArray> arrays;
-  for (int status = unzGoToFirstFile(zip.get()); status != UNZ_END_OF_LIST_OF_FILE;
-       status = unzGoToNextFile(zip.get())) {
-    unz_file_info64 entry{};
-    std::string name(0xffff, '\0');
-    if (status != UNZ_OK ||
-        unzGetCurrentFileInfo64(zip.get(), &entry, name.data(), name.size(), nullptr, 0, nullptr, 0) != UNZ_OK) {
-      throw damaged_zip();
-    }
-    name.resize(entry.size_filename);
-    if (!name.ends_with(".npy")) continue;
-    name.resize(name.size() - 4);
-
-    const bool compressed = entry.compression_method != 0;
-    if (compressed && !unpacked) {
+  for (const ZipEntry& entry : zip_entries(*archive)) {
+    if (!entry.name.ends_with(".npy")) continue;
+    if (entry.compressed && !unpacked) {
       unpacked = std::make_shared<const OpenFile>(fs::temp_directory_path(), OpenFile::Mode::scratch);
     }
-    if (compressed && entry.uncompressed_size > max_unpacked_bytes - unpacked->size()) {
+    const int64_t offset = entry.compressed ? unpacked->size() : entry.offset;
+    if (entry.compressed && entry.size > max_unpacked_bytes - offset) {
       throw Error(ErrorKind::bad_file, "it unpacks to more than the limit of 16 GiB",
                   "save it without compression, which has no limit");
     }
-    const auto length = static_cast<int64_t>(entry.uncompressed_size);
-    if (length < 0 || unzOpenCurrentFile(zip.get()) != UNZ_OK) throw damaged_zip();
-    const auto offset = compressed ? unpacked->size() : static_cast<int64_t>(unzGetCurrentFileZStreamPos64(zip.get()));
-    drain(zip.get(), length, compressed ? unpacked.get() : nullptr);
+    check_zip_entry(*archive, entry, entry.compressed ? unpacked.get() : nullptr);
+    const std::string name = entry.name.substr(0, entry.name.size() - 4);
     try {
-      if (const auto array = array_in(compressed ? unpacked : archive, offset, length)) arrays[name] = *array;
+      if (const auto array = array_in(entry.compressed ? unpacked : archive, offset, entry.size)) arrays[name] = *array;
     } catch (const Error& error) {
       throw error.within(fmt::format("array '{}'", name));
     }

@@ -137,11 +137,13 @@ Part bare_part(const StoredArray& array, const InputSlot& slot, const std::strin
 }
 
 Part array_part(const StoredArray& array, const InputSlot& slot, const std::string& origin) {
+  if (slot.any_rank && *slot.batch_axis < std::ssize(array.shape))
+    return batch_part(array, *slot.batch_axis, slot, origin);
   if (shape_fits(array.shape, slot.sample)) return bare_part(array, slot, origin);
   Shape batched = slot.sample;
   Names wanted;
   for (const int64_t size : slot.sample) wanted.push_back(size < 0 ? "?" : std::to_string(size));
-  if (slot.batch_axis) {
+  if (slot.batch_axis && !slot.any_rank) {
     batched.insert(batched.begin() + *slot.batch_axis, -1);
     wanted.insert(wanted.begin() + *slot.batch_axis, "batch");
     if (shape_fits(array.shape, batched)) return batch_part(array, *slot.batch_axis, slot, origin);
@@ -155,7 +157,7 @@ Part array_part(const StoredArray& array, const InputSlot& slot, const std::stri
 
 /// Samples back to back, in the input's type.
 Part raw_part(const fs::path& path, const InputSlot& slot) {
-  if (std::ranges::count(slot.sample, -1) > 0) {
+  if (slot.any_rank || std::ranges::count(slot.sample, -1) > 0) {
     throw Error(ErrorKind::bad_input,
                 fmt::format("the raw file '{}' does not tell the sizes that the model leaves free", path.string()),
                 "save the data as .npy, which holds its shape");

@@ -22,6 +22,7 @@ struct InputSlot {
   Shape sample;  ///< Without the batch axis; -1 for a free size.
   /// Where an array of many samples has its batch axis (0 for `new`). Unset for an input that all samples share.
   std::optional<int> batch_axis = 0;
+  bool any_rank = false;  ///< The model does not declare even the rank, so `sample` says nothing.
 };
 
 /// A folder of images, an image, or an .npy, .npz or raw file.

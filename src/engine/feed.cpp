@@ -12,7 +12,8 @@ InputSlot slot_of(const TensorInfo& input) {
   if (input.batch_axis.kind == BatchAxis::Kind::declared) {
     slot.batch_axis = input.batch_axis.axis;
     // An input whose rank the model leaves open has no sizes at all.
-    if (!slot.sample.empty()) slot.sample.erase(slot.sample.begin() + input.batch_axis.axis);
+    if (!slot.sample.empty()) slot.any_rank = input.shape.empty();
+    if (!slot.any_rank) slot.sample.erase(slot.sample.begin() + input.batch_axis.axis);
   }
   return slot;
 }

@@ -50,13 +50,19 @@ class Spool {
   int64_t end_ = 0;
 };
 
-/// Whoever gives samples before an engine is built cannot ask it for its types. `converted` owns the new tensors.
+/// Whoever gives samples before an engine is built cannot ask it for its types, nor whether an array is one
+/// sample or a batch. `converted` owns the new tensors.
 Inputs in_model_types(const BatchRule& rule, Inputs inputs, std::list<Tensor>& converted) {
   for (auto& [name, given] : inputs) {
-    const DType dtype = rule.inputs[rule.input_index(name)].dtype;
+    const InputRule& input = rule.inputs[rule.input_index(name)];
     const auto convert = [&](TensorView& view) {
-      view = converted.emplace_back(convert_input({view, nullptr}, dtype));
+      view = converted.emplace_back(convert_input({view, nullptr}, input.dtype));
     };
+    if (auto* whole = std::get_if<TensorView>(&given)) {
+      const bool one_sample =
+          input.batch_axis.kind == BatchAxis::Kind::declared && whole->shape().size() + 1 == input.shape.size();
+      if (one_sample) given = std::vector{*whole};
+    }
     if (auto* whole = std::get_if<TensorView>(&given)) convert(*whole);
     if (auto* list = std::get_if<std::vector<TensorView>>(&given)) std::ranges::for_each(*list, convert);
   }

@@ -83,6 +83,20 @@ def test_files_follow_each_other_and_one_sample_needs_no_batch_axis():
     np.testing.assert_array_equal(results("parts", "c.npy", "--batch", 4)["y"], -X)
 
 
+def test_an_input_of_undeclared_rank_takes_any_batch():
+    save_model("negate (float[] x) => (float[] y) { y = Neg(x) }")
+    np.save("x.npy", X)
+    np.testing.assert_array_equal(results("x.npy", "--batch", 2)["y"], -X)
+
+
+def test_an_npz_in_the_form_that_large_ones_have(monkeypatch):
+    monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 10)
+    for save in (np.savez, np.savez_compressed):
+        save("x.npz", first=X[0], x=X)
+        assert b"PK\6\6" in Path("x.npz").read_bytes()
+        np.testing.assert_array_equal(results("x.npz")["y"], -X)
+
+
 def test_no_samples_give_empty_outputs():
     np.save("x.npy", X[:0])
     assert results("x.npy")["y"].shape == (0, 3, 4, 2)
