@@ -22,6 +22,8 @@ auto within_node(const Node& node, const Work& work) {
     throw error.within(place());
   } catch (const std::out_of_range&) {  // Lowerings index shapes and lists with at(), and leave the check to this.
     throw invalid("an operand has too low a rank, or a list is too short").within(place());
+  } catch (const std::bad_alloc&) {
+    throw Error(ErrorKind::out_of_memory, "there is not enough memory for its operands and result").within(place());
   }
 }
 
@@ -30,6 +32,15 @@ Operands inputs_of(const Node& node, Frame& frame) {
   inputs.reserve(node.inputs.size());
   for (const Slot slot : node.inputs) inputs.push_back(slot == no_slot ? Operand() : frame[slot]);
   return inputs;
+}
+
+/// Compares the elements only of small constants, such as a loop's indices.
+bool plainly_equal(const Operand& a, const Operand& b) {
+  if (!a.tensor || !b.tensor || a.quantized != b.quantized || a.tensor.type() != b.tensor.type()) return false;
+  const Tensor* x = a.tensor.constant();
+  const Tensor* y = b.tensor.constant();
+  return a.tensor == b.tensor ||
+         (x != nullptr && y != nullptr && x->size() <= max_decider_size && std::ranges::equal(x->bytes(), y->bytes()));
 }
 
 void cast_all(Operands& operands, DType from, DType to) {
@@ -72,19 +83,34 @@ void Frame::run(const Node& node) {
     if (results[i].sequence) {
       for (const Value& element : *results[i].sequence) element.label("", node.name);
     }
-    slots_[slot] = std::move(results[i]);
+    assign(slot, std::move(results[i]));
   }
 }
 
+void Frame::assign(Slot slot, Operand operand) {
+  if (!plainly_equal(slots_[slot], operand)) changed_at_[slot] = ++clock_;
+  slots_[slot] = std::move(operand);
+}
+
+void Frame::refresh(const Node& node) {
+  const auto ran = ran_at_.find(&node);
+  if (ran != ran_at_.end() &&
+      std::ranges::all_of(node.reads, [&](Slot slot) { return changed_at_[slot] <= ran->second; }))
+    return;
+  run(node);
+  ran_at_[&node] = clock_;
+}
+
 Operands Frame::run(const Block& body, const Operands& arguments, int64_t trip) {
-  if (++trips_ > max_trips) throw unsupported("loops passed the limit of {} trips for one sample", max_trips);
+  if (trip > 0 && ++trips_ >= max_trips)
+    throw unsupported("loops passed the limit of {} trips for one sample", max_trips);
   if (arguments.size() != body.inputs.size()) {
     throw invalid("its body takes {} inputs, but is given {}", body.inputs.size(), arguments.size());
   }
-  for (std::size_t i = 0; i < arguments.size(); ++i) slots_[body.inputs[i]] = arguments[i];
+  for (std::size_t i = 0; i < arguments.size(); ++i) assign(body.inputs[i], arguments[i]);
   const bool was_repeating = std::exchange(repeating_, repeating_ || trip > 0);
   try {
-    for (const Node& node : body.nodes) run(node);
+    for (const Node& node : body.nodes) refresh(node);
   } catch (const NeedsValue&) {
     repeating_ = was_repeating;
     throw NeedsValue();  // Without the types, which are those of the inner node.

@@ -19,7 +19,8 @@ struct NeedsValue : std::exception {
 /// Lowers nodes into the slots of one program. Where the operands are constant, that is running them.
 class Frame {
  public:
-  explicit Frame(const Program& program) : program_(program), slots_(program.slots.size()) {}
+  explicit Frame(const Program& program)
+      : program_(program), slots_(program.slots.size()), changed_at_(slots_.size()) {}
 
   const Program& program() const { return program_; }
   Operand& operator[](Slot slot) { return slots_.at(slot); }
@@ -33,9 +34,15 @@ class Frame {
 
  private:
   Operands results_of(const Node& node);
+  void assign(Slot slot, Operand operand);
+  /// Runs a node of a body, unless nothing that it reads has changed since an earlier trip.
+  void refresh(const Node& node);
 
   const Program& program_;
   Operands slots_;
+  int64_t clock_ = 0;
+  std::vector<int64_t> changed_at_;
+  std::unordered_map<const Node*, int64_t> ran_at_;
   int64_t trips_ = 0;
   bool repeating_ = false;  ///< Values made now get no name, which an earlier trip's already have.
 };

@@ -12,7 +12,7 @@ constexpr std::int64_t max_nodes = 1'000'000;
 /// Of subgraphs and function calls within each other.
 constexpr int max_depth = 32;
 /// Of all the loops that one sample runs between two device stages.
-constexpr std::int64_t max_trips = 1'000'000;
+constexpr std::int64_t max_trips = 100'000;
 
 /// A tensor with more elements is data, even if a shape is computed from it.
 constexpr std::int64_t max_decider_size = 16;

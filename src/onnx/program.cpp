@@ -92,7 +92,7 @@ class Linker {
   }
 
   Block block(const GraphProto& graph, Scope& scope) {
-    Block block{.declared_outputs = graph.outputs};
+    Block block{.declared_inputs = graph.inputs, .declared_outputs = graph.outputs};
     for (const TensorProto& tensor : graph.initializers) {
       if (scope.names.contains(tensor.name)) continue;  // Some converters write a shared weight twice.
       block.nodes.push_back(plain_node("Constant", tensor.name, {}, declare(tensor.name, scope)));

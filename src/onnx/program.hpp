@@ -56,6 +56,7 @@ struct Node {
 struct Block {
   std::vector<Slot> inputs;
   std::vector<Slot> outputs;
+  std::vector<ValueInfoProto> declared_inputs;
   std::vector<ValueInfoProto> declared_outputs;
   std::vector<Node> nodes;
 };

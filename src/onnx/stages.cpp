@@ -10,7 +10,7 @@ namespace anybatch::onnx {
 struct Remainder {
   struct Task {
     const Node* node;
-    bool needs_host = false;  ///< A stage has tried it, and lacked a value.
+    bool needs_host = false;  ///< A stage has tried it with its shape inputs known, and still lacked a value.
   };
 
   std::shared_ptr<const Program> program;
@@ -26,7 +26,7 @@ struct Remainder {
 namespace {
 
 /// Multiply-adds from which a node is worth a device stage, with its plan for each shape and its copies.
-constexpr double heavy_work = 1 << 24;
+constexpr double heavy_work = 1 << 21;
 
 bool is_constant(const Operand& operand) {
   const auto constant = [](const Value& value) { return value.constant() != nullptr; };
@@ -124,7 +124,10 @@ void lower_tasks(const Remainder& todo, Sweep& sweep) {
       for (std::size_t i = 0; i < std::min(need.outputs.size(), node.outputs.size()); ++i) {
         if (node.outputs[i] != no_slot) frame[node.outputs[i]] = input(need.outputs[i]);
       }
-      sweep.put_off({&node, can_run});
+      const auto is_known = [&](int i) {
+        return i >= std::ssize(node.inputs) || node.inputs[i] == no_slot || is_constant(frame[node.inputs[i]]);
+      };
+      sweep.put_off({&node, can_run && std::ranges::all_of(node.op->shape_inputs, is_known)});
       continue;
     }
     if (can_run || std::ranges::all_of(node.outputs, [&](Slot s) { return s == no_slot || is_constant(frame[s]); })) {

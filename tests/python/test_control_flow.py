@@ -39,6 +39,58 @@ def test_samples_take_different_branches(device):
     assert {len(y) for (y,) in expected} == {4, 8}
 
 
+def test_branch_with_a_convolution_runs_on_the_device(device):
+    model = parse_model(
+        """g (float[1, 4, 8, 8] x) => (float[1, c, h, w] y) {
+          total = ReduceSum <keepdims = 0> (x)
+          positive = Greater(total, zero)
+          y = If (positive) <
+            then_branch = a () => (float[1, 6, 6, 6] wide) { wide = Conv(x, filters) },
+            else_branch = b () => (float[1, 4, 8, 8] same) { same = Neg(x) }>
+        }""",
+        zero=np.float32(0),
+        filters=random_array(6, 4, 3, 3),
+    )
+    expected = assert_each_sample_matches(model, random_array(6, 1, 4, 8, 8), device)
+    assert {y.shape[1] for (y,) in expected} == {4, 6}
+
+
+def test_crop_and_resize_as_the_loop_that_tf2onnx_writes(device):
+    model = parse_model(
+        """g (float[2, 9, 8, 4] x) => (float[n, 3, 5, 4] y) {
+          corners = Reshape(x, rows_of_four)
+          boxes = Sigmoid(corners)
+          y = Loop (count, yes) <body = b (int64[1] i, bool go) => (bool still, float[3, 5, 4] crop) {
+            still = Identity(go)
+            next = Add(i, one)
+            owner = Gather(owners, i)
+            after = Add(owner, one)
+            image = Slice(x, owner, after, zero)
+            planes = Transpose <perm = [0, 3, 1, 2]> (image)
+            box = Gather(boxes, i)
+            pairs = Reshape(box, two_by_two)
+            ends = Concat <axis = 1> (whole, pairs)
+            roi = Reshape(ends, flat)
+            resized = Resize <mode = "linear", coordinate_transformation_mode = "tf_crop_and_resize">
+                             (planes, roi, "", size)
+            pixels = Transpose <perm = [0, 2, 3, 1]> (resized)
+            crop = Squeeze(pixels, zero)
+          }>
+        }""",
+        count=np.int64(7),
+        yes=np.bool_(True),
+        owners=np.int64([0, 0, 0, 1, 1, 0, 1]),
+        whole=np.float32([[0, 0], [1, 1]]),
+        size=np.int64([1, 4, 3, 5]),
+        rows_of_four=np.int64([-1, 4]),
+        two_by_two=np.int64([2, 2]),
+        flat=np.int64([-1]),
+        zero=np.int64([0]),
+        one=np.int64([1]),
+    )
+    assert_each_sample_matches(model, random_array(3, 2, 9, 8, 4), device)
+
+
 def test_samples_take_different_trip_counts(device):
     model = parse_model(
         """g (float[2] x) => (float[2] y, float[n, 2] steps) {
@@ -133,7 +185,7 @@ def test_endless_loop_is_stopped():
         }""",
         yes=np.bool_(True),
     )
-    with pytest.raises(anybatch.Error, match="limit of 1000000 trips"):
+    with pytest.raises(anybatch.Error, match="limit of 100000 trips"):
         anybatch.build(model, device="cpu").run(np.float32([1]))
 
 

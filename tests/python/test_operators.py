@@ -217,6 +217,14 @@ def test_pad(device, mode):
     assert_same(got, [np.pad(x, [(2, 5), (7, 0)], mode)])
 
 
+@pytest.mark.parametrize("varying", [(0,), (0, 1)])
+def test_elements_picked_in_whole_rows(device, varying):
+    x, updates = random_array(2, 5, 3, 2), random_array(2, 2, 3, 2, seed=1)
+    indices = np.broadcast_to(np.int64([[4, 0], [-2, 1]])[..., None, None], updates.shape)
+    assert_matches_ort(*one_node("GatherElements", x, indices, varying=varying, axis=1), device)
+    assert_matches_ort(*one_node("ScatterElements", x, indices, updates, varying=varying, axis=1), device)
+
+
 def test_softmax_of_early_opsets_takes_all_trailing_axes(device):
     assert_matches_ort(*one_node("Softmax", random_array(2, 3, 4), opset=11), device)
 

@@ -57,8 +57,16 @@ class Trips {
   const Block& body_;
 };
 
-Operands lower_if(const Call& node) {
-  return node.run(node.body(known_truth(node.input(0)) ? "then_branch" : "else_branch"), {});
+const Block& taken_branch(const Call& node) {
+  return node.body(known_truth(node.input(0)) ? "then_branch" : "else_branch");
+}
+
+Operands lower_if(const Call& node) { return node.run(taken_branch(node), {}); }
+
+/// The sizes within a branch are not known before it runs, so any convolution or product makes it heavy.
+double branch_work(const Call& node) {
+  const auto may_be_heavy = [](const Node& inner) { return inner.op->work != nullptr && inner.bodies.empty(); };
+  return std::ranges::any_of(taken_branch(node).nodes, may_be_heavy) ? infinity : 0;
 }
 
 Operands lower_loop(const Call& node) {
@@ -66,9 +74,14 @@ Operands lower_loop(const Call& node) {
   Operands start = operands_between(node, 2, node.input_count());
   start.insert(start.begin(), node.has_input(1) ? node.input(1) : scalar(DType::boolean, 1));
   Trips trips(node, std::move(start));
+  // The trip number and the condition are scalars, but tf2onnx declares and uses them as vectors.
+  const auto as_declared = [&inputs = node.body("body").declared_inputs](int i, const Value& x) {
+    return reshape(x, inputs.at(i).dims && !inputs[i].dims->empty() ? Shape{1} : Shape{});
+  };
   while (trips.count < limit && known_truth(trips.state.front().tensor)) {
     Operands arguments = trips.state;
-    arguments.insert(arguments.begin(), scalar(DType::i64, static_cast<double>(trips.count)));
+    arguments.insert(arguments.begin(), as_declared(0, integers({trips.count})));
+    arguments[1] = as_declared(1, arguments[1].tensor);
     trips.run(arguments);
   }
   Operands results(trips.state.begin() + 1, trips.state.end());
@@ -199,7 +212,7 @@ Operators control_operators() {
   constexpr Trait none = Trait::none;
   return {
       {"ConcatFromSequence", lower_concat_from_sequence, "axis new_axis"},
-      {"If", lower_if, "else_branch then_branch", none, {0}},
+      {"If", lower_if, "else_branch then_branch", none, {0}, branch_work},
       {"Loop", lower_loop, "body", none, {0, 1}},
       {"Optional", +[](N n) { return Operands{n.has_input(0) ? n.operand(0) : Operand()}; }, "type"},
       {"OptionalGetElement", lower_optional_get},

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 
 #include "onnx/ops/common.hpp"
 
@@ -22,17 +23,16 @@ struct Candidate {
   Box box{};
 };
 
-bool is_better(const Candidate& a, const Candidate& b) {
+constexpr auto is_better = [](const Candidate& a, const Candidate& b) {
   return std::tie(b.score, a.index, a.label) < std::tie(a.score, b.index, b.label);
-}
+};
+constexpr auto is_worse = [](const Candidate& a, const Candidate& b) { return is_better(b, a); };
 
-/// Leaves the best `count`, best first.
+/// Leaves the best `count`, in any order.
 void keep_best(std::vector<Candidate>& candidates, int64_t count) {
-  if (std::ssize(candidates) > count) {
-    std::ranges::nth_element(candidates, candidates.begin() + count, is_better);
-    candidates.resize(count);
-  }
-  std::ranges::sort(candidates, is_better);
+  if (std::ssize(candidates) <= count) return;
+  std::ranges::nth_element(candidates, candidates.begin() + count, is_better);
+  candidates.resize(count);
 }
 
 struct Suppression {
@@ -53,12 +53,14 @@ struct Suppression {
     return both > 0 && either > 0 ? both / either : 0;
   }
 
-  /// The first `limit` of the candidates, which are best first, that no better one suppresses.
-  std::vector<Candidate> survivors(const std::vector<Candidate>& candidates, int64_t limit) const {
+  /// The best `limit` of the candidates that no better survivor suppresses, best first.
+  std::vector<Candidate> survivors(std::vector<Candidate> candidates, int64_t limit) const {
     std::vector<Candidate> kept;
     std::vector<std::pair<Box, int64_t>> rivals;
-    for (const Candidate& candidate : candidates) {
-      if (std::ssize(kept) >= limit) break;
+    std::ranges::make_heap(candidates, is_worse);  // Not sorted, since the limit is usually reached early.
+    for (; !candidates.empty() && std::ssize(kept) < limit; candidates.pop_back()) {
+      std::ranges::pop_heap(candidates, is_worse);
+      const Candidate& candidate = candidates.back();
       const Box box = in_order(candidate.box);
       const auto suppresses = [&](const std::pair<Box, int64_t>& rival) {
         if (!across_labels && rival.second != candidate.label) return false;
@@ -102,8 +104,7 @@ Value lower_nms(const Call& node) {
       const Box box = box_at(boxes, row / classes * count + i);
       candidates.push_back({row_scores[i], i, 0, centred ? from_centre(box) : box});
     }
-    keep_best(candidates, count);
-    for (const Candidate& kept : rule.survivors(candidates, limit)) {
+    for (const Candidate& kept : rule.survivors(std::move(candidates), limit)) {
       selected.insert(selected.end(), {row / classes, row % classes, kept.index});
     }
   }
@@ -206,7 +207,7 @@ Operands lower_efficient_nms(const Call& node) {
       if (centred) c.box = from_centre(c.box);
       if (logits) c.score = 1 / (1 + std::exp(-c.score));
     }
-    plugin.report(rule.survivors(candidates, limit), 0);
+    plugin.report(rule.survivors(std::move(candidates), limit), 0);
   }
   return plugin.results();
 }
@@ -240,6 +241,7 @@ Operands lower_batched_nms(const Call& node) {
       std::ranges::copy(rule.survivors(candidates, limit), std::back_inserter(detections));
     }
     keep_best(detections, limit);
+    std::ranges::sort(detections, is_better);
     for (Candidate& detection : detections) {
       for (float& side : detection.box) side = clips ? std::clamp(side, 0.0F, 1.0F) : side;
     }

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstring>
 
 #include "onnx/ops/common.hpp"
 
@@ -16,10 +17,46 @@ Value lower_gather(const Call& node) {
                  joined({sizes(x, 0, axis), indices.shape(), sizes(x, axis + 1, x.rank())}));
 }
 
+/// Whether each run of `length` indices is known to hold one number.
+bool repeats_in_runs(const Value& indices, int64_t length, int axis) {
+  if (const auto* view = indices.as<op::View>()) {
+    return std::ranges::all_of(axis_range(axis + 1, indices.rank()),
+                               [&](int i) { return view->strides[i] == 0 || view->shape[i] == 1; });
+  }
+  if (indices.constant() == nullptr) return false;
+  const std::size_t width = size_of(indices.dtype());
+  for (auto rest = indices.constant()->bytes(); !rest.empty(); rest = rest.subspan(length * width)) {
+    if (std::memcmp(rest.data(), rest.data() + width, (length - 1) * width) != 0) return false;
+  }
+  return true;
+}
+
+/// The places that the indices of GatherElements or ScatterElements mean, as rows of x with its first `depth` axes
+/// taken as one. PyTorch picks whole rows by expanding each index over them, and those are moved whole.
+struct Places {
+  Places(const Call& node, const Value& x) : depth(x.rank()) {
+    Value indices = node.input_of_rank(1, x.rank());
+    const int axis = node.axis(x.rank(), 0);
+    const Shape row = sizes(x, axis + 1, x.rank());
+    if (indices.size() > 0 && row == sizes(indices, axis + 1, x.rank()) &&
+        repeats_in_runs(indices, element_count(row), axis)) {
+      depth = axis + 1;
+      indices = pick(reshape(indices, joined({sizes(indices, 0, depth), {element_count(row)}})), depth, 0);
+    }
+    rows = flat_positions(sizes(x, 0, depth), wrap_indices(indices, x.dim(axis)), axis);
+  }
+
+  int depth;
+  Value rows;
+};
+
+Value gather_rows(const Value& x, int depth, const Value& rows) {
+  return gather(reshape(x, joined({{size_between(x, 0, depth)}, sizes(x, depth, x.rank())})), rows, 0);
+}
+
 Value lower_gather_elements(const Call& node) {
-  const Value& x = node.input(0);
-  const int axis = node.axis(x.rank(), 0);
-  return take_along(x, wrap_indices(node.input(1), x.dim(axis)), axis);
+  const Places places(node, node.input(0));
+  return gather_rows(node.input(0), places.depth, places.rows);
 }
 
 /// For `tuples` [..., k] that index x's axes from `batch_dims` on: the rows of x that they mean, once its first
@@ -41,8 +78,7 @@ Value lower_gather_nd(const Call& node) {
   const Value& x = node.input(0);
   const int batch_dims = checked_axis(node.integer("batch_dims", 0), x.rank());
   const Value rows = rows_of_tuples(x, node.input(1), batch_dims);
-  const int depth = batch_dims + static_cast<int>(node.input(1).dim(-1));
-  return gather(reshape(x, joined({{size_between(x, 0, depth)}, sizes(x, depth, x.rank())})), rows, 0);
+  return gather_rows(x, batch_dims + static_cast<int>(node.input(1).dim(-1)), rows);
 }
 
 /// `data` is [rows, n] and `updates` [m, n].
@@ -77,10 +113,8 @@ Value scatter(const Call& node, const Value& x, int depth, const Value& rows, co
 }
 
 Value lower_scatter_elements(const Call& node) {
-  const Value& x = node.input(0);
-  const int axis = node.axis(x.rank(), 0);
-  const Value positions = flat_positions(x.shape(), wrap_indices(node.input(1), x.dim(axis)), axis);
-  return scatter(node, x, x.rank(), positions, node.input(2));
+  const Places places(node, node.input(0));
+  return scatter(node, node.input(0), places.depth, places.rows, node.input(2));
 }
 
 Value lower_scatter_nd(const Call& node) {
@@ -116,8 +150,7 @@ Value lower_reverse_sequence(const Call& node) {
   const Value lengths = along(wrap_indices(node.input(1), x.dim(axes[0]) + 1), axes[1], 2);
   const Value time = along(iota(x.dim(axes[0])), axes[0], 2);
   const Value from = stretched(where(less(time, lengths), lengths - 1 - time, time), sizes(x, 0, 2));
-  const Value rows = reshape(x, joined({{size_between(x, 0, 2)}, sizes(x, 2, x.rank())}));
-  return gather(rows, flat_positions(from.shape(), from, axes[0]), 0);
+  return gather_rows(x, 2, flat_positions(from.shape(), from, axes[0]));
 }
 
 Operands lower_top_k(const Call& node) {

@@ -21,7 +21,8 @@ Value spread(const Value& parameter, const Value& x, int64_t axis, int64_t block
 
 /// For a number that is already divided by the scale.
 Value to_codes(const Value& steps, const Value& zero) {
-  if (size_of(zero.dtype()) > 2) throw unsupported("quantizing to {} is not supported", name_of(zero.dtype()));
+  if (!is_integer(zero.dtype()) || size_of(zero.dtype()) > 2)
+    throw unsupported("quantizing to {} is not supported", name_of(zero.dtype()));
   return saturate(is_all(zero, 0) ? steps : round(steps) + real(zero), zero.dtype());
 }
 

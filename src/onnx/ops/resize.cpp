@@ -57,8 +57,8 @@ std::vector<float> sources_of(const Axis& axis, std::string_view transform) {
       return axis.crop_start * (from - 1) + x * (axis.crop_end - axis.crop_start) * (from - 1) / (to - 1);
     }
     if (transform == "pytorch_half_pixel" && axis.to == 1) return 0.0F;
-    const float offset = transform == "half_pixel_symmetric" ? from / 2 * (1 - to / (axis.scale * from)) : 0;
-    return offset + (x + 0.5F) / axis.scale - 0.5F;
+    if (transform != "half_pixel_symmetric") return (x + 0.5F) / axis.scale - 0.5F;
+    return static_cast<float>(from / 2 * (1 - to / (axis.scale * from)) + (x + 0.5) / axis.scale - 0.5);
   };
   std::vector<float> sources(axis.to);
   for (int64_t i = 0; i < axis.to; ++i) sources[i] = source(static_cast<float>(i));
@@ -94,6 +94,30 @@ double filter_weight(const Settings& settings, double distance) {
   return d <= 1 ? ((a + 2) * d - (a + 3)) * d * d + 1 : d < 2 ? a * (((d - 5) * d + 8) * d - 4) : 0;
 }
 
+/// What the gathers below give for a constant x, in one pass. Converters write TensorFlow's CropAndResize as a loop
+/// with a Resize for each box, so host steps spend their time here.
+Tensor blend(const Value& x, int axis, const Value& indices, const Value& factors) {
+  const int64_t length = indices.dim(1);
+  const int64_t inner = size_between(x, axis + 1, x.rank());
+  Tensor result(DType::f32, joined({sizes(x, 0, axis), {length}, sizes(x, axis + 1, x.rank())}));
+  const int64_t* at = known(indices).values<int64_t>().data();
+  const float* weight = known(factors).values<float>().data();
+  const float* from = known(x).values<float>().data();
+  float* to = result.mutable_values<float>().data();
+  for (int64_t outer = size_between(x, 0, axis), step = x.dim(axis) * inner; outer > 0; --outer, from += step) {
+    for (int64_t i = 0; i < length; ++i, to += inner) {
+      const float* low = from + at[i] * inner;
+      const float* high = from + at[length + i] * inner;
+      if (inner == 1) {
+        *to = *low * weight[i] + *high * weight[length + i];
+        continue;
+      }
+      for (int64_t j = 0; j < inner; ++j) to[j] = low[j] * weight[i] + high[j] * weight[length + i];
+    }
+  }
+  return result;
+}
+
 Value interpolated(const Value& x, const Axis& axis, const std::vector<float>& sources, const Settings& settings) {
   // Antialiasing stretches the filter when shrinking, so that every input counts.
   const double stretch = settings.antialias ? std::max(1.0 / axis.scale, 1.0) : 1;
@@ -114,6 +138,8 @@ Value interpolated(const Value& x, const Axis& axis, const std::vector<float>& s
   }
   const Value indices = numbers(DType::i64, positions, table);
   const Value factors = numbers(x.dtype(), weights, joined({table, Shape(x.rank() - 1 - axis.index, 1)}));
+  if (table[0] == 2 && x.dtype() == DType::f32 && x.constant() != nullptr)
+    return constant(blend(x, axis.index, indices, factors));
   if (table[0] > 4) return pick(sum(gather(x, indices, axis.index) * factors, {axis.index}), axis.index, 0);
   Value total;
   for (int64_t tap = 0; tap < table[0]; ++tap) {
@@ -144,6 +170,7 @@ Value resized(const Value& given, std::vector<Axis> axes, const Settings& settin
   require(given.size() > 0, "an empty tensor cannot be enlarged");
 
   const bool blends = settings.mode != "nearest";
+  require(!blends || given.dtype() != DType::boolean, "booleans cannot be interpolated");
   Value x = !blends ? given : is_float(given.dtype()) ? widened(given) : cast(given, DType::f32);
   Value inside;
   for (const Axis& axis : axes) {
