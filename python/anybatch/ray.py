@@ -42,7 +42,8 @@ class _Actor:
         result = {column: block[column] for column in self.keep}
         for info in self.engine.outputs:
             rows = np.moveaxis(outputs[info.name], info.batch_axis if isinstance(info.batch_axis, int) else 0, 0)
-            result[info.name] = _unpadded(rows, outputs[f"{info.name}.shape"]) if info.ragged else rows
+            shapes = outputs.get(f"{info.name}.shape")
+            result[info.name] = rows if shapes is None else _unpadded(rows, shapes)
         return result
 
 

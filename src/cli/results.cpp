@@ -21,11 +21,6 @@ class ArraySink final : public Sink {
  public:
   ArraySink(const Job& job, const Engine& engine, bool with_files) : writer_(job.output), with_files_(with_files) {
     const std::vector<TensorInfo>& outputs = engine.outputs();
-    if (job.output.extension() == ".npy" && (outputs.size() != 1 || outputs[0].ragged)) {
-      throw Error(ErrorKind::bad_option,
-                  fmt::format("'{}' can hold one array, but the model gives more", job.output.string()),
-                  "write an .npz instead");
-    }
     while (std::ranges::count(outputs, files_name_, &TensorInfo::name) > 0) files_name_ += '_';
   }
 

@@ -7,6 +7,7 @@
 #include "cli/console.hpp"
 #include "cli/results.hpp"
 #include "engine/feed.hpp"
+#include "engine/rows.hpp"
 
 namespace anybatch::cli {
 namespace {
@@ -39,14 +40,28 @@ void drop_failures(std::vector<Sample>& samples, bool skip_bad, const Listener& 
   });
 }
 
+Tensor joined(const std::vector<TensorView>& batches_of_one, int axis) {
+  const TensorView& first = batches_of_one.front();
+  Tensor batch(first.dtype(), engine::resized(first.shape(), axis, std::ssize(batches_of_one)));
+  for (int64_t i = 0; i < std::ssize(batches_of_one); ++i) engine::copy_row(batches_of_one[i], 0, batch, i, axis);
+  return batch;
+}
+
+/// What came as one array goes to the engine as one, so that the outputs are those that a program would get for it.
 Results run_samples(const Engine& engine, const Dataset& dataset, std::span<const Sample> samples,
                     const Listener& listener) {
-  Inputs inputs = engine::inputs_of(dataset, samples);
   const bool bare = dataset.bare() && std::ranges::none_of(engine.inputs(), [](const TensorInfo& input) {
                       return input.batch_axis.kind == BatchAxis::Kind::declared;
                     });
-  for (std::size_t i = 0; bare && i < inputs.size(); ++i)
-    inputs[engine.inputs()[i].name] = TensorView(samples[0].tensors[i]);
+  Inputs inputs = engine::inputs_of(dataset, samples);
+  std::vector<Tensor> arrays;
+  for (std::size_t i = 0; i < inputs.size() && dataset.uniform() && !samples.empty(); ++i) {
+    const InputSlot& slot = dataset.slots()[i];
+    if (!slot.batch_axis) continue;
+    Input& input = inputs.at(slot.name);
+    arrays.push_back(bare ? samples[0].tensors[i] : joined(std::get<std::vector<TensorView>>(input), *slot.batch_axis));
+    input = TensorView(arrays.back());
+  }
   return {engine, samples, engine.run(inputs, listener), bare};
 }
 

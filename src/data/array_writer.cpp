@@ -48,9 +48,19 @@ ArrayWriter::ArrayWriter(const fs::path& path) : path_(path), spool_(folder_of(p
 void ArrayWriter::append(const std::string& name, const TensorView& piece, int axis) {
   auto array = std::ranges::find(arrays_, name, &Array::name);
   if (array == arrays_.end()) {
+    if (!arrays_.empty() && path_.extension() == ".npy") {
+      throw Error(
+          ErrorKind::bad_option,
+          fmt::format("'{}' can hold one array, but there are '{}' and '{}'", path_.string(), arrays_[0].name, name),
+          "write an .npz instead");
+    }
     array = arrays_.insert(array, {name, piece.dtype(), axis, piece.shape(), {}});
   } else {
-    ensure(array->dtype == piece.dtype() && array->shape.size() == piece.shape().size(), "pieces are alike");
+    if (array->dtype != piece.dtype() || array->shape.size() != piece.shape().size()) {
+      throw Error(ErrorKind::bad_input,
+                  fmt::format("'{}' has another type or rank for some samples than for others", name),
+                  "run those samples apart");
+    }
     for (int i = 0; i < std::ssize(array->shape); ++i) {
       array->shape[i] = i == axis ? array->shape[i] + piece.shape()[i] : std::max(array->shape[i], piece.shape()[i]);
     }
@@ -113,8 +123,7 @@ void ArrayWriter::write_npz(const fs::path& file) const {
 
 void ArrayWriter::finish() const {
   if (path_.extension() != ".npy") return write_atomically(path_, [&](const fs::path& file) { write_npz(file); });
-  ensure(arrays_.size() == 1, "an .npy holds one array");
-  write_atomically(path_, [&](const fs::path& file) { write_npy(arrays_[0], {file, OpenFile::Mode::create}); });
+  write_atomically(path_, [&](const fs::path& file) { write_npy(arrays_.at(0), {file, OpenFile::Mode::create}); });
   for (const auto& [name, lines] : texts_) {
     std::string text;
     for (const std::string& line : lines) text += line + '\n';

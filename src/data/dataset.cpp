@@ -343,6 +343,10 @@ bool Dataset::bare() const {
   return size_ == 1;
 }
 
+bool Dataset::uniform() const {
+  return !has_images() && std::ranges::all_of(parts_, [](const std::vector<Part>& parts) { return parts.size() == 1; });
+}
+
 bool Dataset::has_images() const {
   return std::ranges::any_of(parts_, [](const std::vector<Part>& parts) {
     return std::ranges::count(parts, Part::Kind::images, &Part::kind) > 0;

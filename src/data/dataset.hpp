@@ -54,6 +54,8 @@ class Dataset {
   std::int64_t size() const { return size_; }
   /// Whether the files hold one sample as arrays with no batch axis.
   bool bare() const;
+  /// Whether each input comes from one array, so that all samples have one size.
+  bool uniform() const;
   bool has_images() const;
   const std::vector<InputSlot>& slots() const { return slots_; }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "data/slice.hpp"
+#include "engine/rows.hpp"
 
 namespace anybatch::engine {
 
@@ -11,8 +12,7 @@ InputSlot slot_of(const TensorInfo& input) {
   if (input.batch_axis.kind == BatchAxis::Kind::none) slot.batch_axis.reset();
   if (input.batch_axis.kind == BatchAxis::Kind::declared) {
     slot.batch_axis = input.batch_axis.axis;
-    // An input whose rank the model leaves open has no sizes at all.
-    if (!slot.sample.empty()) slot.any_rank = input.shape.empty();
+    slot.any_rank = input.shape.empty();
     if (!slot.any_rank) slot.sample.erase(slot.sample.begin() + input.batch_axis.axis);
   }
   return slot;
@@ -36,8 +36,10 @@ Inputs inputs_of(const Dataset& dataset, std::span<const Sample> samples) {
     const InputSlot& slot = dataset.slots()[i];
     if (slot.batch_axis) {
       std::vector<TensorView> list(samples.size());
-      std::ranges::transform(samples, list.begin(),
-                             [&](const Sample& sample) { return TensorView(sample.tensors[i]); });
+      std::ranges::transform(samples, list.begin(), [&](const Sample& sample) {
+        const Tensor& tensor = sample.tensors[i];  // With its batch axis, it cannot be misread where the rank is open.
+        return TensorView(tensor.reshaped(with_axis(tensor.shape(), *slot.batch_axis, 1)));
+      });
       inputs[slot.name] = list;
     } else {
       inputs[slot.name] = TensorView(dataset.shared(i));
@@ -56,7 +58,7 @@ std::vector<Outputs::Entry> row_of(const Engine& engine, const Outputs& outputs,
   std::vector<Outputs::Entry> row;
   for (const TensorInfo& output : engine.outputs()) {
     Tensor tensor = sample_of(outputs.at(output.name), batch_axis_of(engine, output.name), i);
-    if (output.ragged) {
+    if (outputs.contains(output.name + ".shape")) {
       const Tensor sizes = sample_of(outputs.at(output.name + ".shape"), 0, i);
       tensor = with_shape(tensor, {sizes.values<std::int64_t>().begin(), sizes.values<std::int64_t>().end()});
     }

@@ -44,6 +44,15 @@ ModelProto decode(const Bytes& bytes, const ExternalReader& external) {
   return std::move(*model);
 }
 
+void refuse_saved_model(const fs::path& path) {
+  const fs::path folder = path.filename() == "saved_model.pb" ? fs::absolute(path).parent_path() : path;
+  std::error_code absent;
+  if (!fs::exists(folder / "saved_model.pb", absent)) return;
+  throw Error(
+      ErrorKind::bad_file, fmt::format("'{}' is a TensorFlow SavedModel, not an ONNX model", folder.string()),
+      fmt::format("convert it: python -m tf2onnx.convert --saved-model '{}' --output model.onnx", folder.string()));
+}
+
 bool is_within(const fs::path& file, const fs::path& folder) {
   return std::ranges::mismatch(folder, file).in1 == folder.end();
 }
@@ -84,6 +93,7 @@ Bytes Bytes::owning(std::string bytes) {
 }
 
 Model Model::read(const fs::path& path) {
+  refuse_saved_model(path);
   Files files{Bytes::owning(read_file(path))};
   try {
     const ModelProto proto = decode(files.model, [&](const std::string& location) {
@@ -92,6 +102,11 @@ Model Model::read(const fs::path& path) {
     });
     return Model(link(proto, std::move(files)));
   } catch (const Error& error) {
+    if (path.extension() == ".pb" && error.kind() == ErrorKind::bad_file) {
+      throw Error(error.kind(), fmt::format("'{}': {}", path.string(), error.message()),
+                  "if it is a frozen TensorFlow graph, convert it: python -m tf2onnx.convert --graphdef FILE --inputs "
+                  "NAME:0 --outputs NAME:0 --output model.onnx");
+    }
     throw error.within(fmt::format("'{}'", path.string()));
   }
 }

@@ -74,6 +74,7 @@ def test_wrong_usage_exits_with_2(arguments, cause):
     ("arguments", "cause"),
     [
         ("build absent.onnx", "'absent.onnx': No such file"),
+        ("build .", "is a directory"),
         ("build model.onnx -o model.onnx", "the model itself"),
         ("build model.onnx -o absent/model.engine", "folder does not exist"),
         ("build model.onnx --precision int8", "calib"),
@@ -85,6 +86,14 @@ def test_a_refusal_exits_with_1_and_writes_nothing(arguments, cause):
     assert done.stderr.startswith("error: ")
     assert cause.lower() in done.stderr.lower()
     assert [file.name for file in Path().iterdir()] == ["model.onnx"]
+
+
+def test_a_tensorflow_model_gets_the_command_that_converts_it():
+    Path("exported").mkdir()
+    for file in ("exported/saved_model.pb", "frozen.pb"):
+        Path(file).write_bytes(b"\n\x0e\n\x05input\x12\x05Const")
+    assert "tf2onnx.convert --saved-model 'exported'" in run_command("build", "exported", status=1).stderr
+    assert "tf2onnx.convert --graphdef" in run_command("build", "frozen.pb", status=1).stderr
 
 
 def test_python_and_the_command_have_the_same_version_and_options():

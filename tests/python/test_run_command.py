@@ -85,8 +85,9 @@ def test_files_follow_each_other_and_one_sample_needs_no_batch_axis():
 
 def test_an_input_of_undeclared_rank_takes_any_batch():
     save_model("negate (float[] x) => (float[] y) { y = Neg(x) }")
-    np.save("x.npy", X)
-    np.testing.assert_array_equal(results("x.npy", "--batch", 2)["y"], -X)
+    np.save("x.npy", X[:, :1])
+    np.testing.assert_array_equal(results("x.npy", "--batch", 2)["y"], -X[:, :1], strict=True)
+    np.testing.assert_array_equal(results("x.npy", "x.npy")["y"][5:], -X[:, :1], strict=True)
 
 
 def test_an_npz_in_the_form_that_large_ones_have(monkeypatch):
@@ -95,6 +96,18 @@ def test_an_npz_in_the_form_that_large_ones_have(monkeypatch):
         save("x.npz", first=X[0], x=X)
         assert b"PK\6\6" in Path("x.npz").read_bytes()
         np.testing.assert_array_equal(results("x.npz")["y"], -X)
+
+
+def test_samples_of_different_sizes_come_with_their_shapes():
+    save_model("negate (float[1,T] x) => (float[1,T] y) { y = Neg(x) }")
+    np.save("short.npy", np.float32([[1], [2]]))
+    np.save("long.npy", np.float32([[3, 4]]))
+    assert list(results("short.npy")) == ["y"]
+    got = results("short.npy", "long.npy", "--batch", 2)
+    assert (got["y"].tolist(), got["y.shape"].tolist()) == ([[-1, 0], [-2, 0], [-3, -4]], [[1], [1], [2]])
+    rows = json.loads(run_command("run", "model.onnx", "short.npy", "long.npy", "--json").stdout)
+    assert [row["outputs"]["y"] for row in rows] == [[-1], [-2], [-3, -4]]
+    assert ".npz instead" in run_command("run", "model.onnx", "short.npy", "long.npy", "-o", "y.npy", status=1).stderr
 
 
 def test_no_samples_give_empty_outputs():
