@@ -216,7 +216,7 @@ def main() -> None:
         if arguments.only.lower() not in title.lower():
             continue
         model = row.model()
-        calib = random_inputs(model, 8) if row.precision == "int8" else None
+        calib = random_inputs(model, 16) if row.precision == "int8" else None
         # With the accuracy guard off, every layer is in the precision that the peers' are in.
         options = {"calib": calib, "calib_method": "minmax", "min_similarity": 0} if calib else {}
         runs = {"anybatch": start_anybatch(model, precision=row.precision, threads=arguments.threads, **options)}

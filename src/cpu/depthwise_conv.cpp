@@ -9,7 +9,7 @@ namespace anybatch::cpu {
 namespace {
 
 /// About as many sums as are made before they are finished.
-constexpr int64_t sums_at_once = 3072;
+constexpr int64_t sums_at_once = 1024;
 
 /// [channels, taps] as [taps, channels] in the words that the kernel takes.
 Memory pack(const Tensor& weights) {
@@ -63,7 +63,8 @@ class DepthwiseConv final : public Routine {
       const bool is_whole = x.input_at(pixel, 0) >= 0 && pixel < whole_end;
       const int64_t count = is_whole ? std::min(whole_end, pixels.last) - pixel : 1;
       kernel_({layer_.pixel(part, image, 0, 0), x.stride * layer_.input.pitch, taps_inside(line, pixel),
-               weights_->data(), count, channels, sums + (pixel - pixels.first) * channels * word_bytes});
+               weights_->data(), count, channels, sums + (pixel - pixels.first) * channels * word_bytes,
+               epilogue_.touched(part, layer_.output_pixel(image, line, pixel), 0).result});
       pixel += count;
     }
     epilogue_.run(part, layer_.output_pixel(image, line, pixels.first), 0, {sums, channels, pixels.size(), channels});

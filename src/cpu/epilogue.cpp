@@ -213,13 +213,12 @@ void Epilogue::run(const Part& part, int64_t pixel, int64_t channel, SumTile til
   }
 }
 
-std::array<Rows, 2> Epilogue::touched(const Part& part, int64_t pixel, int64_t channel) const {
+Touched Epilogue::touched(const Part& part, int64_t pixel, int64_t channel) const {
   const auto rows_of = [&](const Access& access, int64_t size) {
     return Rows{part.read(access.buffer) + position(access.at, std::array{pixel, channel}) * size,
                 row_pitch(access.at) * size};
   };
-  const Rows result = rows_of(store_, result_size_);
-  return {residual_size_ > 0 ? rows_of(common_->residual, residual_size_) : result, result};
+  return {residual_size_ > 0 ? rows_of(common_->residual, residual_size_) : Rows{}, rows_of(store_, result_size_)};
 }
 
 }  // namespace anybatch::cpu

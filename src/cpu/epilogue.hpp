@@ -27,8 +27,8 @@ class Epilogue {
   /// For a convolution. `pixel` counts through all the samples of the part.
   void run(const Part& part, int64_t pixel, int64_t channel, SumTile tile) const;
 
-  /// What to prefetch for a convolution from this pixel and channel on: the residual, if any, and the result.
-  std::array<Rows, 2> touched(const Part& part, int64_t pixel, int64_t channel) const;
+  /// What to prefetch for a convolution from this pixel and channel on.
+  Touched touched(const Part& part, int64_t pixel, int64_t channel) const;
 
  private:
   std::optional<CommonEpilogue> common_;

@@ -82,11 +82,15 @@ void Gemm::run_passes(const PanelProduct& product, std::byte* sums,
   // Sums that no later pass needs take the place of those just finished, which is still in cache.
   const bool reuses_sums = finish != nullptr && passes_.size() == 1;
 
-  GemmTiles stack{
-      .row_offset = product.row_offset, .weights = product.weights, .upcoming_step = ceil_div(row_bytes, tiles)};
+  const std::span upcoming = !product.upcoming.empty()
+                                 ? product.upcoming
+                                 : std::span(product.weights + passes_[0].words * row_bytes, depth_ * row_bytes);
+  GemmTiles stack{.row_offset = product.row_offset,
+                  .weights = product.weights,
+                  .upcoming = upcoming.data(),
+                  .upcoming_step = ceil_div(upcoming.size(), tiles * depth_)};
   for (const Pass& pass : passes_) {
     const bool finishes = finish != nullptr && &pass == &passes_.back();
-    const std::byte* next_weights = stack.weights + pass.words * row_bytes;
     stack.segments = pass.segments;
     for (int64_t tile = 0, row = 0; tile < tiles; tile += stack.count) {
       const int64_t tile_rows = tile < taller_tiles ? height + 1 : height;
@@ -94,15 +98,13 @@ void Gemm::run_passes(const PanelProduct& product, std::byte* sums,
       stack.rows = &product.rows[row];
       stack.sums = reuses_sums ? sums : sums + row * row_bytes;
       stack.start = &pass == &passes_.front() ? Rows{start, 0} : Rows{stack.sums, row_bytes};
-      // The tiles of a pass share the fetching of the next one's weights.
-      stack.upcoming = next_weights + tile * pass.words * stack.upcoming_step;
-      if (finishes)
-        stack.touched = {product.touched[0].from(row + tile_rows), product.touched[1].from(row + tile_rows)};
+      if (finishes) stack.touched = product.touched.from(row + tile_rows);
       kernels_.by_size[tile_rows - 1][vectors - 1](stack);
       if (finishes) (*finish)(row, {stack.sums, panel.width, stack.count * tile_rows, panel.columns});
       row += stack.count * tile_rows;
+      stack.upcoming += stack.count * pass.words * stack.upcoming_step;
     }
-    stack.weights = next_weights;
+    stack.weights += pass.words * row_bytes;
   }
 }
 

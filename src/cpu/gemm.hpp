@@ -23,7 +23,9 @@ struct PanelProduct {
   const Panel* panel = nullptr;
   const std::byte* weights = nullptr;
   const std::byte* start = nullptr;  ///< What each column's sums start from; zeros if null.
-  std::array<Rows, 2> touched{};     ///< By the epilogue.
+  Touched touched;
+  /// What to fetch meanwhile. If empty, the weights that follow these.
+  std::span<const std::byte> upcoming;
 };
 
 /// The loops around the microkernel, for one shape of weights.

@@ -13,9 +13,11 @@ namespace anybatch::cpu {
 namespace {
 
 /// A patch of the input should stay in the L2 cache while all the weights pass.
-#define patch_bytes (tune("PATCH", 256) << 10)
-#define fewest_pixels (tune("FEW", 64))
-#define most_pixels (tune("MOST", 256))
+constexpr int64_t patch_bytes = 256 << 10;
+constexpr int64_t fewest_pixels = 64;
+constexpr int64_t most_pixels = 256;
+/// Weights up to this size stay there from one patch to the next.
+constexpr int64_t cached_weight_bytes = 512 << 10;
 
 /// The byte dot product takes unsigned inputs, so signed ones get this added, and the sums start lower to match.
 constexpr int signed_bias = 128;
@@ -134,8 +136,9 @@ class GemmConv final : public Routine {
     part.run_product_tasks(tasks, [&](int64_t task) {
       const Share share(pieces, tasks, task);
       for (int64_t patch = share.first / panels; patch * panels < share.last; ++patch) {
-        run_patch(part, patches[patch], std::max<int64_t>(share.first - patch * panels, 0),
-                  std::min(share.last - patch * panels, panels));
+        const bool has_weights = patch * panels > share.first && panel_bytes() <= cached_weight_bytes;
+        const auto [first, last] = share.within(patch, panels);
+        run_patch(part, patches[patch], std::span(gemm_.panels()).subspan(first, last - first), has_weights);
       }
     });
   }
@@ -179,19 +182,35 @@ class GemmConv final : public Routine {
     return packed;
   }
 
-  void run_patch(const Part& part, const Patch& patch, int64_t first_panel, int64_t last_panel) const {
+  void run_patch(const Part& part, const Patch& patch, std::span<const Panel> panels, bool has_weights) const {
     const std::span rows(scratch<const std::byte*>(Scratch::rows, patch.pixels()), patch.pixels());
     find_rows(part, patch, rows);
     const int64_t first_pixel = layer_.output_pixel(patch.images.first, patch.lines.first, patch.columns.first);
     const int64_t group_bytes = layer_.channels / layer_.groups * feed_.element_size;
-    for (const Panel& panel : std::span(gemm_.panels()).subspan(first_panel, last_panel - first_panel)) {
+    // Weights that are in cache need no fetching, which leaves time to fetch the input.
+    const auto next_input = has_weights ? input_after(part, patch) : std::span<const std::byte>();
+    for (const Panel& panel : panels) {
       const std::byte* weights = weights_->data() + panel.width_before * gemm_.depth() * word_bytes;
       const std::byte* start = weights_->data() + panel_bytes() + panel.width_before * word_bytes;
       const int64_t group = panel.first / (layer_.filters / layer_.groups);
       gemm_.multiply(
-          {rows, group * group_bytes, &panel, weights, start, epilogue_.touched(part, first_pixel, panel.first)},
+          {rows, group * group_bytes, &panel, weights, start, epilogue_.touched(part, first_pixel, panel.first),
+           share_of(next_input, panel)},
           [&](int64_t row, const SumTile& tile) { epilogue_.run(part, first_pixel + row, panel.first, tile); });
     }
+  }
+
+  /// About what the next patch reads and this one does not.
+  std::span<const std::byte> input_after(const Part& part, const Patch& patch) const {
+    const int64_t line = layer_.y.input_at(patch.lines.last - 1, layer_.y.taps - 1);
+    return {layer_.pixel(part, patch.images.last - 1, line, patch.columns.last * layer_.x.stride),
+            static_cast<std::size_t>(patch.pixels() * layer_.y.stride * layer_.x.stride * layer_.input.pitch *
+                                     layer_.element_size)};
+  }
+
+  std::span<const std::byte> share_of(std::span<const std::byte> bytes, const Panel& panel) const {
+    const Share share(std::ssize(bytes), std::ssize(gemm_.panels()), &panel - gemm_.panels().data());
+    return bytes.subspan(share.first, share.size());
   }
 
   /// Points each row at its pixel's first tap.

@@ -42,8 +42,8 @@ class NestRoutine final : public Routine {
       const Share share(total, tasks, task);
       for (int64_t sample = share.first / blocks; sample * blocks < share.last; ++sample) {
         try {
-          program_.run(part.memory(result_, sample), std::max<int64_t>(share.first - sample * blocks, 0),
-                       std::min(share.last - sample * blocks, blocks));
+          const auto [first, last] = share.within(sample, blocks);
+          program_.run(part.memory(result_, sample), first, last);
         } catch (const IndexOutOfRange&) {
           throw IndexError(node_, part.first_sample + sample);
         }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <string>
@@ -45,6 +46,10 @@ struct Share {
   Share(int64_t size, int64_t parts, int64_t i) : first(size * i / parts), last(size * (i + 1) / parts) {}
 
   int64_t size() const { return last - first; }
+  /// The part of it that lies in the i-th run of `length`, counted from the start of that run.
+  std::pair<int64_t, int64_t> within(int64_t i, int64_t length) const {
+    return {std::max<int64_t>(first - i * length, 0), std::min(last - i * length, length)};
+  }
 
   int64_t first;
   int64_t last;

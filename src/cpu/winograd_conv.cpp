@@ -12,8 +12,8 @@ namespace anybatch::cpu {
 namespace {
 
 /// The points of a block of tiles should stay in the L2 cache while all the weights pass.
-#define block_bytes (tune("WBLOCK", 512) << 10)
-#define fewest_tiles (tune("WFEW", 50))
+constexpr int64_t block_bytes = 512 << 10;
+constexpr int64_t fewest_tiles = 50;
 constexpr int64_t most_points = 36;
 constexpr int64_t tiles_finished_at_once = 4;
 
@@ -175,7 +175,7 @@ class WinogradConv final : public Routine {
 /// For one sample, in the time of one multiply-add. A `side` of 1 stands for the direct method.
 int64_t estimated_cost(const Layer& layer, int side) {
   // Winograd's weights are up to four times as large, and with few tiles the wait for them outweighs all else.
-  const int64_t to_fetch_a_weight = tune("WFETCH", 32);
+  constexpr int64_t to_fetch_a_weight = 32;
   constexpr int64_t to_transform_a_point = 40;
   const int64_t points = (side + 2) * (side + 2);
   const int64_t tiles = layer.images * ceil_div(layer.y.outputs, side) * ceil_div(layer.x.outputs, side);

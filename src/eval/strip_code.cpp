@@ -77,6 +77,7 @@ class Lowering {
   int lower(const step::Load& load, const Step& step) { return lower_load(load, step, 0); }
 
   int lower(const step::Reduce& reduce, const Step& step) {
+    if (const int pooled = max_pooling(reduce, step); pooled >= 0) return pooled;
     const DType lane = lane_type(step.dtype);
     const int totals = add({action::Spread{}, lane, outer_sides_}, {constant(identity(reduce.function, step.dtype))});
     const TotalPer per = inner_side_ == Extent::per_column ? TotalPer::row : TotalPer::column;
@@ -126,6 +127,19 @@ class Lowering {
     const auto* fill = std::get_if<Literal>(&nest_.steps[select.operands[2]].action);
     if (inside == nullptr || load == nullptr || fill == nullptr || inside->bounds != load->guards) return -1;
     return lower_load(*load, loading, element_in(loading.dtype, *fill));
+  }
+
+  /// The maximum of loads whose rows are dense, in their own type and without a copy, or -1.
+  int max_pooling(const step::Reduce& reduce, const Step& step) {
+    const Move keep_greater = keep_greater_for(step.dtype);
+    if (reduce.function != ReduceOp::max || keep_greater == nullptr || inner_side_ != Extent::uniform) return -1;
+    const Node term = nodes_[narrowed(operand(step, 0), step.dtype)];
+    const auto* load = std::get_if<action::Load>(&term.action);
+    const Literal lowest = identity(reduce.function, step.dtype);
+    if (load == nullptr || term.arity != 0 || load->from.at.strides[block_.column_loop] != 1) return -1;
+    if (!load->guards.empty() && load->outside != element_in(step.dtype, lowest)) return -1;
+    const int totals = add({action::Spread{}, step.dtype, outer_sides_}, {narrowed(constant(lowest), step.dtype)});
+    return widened(add({action::Reduce{nullptr, *load, keep_greater}, step.dtype, outer_sides_}, {totals}));
   }
 
   int cast(int x, DType dtype) {

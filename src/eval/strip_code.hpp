@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -47,9 +48,12 @@ struct Apply {
   Compute compute = nullptr;
 };
 
-/// (totals, strip): changes the totals in place, and gives them.
+/// (totals, strip): changes the totals in place, and gives them. Max pooling has no strip, but `loads` straight into
+/// the totals.
 struct Reduce {
   Fold fold = nullptr;
+  std::optional<Load> loads;
+  Move keep_greater = nullptr;
 };
 
 struct Store {

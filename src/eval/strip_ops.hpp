@@ -51,6 +51,8 @@ Compute conversion(DType from, DType to);
 Compute saturation(DType to);
 Fold fold_for(ReduceOp op, DType lane, TotalPer per);
 Move move_for(std::size_t element_size);
+/// A move of dense rows that keeps the greater of what was there and what comes. Null for most types.
+Move keep_greater_for(DType dtype);
 
 /// The same, an element at a time, for what has no vector code: 64-bit lanes and rare functions.
 Compute scalar_compute_for(ScalarOp op, DType lane);

@@ -148,19 +148,13 @@ class Interpreter {
 
   const std::byte* execute(const action::Load& load, const Node& node, std::byte* strip) const {
     const Layout& layout = layout_of(node);
-    const Pitches pitches = layout.pitches_of(load.from.at);
-    const std::byte* buffer = memory_.buffers[load.from.buffer].of(memory_.sample);
-    const int64_t start = position(load.from.at);
-    const bool all_inside = holds_everywhere(load.guards, layout);
-    if (all_inside && node.arity == 0) return read(node, buffer + start * node.element_size, pitches, strip);
-
-    if (!all_inside) node.move(strip, layout.dense(), &load.outside, {}, layout.rows, layout.columns);
-    for_each_part_inside(load.guards, layout, [&](Range rows, Range columns) {
-      const int64_t corner = start + rows.first * pitches.row + columns.first * pitches.column;
-      std::byte* to = strip + (rows.first * layout.columns + columns.first) * node.element_size;
-      if (node.arity == 1) return gather(node, buffer, corner, pitches, rows, columns, to);
-      node.move(to, layout.dense(), buffer + corner * node.element_size, pitches, rows.size(), columns.size());
-    });
+    if (!holds_everywhere(load.guards, layout)) {
+      node.move(strip, layout.dense(), &load.outside, {}, layout.rows, layout.columns);
+    } else if (node.arity == 0) {
+      const Affine& at = load.from.at;
+      return read(node, buffer_of(load) + position(at) * node.element_size, layout.pitches_of(at), strip);
+    }
+    move_inside(node.move, load, node, strip);
     return strip;
   }
 
@@ -196,6 +190,10 @@ class Interpreter {
 
   const std::byte* execute(const action::Reduce& reduce, const Node& node, std::byte*) const {
     auto* totals = const_cast<std::byte*>(strips_[node.operands[0]]);
+    if (reduce.loads) {
+      move_inside(reduce.keep_greater, *reduce.loads, node, totals);
+      return totals;
+    }
     const Node& terms = code_.nodes[node.operands[1]];
     const Layout& layout = layout_of(terms);
     if (terms.extent == node.extent) {
@@ -222,6 +220,21 @@ class Interpreter {
     if (layout.matches(pitches)) return from;
     node.move(strip, layout.dense(), from, pitches, layout.rows, layout.columns);
     return strip;
+  }
+
+  /// Moves into `strip` the elements for which the load's guards hold.
+  void move_inside(Move move, const action::Load& load, const Node& node, std::byte* strip) const {
+    const Layout& layout = layout_of(node);
+    const Pitches pitches = layout.pitches_of(load.from.at);
+    const std::byte* buffer = buffer_of(load);
+    const int64_t start = position(load.from.at);
+    const bool gathers = node.arity == 1 && std::holds_alternative<action::Load>(node.action);
+    for_each_part_inside(load.guards, layout, [&](Range rows, Range columns) {
+      const int64_t corner = start + rows.first * pitches.row + columns.first * pitches.column;
+      std::byte* to = strip + (rows.first * layout.columns + columns.first) * node.element_size;
+      if (gathers) return gather(node, buffer, corner, pitches, rows, columns, to);
+      move(to, layout.dense(), buffer + corner * node.element_size, pitches, rows.size(), columns.size());
+    });
   }
 
   void gather(const Node& node, const std::byte* buffer, int64_t corner, Pitches pitches, Range rows, Range columns,
@@ -282,6 +295,10 @@ class Interpreter {
     int64_t sum = at.offset;
     for (std::size_t loop = 0; loop < counters_.size(); ++loop) sum += counters_[loop] * at.strides[loop];
     return sum;
+  }
+
+  const std::byte* buffer_of(const action::Load& load) const {
+    return memory_.buffers[load.from.buffer].of(memory_.sample);
   }
 
   std::byte* address_to_store(const Node& store, const Affine& at) const {

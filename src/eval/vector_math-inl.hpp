@@ -21,6 +21,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 constexpr hn::ScalableTag<float> floats;
 constexpr hn::ScalableTag<std::int32_t> ints;
+constexpr bool is_avx = HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3;
 constexpr int lanes = hn::MaxLanes(floats);
 using Floats = hn::Vec<hn::ScalableTag<float>>;
 using Ints = hn::Vec<hn::ScalableTag<std::int32_t>>;
@@ -37,12 +38,12 @@ constexpr float rounding_shift = 0x1.8p23F;
 HWY_INLINE Floats splat(float x) { return hn::Set(floats, x); }
 HWY_INLINE Ints splat(std::int32_t x) { return hn::Set(ints, x); }
 
-// These two keep a NaN in `x`; `limit` must not be one. On x86 the second operand wins when either is NaN.
+// These two keep a NaN in `x`; `limit` must not be one. In AVX the second operand wins when either is NaN.
 HWY_INLINE Floats at_least(Floats x, Floats limit) {
-  return HWY_ARCH_X86 && lanes > 1 ? hn::Max(limit, x) : hn::IfThenElse(x < limit, limit, x);
+  return is_avx ? hn::Max(limit, x) : hn::IfThenElse(x < limit, limit, x);
 }
 HWY_INLINE Floats at_most(Floats x, Floats limit) {
-  return HWY_ARCH_X86 && lanes > 1 ? hn::Min(limit, x) : hn::IfThenElse(x > limit, limit, x);
+  return is_avx ? hn::Min(limit, x) : hn::IfThenElse(x > limit, limit, x);
 }
 
 HWY_INLINE Floats maximum(Floats a, Floats b) { return hn::IfThenElse(hn::IsNaN(b), b, at_least(a, b)); }

@@ -82,7 +82,7 @@ Compute float_compute(ScalarOp op) {
   switch (op) {
     case ScalarOp::floor: return each([](Floats x) HWY_ATTR { return hn::Floor(x); });
     case ScalarOp::ceil: return each([](Floats x) HWY_ATTR { return hn::Ceil(x); });
-    case ScalarOp::round: return lanes > 1 ? each([](Floats x) HWY_ATTR { return hn::Round(x); }) : nullptr;
+    case ScalarOp::round: return each([](Floats x) HWY_ATTR { return hn::Round(x); });
     case ScalarOp::sqrt: return each([](Floats x) HWY_ATTR { return hn::Sqrt(x); });
     case ScalarOp::exp: return each([](Floats x) HWY_ATTR { return exp(x); });
     case ScalarOp::log: return each([](Floats x) HWY_ATTR { return log(x); });
@@ -279,6 +279,35 @@ void move(void* target, Pitches out, const void* source, Pitches in, int64_t row
   }
 }
 
+template <class V>
+HWY_INLINE V greater(V a, V b) {
+  const V y = hn::Max(a, b);
+  if constexpr (std::is_same_v<hn::TFromV<V>, float>) {
+    // All bits set make a NaN.
+    return hn::Or(y, hn::VecFromMask(hn::DFromV<V>(), hn::Or(hn::IsNaN(a), hn::IsNaN(b))));
+  }
+  return y;
+}
+
+/// With the widest vectors that a row fills. Its last overlaps the one before, which a maximum does not mind.
+template <class T, std::size_t Width = hn::MaxLanes(hn::ScalableTag<T>())>
+void keep_greater(void* target, Pitches out, const void* source, Pitches in, int64_t rows, int64_t columns) {
+  constexpr int64_t width = Width;
+  if constexpr (width > 1) {
+    if (columns < width) return keep_greater<T, (Width + 3) / 4>(target, out, source, in, rows, columns);
+  }
+  constexpr hn::CappedTag<T, Width> tag;
+  for (int64_t r = 0; r < rows; ++r) {
+    T* to = static_cast<T*>(target) + r * out.row;
+    const T* from = static_cast<const T*>(source) + r * in.row;
+    const auto last = greater(hn::LoadU(tag, to + columns - width), hn::LoadU(tag, from + columns - width));
+    for (int64_t c = 0; c < columns - width; c += width) {
+      hn::StoreU(greater(hn::LoadU(tag, to + c), hn::LoadU(tag, from + c)), tag, to + c);
+    }
+    hn::StoreU(last, tag, to + columns - width);
+  }
+}
+
 }  // namespace
 
 Compute compute_for(ScalarOp op, DType lane) {
@@ -327,6 +356,11 @@ strip::Move move_for(std::size_t element_size) {
   return element_size == 4 ? move<std::uint32_t> : move<std::uint64_t>;
 }
 
+strip::Move keep_greater_for(DType dtype) {
+  if (is_byte(dtype)) return dtype == DType::u8 ? keep_greater<std::uint8_t> : keep_greater<std::int8_t>;
+  return dtype == DType::f32 ? keep_greater<float> : nullptr;
+}
+
 }  // namespace anybatch::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -338,6 +372,7 @@ HWY_EXPORT(conversion);
 HWY_EXPORT(saturation);
 HWY_EXPORT(fold_for);
 HWY_EXPORT(move_for);
+HWY_EXPORT(keep_greater_for);
 
 namespace strip {
 
@@ -346,6 +381,7 @@ Compute conversion(DType from, DType to) { return HWY_DYNAMIC_DISPATCH(conversio
 Compute saturation(DType to) { return HWY_DYNAMIC_DISPATCH(saturation)(to); }
 Fold fold_for(ReduceOp op, DType lane, TotalPer per) { return HWY_DYNAMIC_DISPATCH(fold_for)(op, lane, per); }
 Move move_for(std::size_t element_size) { return HWY_DYNAMIC_DISPATCH(move_for)(element_size); }
+Move keep_greater_for(DType dtype) { return HWY_DYNAMIC_DISPATCH(keep_greater_for)(dtype); }
 
 }  // namespace strip
 }  // namespace anybatch

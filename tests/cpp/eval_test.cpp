@@ -1,7 +1,6 @@
 #include <bit>
 #include <cmath>
 #include <limits>
-#include <numeric>
 
 #include "cpu_support.hpp"
 #include "eval/arithmetic.hpp"
@@ -27,7 +26,7 @@ std::vector<To> converted(ScalarOp op, const std::vector<From>& x) {
 }
 
 Tensor run(const LoopNest& nest, const Tensor& x, const Shape& shape) {
-  Tensor result(DType::f32, shape);
+  Tensor result = fenced(DType::f32, shape);
   const StripProgram program(nest);
   const std::array buffers{SampleArray{x.bytes().data()}};
   // In two calls, as two threads would.
@@ -110,10 +109,6 @@ TEST(Eval, ExtremesKeepNaN) {
   });
 }
 
-int64_t dot(const Shape& index, const Strides& strides) {
-  return std::inner_product(index.begin(), index.end(), strides.begin(), int64_t{0});
-}
-
 TEST(Eval, TransposesAndReducesAlongAnyAxes) {
   at_each_level([] {
     for (const Shape& shape : {Shape{3, 50, 70}, Shape{1100, 2, 3}, Shape{17, 2, 1030}, Shape{32, 16, 48}}) {
@@ -192,6 +187,21 @@ TEST(Eval, PoolingReadsOnlyInsideTheImage) {
         largest = std::max(largest, x.values<float>()[(row * 39 + column) * c + i[2]]);
       });
       ASSERT_EQ(values_of<float>(run(nest, x, shape)), wanted);
+    }
+  });
+}
+
+TEST(Eval, MaximaOfBytesKeepTheirSign) {
+  at_each_level([] {
+    for (const int64_t width : {3, 24, 100}) {
+      const Tensor x = noise(DType::i8, {50, 3, width});
+      std::vector<std::int8_t> wanted(50 * width, -128);
+      const std::int8_t* next = x.values<std::int8_t>().data();
+      for_each_index(x.shape(), [&](const Shape& i) {
+        std::int8_t& largest = wanted[i[0] * width + i[2]];
+        largest = std::max(largest, *next++);
+      });
+      ASSERT_EQ(values_of<std::int8_t>(computed(op::Reduce{ReduceOp::max, {1}}, {x})), wanted);
     }
   });
 }

@@ -32,6 +32,7 @@ HWY_INLINE void sum_taps(const DepthwiseRun& run, int64_t pixel, int64_t channel
   }
 #pragma GCC unroll 8
   for (int p = 0; p < Pixels; ++p) {
+    if constexpr (std::is_same_v<T, float>) prefetch(run.touched.at(pixel + p) + channel * cpu::word_bytes);
     hn::StoreU(sums[p], tag, static_cast<Lane*>(run.sums) + (pixel + p) * run.channels + channel);
   }
 }

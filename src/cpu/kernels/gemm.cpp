@@ -14,6 +14,7 @@ HWY_BEFORE_NAMESPACE();
 namespace anybatch::HWY_NAMESPACE {
 namespace {
 
+using cpu::cache_line;
 using cpu::GemmKernels;
 using cpu::GemmTiles;
 using cpu::word_bytes;
@@ -71,28 +72,32 @@ template <class Product, int Rows, int Vectors>
 void multiply_tiles(const GemmTiles& tiles) {
   constexpr int unrolled = 4;
   constexpr int64_t row_bytes = Vectors * lanes * word_bytes;
-  const auto fetch_row = [](const std::byte* row) {
-    for (int64_t line = 0; line < row_bytes; line += cpu::cache_line) __builtin_prefetch(row + line, 0, 2);
-  };
+  // Integer sums mostly end as bytes.
+  constexpr int64_t touched_bytes = std::is_same_v<Product, FloatProduct> ? row_bytes : row_bytes / word_bytes;
   const std::byte* upcoming = tiles.upcoming;
   for (int64_t row = 0; row < tiles.count * Rows; row += Rows) {
     TileSums<Product, Rows, Vectors> sums(tiles, row);
-    int touched = tiles.touched[0].first != nullptr ? 0 : 2 * Rows;
+    int touched = tiles.touched.result.first != nullptr ? 0 : Rows;
+    const auto touch_next_row = [&]() HWY_ATTR {
+      if (tiles.touched.residual.first != nullptr) prefetch<touched_bytes>(tiles.touched.residual.at(row + touched));
+      prefetch<touched_bytes>(tiles.touched.result.at(row + touched++));
+    };
     for (const cpu::Segment& segment : tiles.segments) {
       int64_t at = segment.offset;
 #pragma GCC unroll 1
       for (int64_t left = segment.words & (unrolled - 1); left > 0; --left, at += word_bytes) sums.add_word(at);
       for (const int64_t end = segment.offset + segment.words * word_bytes; at != end; at += unrolled * word_bytes) {
-        fetch_row(upcoming);
-        upcoming += unrolled * tiles.upcoming_step;
-        if (touched < 2 * Rows) {
-          fetch_row(tiles.touched[touched & 1].at(row + (touched >> 1)));
-          ++touched;
+        prefetch(upcoming);
+        if (row_bytes > cache_line && unrolled * tiles.upcoming_step > cache_line) {
+          prefetch<row_bytes - cache_line>(upcoming + cache_line);
         }
+        upcoming += unrolled * tiles.upcoming_step;
+        if (touched < Rows) touch_next_row();
 #pragma GCC unroll 4
         for (int i = 0; i < unrolled; ++i) sums.add_word(at + i * word_bytes);
       }
     }
+    while (touched < Rows) touch_next_row();
     sums.store(tiles.sums + row * row_bytes);
   }
 }

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <cstdlib>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -18,10 +17,22 @@ std::string_view instruction_set();
 /// Whether one instruction sums products of unsigned and signed bytes without saturating (VNNI).
 bool has_byte_dot_product();
 
-inline int64_t tune(const char* name, int64_t usual) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::atoi(text) : usual;
-}
+/// Rows in memory, or none if `first` is null.
+struct Rows {
+  const std::byte* first = nullptr;
+  int64_t pitch = 0;  ///< In bytes.
+
+  const std::byte* at(int64_t row) const { return first + row * pitch; }
+  Rows from(int64_t row) const { return first != nullptr ? Rows{at(row), pitch} : Rows{}; }
+};
+
+/// What an epilogue is about to read and write, for kernels to fetch while they compute its sums.
+struct Touched {
+  Rows residual;
+  Rows result;
+
+  Touched from(int64_t row) const { return {residual.from(row), result.from(row)}; }
+};
 
 // Matrix products.
 
@@ -35,15 +46,6 @@ struct Segment {
   int64_t words = 0;
 };
 
-/// Rows in memory, or none if `first` is null.
-struct Rows {
-  const std::byte* first = nullptr;
-  int64_t pitch = 0;  ///< In bytes.
-
-  const std::byte* at(int64_t row) const { return first + row * pitch; }
-  Rows from(int64_t row) const { return first != nullptr ? Rows{at(row), pitch} : Rows{}; }
-};
-
 /// sums = start + rows x weights, for tiles of as many rows and vectors of columns as fit in registers.
 struct GemmTiles {
   int64_t count = 0;  ///< Of tiles, each below the last.
@@ -55,11 +57,10 @@ struct GemmTiles {
   std::byte* sums = nullptr;  ///< Dense.
 
   // Memory is fetched a little with each word, so that the wait for it hides behind the arithmetic.
-  /// Weights for later, moving on by `upcoming_step` bytes with each word.
+  /// An operand for later, moving on by `upcoming_step` bytes with each word.
   const std::byte* upcoming = nullptr;
   int64_t upcoming_step = 0;
-  /// Rows, as many and as wide as the tiles', that an epilogue will soon read or write.
-  std::array<Rows, 2> touched{};
+  Touched touched;
 };
 
 struct GemmKernels {
@@ -90,6 +91,7 @@ struct DepthwiseRun {
   int64_t pixels = 0;
   int64_t channels = 0;
   void* sums = nullptr;  ///< [pixels, channels], f32 or i32. Writable for a vector past the end.
+  Rows touched;          ///< The result, to fetch meanwhile.
 };
 
 using DepthwiseKernel = void (*)(const DepthwiseRun&);

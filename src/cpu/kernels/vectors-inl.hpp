@@ -12,10 +12,19 @@
 #include <array>
 #include <type_traits>
 
+#include "cpu/kernels/kernels.hpp"
 #include "eval/vector_math-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace anybatch::HWY_NAMESPACE {
+
+/// Into the L2 cache. Any address will do.
+template <std::int64_t Bytes = 1>
+HWY_INLINE void prefetch(const void* address) {
+  for (std::int64_t line = 0; line < Bytes; line += cpu::cache_line) {
+    __builtin_prefetch(static_cast<const std::byte*>(address) + line, 0, 2);
+  }
+}
 
 /// f32 as it is, and integers as i32.
 template <class T>
