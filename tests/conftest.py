@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+# Otherwise ONNX Runtime reports to its makers over the network.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 import anybatch
 from helpers import build_examples, parse_model
 
