@@ -70,7 +70,7 @@ def cosines(got, expected):
 
 
 def photographs(folder, count, size):
-    """The first photographs of a folder, stretched to (width, height): float32 [count, height, width, RGB], 0 to 255."""
+    """The first photographs of a folder, stretched to (width, height): float32 [count, H, W, RGB], 0 to 255."""
     files = sorted(folder.glob("*.jpg"))[:count]
     return np.stack([np.asarray(PIL.Image.open(file).convert("RGB").resize(size), np.float32) for file in files])
 

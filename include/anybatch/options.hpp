@@ -58,8 +58,8 @@ struct Options {
   int threads = 0;
 
   CalibMethod calib_method = CalibMethod::automatic;
-  /// With `calib` samples, layers move to a higher precision until every output has this cosine with FP32's.
-  double min_similarity = 0.99;
+  /// With `calib` samples, layers move to a higher precision until every output has this mean cosine with FP32's.
+  double min_similarity = 0.995;
   /// Pins the layers whose node or output name matches a pattern, in which * stands for any text. The last match wins.
   std::vector<std::pair<std::string, Precision>> layer_precision;
   /// Where to write the calibration in TensorRT's format.

@@ -173,6 +173,13 @@ bool InputRule::has_free_size() const {
 
 bool BatchRule::sizes_vary() const { return std::ranges::any_of(inputs, &InputRule::has_free_size); }
 
+bool BatchRule::can_share_calls() const {
+  const auto has_k_rows = [](const OutputRule& output) {
+    return output.batch_axis.kind == Kind::declared && !output.tentative;
+  };
+  return std::ranges::none_of(inputs, &InputRule::stacked) && std::ranges::all_of(outputs, has_k_rows);
+}
+
 std::size_t BatchRule::input_index(const std::string& name) const {
   if (name.empty() && inputs.size() == 1) return 0;
   const auto found = std::ranges::find(inputs, name, &InputRule::name);
@@ -245,6 +252,8 @@ BatchRule read_batch_rule(const onnx::Model& model, const Options& options, std:
     rule.batching = probed == Batching::groups ? Batching::groups : Batching::copies;
   }
   read_outputs(rule, model, options);
+  // A verdict may come from a file, and so is not trusted with where samples are copied.
+  if (rule.batching == Batching::groups && !rule.can_share_calls()) rule.batching = Batching::copies;
   return rule;
 }
 

@@ -54,6 +54,8 @@ struct BatchRule {
 
   int64_t samples_per_call() const { return batching == Batching::groups ? model_batch : 1; }
   bool sizes_vary() const;
+  /// Whether each tensor that is not shared has a row for each of k samples.
+  bool can_share_calls() const;
   /// Of the input that a user's `name` stands for.
   std::size_t input_index(const std::string& name) const;
   /// One entry of the `shapes` option.

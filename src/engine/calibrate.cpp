@@ -32,22 +32,23 @@ std::optional<std::filesystem::path> cache_in(const Samples& calib) {
   return path;
 }
 
-void check_options(const onnx::Model& model, const Options& options, const Recipe& recipe) {
-  const bool has_calib = !std::holds_alternative<std::monostate>(options.calib);
+void check_options(const Blueprint& blueprint, const Samples& calib) {
+  const Options& options = blueprint.options;
+  const Recipe& recipe = blueprint.recipe;
+  const bool has_calib = !std::holds_alternative<std::monostate>(calib);
   const bool int8 = uses(recipe, Precision::int8);
-  if (int8 && !has_calib && !is_quantized(model)) {
+  if (int8 && !has_calib && !is_quantized(blueprint.model)) {
     throw Error(ErrorKind::bad_option,
                 "int8 needs calibration data: without it the ranges are guesses, and the results garbage",
                 "give calib a few hundred real samples (a folder of images, .npy, .npz or raw binary) or a TensorRT "
                 "calibration cache; or use fp16");
   }
-  if (has_calib && !int8 && (!uses(recipe, Precision::fp16) || cache_in(options.calib))) {
+  if (has_calib && !int8 && (!uses(recipe, Precision::fp16) || cache_in(calib))) {
     throw Error(ErrorKind::bad_option,
                 fmt::format("calib would be ignored, because precision is {}", to_string(options.precision)),
                 "set precision to int8, or leave calib out");
   }
-  if (options.save_calib_cache.empty()) return;
-  if (!int8 || !has_calib) {
+  if (!options.save_calib_cache.empty() && (!int8 || !has_calib)) {
     throw Error(ErrorKind::bad_option, "save_calib_cache has nothing to save, because nothing is calibrated",
                 "set precision to int8 and give calib");
   }
@@ -118,7 +119,15 @@ CalibMethod choose_ranges(Recipe& recipe, const Observations& seen, CalibMethod 
   return best;
 }
 
-CalibrationInfo fit_to_samples(Recipe& recipe, const Bench& bench, const SampleStore& samples, const Options& options) {
+/// As an entry of the `shapes` option.
+std::map<std::string, Shape> shapes_of(const SampleTensors& sample, const BatchRule& rule) {
+  const Group call = calls_of(rule, {&sample, 1}).front();
+  std::map<std::string, Shape> shapes;
+  for (std::size_t i = 0; i < rule.inputs.size(); ++i) shapes[rule.inputs[i].name] = call.signature[i].type.shape;
+  return shapes;
+}
+
+CalibrationInfo fit_to_samples(Recipe& recipe, Options& options, const Bench& bench, const SampleStore& samples) {
   const Listener& listener = bench.listener;
   if (samples.size() == 0) {
     throw Error(ErrorKind::bad_input, "it holds no samples", "give a few hundred like those that the engine will meet");
@@ -129,7 +138,12 @@ CalibrationInfo fit_to_samples(Recipe& recipe, const Bench& bench, const SampleS
   if (recipe.precision == Precision::int8 && options.min_similarity > 0) {
     for (const std::string& node : checkpoints.unchecked_layers) recipe.layers.try_emplace(node, Precision::fp16);
   }
-  const AccuracyGuard guard(bench, screen_samples(samples, bench.rule, listener), checkpoints.tensors);
+  const std::vector<SampleTensors> chosen = screen_samples(samples, bench.rule, listener);
+  // The samples show which of the free sizes are worth compiling ahead.
+  if (bench.rule.sizes_vary() && bench.rule.example && options.shapes.empty()) {
+    options.shapes.push_back(shapes_of(chosen.front(), bench.rule));
+  }
+  const AccuracyGuard guard(bench, chosen, checkpoints.tensors);
   if (uses(recipe, Precision::int8)) {
     info.method = to_string(choose_ranges(recipe, observe(bench, samples), options.calib_method, guard, listener));
   }
@@ -156,36 +170,41 @@ CalibrationInfo fit_to_samples(Recipe& recipe, const Bench& bench, const SampleS
   return info;
 }
 
-void save_cache(const Calibration& calibration, const Options& options) {
+void save_cache(const Blueprint& blueprint, const Listener& listener) {
   quant::Scales scales;
-  for (const auto& [name, range] : calibration.ranges) scales[name] = range.scale;
-  write_atomically(options.save_calib_cache, quant::print_cache(scales, options.calib_method));
+  for (const auto& [name, range] : blueprint.recipe.calibration.ranges) scales[name] = range.scale;
+  write_atomically(blueprint.options.save_calib_cache, quant::print_cache(scales, blueprint.options.calib_method));
+  if (blueprint.calibration->raised_layers.empty()) return;
+  listener.warning(
+      fmt::format("a calibration cache holds only scales, so an engine built from this one will be less "
+                  "accurate unless layer_precision pins the layers that were raised: {}",
+                  quoted_list(blueprint.calibration->raised_layers)));
 }
 
 }  // namespace
 
-std::pair<Recipe, std::optional<CalibrationInfo>> choose_recipe(const onnx::Model& model, const BatchRule& rule,
-                                                                const Options& options, const Listener& listener) {
-  Recipe recipe{options.precision, pinned_layers(model, options)};
-  check_options(model, options, recipe);
-  if (std::holds_alternative<std::monostate>(options.calib)) return {recipe, std::nullopt};
-
-  CalibrationInfo info{.method = "cache"};
+void choose_recipe(Blueprint& blueprint, const BatchRule& rule, const Samples& calib, const Listener& listener) {
+  const onnx::Model& model = blueprint.model;
+  Options& options = blueprint.options;
+  blueprint.recipe = {options.precision, pinned_layers(model, options)};
+  check_options(blueprint, calib);
+  if (std::holds_alternative<std::monostate>(calib)) return;
   try {
-    if (const auto cache = cache_in(options.calib)) {
-      recipe.calibration = read_cache(*cache, model, rule, listener);
+    if (const auto cache = cache_in(calib)) {
+      blueprint.recipe.calibration = read_cache(*cache, model, rule, listener);
+      blueprint.calibration = CalibrationInfo{.method = "cache"};
       listener.note("the ranges come from a cache, so accuracy was not measured; `anybatch verify` does that");
     } else {
       // A back end of its own, so that nothing is tuned for these runs and none of their weights stay in the engine.
       const Bench bench{model, rule, open_device(options.device, {current_threads(), options.max_memory}, {}),
                         listener};
-      info = fit_to_samples(recipe, bench, SampleStore(options.calib, rule, options.preprocess, listener), options);
+      const SampleStore samples(calib, rule, options.preprocess, listener);
+      blueprint.calibration = fit_to_samples(blueprint.recipe, options, bench, samples);
     }
   } catch (const Error& error) {
     throw error.within("calib");
   }
-  if (!options.save_calib_cache.empty()) save_cache(recipe.calibration, options);
-  return {std::move(recipe), std::move(info)};
+  if (!options.save_calib_cache.empty()) save_cache(blueprint, listener);
 }
 
 }  // namespace anybatch::engine

@@ -1,16 +1,12 @@
 #pragma once
 
-#include <optional>
-#include <utility>
-
 #include "engine/batch_rule.hpp"
-#include "engine/recipe.hpp"
+#include "engine/engine_file.hpp"
 
 namespace anybatch::engine {
 
-/// The precision of each layer and the range of each 8-bit tensor, from the options and from what their `calib` holds
-/// or shows; and, if there is a `calib`, the report of that. Refuses options that would give a poor engine unnoticed.
-std::pair<Recipe, std::optional<CalibrationInfo>> choose_recipe(const onnx::Model& model, const BatchRule& rule,
-                                                                const Options& options, const Listener& listener);
+/// Settles a blueprint's recipe, from its options and from what `calib` holds or shows, and reports on that in it.
+/// Refuses options that would give a poor engine unnoticed.
+void choose_recipe(Blueprint& blueprint, const BatchRule& rule, const Samples& calib, const Listener& listener);
 
 }  // namespace anybatch::engine

@@ -24,7 +24,8 @@ void check_numbers(const Options& options) {
   require(options.threads >= 0, "threads cannot be negative");
   require(options.max_memory >= 0, "max_memory cannot be negative");
   require(options.min_similarity >= 0 && options.min_similarity <= 1, "min_similarity must lie between 0 and 1");
-  require(std::ranges::all_of(options.tune_batch, [](int64_t n) { return n > 0; }), "tune_batch must be positive");
+  require(std::ranges::all_of(options.tune_batch, [](int64_t n) { return n > 0 && n <= 1 << 20; }),
+          "tune_batch must lie between 1 and 1048576");
 }
 
 /// With its presets spelled out, so that a later release reads images as this one does.
@@ -55,7 +56,7 @@ std::shared_ptr<const Runtime> build(const onnx::Model& model, const Options& op
     if (rule.batching == Batching::whole) rule = read_batch_rule(model, options, rule.batching);
     std::shared_ptr<Backend> backend = open_device(options.device, settings_for(options, rule), listener);
     blueprint.batching = rule.batching;
-    std::tie(blueprint.recipe, blueprint.calibration) = choose_recipe(model, rule, options, listener);
+    choose_recipe(blueprint, rule, options.calib, listener);
     runtime = std::make_shared<Runtime>(std::move(blueprint), std::move(rule), std::move(backend), listener);
   });
   return runtime;

@@ -76,16 +76,26 @@ std::vector<Similarity> AccuracyGuard::measure(const Recipe& recipe, std::size_t
   const std::size_t count = most_samples == 0 ? samples_.size() : std::min(most_samples, samples_.size());
   const Runner runner = bench_.runner(recipe, {}, tensors_);
   std::map<std::string, quant::Agreement> agreements;
+  // The cosine of single numbers tells only their signs, so the samples of such a tensor count as one vector.
+  std::map<std::string, std::pair<std::vector<float>, std::vector<float>>> lone_numbers;
   for (std::size_t first = 0; first < count; first += step_) {
     const auto some = std::span(samples_).subspan(first, std::min(step_, count - first));
     const Results results = runner.run(calls_of(bench_.rule, some), bench_.quiet());
     for (const auto& [name, reference] : reference_) {
       std::size_t sample = first;
       for (const Tensor& tensor : by_sample(results.at(name))) {
-        agreements[name].add(as_floats(tensor), as_floats(reference.at(sample++)));
+        const std::vector<float> own = as_floats(tensor);
+        const std::vector<float> exact = as_floats(reference.at(sample++));
+        if (own.size() == 1 && exact.size() == 1) {
+          lone_numbers[name].first.push_back(own.front());
+          lone_numbers[name].second.push_back(exact.front());
+        } else {
+          agreements[name].add(own, exact);
+        }
       }
     }
   }
+  for (const auto& [name, numbers] : lone_numbers) agreements[name].add(numbers.first, numbers.second);
   std::vector<Similarity> similarities;
   for (const std::string& name : tensors_) {
     const auto found = agreements.find(name);

@@ -171,12 +171,7 @@ Batching probe(const onnx::Model& model, const BatchRule& rule, const Options& o
   if (rule.model_batch == 1) {
     return rule.symbolic && !chosen ? probe_symbolic({model, rule, *rule.example}, rule, listener) : Batching::alone;
   }
-  // Samples in one call would have to share such an input.
-  if (std::ranges::any_of(rule.inputs, &InputRule::stacked)) return Batching::copies;
-
-  const auto joined = [](const OutputRule& output) { return output.batch_axis.kind == Kind::declared; };
-  const Batching verdict =
-      std::ranges::all_of(rule.outputs, joined) ? probe_fixed({model, rule, *rule.example}, rule) : Batching::whole;
+  const Batching verdict = rule.can_share_calls() ? probe_fixed({model, rule, *rule.example}, rule) : Batching::whole;
   if (verdict != Batching::whole || !chosen) return verdict;
   listener.warning(fmt::format(
       "the model does not keep its {0} rows apart, so each sample runs alone, copied to all {0} of them; if the whole "

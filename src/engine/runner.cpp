@@ -11,7 +11,8 @@
 namespace anybatch::engine {
 namespace {
 
-constexpr std::size_t most_stages_kept = 64;
+/// Of first stages, and as many again of later ones, so that sizes which depend on data never push out a backbone.
+constexpr int64_t most_stages_kept = 64;
 constexpr int64_t no_parent = -1;
 /// What a stage hands to a host step or a watcher is not the caller's to keep, so it is made a part at a time.
 constexpr int64_t most_bytes_handed_over = int64_t{128} << 20;
@@ -239,7 +240,7 @@ std::shared_ptr<const Runner::Entry> Runner::first_entry(std::span<const onnx::S
                              to_string(signature[i].type.shape));
       }
       throw Error(ErrorKind::bad_input, fmt::format("the model cannot take {}: {}", sizes, error.message()),
-                  "give inputs of the sizes that the model was made for");
+                  "give the sizes that the model was made for; if an axis 0 holds no samples, say so with batch_axis");
     }
   };
   return compiled(no_parent, key_of(signature), lower, listener);
@@ -253,7 +254,10 @@ std::shared_ptr<const Runner::Entry> Runner::compiled(int64_t parent, const std:
     const auto found = std::ranges::find_if(entries_, [&](auto& e) { return e->parent == parent && e->key == key; });
     if (found == entries_.end()) {
       entries_.push_front(std::make_shared<Entry>(entries_made_++, parent, key));
-      if (entries_.size() > most_stages_kept) entries_.pop_back();
+      int64_t alike = 0;
+      std::erase_if(entries_, [&](auto& e) {
+        return (e->parent == no_parent) == (parent == no_parent) && ++alike > most_stages_kept;
+      });
     } else {
       entries_.splice(entries_.begin(), entries_, found);
     }

@@ -1,7 +1,6 @@
 #include "engine/verify.hpp"
 
 #include <algorithm>
-#include <ranges>
 #include <set>
 
 #include "base/error.hpp"
@@ -9,6 +8,7 @@
 #include "data/array_file.hpp"
 #include "data/slice.hpp"
 #include "engine/device.hpp"
+#include "engine/feed.hpp"
 #include "engine/measure.hpp"
 #include "engine/observe.hpp"
 #include "engine/rows.hpp"
@@ -31,24 +31,6 @@ double tolerance(Precision precision) {
   return precision == Precision::int8 ? 0.15 : 0.02;
 }
 
-Tensor without_padding(const Tensor& row, const Tensor& shape) {
-  const std::span<const int64_t> sizes = shape.values<int64_t>();
-  return with_shape(row, {sizes.begin(), sizes.end()});
-}
-
-std::vector<Row> rows_of(const Outputs& outputs, const BatchRule& rule, int64_t samples) {
-  std::vector<Row> all(samples);
-  for (const OutputRule& output : rule.outputs) {
-    const Tensor& values = outputs.at(output.name);
-    const std::string shapes = output.name + ".shape";
-    for (int64_t i = 0; i < samples; ++i) {
-      const Tensor own = rule.batching == Batching::single_call ? values : sample_of(values, output.batch_axis.axis, i);
-      all[i].push_back(outputs.contains(shapes) ? without_padding(own, row(outputs.at(shapes), i)) : own);
-    }
-  }
-  return all;
-}
-
 /// Each ONNX tensor of floats or bytes that survives simplification, where it is first computed.
 NamedValues named_values(const Graph& graph) {
   std::set<std::string> seen = {""};
@@ -68,13 +50,14 @@ quant::Agreement& agreement_for(std::vector<Comparison>& comparisons, const std:
 
 class Verifier {
  public:
-  Verifier(const Runtime& runtime, const Bench& bench, std::map<std::string, StoredArray> expected)
-      : runtime_(runtime),
-        rule_(runtime.rule()),
+  Verifier(const Engine& engine, const Bench& bench, std::map<std::string, StoredArray> expected)
+      : engine_(engine),
+        runtime_(Runtime::of(engine)),
+        rule_(runtime_.rule()),
         quiet_{[](std::string_view) {}},
         reference_(bench.runner({})),
         reference_layers_(bench.runner({}, named_values)),
-        own_layers_(bench.runner(runtime.blueprint().recipe, named_values)),
+        own_layers_(bench.runner(runtime_.blueprint().recipe, named_values)),
         expected_(std::move(expected)) {}
 
   void check(int64_t first, std::span<const SampleTensors> samples) {
@@ -110,14 +93,23 @@ class Verifier {
     return recipe.precision == Precision::fp32 && recipe.layers.empty();
   }
 
+  std::vector<Row> rows_of(const Outputs& outputs, int64_t samples) const {
+    std::vector<Row> all(samples);
+    for (int64_t i = 0; i < samples; ++i) {
+      const Outputs own = rule_.batching == Batching::single_call ? outputs : Outputs(row_of(engine_, outputs, i));
+      for (const auto& [name, tensor] : own) all[i].push_back(tensor);
+    }
+    return all;
+  }
+
   std::vector<Row> run(std::span<const SampleTensors> samples) const {
-    return rows_of(runtime_.run(batch_of(rule_, samples), quiet_), rule_, std::ssize(samples));
+    return rows_of(runtime_.run(batch_of(rule_, samples), quiet_), std::ssize(samples));
   }
 
   std::vector<Row> run_in_fp32(std::span<const SampleTensors> samples) const {
     const Batch batch = batch_of(rule_, samples);
     const Calls calls = split(rule_, batch);
-    return rows_of(join(rule_, batch, calls, reference_.run(calls.groups, quiet_)), rule_, batch.samples);
+    return rows_of(join(rule_, batch, calls, reference_.run(calls.groups, quiet_)), batch.samples);
   }
 
   /// Each sample alone, and then backwards in threes, so that it has another place and other neighbours.
@@ -189,6 +181,7 @@ class Verifier {
     agreement_for(found_.expected, output.name).add(as_floats(with_shape(own, largest)), as_floats(other));
   }
 
+  const Engine& engine_;
   const Runtime& runtime_;
   const BatchRule& rule_;
   Listener quiet_;
@@ -239,7 +232,7 @@ Verification verify(const Engine& engine, const Samples& samples, const std::fil
     const SampleStore store(samples, runtime.rule(), options.preprocess, listener);
     if (store.size() == 0) throw Error(ErrorKind::bad_input, "there are no samples to verify with");
     const Bench bench{blueprint.model, runtime.rule(), open_device(options.device, {current_threads()}, {}), listener};
-    Verifier verifier(runtime, bench, open_expected(expect, runtime.rule(), store.size()));
+    Verifier verifier(engine, bench, open_expected(expect, runtime.rule(), store.size()));
     store.for_each(batch_limit(runtime.rule(), samples_at_once),
                    [&](int64_t first, std::span<const SampleTensors> some) {
                      verifier.check(first, some);

@@ -217,7 +217,9 @@ X = random_array(2, 3, 8, 6)
     ],
 )
 def test_inputs_that_do_not_fit_are_refused(inputs, message):
-    engine = anybatch.build(parse_model("g (float[1,3,8,6] x, float[1,3,8,6] z) => (float[1,3,8,6] y) { y = Add(x, z) }"))
+    engine = anybatch.build(
+        parse_model("g (float[1,3,8,6] x, float[1,3,8,6] z) => (float[1,3,8,6] y) { y = Add(x, z) }")
+    )
     with pytest.raises(anybatch.Error, match=message):
         engine.run(inputs)
 

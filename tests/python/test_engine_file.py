@@ -2,13 +2,14 @@
 
 import json
 import struct
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 
 import anybatch
-from helpers import parse_model, random_array
+from helpers import ort_session, parse_model, random_array, relative_error
 
 pytestmark = pytest.mark.filterwarnings("error")
 X = random_array(20, 3, 8, 8)
@@ -110,3 +111,12 @@ def test_an_engine_is_not_taken_for_a_model(saved):
 def test_a_failed_save_names_the_path(tmp_path):
     with pytest.raises(anybatch.Error, match="missing"):
         anybatch.build(model()).save(tmp_path / "missing" / "m.engine")
+
+
+@pytest.mark.filterwarnings("ignore:.*recompiled")
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("int8", 0.03)])
+def test_files_of_format_version_1_still_open(precision, tolerance, device):
+    """Release 0.1.0 wrote these from `model()`. They are never to be written again."""
+    engine = anybatch.load(Path(__file__).parent / "engines" / f"version-1-{precision}.engine", device=device)
+    assert {layer["precision"] for layer in engine.report["layers"] if layer["multiply_adds"]} == {precision}
+    assert relative_error(engine.run(X[:2])["y"], ort_session(model()).run(None, {"x": X[:2]})[0]) < tolerance

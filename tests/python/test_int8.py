@@ -9,7 +9,16 @@ import PIL.Image
 import pytest
 
 import anybatch
-from helpers import assert_batch_rule, cosines, ort_per_sample, parse_model, random_array, relative_error, run_command
+from helpers import (
+    assert_batch_rule,
+    cosines,
+    ort_per_sample,
+    ort_session,
+    parse_model,
+    random_array,
+    relative_error,
+    run_command,
+)
 
 pytestmark = pytest.mark.filterwarnings("error")
 CALIB = random_array(53, 3, 16, 16, seed=10)
@@ -69,7 +78,9 @@ def read_cache(path):
 @pytest.mark.parametrize("method", ["auto", "entropy", "minmax", "percentile", "mse"])
 def test_every_layer_runs_in_int8_and_stays_accurate(method, device):
     engine = int8(device=device, calib_method=method)
-    assert precisions(engine) == dict.fromkeys(["stem", "down", "wide", "shortcut", "same", "depthwise", "head"], "int8")
+    assert precisions(engine) == dict.fromkeys(
+        ["stem", "down", "wide", "shortcut", "same", "depthwise", "head"], "int8"
+    )
     assert relative_error(engine.run(X)["y"], ort_per_sample(network(), X)["y"]) < 0.03
     calibration = engine.report["calibration"]
     assert calibration["samples"] == len(CALIB)
@@ -179,6 +190,11 @@ def test_the_guard_measures_before_an_argmax():
     engine = int8(model=with_loud_channel(300, "y = ArgMax<axis=1>(z)", "int64[1,1,14,14] y"))
     assert [each["tensor"] for each in engine.report["calibration"]["similarity"]] == ["z"]
     assert precisions(engine)["third"] == "fp16"
+
+
+def test_the_guard_sees_errors_in_a_single_number():
+    ending = "top = ReduceMax(z) y = Exp(top)"
+    assert precisions(int8(model=with_loud_channel(300, ending, "float[1,1,1,1] y")))["third"] == "fp16"
 
 
 def test_the_guard_says_when_it_cannot_succeed():
@@ -293,3 +309,47 @@ def test_verify_names_the_first_layer_that_overflows(device, tmp_path):
     assert "batch rule: holds" in run_command("verify", tmp_path / "m.onnx", "--device", device).stdout
     done = run_command("verify", tmp_path / "m.onnx", "--device", device, "--precision", "fp16", status=1)
     assert "first in 'b'" in done.stderr or "first in 'y'" in done.stderr
+
+
+def test_several_inputs_and_free_sizes(device):
+    model = parse_model(
+        """g (float[N,1,H,W] grey, float[N,4] style, float gain) => (float[N,8,H,W] y) {
+            [image] a = Conv<pads=[1,1,1,1]>(grey, w)
+            [vector] b = MatMul(style, m)
+            column = Unsqueeze(b, axes)
+            sum = Add(a, column)
+            y = Mul(sum, gain)
+        }""",
+        w=weights(8, 1, 3, 3, seed=0),
+        m=weights(4, 8, seed=1),
+        axes=np.array([2, 3]),
+    )
+
+    def batch(size, seed):
+        grey, style = random_array(10, 1, size, size, seed=seed), random_array(10, 4, seed=seed + 1)
+        return {"grey": grey, "style": style, "gain": np.array(seed, np.float32)}
+
+    engine = int8([batch(8, 1), batch(12, 3)], model, device=device)
+    assert precisions(engine) == {"image": "int8", "vector": "int8"}
+    inputs = batch(10, 5)
+    assert cosines(engine.run(inputs)["y"], ort_session(model).run(None, inputs)[0]).min() > 0.99
+
+
+def test_layers_after_a_host_step_are_calibrated(device):
+    model = parse_model(
+        """g (float[1,6,16] x, bool[1,6] keep) => (float[n,32] y) {
+            rows = Reshape(x, six)
+            mask = Reshape(keep, flat)
+            kept = Compress<axis=0>(rows, mask)
+            y = MatMul(kept, w)
+        }""",
+        six=np.array([6, 16]),
+        flat=np.array([6]),
+        w=weights(16, 32, seed=0),
+    )
+    inputs = {"x": random_array(20, 6, 16), "keep": random_array(20, 6, seed=1) > -0.5}
+    engine = int8(inputs, model, device=device)
+    got = engine.run(inputs)["y"]
+    for x, keep, y in zip(inputs["x"], inputs["keep"], got, strict=True):
+        assert relative_error(y[: keep.sum()], x[keep] @ weights(16, 32, seed=0)) < 0.03
+    assert_batch_rule(engine, inputs, batches=(7,))
