@@ -1,5 +1,7 @@
 #include "engine/runtime.hpp"
 
+#include <malloc.h>
+
 #include <algorithm>
 
 #include "base/error.hpp"
@@ -45,6 +47,7 @@ Runtime::Runtime(Blueprint blueprint, BatchRule rule, std::shared_ptr<Backend> b
       threads_(threads_of(blueprint_.options)) {
   for (const auto& shapes : blueprint_.options.shapes) compile(rule_.call_shapes(shapes), listener);
   if (!rule_.sizes_vary()) compile(rule_.call_shapes({}), listener);
+  malloc_trim(0);  // Compiling leaves freed copies of the weights in the heap, where they would count as memory in use.
 }
 
 void Runtime::compile(const CallShapes& shapes, const Listener& listener) const {
