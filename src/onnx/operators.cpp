@@ -22,6 +22,7 @@ const std::vector<Family>& families() {
       {"Sampling", sampling_operators()},
       {"Detection", detection_operators()},
       {"Quantized", quantized_operators()},
+      {"Packed codes", packing_operators()},
       {"Attention", attention_operators()},
       {"Recurrent", recurrent_operators()},
       {"Signals", signal_operators()},

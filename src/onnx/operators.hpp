@@ -58,6 +58,7 @@ Operators elementwise_operators();
 Operators indexing_operators();
 Operators matrix_operators();
 Operators normalization_operators();
+Operators packing_operators();
 Operators pooling_operators();
 Operators quantized_operators();
 Operators recurrent_operators();

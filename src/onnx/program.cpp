@@ -1,6 +1,7 @@
 #include "onnx/program.hpp"
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 
 #include "onnx/limits.hpp"
@@ -242,14 +243,14 @@ void mark_deciders(const Block& block, std::vector<SlotInfo>& slots) {
   static const std::set<std::string_view> shape_arithmetic{
       "Add", "Cast", "Ceil",       "Concat",  "Div",   "Equal", "Expand",  "Floor", "Gather",    "Identity", "Max",
       "Min", "Mul",  "ReduceProd", "Reshape", "Slice", "Split", "Squeeze", "Sub",   "Unsqueeze", "Neg",      "Where"};
-  for (auto node = block.nodes.rbegin(); node != block.nodes.rend(); ++node) {
-    for (const auto& [name, body] : node->bodies) mark_deciders(*body, slots);
-    const bool passes_on = shape_arithmetic.contains(node->type) && std::ranges::any_of(node->outputs, [&](Slot slot) {
+  for (const Node& node : std::views::reverse(block.nodes)) {
+    for (const auto& [name, body] : node.bodies) mark_deciders(*body, slots);
+    const bool passes_on = shape_arithmetic.contains(node.type) && std::ranges::any_of(node.outputs, [&](Slot slot) {
                              return slot != no_slot && slots[slot].decides_shape;
                            });
-    for (int i = 0; i < std::ssize(node->inputs); ++i) {
-      if (node->inputs[i] == no_slot) continue;
-      if (passes_on || std::ranges::count(node->op->shape_inputs, i) > 0) slots[node->inputs[i]].decides_shape = true;
+    for (int i = 0; i < std::ssize(node.inputs); ++i) {
+      if (node.inputs[i] == no_slot) continue;
+      if (passes_on || std::ranges::count(node.op->shape_inputs, i) > 0) slots[node.inputs[i]].decides_shape = true;
     }
   }
 }

@@ -1,6 +1,7 @@
 #include "onnx/stages.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 #include "onnx/call.hpp"
 #include "onnx/limits.hpp"
@@ -174,11 +175,10 @@ std::vector<Remainder::Task> tasks_for(const Remainder& todo) {
   std::vector<bool> needed(todo.program->slots.size());
   for (const auto& [name, slot] : todo.results) needed[slot] = true;
   std::vector<Remainder::Task> tasks;
-  const std::vector<Node>& nodes = todo.program->main.nodes;
-  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
-    if (std::ranges::none_of(node->outputs, [&](Slot slot) { return slot != no_slot && needed[slot]; })) continue;
-    for (const Slot slot : node->reads) needed[slot] = true;
-    tasks.push_back({&*node});
+  for (const Node& node : std::views::reverse(todo.program->main.nodes)) {
+    if (std::ranges::none_of(node.outputs, [&](Slot slot) { return slot != no_slot && needed[slot]; })) continue;
+    for (const Slot slot : node.reads) needed[slot] = true;
+    tasks.push_back({&node});
   }
   std::ranges::reverse(tasks);
   return tasks;

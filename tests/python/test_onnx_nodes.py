@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import onnx
 import pytest
-from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.case.node import collect_testcases
 
 import anybatch
 from anybatch import backend
@@ -18,11 +18,17 @@ PLAIN_TYPES = {
 }
 RANDOM_OR_TRAINING = re.compile("bernoulli|training|adagrad|adam|momentum")
 
+# Releases of onnx before 1.24 expect results here that it has since corrected.
+CORRECTED = re.compile(
+    "attention.*qk_matmul_(bias|softcap)|maxunpool_export_with_output|qlinearmatmul_.D_int8|downsample_scales.*corners"
+)
+IS_OLD_RELEASE = tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24)
+
 # These expect what the graph, computed in its own types, does not give. Each has the absolute error that it is held to.
 UNREACHABLE = {
     # The spelled-out log(sum(exp)) rounds 1 + 3e-8 to 1, but the expected values are those of the unexpanded node.
-    r"logsoftmax_small_log_probability_float(32|64)_.*expanded": 1e-7,
-    r"logsoftmax_small_log_probability_float16_.*expanded": 1e-4,
+    r"logsoftmax_small_log_probability_float(32|64)_.*expanded(_ver18)?$": 1e-7,
+    r"logsoftmax_small_log_probability_float16_.*expanded(_ver18)?$": 1e-4,
     # Its expected values round each step of Softmax to float16, where anybatch rounds once.
     r"attention_4d_causal_fp16_expanded": 5e-4,
     # They expect the rounding noise of NumPy's FFT where the exact result is 0.
@@ -38,14 +44,12 @@ def as_array(value):
 def all_cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        cases = load_model_tests(kind="node")
-    for case in cases:
-        if case.model is None:  # Older releases keep the tests as files.
-            pytest.skip("needs a release of onnx that generates its node tests")
+        cases = collect_testcases(None)
     return [
         case
         for case in cases
         if not RANDOM_OR_TRAINING.search(case.name)
+        and not (IS_OLD_RELEASE and CORRECTED.search(case.name))
         and all(
             v.type.tensor_type.elem_type in PLAIN_TYPES for v in (*case.model.graph.input, *case.model.graph.output)
         )

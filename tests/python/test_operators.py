@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import anybatch
-from helpers import random_array
+from helpers import ort_session, random_array
 from onnx_helpers import assert_matches_ort, assert_same, one_node, run_once
 
 
@@ -178,6 +178,32 @@ def test_recurrent(device, op, gates, settings, direction):
     assert_matches_ort(*model, device)
 
 
+def test_max_roi_pool(device):
+    rng = np.random.default_rng(0)
+    corners = rng.uniform(-6, 24, (12, 2))
+    boxes = np.float32(np.hstack([rng.integers(0, 2, (12, 1)), corners, corners + rng.uniform(0, 15, (12, 2))]))
+    model = one_node(
+        "MaxRoiPool", floats(rng, 2, 3, 11, 13), boxes, varying=(0, 1), pooled_shape=[2, 4], spatial_scale=0.5
+    )
+    assert_matches_ort(*model, device)
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes"),
+    [
+        ("Conv", [(1, 4, 6, 6), (5, 4, 3, 3), (5,)]),
+        ("ConvTranspose", [(1, 4, 3, 3), (4, 5, 2, 2), (5,)]),
+        ("Gemm", [(3, 40), (40, 5), (5,)]),
+    ],
+)
+def test_float16_products_are_rounded_once(device, op, shapes):
+    operands = [random_array(*shape, seed=i, dtype=np.float16) for i, shape in enumerate(shapes)]
+    exact, inputs = one_node(op, *map(np.float32, operands))
+    (got,) = run_once(*one_node(op, *operands), device)
+    assert got.dtype == np.float16
+    np.testing.assert_allclose(got, ort_session(exact).run(None, inputs)[0], rtol=2**-11, atol=1e-5)
+
+
 def test_sequence_too_long_to_unroll(device):
     x, w, r = random_array(600, 1, 3), random_array(1, 16, 3, seed=1), random_array(1, 16, 4, seed=2) / 4
     assert_matches_ort(*one_node("LSTM", x, w, r, outputs=3, hidden_size=4), device)
@@ -204,10 +230,11 @@ def test_einsum(device, equation, shapes):
 
 def test_slice():
     x = random_array(6)
-    bounds = [-(2**63), -6, -2, 0, 3, 6, 2**63 - 1]
+    bounds = [-(2**63), -6, -2, 0, 3, 6, 2**63 - 2]
     for start, end, step in itertools.product(bounds[1:], bounds, [-7, -2, 1, 4]):
         got = run_once(*one_node("Slice", x, *np.int64([[start], [end], [0], [step]])))
         assert_same(got, [x[start:end:step]], note=f"{start}:{end}:{step}")
+    assert_matches_ort(*one_node("Slice", x, *np.int64([[3], [2**63 - 1], [0], [-1]])), "cpu")
 
 
 @pytest.mark.parametrize("mode", ["constant", "reflect", "edge", "wrap"])

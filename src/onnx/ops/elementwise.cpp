@@ -144,7 +144,7 @@ Value lower_shrink(const Call& node) {
 
 Operands lower_dropout(const Call& node) {
   const Value& x = node.input(0);
-  if (node.has_input(2) && known_truth(node.input(2)) && !(node.has_input(1) && node.known_real(1) == 0)) {
+  if (node.has_input(2) && known_truth(node.input(2)) && (!node.has_input(1) || node.known_real(1) != 0)) {
     throw Error(ErrorKind::unsupported, "training mode is not supported", "export the model in evaluation mode");
   }
   if (!node.wants_output(1)) return {x};

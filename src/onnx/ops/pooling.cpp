@@ -1,6 +1,7 @@
 #include "onnx/ops/pooling.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "onnx/ops/windows.hpp"
 
@@ -79,6 +80,49 @@ Value lower_max_unpool(const Call& node) {
   return reshape(apply(op::Scatter{}, {full(x.dtype(), {size, 1}, 0), places, reshape(x, {x.size(), 1})}), shape);
 }
 
+/// The first position and the count of each bin of a region along one axis, cut to the image.
+std::vector<std::pair<int64_t, int64_t>> region_bins(float from, float to, int64_t bins, int64_t size) {
+  const float start = std::round(from);
+  const float length = std::max(std::round(to) - start + 1, 1.0F) / static_cast<float>(bins);
+  const auto inside = [&](float at) {
+    return at > 0 ? static_cast<int64_t>(std::min(at, static_cast<float>(size))) : 0;
+  };
+  std::vector<std::pair<int64_t, int64_t>> spans;
+  for (int64_t bin = 0; bin < bins; ++bin) {
+    const int64_t first = inside(start + std::floor(static_cast<float>(bin) * length));
+    spans.emplace_back(first, inside(start + std::ceil(static_cast<float>(bin + 1) * length)) - first);
+  }
+  return spans;
+}
+
+Value lower_max_roi_pool(const Call& node) {
+  const Value& x = node.input_of_rank(0, 4);
+  const Value& regions = node.input_of_rank(1, 2);
+  const Shape bins = node.integers("pooled_shape");
+  require(bins.size() == 2 && regions.dim(1) == 5, "it takes two pooled sizes, and five numbers for each region");
+  const Shape shape = joined({{regions.dim(0), x.dim(1)}, bins});
+  if (element_count(shape) == 0) return full(x.dtype(), shape, 0);
+  node.need_all_values({{x.dtype(), shape}});
+
+  const Value pixels = channels_last(x);
+  const Tensor boxes = known(cast(regions, DType::f32) * node.real("spatial_scale", 1));
+  const std::vector<int64_t> images = known_integers(wrap_indices(pick(regions, 1, 0), x.dim(0)));
+  const Strides strides = dense_strides(pixels.shape());
+  std::vector<Value> maxima;
+  for (int64_t i = 0; i < regions.dim(0); ++i) {
+    const auto box = boxes.values<float>().subspan(5 * i + 1, 4);
+    for (const auto& [top, height] : region_bins(box[1], box[3], bins[0], x.dim(2))) {
+      for (const auto& [left, width] : region_bins(box[0], box[2], bins[1], x.dim(3))) {
+        const op::View bin{
+            {1, height, width, x.dim(1)}, strides, images[i] * strides[0] + top * strides[1] + left * strides[2]};
+        maxima.push_back(height > 0 && width > 0 ? reduce(ReduceOp::max, apply(bin, {pixels}), {1, 2})
+                                                 : full(x.dtype(), {1, 1, 1, x.dim(1)}, 0));
+      }
+    }
+  }
+  return channels_first(reshape(concat(maxima, 0), joined({{regions.dim(0)}, bins, {x.dim(1)}})));
+}
+
 }  // namespace
 
 Value average_pool(const Call& node, const Value& x) {
@@ -114,6 +158,7 @@ Operators pooling_operators() {
       {"GlobalMaxPool", +[](N n) { return reduce(ReduceOp::max, n.input(0), spatial_axes(n.input(0))); }},
       {"LpPool", lower_lp_pool, "auto_pad ceil_mode dilations kernel_shape p pads strides", Trait::in_f32},
       {"MaxPool", lower_max_pool, "auto_pad ceil_mode dilations kernel_shape pads storage_order strides"},
+      {"MaxRoiPool", lower_max_roi_pool, "pooled_shape spatial_scale", Trait::on_host},
       {"MaxUnpool", lower_max_unpool, "kernel_shape pads strides", Trait::none, {2}},
   };
 }

@@ -13,8 +13,8 @@ Value wide(const Value& x) { return cast(x, DType::i32); }
 Value spread(const Value& parameter, const Value& x, int64_t axis, int64_t block) {
   if (parameter.size() == 1) return reshape(parameter, {});
   const int checked = checked_axis(axis, x.rank());
-  const Value shaped = block == 0 ? along(parameter, checked, x.rank())
-                                  : slice(repeat(parameter, checked, block), checked, 0, x.dim(checked));
+  Value shaped = block == 0 ? along(parameter, checked, x.rank())
+                            : slice(repeat(parameter, checked, block), checked, 0, x.dim(checked));
   require(broadcast_shape(shaped.shape(), x.shape()) == x.shape(), "the scale does not fit the tensor");
   return shaped;
 }

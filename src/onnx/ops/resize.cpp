@@ -190,7 +190,8 @@ void apply_scales(std::vector<Axis>& axes, const std::vector<double>& scales) {
   for (std::size_t i = 0; i < axes.size(); ++i) {
     axes[i].scale = static_cast<float>(scales[i]);
     const float length = axes[i].scale * static_cast<float>(axes[i].from);
-    if (!(scales[i] > 0 && length <= max_elements)) throw invalid("a scale of {} is out of range", scales[i]);
+    if (std::isnan(length) || scales[i] <= 0 || length > max_elements)
+      throw invalid("a scale of {} is out of range", scales[i]);
     axes[i].to = static_cast<int64_t>(length);
   }
 }

@@ -217,7 +217,7 @@ class RegionPooler {
       const int64_t bins_before = i / count;
       const float at =
           start + static_cast<float>(bins_before) * bin + (static_cast<float>(i % count) + 0.5F) * bin / wanted;
-      if (!(at >= -1 && at <= size)) continue;
+      if (std::isnan(at) || at < -1 || at > size) continue;
       const float inside = std::clamp(at, 0.0F, size - 1);
       const auto low = static_cast<int64_t>(inside);
       const float fraction = inside - static_cast<float>(low);

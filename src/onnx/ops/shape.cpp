@@ -178,7 +178,10 @@ Value lower_slice(const Call& node) {
     const int64_t step = std::clamp(steps[i], -size, size);
     const int64_t back = step < 0 ? 1 : 0;
     const int64_t first = std::clamp<int64_t>(starts[i] < 0 ? starts[i] + size : starts[i], 0, size - back);
-    const int64_t end = std::clamp<int64_t>(ends[i] < 0 ? ends[i] + size : ends[i], -back, size - back);
+    // Models made for ONNX Runtime rely on the largest integer meaning "to the end" backwards too.
+    const bool to_the_end = step < 0 && (ends[i] == INT32_MAX || ends[i] == INT64_MAX);
+    const int64_t end =
+        to_the_end ? -1 : std::clamp<int64_t>(ends[i] < 0 ? ends[i] + size : ends[i], -back, size - back);
     const int64_t count = ceil_div(std::max<int64_t>(step < 0 ? first - end : end - first, 0), std::abs(step));
     x = slice(x, axes[i], count > 0 ? first : 0, count, step);
   }
