@@ -6,6 +6,12 @@
 
 namespace anybatch {
 
+#if defined(__aarch64__)
+using NativeHalf = __fp16;  // Before version 13, GCC has no _Float16 in C++ for Arm.
+#else
+using NativeHalf = _Float16;
+#endif
+
 std::size_t size_of(DType dtype) {
   return visit_dtype(dtype, []<class T>(std::type_identity<T>) { return sizeof(T); });
 }
@@ -16,9 +22,9 @@ std::string_view name_of(DType dtype) {
   return names.at(static_cast<std::size_t>(dtype));
 }
 
-Float16 to_f16(float value) { return std::bit_cast<Float16>(static_cast<_Float16>(value)); }
+Float16 to_f16(float value) { return std::bit_cast<Float16>(static_cast<NativeHalf>(value)); }
 
-float to_float(Float16 value) { return static_cast<float>(std::bit_cast<_Float16>(value)); }
+float to_float(Float16 value) { return static_cast<float>(std::bit_cast<NativeHalf>(value)); }
 
 BFloat16 to_bf16(float value) {
   const auto bits = std::bit_cast<std::uint32_t>(value);

@@ -68,17 +68,29 @@ HWY_INLINE Vector<std::uint8_t> low_bytes(Ints x) {
 #endif
 }
 
-// The three ways in which a word of each operand adds to a sum.
+// The three ways in which a word of each operand adds to a sum. Left to itself, GCC reorders an unrolled loop of them
+// until the sums no longer fit in the registers, so on x86 they are pinned with assembly.
 
 struct FloatProduct {
   using Lane = float;
-  static HWY_INLINE Floats add(Floats sum, Floats a, Floats b) { return hn::MulAdd(a, b, sum); }
+  static HWY_INLINE Floats add(Floats sum, Floats a, Floats b) {
+#if HWY_TARGET == HWY_AVX2
+    asm("vfmadd231ps %2, %1, %0" : "+x"(sum.raw) : "x"(a.raw), "x"(b.raw));
+    return sum;
+#else
+    return hn::MulAdd(a, b, sum);
+#endif
+  }
 };
 
 struct ShortProducts {
   using Lane = std::int32_t;
   static HWY_INLINE Ints add(Ints sum, Ints a, Ints b) {
-#if HWY_TARGET == HWY_SCALAR
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+    Ints pairs;
+    asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum.raw), "=&v"(pairs.raw) : "v"(a.raw), "v"(b.raw));
+    return sum;
+#elif HWY_TARGET == HWY_SCALAR
     const auto low = [](Ints x) { return hn::ShiftRight<16>(hn::ShiftLeft<16>(x)); };
     return sum + low(a) * low(b) + hn::ShiftRight<16>(a) * hn::ShiftRight<16>(b);
 #else
