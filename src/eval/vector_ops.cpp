@@ -227,7 +227,7 @@ HWY_INLINE void transpose_square(std::uint32_t* to, int64_t to_pitch, const std:
   for (int i = 0; i < 16; ++i) std::memcpy(to + i / 4 * to_pitch + i % 4, from + i % 4 * from_pitch + i / 4, 4);
 #else
   constexpr hn::Full128<std::uint32_t> four;
-  std::array<hn::Vec<decltype(four)>, 4> v;
+  std::array<hn::Vec<decltype(four)>, 4> v{};
   for (int i = 0; i < 4; ++i) v[i] = hn::LoadU(four, from + i * from_pitch);
   for (int round = 0; round < 2; ++round) {
     v = {hn::InterleaveLower(four, v[0], v[2]), hn::InterleaveUpper(four, v[0], v[2]),

@@ -20,7 +20,7 @@ HWY_INLINE void sum_taps(const DepthwiseRun& run, int64_t pixel, int64_t channel
   using Lane = typename Product::Lane;
   const Tag<Lane> tag;
   const T* input = static_cast<const T*>(run.input) + pixel * run.input_step + channel;
-  std::array<Vector<Lane>, Pixels> sums;
+  std::array<Vector<Lane>, Pixels> sums{};
   sums.fill(hn::Zero(tag));
   for (const cpu::Tap& tap : run.taps) {
     const Vector<Lane> weights = hn::LoadU(tag, static_cast<const Lane*>(run.weights) + tap.weights + channel);

@@ -38,7 +38,7 @@ class TileSums {
 
   /// Multiplies the word `at` bytes into each row by the next weights.
   HWY_INLINE void add_word(int64_t at) {
-    std::array<Vector<Lane>, Vectors> columns;
+    std::array<Vector<Lane>, Vectors> columns{};
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) columns[v] = hn::LoadU(tag, weights_ + v * lanes);
     weights_ += Vectors * lanes;
@@ -63,7 +63,7 @@ class TileSums {
   using Lane = typename Product::Lane;
   static constexpr Tag<Lane> tag{};
 
-  std::array<std::array<Vector<Lane>, Vectors>, Rows> sums_;
+  std::array<std::array<Vector<Lane>, Vectors>, Rows> sums_{};
   std::array<const std::byte*, Rows> rows_;
   const Lane* weights_;
 };

@@ -74,8 +74,8 @@ HWY_INLINE Vector<std::uint8_t> low_bytes(Ints x) {
 struct FloatProduct {
   using Lane = float;
   static HWY_INLINE Floats add(Floats sum, Floats a, Floats b) {
-#if HWY_TARGET == HWY_AVX2
-    asm("vfmadd231ps %2, %1, %0" : "+x"(sum.raw) : "x"(a.raw), "x"(b.raw));
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
     return sum;
 #else
     return hn::MulAdd(a, b, sum);

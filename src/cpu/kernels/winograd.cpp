@@ -44,13 +44,13 @@ template <std::size_t N>
 void transform_input(const float* const* pixels, int64_t channels, float* points, int64_t point_pitch) {
   for (int64_t next = 0; next < channels; next += lanes) {
     const int64_t c = std::min(next, channels - lanes);
-    std::array<Line<N>, N> lines;
+    std::array<Line<N>, N> lines{};
     for (std::size_t y = 0; y < N; ++y) {
       for (std::size_t x = 0; x < N; ++x) lines[y][x] = hn::LoadU(floats, pixels[y * N + x] + c);
       lines[y] = to_points(lines[y]);
     }
     for (std::size_t x = 0; x < N; ++x) {
-      Line<N> column;
+      Line<N> column{};
       for (std::size_t y = 0; y < N; ++y) column[y] = lines[y][x];
       column = to_points(column);
       for (std::size_t y = 0; y < N; ++y) hn::StoreU(column[y], floats, points + (y * N + x) * point_pitch + c);
@@ -61,14 +61,14 @@ void transform_input(const float* const* pixels, int64_t channels, float* points
 template <std::size_t N>
 void transform_output(const float* points, int64_t point_pitch, int64_t channels, float* pixels, int64_t line_pitch) {
   for (int64_t c = 0; c < channels; c += lanes) {
-    std::array<Line<N - 2>, N> lines;
+    std::array<Line<N - 2>, N> lines{};
     for (std::size_t y = 0; y < N; ++y) {
-      Line<N> line;
+      Line<N> line{};
       for (std::size_t x = 0; x < N; ++x) line[x] = hn::LoadU(floats, points + (y * N + x) * point_pitch + c);
       lines[y] = from_points(line);
     }
     for (std::size_t x = 0; x < N - 2; ++x) {
-      Line<N> column;
+      Line<N> column{};
       for (std::size_t y = 0; y < N; ++y) column[y] = lines[y][x];
       const Line<N - 2> result = from_points(column);
       for (std::size_t y = 0; y < N - 2; ++y) hn::StoreU(result[y], floats, pixels + y * line_pitch + x * channels + c);
