@@ -45,6 +45,7 @@ void transform_input(const float* const* pixels, int64_t channels, float* points
   for (int64_t next = 0; next < channels; next += lanes) {
     const int64_t c = std::min(next, channels - lanes);
     std::array<Line<N>, N> lines{};
+#pragma GCC unroll 6
     for (std::size_t y = 0; y < N; ++y) {
       for (std::size_t x = 0; x < N; ++x) lines[y][x] = hn::LoadU(floats, pixels[y * N + x] + c);
       lines[y] = to_points(lines[y]);
@@ -62,6 +63,7 @@ template <std::size_t N>
 void transform_output(const float* points, int64_t point_pitch, int64_t channels, float* pixels, int64_t line_pitch) {
   for (int64_t c = 0; c < channels; c += lanes) {
     std::array<Line<N - 2>, N> lines{};
+#pragma GCC unroll 6
     for (std::size_t y = 0; y < N; ++y) {
       Line<N> line{};
       for (std::size_t x = 0; x < N; ++x) line[x] = hn::LoadU(floats, points + (y * N + x) * point_pitch + c);
