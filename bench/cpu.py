@@ -22,6 +22,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It reads this when it is imported.
+
 import numpy as np
 import onnx
 import onnxruntime

@@ -160,6 +160,7 @@ TEST(Strips, RandomNestsGiveWhatTheirStepsMean) {
   for (unsigned seed = 0; seed < 300; ++seed) {
     const RandomNest test(seed);
     std::vector<std::vector<double>> values;
+    values.reserve(test.nest.steps.size());
     for (const Step& step : test.nest.steps) values.push_back(plain_values(test, step, values));
     std::vector<float> wanted(test.stored);
     const double* next = values.back().data();

@@ -78,9 +78,9 @@ void multiply_tiles(const GemmTiles& tiles) {
   for (int64_t row = 0; row < tiles.count * Rows; row += Rows) {
     TileSums<Product, Rows, Vectors> sums(tiles, row);
     int touched = tiles.touched.result.first != nullptr ? 0 : Rows;
-    const auto touch_next_row = [&]() HWY_ATTR {
-      if (tiles.touched.residual.first != nullptr) prefetch<touched_bytes>(tiles.touched.residual.at(row + touched));
-      prefetch<touched_bytes>(tiles.touched.result.at(row + touched++));
+    const auto touch = [&](int r) HWY_ATTR {
+      if (tiles.touched.residual.first != nullptr) prefetch<touched_bytes>(tiles.touched.residual.at(row + r));
+      prefetch<touched_bytes>(tiles.touched.result.at(row + r));
     };
     for (const cpu::Segment& segment : tiles.segments) {
       int64_t at = segment.offset;
@@ -92,12 +92,12 @@ void multiply_tiles(const GemmTiles& tiles) {
           prefetch<row_bytes - cache_line>(upcoming + cache_line);
         }
         upcoming += unrolled * tiles.upcoming_step;
-        if (touched < Rows) touch_next_row();
+        if (touched < Rows) touch(touched++);
 #pragma GCC unroll 4
         for (int i = 0; i < unrolled; ++i) sums.add_word(at + i * word_bytes);
       }
     }
-    while (touched < Rows) touch_next_row();
+    while (touched < Rows) touch(touched++);
     sums.store(tiles.sums + row * row_bytes);
   }
 }

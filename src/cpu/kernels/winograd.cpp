@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "cpu/kernels/kernels.hpp"
 #include "eval/targets.hpp"
 
@@ -40,41 +42,51 @@ HWY_INLINE Line<4> from_points(const Line<6>& m) {
           plus(odd_at_one, 8, odd_at_two) + m[5]};
 }
 
-template <std::size_t N>
-void transform_input(const float* const* pixels, int64_t channels, float* points, int64_t point_pitch) {
-  for (int64_t next = 0; next < channels; next += lanes) {
-    const int64_t c = std::min(next, channels - lanes);
-    std::array<Line<N>, N> lines{};
+template <class F, std::size_t... I>
+HWY_INLINE auto tabulate(F f, std::index_sequence<I...>) {
+  return std::array{f(I)...};
+}
+
+/// {f(0), ..., f(N - 1)}.
+template <std::size_t N, class F>
+HWY_INLINE auto tabulate(F f) {
+  return tabulate(f, std::make_index_sequence<N>{});
+}
+
+/// Applies `transform` to each line of the N x N vectors `read(y, x)`, then to each column, and calls `write(y, x, v)`.
+template <std::size_t N, class Transform, class Read, class Write>
+HWY_INLINE void along_both_axes(Transform transform, Read read, Write write) {
+  const auto lines = tabulate<N>([&](std::size_t y) HWY_ATTR {
+    return transform(tabulate<N>([&](std::size_t x) HWY_ATTR { return read(y, x); }));
+  });
+  constexpr std::size_t columns = std::tuple_size_v<typename decltype(lines)::value_type>;
 #pragma GCC unroll 6
-    for (std::size_t y = 0; y < N; ++y) {
-      for (std::size_t x = 0; x < N; ++x) lines[y][x] = hn::LoadU(floats, pixels[y * N + x] + c);
-      lines[y] = to_points(lines[y]);
-    }
-    for (std::size_t x = 0; x < N; ++x) {
-      Line<N> column{};
-      for (std::size_t y = 0; y < N; ++y) column[y] = lines[y][x];
-      column = to_points(column);
-      for (std::size_t y = 0; y < N; ++y) hn::StoreU(column[y], floats, points + (y * N + x) * point_pitch + c);
-    }
+  for (std::size_t x = 0; x < columns; ++x) {
+    const auto column = transform(tabulate<N>([&](std::size_t y) HWY_ATTR { return lines[y][x]; }));
+    for (std::size_t y = 0; y < column.size(); ++y) write(y, x, column[y]);
   }
 }
 
 template <std::size_t N>
-void transform_output(const float* points, int64_t point_pitch, int64_t channels, float* pixels, int64_t line_pitch) {
+HWY_FLATTEN void transform_input(const float* const* pixels, int64_t channels, float* points, int64_t point_pitch) {
+  for (int64_t next = 0; next < channels; next += lanes) {
+    const int64_t c = std::min(next, channels - lanes);
+    along_both_axes<N>([](const Line<N>& line) HWY_ATTR { return to_points(line); },
+                       [&](std::size_t y, std::size_t x) HWY_ATTR { return hn::LoadU(floats, pixels[y * N + x] + c); },
+                       [&](std::size_t y, std::size_t x, Floats v)
+                           HWY_ATTR { hn::StoreU(v, floats, points + (y * N + x) * point_pitch + c); });
+  }
+}
+
+template <std::size_t N>
+HWY_FLATTEN void transform_output(const float* points, int64_t point_pitch, int64_t channels, float* pixels,
+                                  int64_t line_pitch) {
   for (int64_t c = 0; c < channels; c += lanes) {
-    std::array<Line<N - 2>, N> lines{};
-#pragma GCC unroll 6
-    for (std::size_t y = 0; y < N; ++y) {
-      Line<N> line{};
-      for (std::size_t x = 0; x < N; ++x) line[x] = hn::LoadU(floats, points + (y * N + x) * point_pitch + c);
-      lines[y] = from_points(line);
-    }
-    for (std::size_t x = 0; x < N - 2; ++x) {
-      Line<N> column{};
-      for (std::size_t y = 0; y < N; ++y) column[y] = lines[y][x];
-      const Line<N - 2> result = from_points(column);
-      for (std::size_t y = 0; y < N - 2; ++y) hn::StoreU(result[y], floats, pixels + y * line_pitch + x * channels + c);
-    }
+    along_both_axes<N>([](const Line<N>& line) HWY_ATTR { return from_points(line); },
+                       [&](std::size_t y, std::size_t x)
+                           HWY_ATTR { return hn::LoadU(floats, points + (y * N + x) * point_pitch + c); },
+                       [&](std::size_t y, std::size_t x, Floats v)
+                           HWY_ATTR { hn::StoreU(v, floats, pixels + y * line_pitch + x * channels + c); });
   }
 }
 
