@@ -50,7 +50,7 @@ Tensor borrow(const InputRule& input, const TensorView& given) {
 
 /// As a batch of one.
 Tensor check_sample(const InputRule& input, const TensorView& given) {
-  const Tensor tensor = borrow(input, given);
+  Tensor tensor = borrow(input, given);
   const Shape& shape = given.shape();
   const int axis = input.batch_axis.axis;
   const bool batch_of_one = is_batch(input, shape) && shape[axis] == 1;

@@ -1,6 +1,8 @@
 #include "engine/nodes.hpp"
 
 #include <algorithm>
+#include <deque>
+#include <ranges>
 #include <set>
 
 #include "base/error.hpp"
@@ -94,7 +96,7 @@ Checkpoints checkpoints_of(const onnx::Model& model) {
   Names inexact;  // Their values depend on the precision.
   Names chosen;   // They depend on a choice among such values.
   std::map<std::string, const Node*> producers;
-  std::vector<std::string> pending;
+  std::deque<std::string> pending;
   for (const onnx::Declaration& output : model.outputs()) pending.push_back(output.name);
   for (const Node& node : nodes) {
     for (const std::string& output : node.outputs) producers[output] = &node;
@@ -110,16 +112,17 @@ Checkpoints checkpoints_of(const onnx::Model& model) {
 
   Checkpoints found;
   Names checked;
-  for (std::size_t i = 0; i < pending.size(); ++i) {
-    if (!inexact.contains(pending[i]) || !checked.insert(pending[i]).second) continue;
-    found.tensors.push_back(pending[i]);
-    for (std::string& part : parts_of(pending[i], producers)) pending.push_back(std::move(part));
+  for (; !pending.empty(); pending.pop_front()) {
+    const std::string& name = pending.front();
+    if (!inexact.contains(name) || !checked.insert(name).second) continue;
+    found.tensors.push_back(name);
+    for (std::string& part : parts_of(name, producers)) pending.push_back(std::move(part));
   }
-  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
-    if (any_in(node->outputs, checked)) {
-      checked.insert(node->inputs.begin(), node->inputs.end());
-    } else if (multiplies(*node)) {
-      found.unchecked_layers.push_back(node->origin);
+  for (const Node& node : std::views::reverse(nodes)) {
+    if (any_in(node.outputs, checked)) {
+      checked.insert(node.inputs.begin(), node.inputs.end());
+    } else if (multiplies(node)) {
+      found.unchecked_layers.push_back(node.origin);
     }
   }
   return found;

@@ -81,6 +81,7 @@ std::vector<onnx::HostStep> run_host_steps(const onnx::Stage& stage, const Group
 
 std::vector<LayerInfo> layers_of(const Plan& plan) {
   std::vector<LayerInfo> layers;
+  layers.reserve(plan.kernels.size());
   for (const Kernel& kernel : plan.kernels) {
     layers.push_back({kernel.origins, summary_of(kernel), precision_of(plan, kernel), "", multiply_adds(kernel)});
   }
@@ -91,6 +92,7 @@ std::vector<LayerInfo> layers_of(const Plan& plan) {
 
 std::vector<Tensor> CompiledStage::allocate(int64_t count) const {
   std::vector<Tensor> tensors;
+  tensors.reserve(outputs.size() + watched.size());
   for (const Type& type : outputs) tensors.emplace_back(type.dtype, with_axis(type.shape, 0, count));
   for (const auto& [name, type] : watched) tensors.emplace_back(type.dtype, with_axis(type.shape, 0, count));
   return tensors;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 #include <memory>
+#include <ranges>
 
 #include "eval/build.hpp"
 
@@ -144,11 +145,11 @@ class SharedFormats {
 ValueSet needed_real(const Graph& graph, const std::vector<Value>& order, const ValueSet& integer_convolutions) {
   ValueSet needed(graph.outputs.begin(), graph.outputs.end());
   needed.insert(graph.inputs.begin(), graph.inputs.end());
-  for (auto value = order.rbegin(); value != order.rend(); ++value) {
-    if (is_product(*value) && !integer_convolutions.contains(*value)) {
-      needed.insert(value->operands().begin(), value->operands().end());
-    } else if (needed.contains(*value)) {
-      for (const Value& operand : moved_operands(*value)) needed.insert(operand);
+  for (const Value& value : std::views::reverse(order)) {
+    if (is_product(value) && !integer_convolutions.contains(value)) {
+      needed.insert(value.operands().begin(), value.operands().end());
+    } else if (needed.contains(value)) {
+      for (const Value& operand : moved_operands(value)) needed.insert(operand);
     }
   }
   return needed;
