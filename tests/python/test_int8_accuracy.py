@@ -54,3 +54,13 @@ def test_embeddings_keep_their_direction(shared, device):
     )
     assert found.mean() >= 0.99
     assert share >= 0.9
+
+
+def test_a_model_that_brings_its_own_scales_keeps_its_accuracy(shared, device):
+    folder = shared / "data/imagenet/eval"
+    rows = list(csv.DictReader((folder / "labels.csv").read_text().splitlines()))
+    model = shared / "models/shufflenet_v2_int8.onnx"
+    scores, share = run(model, [folder / row["file"] for row in rows], device=device, preprocess="imagenet")
+    right = np.sum(scores.argmax(1) == [int(row["class_index"]) for row in rows])
+    assert abs(right - 487) <= 6  # A point either side of ONNX Runtime's, with its sums kept from saturating.
+    assert share >= 0.9
