@@ -63,7 +63,7 @@ class CpuExecutable final : public Executable {
     }
     // Samples that go together share each fetch of the weights, but push one another's activations out of cache.
     constexpr int64_t always_cached = 512 << 10;
-    samples_at_once_ = std::max<int64_t>(std::max(always_cached, weights / 4) / arena_bytes_, 1);
+    samples_at_once_ = std::max<int64_t>(std::max(always_cached, weights / 16) / arena_bytes_, 1);
   }
 
   void run(const Bindings& bindings) const override {
