@@ -1,7 +1,7 @@
 #include "data/array_writer.hpp"
 
 #include <iconv.h>
-#include <zip.h>
+#include <minizip/zip.h>
 
 #include <algorithm>
 #include <memory>

@@ -37,7 +37,7 @@ Bitmap upright(const Bitmap& stored) {
   const bool mirror_x = orientation == 2 || orientation == 3 || orientation == 7 || orientation == 8;
   const bool mirror_y = orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7;
   const int channels = stored.channels;
-  const Bitmap turned(transposed ? stored.height : stored.width, transposed ? stored.width : stored.height, channels);
+  Bitmap turned(transposed ? stored.height : stored.width, transposed ? stored.width : stored.height, channels);
   for (std::int64_t y = 0; y < turned.height; ++y) {
     for (std::int64_t x = 0; x < turned.width; ++x) {
       auto [from_x, from_y] = transposed ? std::pair(y, x) : std::pair(x, y);

@@ -46,8 +46,8 @@ struct Taps {
     const auto kernel = filter == Filter::bicubic ? cubic : triangle;
     for (int i = first; i < first + count; ++i) {
       const double center = (i + 0.5) * step;
-      const int begin = std::max(static_cast<int>(center - reach + 0.5), 0);
-      const int end = std::min(static_cast<int>(center + reach + 0.5), from_size);
+      const int begin = std::max(static_cast<int>(std::lround(center - reach)), 0);
+      const int end = std::min(static_cast<int>(std::lround(center + reach)), from_size);
       const auto weight = [&](int at) { return kernel((at + 0.5 - center) / width); };
       double total = 0;
       for (int at = begin; at < end; ++at) total += weight(at);

@@ -173,7 +173,8 @@ Candidates read_finished(const Row& row, const Finished& outputs, Extent input, 
   const bool relative = tensorflow || options.head == "relative_boxes";
   Candidates candidates{.suppressed = true, .classes = options.classes};
   for (int64_t i = 0; i < std::ssize(scores) && static_cast<double>(i) < count; ++i) {
-    if (!(scores[i] >= options.score_threshold && std::abs(classes[i]) < 1e9)) continue;
+    const bool kept = scores[i] >= options.score_threshold && std::abs(classes[i]) < 1e9;  // Not if either is NaN.
+    if (!kept) continue;
     const auto x = [&](int at) {
       return static_cast<float>(corners[4 * i + at + (tensorflow ? 1 : 0)] * (relative ? input.width : 1));
     };
