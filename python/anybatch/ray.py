@@ -37,7 +37,7 @@ class _Actor:
     def __call__(self, block: _Columns) -> _Columns:
         if missing := [column for column in [*self.feed.values(), *self.keep] if column not in block]:
             raise Error(f"the dataset has no column '{missing[0]}'", f"its columns are {list(block)}")
-        sample = Image if self.images else np.asarray
+        sample: Any = Image if self.images else np.asarray
         outputs = self.engine.run({name: [sample(row) for row in block[column]] for name, column in self.feed.items()})
         result = {column: block[column] for column in self.keep}
         for info in self.engine.outputs:

@@ -75,6 +75,7 @@ std::string to_json(const Result& result, const Times& times) {
 
 std::string to_json(const Result& result) {
   std::vector<std::string> layers;
+  layers.reserve(result.layers.size());
   for (const auto& [layer, seconds] : result.layers) {
     layers.push_back(fmt::format(R"({{"name": {}, "operation": {}, "precision": {}, "kernel": {}, "ms": {}}})",
                                  json_string(title_of(layer)), json_string(layer.operation),

@@ -103,11 +103,12 @@ class DetectionSink final : public Sink {
     }
   }
 
-  void draw(const fs::path& file, const std::vector<Detection>& objects) {
+  void draw(const fs::path& file, std::vector<Detection> objects) {
     const Canvas canvas(Image::read(file));
-    for (auto o = objects.rbegin(); o != objects.rend(); ++o) {  // The best goes on top.
-      canvas.draw_box({o->left, o->top, o->right, o->bottom}, fmt::format("{} {:.2f}", label_of(*o), o->score),
-                      o->class_index);
+    std::ranges::reverse(objects);  // The best goes on top.
+    for (const Detection& o : objects) {
+      canvas.draw_box({o.left, o.top, o.right, o.bottom}, fmt::format("{} {:.2f}", label_of(o), o.score),
+                      o.class_index);
     }
     const std::string stem = file.stem();
     const int earlier = drawn_[stem]++;

@@ -19,7 +19,9 @@ def blocks(page, language):
 
 
 def pages_with(language):
-    return pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, language)], ids=lambda page: page.name)
+    return pytest.mark.parametrize(
+        "page", [page for page in PAGES if blocks(page, language)], ids=lambda page: page.name
+    )
 
 
 @pytest.fixture
@@ -54,7 +56,15 @@ def test_python(page, run):
 def test_cpp(name, run, prefix, tmp_path):
     source = f"#include <anybatch/anybatch.hpp>\n#include <iostream>\nint main() {{\n{blocks(ROOT / name, 'cpp')}}}"
     (tmp_path / "main.cpp").write_text(source)
-    run("c++", "-std=c++20", "main.cpp", f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lanybatch")
+    run(
+        "c++",
+        "-std=c++20",
+        "main.cpp",
+        f"-I{prefix}/include",
+        f"-L{prefix}/lib",
+        f"-Wl,-rpath,{prefix}/lib",
+        "-lanybatch",
+    )
     run("./a.out")
 
 

@@ -42,7 +42,8 @@ def test_the_log_has_trtexecs_form_under_trtexecs_name(device):
     log = re.sub(STAMP + r"\[I\] ", "", "\n".join(lines))
     assert "--workspace=1024 has no meaning" in log
     x = r"[\d.e+-]+"
-    times = rf"min = {x} ms, max = {x} ms, mean = {x} ms, median = {x} ms, percentile\(50%\) = {x} ms, percentile\(99.9%\) = {x} ms"
+    figures = ["min", "max", "mean", "median", r"percentile\(50%\)", r"percentile\(99.9%\)"]
+    times = ", ".join(f"{figure} = {x} ms" for figure in figures)
     parts = [
         f"{part}: {times}" for part in ("Latency", "Enqueue Time", "H2D Latency", "GPU Compute Time", "D2H Latency")
     ]
@@ -74,7 +75,8 @@ def test_a_saved_engine_runs_given_inputs_and_exports_json(device):
 def test_names_may_hold_colons_quotes_and_wildcards(name):
     onnx.save(parse_model('neg (float[N,T] "input:0") => (float[N,T] y) { y = Neg("input:0") }'), "m.onnx")
     trtexec(
-        f"--onnx=m.onnx --minShapes={name}:1x1 --optShapes={name}:2x5 --maxShapes={name}:4x9 --shapes={name}:3x7 --exportOutput=o.json"
+        f"--onnx=m.onnx --minShapes={name}:1x1 --optShapes={name}:2x5 --maxShapes={name}:4x9 "
+        f"--shapes={name}:3x7 --exportOutput=o.json"
     )
     assert {output["name"]: output["dimensions"] for output in exported("o.json")}["y"] == "3x7"
 
