@@ -67,7 +67,8 @@ def build(onnx: Path, precision: str, batches: list[int], inputs: Callable[[int]
 def compare(name: str, arguments: argparse.Namespace, folder: Path) -> None:
     model, inputs = MODELS[name]()
     onnx = folder / f"{name}.onnx"
-    torch.onnx.export(model, (inputs(1),), onnx, opset_version=17, dynamo=False)
+    with torch.enable_grad():  # Without, attention takes a path that cannot be exported.
+        torch.onnx.export(model, (inputs(1),), onnx, opset_version=17, dynamo=False)
     peers = {}
     for peer in arguments.peers:
         if forward := PEERS[peer](model):

@@ -14,7 +14,7 @@ class CudaBackend final : public Backend {
       : ordinal_(ordinal), resources_(std::make_shared<Resources>(ordinal, std::move(settings))) {}
 
   std::string device_name() const override { return fmt::format("cuda:{} ({})", ordinal_, resources_->device.name()); }
-  Target target() const override { return cuda::target; }
+  Target target() const override { return target_for(resources_->gpu().tier); }
   KernelCache cache() const override { return resources_->store.kept(); }
 
   std::unique_ptr<Executable> compile(const Plan& plan, bool sizes_vary, const Listener& listener) override {

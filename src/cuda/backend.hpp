@@ -2,12 +2,15 @@
 
 #include <memory>
 
+#include "cuda/generate/recipe.hpp"
 #include "plan/backend.hpp"
 
 namespace anybatch::cuda {
 
 /// The copy engine, and the widest loads of every tier, take rows that start on 16 bytes.
-constexpr Target target{.stores_half = true, .row_alignment = 16};
+constexpr Target target_for(Tier tier) {
+  return {.stores_half = true, .row_alignment = 16, .fuses_attention = tier >= Tier::mma};
+}
 
 /// Throws a `device` Error that says why if GPU number `ordinal` cannot be used.
 std::unique_ptr<Backend> make_backend(int ordinal, BackendSettings settings);

@@ -1,5 +1,6 @@
 #include "graph/affine.hpp"
 
+#include <algorithm>
 #include <cstdlib>
 
 namespace anybatch {
@@ -36,6 +37,14 @@ op::View broadcast_view(const Shape& from, const Shape& to) {
     if (from[axis] == 1) view.strides[axis] = 0;
   }
   return view;
+}
+
+std::optional<op::View> inverse_of(const op::View& view) {
+  Axes order = axis_range(0, static_cast<int>(view.shape.size()));
+  std::ranges::stable_sort(order, std::greater{}, [&](int axis) { return view.strides[axis]; });
+  const Shape shape = select_axes(view.shape, order);
+  if (!is_dense({shape, select_axes(view.strides, order), view.offset})) return std::nullopt;
+  return op::View{shape, select_axes(dense_strides(view.shape), order)};
 }
 
 Affine position_in(const op::View& view, const std::vector<Affine>& coordinates, std::size_t loop_count) {

@@ -15,6 +15,9 @@ bool is_dense(const op::View& view);
 /// A tensor of shape `from` repeated along its axes of size 1 to fill `to`.
 op::View broadcast_view(const Shape& from, const Shape& to);
 
+/// If `view` only reorders the axes of a tensor: the view of its result that has the tensor's order again.
+std::optional<op::View> inverse_of(const op::View& view);
+
 /// The position in the viewed tensor of the element that has these coordinates in the view.
 Affine position_in(const op::View& view, const std::vector<Affine>& coordinates, std::size_t loop_count);
 

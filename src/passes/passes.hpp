@@ -8,6 +8,10 @@ namespace anybatch {
 /// A product with one constant matrix is a 1x1 convolution, so back ends need one tuned kernel for both.
 Graph with_matmuls_as_convs(const Graph& graph);
 
+/// Replaces work by cheaper work with the same result, but for a last bit: a scale of a product's operand moves to its
+/// result, some divisions become multiplications, and a large max pool goes along rows and then along columns.
+Graph with_cheaper_forms(const Graph& graph);
+
 /// Computes each value in the axis order that its operands already lie in. The transposes around convolutions then
 /// cancel, and what lies between them is channels-last too.
 Graph with_layouts_followed(const Graph& graph);
@@ -18,6 +22,9 @@ Graph with_constants_folded_into_convs(const Graph& graph);
 /// Sets the arithmetic of each float product. One whose constants f16 cannot hold stays in f32.
 Graph with_arithmetic(const Graph& graph, const ArithmeticChoice& choice);
 
+/// Makes one f16 product of those that read the same rows, such as an attention's queries, keys and values.
+Graph with_siblings_joined(const Graph& graph);
+
 /// Gives each f16 or 8-bit convolution input rows that tensor cores can load.
 Graph with_aligned_channels(const Graph& graph, const Target& target);
 
@@ -26,6 +33,9 @@ Plan fuse(const Graph& graph, const Target& target);
 
 /// Stores in f16 what f16 products read, and those of their results that are safe there.
 Plan with_narrow_storage(Plan plan, const Target& target);
+
+/// Makes one kernel of a product, a softmax of its rows, and the product of that, if the target has such a kernel.
+Plan with_attention_fused(Plan plan, const Target& target);
 
 /// Places the scratch buffers so that those never alive together share memory.
 Plan with_memory_planned(Plan plan);

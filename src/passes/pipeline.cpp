@@ -6,15 +6,18 @@ namespace anybatch {
 
 Graph simplify(const Graph& graph) {
   Graph result = with_matmuls_as_convs(graph);
+  result = with_cheaper_forms(result);
   result = with_layouts_followed(result);
   return with_constants_folded_into_convs(result);  // After the layouts, so that no transpose hides a batch norm.
 }
 
 Plan make_plan(const Graph& graph, const ArithmeticChoice& arithmetic, const Target& target) {
   Graph result = with_arithmetic(graph, arithmetic);
+  if (target.stores_half) result = with_siblings_joined(result);  // It saves launches, which a CPU has none of.
   result = with_aligned_channels(result, target);
   Plan plan = fuse(result, target);
   plan = with_narrow_storage(std::move(plan), target);  // After fusion: what stays in registers is never rounded.
+  plan = with_attention_fused(std::move(plan), target);
   return with_memory_planned(std::move(plan));
 }
 

@@ -19,6 +19,8 @@ struct Target {
   bool stores_half = false;
   /// The input of an ungrouped f16 or 8-bit convolution has its rows on multiples of this many bytes.
   int64_t row_alignment = 1;
+  /// Whether it takes kernel::Attention.
+  bool fuses_attention = false;
 };
 
 /// Compiled kernels and tuning results by key. Disposable: a back end makes again whatever is missing.

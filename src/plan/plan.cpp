@@ -17,6 +17,7 @@ IndexError::IndexError(const std::string& node, int64_t sample)
 const LoopNest* nest_of(const Kernel& kernel) {
   return std::visit(Overloaded{[](const LoopNest& nest) { return &nest; },
                                [](const kernel::Ordered&) -> const LoopNest* { return nullptr; },
+                               [](const kernel::Attention& attention) { return &attention.mix.epilogue; },
                                [](const auto& product) { return &product.epilogue; }},
                     kernel.work);
 }
@@ -24,13 +25,17 @@ const LoopNest* nest_of(const Kernel& kernel) {
 LoopNest* nest_of(Kernel& kernel) { return const_cast<LoopNest*>(nest_of(std::as_const(kernel))); }
 
 std::vector<int> operand_buffers(const Kernel& kernel) {
-  return std::visit(Overloaded{[](const LoopNest&) { return std::vector<int>{}; },
-                               [](const kernel::Conv& conv) { return std::vector{conv.input.buffer}; },
-                               [](const kernel::MatMul& matmul) {
-                                 return std::vector{matmul.a.buffer, matmul.b.buffer};
-                               },
-                               [](const kernel::Ordered& ordered) { return ordered.operands; }},
-                    kernel.work);
+  return std::visit(
+      Overloaded{[](const LoopNest&) { return std::vector<int>{}; },
+                 [](const kernel::Conv& conv) { return std::vector{conv.input.buffer}; },
+                 [](const kernel::MatMul& matmul) {
+                   return std::vector{matmul.a.buffer, matmul.b.buffer};
+                 },
+                 [](const kernel::Attention& attention) {
+                   return std::vector{attention.scores.a.buffer, attention.scores.b.buffer, attention.mix.b.buffer};
+                 },
+                 [](const kernel::Ordered& ordered) { return ordered.operands; }},
+      kernel.work);
 }
 
 std::vector<int> buffers_read(const Kernel& kernel) {
@@ -39,11 +44,13 @@ std::vector<int> buffers_read(const Kernel& kernel) {
     if (std::ranges::count(buffers, buffer) == 0) buffers.push_back(buffer);
   };
   std::ranges::for_each(operand_buffers(kernel), note);
-  if (const LoopNest* nest = nest_of(kernel)) {
-    for (const Step& step : nest->steps) {
+  const auto note_loads = [&](const LoopNest& nest) {
+    for (const Step& step : nest.steps) {
       if (const auto* load = std::get_if<step::Load>(&step.action)) note(load->from.buffer);
     }
-  }
+  };
+  if (const auto* attention = std::get_if<kernel::Attention>(&kernel.work)) note_loads(attention->scores.epilogue);
+  if (const LoopNest* nest = nest_of(kernel)) note_loads(*nest);
   return buffers;
 }
 
@@ -53,6 +60,7 @@ int buffer_written(const Kernel& kernel) {
 }
 
 std::optional<Arithmetic> float_arithmetic(const Kernel& kernel) {
+  if (std::holds_alternative<kernel::Attention>(kernel.work)) return Arithmetic::f16;
   if (const auto* matmul = std::get_if<kernel::MatMul>(&kernel.work)) return matmul->arithmetic;
   const auto* conv = std::get_if<kernel::Conv>(&kernel.work);
   if (conv == nullptr || conv->weights.dtype() == DType::i8) return std::nullopt;
@@ -61,8 +69,11 @@ std::optional<Arithmetic> float_arithmetic(const Kernel& kernel) {
 
 int64_t multiply_adds(const Kernel& kernel) {
   if (const auto* conv = std::get_if<kernel::Conv>(&kernel.work)) return conv->epilogue.loops[0] * conv->weights.size();
+  const auto of = [](const kernel::MatMul& matmul) { return element_count(matmul.epilogue.loops) * matmul.depth; };
+  if (const auto* attention = std::get_if<kernel::Attention>(&kernel.work))
+    return of(attention->scores) + of(attention->mix);
   const auto* matmul = std::get_if<kernel::MatMul>(&kernel.work);
-  return matmul != nullptr ? element_count(matmul->epilogue.loops) * matmul->depth : 0;
+  return matmul != nullptr ? of(*matmul) : 0;
 }
 
 std::string summary_of(const Kernel& kernel) {
@@ -79,6 +90,10 @@ std::string summary_of(const Kernel& kernel) {
   };
   return std::visit(
       Overloaded{describe_conv, describe_ordered,
+                 [](const kernel::Attention& attention) {
+                   return fmt::format("attention {} over {}", to_string(attention.mix.epilogue.loops),
+                                      attention.mix.depth);
+                 },
                  [](const LoopNest& nest) {
                    return fmt::format("{} {}", nest.inner_loops > 0 ? "reduce" : "map", to_string(nest.loops));
                  },

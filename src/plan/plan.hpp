@@ -61,6 +61,17 @@ struct MatMul {
   LoopNest epilogue;
 };
 
+/// softmax(scores) x values in f16, with the scores never stored. Only for a Target that asks for it.
+///
+/// The two products have the same leading axes. The queries, keys and values are f16, with contiguous rows of at most
+/// `widest_attention_head` elements that start and end on 16 bytes. The store of `scores` and `mix.a` are unused.
+struct Attention {
+  MatMul scores;
+  MatMul mix;
+  bool zero_for_nan = false;  ///< Whether a row whose softmax is NaN, as when all is masked out, gives zeros.
+};
+constexpr int64_t widest_attention_head = 128;
+
 /// op::Scatter, op::Scan or op::TopK, on whole buffers.
 struct Ordered {
   Op op;
@@ -72,7 +83,7 @@ struct Ordered {
 }  // namespace kernel
 
 struct Kernel {
-  std::variant<LoopNest, kernel::Conv, kernel::MatMul, kernel::Ordered> work;
+  std::variant<LoopNest, kernel::Conv, kernel::MatMul, kernel::Attention, kernel::Ordered> work;
   /// The ONNX nodes that it computes, its main one first.
   std::vector<std::string> origins;
   /// The node to blame for an index out of range, if it checks any.

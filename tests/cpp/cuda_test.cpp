@@ -15,6 +15,7 @@ namespace anybatch::cuda {
 namespace {
 
 constexpr int any_version = 99;
+constexpr Target target = target_for(Tier::wgmma);
 
 /// Sets a variable of the environment for as long as it lives.
 class Switch {
@@ -44,7 +45,7 @@ using CudaSource = Samples;
 
 /// Each kernel in one variant, the next kernel in the next, so that all are met without compiling every pair.
 void expect_to_compile(const Graph& graph, Arithmetic arithmetic, int architecture, bool sizes_vary) {
-  const Plan plan = samples::plan_of(graph, arithmetic, target);
+  const Plan plan = samples::plan_of(graph, arithmetic, target_for(best_tier(architecture)));
   const Setting setting(plan, gpu_of(architecture), sizes_vary);
   const Compiler compiler(architecture, any_version, false);
   parallel_for(std::ssize(plan.kernels), [&](int64_t i) {
@@ -102,7 +103,7 @@ TEST_P(OnGpu, EveryTierGivesTheReferenceAndKeepsTheBatchRule) {
     const Switch forced("ANYBATCH_CUDA_TIER", tier);
     for (const Arithmetic arithmetic : arithmetics()) {
       SCOPED_TRACE(std::string(tier) + ", arithmetic " + std::to_string(static_cast<int>(arithmetic)));
-      const Plan plan = samples::plan_of(graph, arithmetic, target);
+      const Plan plan = samples::plan_of(graph, arithmetic, make_backend(0, {})->target());
       const auto executable = compile(plan);
       const samples::Rows rows = samples::run(*executable, graph, 0, batch);
       samples::expect_close(rows, expected, samples::tolerance_of(arithmetic));

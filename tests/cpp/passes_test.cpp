@@ -10,6 +10,8 @@
 namespace anybatch {
 namespace {
 
+constexpr Target hopper = cuda::target_for(cuda::Tier::wgmma);
+
 Graph sample_graph(std::string_view name) {
   return std::ranges::find(samples::all(), name, &samples::Sample::name)->make();
 }
@@ -35,10 +37,29 @@ TEST(Passes, KeepTheMeaningOfEveryGraph) {
 }
 
 TEST(Passes, LeaveAResidualNetworkOnlyItsConvolutionsAndPools) {
-  const Plan plan = samples::plan_of(sample_graph("residual_network"), Arithmetic::f16, cuda::target);
+  const Plan plan = samples::plan_of(sample_graph("residual_network"), Arithmetic::f16, hopper);
   EXPECT_EQ(count_kernels(plan, "conv"), 9) << to_string(plan);
   EXPECT_EQ(count_kernels(plan, "reduce"), 2);
   EXPECT_EQ(count_kernels(plan, "map"), 1);  // The image, from planes of f32 to blocks of f16.
+}
+
+TEST(Passes, StoreTheShortcutOfTwoIntegerConvolutionsAsBytes) {
+  const Value x = input({DType::u8, {1, 4, 4, 16}});
+  const auto scaled = [&](unsigned seed) {
+    return cast(conv(x, constant(samples::random_tensor(DType::i8, {16, 1, 1, 16}, seed)), {}), DType::f32) * 0.01;
+  };
+  const Value branch = scaled(1);
+  const Value shortcut = saturate(scaled(2), DType::i8);
+  const Plan plan = samples::plan_of({{x}, {saturate(branch + cast(shortcut, DType::f32) * 0.3, DType::u8)}},
+                                     Arithmetic::f16, hopper);
+  EXPECT_EQ(plan.arena_bytes, 4 * 4 * 16) << to_string(plan);
+}
+
+TEST(Passes, MakeOneKernelOfEachAttentionAndOneOfItsProjections) {
+  const Plan plan = samples::plan_of(sample_graph("attention"), Arithmetic::f16, hopper);
+  EXPECT_EQ(count_kernels(plan, "attention"), 2) << to_string(plan);
+  EXPECT_EQ(count_kernels(plan, "conv 1x1 96>288"), 1);
+  EXPECT_EQ(count_kernels(plan, "map [37, 3, 32]"), 0);  // The heads are stored side by side, with no transpose.
 }
 
 TEST(Passes, WriteConvolutionsStraightIntoTheirConcat) {
@@ -59,8 +80,7 @@ TEST(Passes, MakeOneKernelOfASoftmax) {
 TEST(Passes, KeepInF32AProductWhoseWeightsF16CannotHold) {
   const Value x = input({DType::f32, {2, 8}});
   for (const double weight : {1e5, 1e-7}) {
-    const Plan plan =
-        samples::plan_of({{x}, {matmul(x, full(DType::f32, {8, 8}, weight))}}, Arithmetic::f16, cuda::target);
+    const Plan plan = samples::plan_of({{x}, {matmul(x, full(DType::f32, {8, 8}, weight))}}, Arithmetic::f16, hopper);
     EXPECT_EQ(precision_of(plan, plan.kernels.back()), "fp32");
   }
 }

@@ -133,6 +133,15 @@ Graph attention() {
   const Value mixed = reshape(permute(matmul(softmax(scores, 3), heads({0, 2, 1, 3})), {0, 2, 1, 3}), {1, 37, 96});
   b.out(matmul(mixed, b.weights({96, 96}) / 10) + tokens);
   b.out(matmul(b.weights({5, 37}), x));
+
+  // Across two sequences, with heads of odd widths, scaled operands, and rows that are wholly masked out.
+  const Value memory = b.in({2, 150, 16});
+  const Value queries = matmul(b.in({2, 70, 16}), b.weights({16, 24}) / 4) * 0.4;
+  const Value keys = permute(matmul(memory, b.weights({16, 24}) / 4), {0, 2, 1}) * 0.4;
+  const Value hidden = less(b.in({70, 1}) + b.in({70, 150}) * 0.3, scalar(f32, -1));
+  const Value weights = softmax(where(hidden, scalar(f32, -HUGE_VAL), matmul(queries, keys)), 2);
+  const Value is_nan = map(ScalarOp::bit_not, {equal(weights, weights)});
+  b.out(matmul(where(is_nan, scalar(f32, 0), weights), matmul(memory, b.weights({16, 72}) / 4)));
   return b.graph;
 }
 

@@ -14,7 +14,7 @@ namespace {
 /// Enough outputs in one sample to keep a GPU busy with a thread for each.
 constexpr int64_t plenty_of_threads = 4096;
 /// The least work that is worth another member in a team.
-constexpr int64_t turns_per_member = 4;
+constexpr int64_t turns_per_member = 3;
 
 struct Division {
   Shape lanes;              ///< For each loop, how many of its turns a thread takes at once.
@@ -102,9 +102,9 @@ class NestPrinter {
   int depth() const { return static_cast<int>(nest_.loops.size()); }
 
   /// A small window's sizes are the layer's own, and unroll.
+  bool is_window() const { return !division_.along_rows && division_.inner_packs < 32; }
   std::string size_of_loop(int loop, int64_t value) {
-    const bool is_window = loop >= nest_.outer_loops() && !division_.along_rows && division_.inner_packs < 32;
-    return is_window ? std::to_string(value) : out_.size(value);
+    return loop >= nest_.outer_loops() && is_window() ? std::to_string(value) : out_.size(value);
   }
 
   void take_counters(std::string_view index, int first, int last) {
@@ -121,13 +121,16 @@ class NestPrinter {
     return counters;
   }
 
+  /// A short loop is unrolled, so that its loads are all in flight at once and a later pass finds them in registers.
   void open_inner_loops() {
-    const bool unrolls =
-        division_.members == 1 && division_.inner_packs < 32 && !(division_.along_rows && out_.setting().sizes_vary);
-    out_.line("#pragma unroll {}", unrolls ? division_.inner_packs : 4);
-    out_.line("for (Offset turn = member; turn < {}; turn += members) {{",
-              size_of_loop(depth(), division_.inner_packs));
-    out_.line("Offset index = turn;");
+    const int64_t rounds = ceil_div(division_.inner_packs, division_.members);
+    const bool unrolls = is_window() || (!out_.setting().sizes_vary && rounds * element_count(division_.lanes) <= 64);
+    out_.line("#pragma unroll {}", unrolls ? rounds : 4);
+    out_.line("for (Offset round = 0; round < {}; ++round) {{", size_of_loop(depth(), rounds));
+    out_.line("Offset index = round * members + member;");
+    if (!unrolls || division_.inner_packs % division_.members != 0) {
+      out_.line("if (index >= {}) continue;", size_of_loop(depth(), division_.inner_packs));
+    }
     take_counters("index", nest_.outer_loops(), depth());
   }
 

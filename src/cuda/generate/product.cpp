@@ -77,11 +77,28 @@ EpilogueLayout conv_layout(Printer& out, const kernel::Conv& conv, int64_t colum
       columns};
 }
 
+EpilogueLayout matmul_layout(Printer& out, const Shape& loops) {
+  const std::size_t leading = loops.size() - 2;
+  EpilogueLayout layout{"Offset sample = matrix;", {"sample", std::vector<std::string>(leading)}, loops.back()};
+  for (std::size_t loop = leading; loop-- > 0;) {
+    layout.counters.loops[loop] = fmt::format("i{}", loop);
+    layout.preamble += fmt::format(" const Offset i{} = take_counter(sample, {});", loop, out.size(loops[loop]));
+  }
+  layout.counters.loops.insert(layout.counters.loops.end(), {"row", "column"});
+  return layout;
+}
+
+KnownSteps sums_in(const LoopNest& epilogue) {
+  KnownSteps sums;
+  for (int i = 0; i < std::ssize(epilogue.steps); ++i) {
+    if (std::holds_alternative<step::Accumulator>(epilogue.steps[i].action)) sums.emplace(i, "sum");
+  }
+  return sums;
+}
+
 void print_epilogue(Printer& out, const LoopNest& epilogue, const EpilogueLayout& layout, DType element,
                     std::string_view more_parameters, KnownSteps known) {
-  for (int i = 0; i < std::ssize(epilogue.steps); ++i) {
-    if (std::holds_alternative<step::Accumulator>(epilogue.steps[i].action)) known.emplace(i, "sum");
-  }
+  known.merge(sums_in(epilogue));
   const int result = step_to_store(epilogue);
   const Affine& store = epilogue.store.at;
   int64_t alignment = store.strides.back() == 1 ? 16 : 1;

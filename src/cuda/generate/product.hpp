@@ -31,6 +31,12 @@ struct EpilogueLayout {
 /// Rows are the pixels of the whole batch, and each group of `columns` filters is a matrix.
 EpilogueLayout conv_layout(Printer& out, const kernel::Conv& conv, int64_t columns);
 
+/// The matrices are those of the leading loops, in each sample.
+EpilogueLayout matmul_layout(Printer& out, const Shape& loops);
+
+/// The steps of an epilogue that are the product's sum.
+KnownSteps sums_in(const LoopNest& epilogue);
+
 /// Prints the types Sum, Result and Stored, `epilogue(f, sum, matrix, row, column)`, `result_address` and results.cuh.
 /// `more_parameters` are added to the epilogue's, for the expressions in `known`.
 void print_epilogue(Printer& out, const LoopNest& epilogue, const EpilogueLayout& layout, DType element,

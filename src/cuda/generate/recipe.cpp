@@ -37,6 +37,7 @@ Recipe recipe_for(const Kernel& kernel, const Setting& setting) {
     return recipe ? *recipe : tiled_product(conv, setting);
   };
   return std::visit(Overloaded{for_conv, [&](const kernel::MatMul& matmul) { return tiled_product(matmul, setting); },
+                               [&](const kernel::Attention& work) { return attention(work, setting); },
                                [&](const LoopNest& nest) { return loop_nest(nest, setting); },
                                [&](const kernel::Ordered& work) { return ordered(work, setting); }},
                     kernel.work);

@@ -108,12 +108,7 @@ Recipe tiled_product(const kernel::MatMul& matmul, const Setting& setting) {
   const Sizes sizes{element_count({loops.begin(), loops.end() - 2}), loops[leading], loops[leading + 1], false};
 
   Printer out(setting);
-  EpilogueLayout layout{"Offset sample = matrix;", {"sample", std::vector<std::string>(leading)}, sizes.columns};
-  for (std::size_t loop = leading; loop-- > 0;) {
-    layout.counters.loops[loop] = fmt::format("i{}", loop);
-    layout.preamble += fmt::format(" const Offset i{} = take_counter(sample, {});", loop, out.size(loops[loop]));
-  }
-  layout.counters.loops.insert(layout.counters.loops.end(), {"row", "column"});
+  const EpilogueLayout layout = matmul_layout(out, loops);
   print_epilogue(out, matmul.epilogue, layout, element);
   out.include("tiled_operands.cuh");
   std::string printed_sizes = out.size(sizes.rows);

@@ -27,7 +27,8 @@ struct MatrixRow {
       values = load_pack<piece_elements>(start + first, first < depth);
     } else {
 #pragma unroll
-      for (int i = 0; i < piece_elements; ++i) values[i] = load_pack<1>(start + (first + i) * step, first + i < depth)[0];
+      for (int i = 0; i < piece_elements; ++i)
+        values[i] = load_pack<1>(start + (first + i) * step, first + i < depth)[0];
     }
     Piece piece;
 #pragma unroll

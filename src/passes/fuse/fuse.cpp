@@ -58,7 +58,7 @@ class Attempt {
       kernel::Ordered ordered{value.op(), operand_types(value), {}, storage_.whole_buffer(value)};
       for (const Value& operand : value.operands()) ordered.operands.push_back(storage_.whole_buffer(operand));
       add(value, {std::move(ordered), {value.origin()}});
-    } else {
+    } else if (!storage_.lies_in(value, 0)) {
       const auto writer = KernelWriter::for_value(storage_, value, false);
       add(value,
           writer.kernel(with_fewest_loops(writer.nest(storage_.locate(value, writer.position(), writer.loops())))));

@@ -34,13 +34,15 @@ bool fits_epilogue(const Value& value, const Value& product) {
 }
 
 /// The product, then the longest run of elementwise work on it of which only the last value is needed elsewhere.
-std::vector<Value> epilogue_of(const Value& product, const Analysis& analysis) {
+std::vector<Value> epilogue_of(const Value& product, const Analysis& analysis, bool past_bytes) {
   std::vector<Value> values;
   std::size_t length = 0;
   std::map<std::uint64_t, Value> waiting{{product.serial(), product}};
   while (!waiting.empty() && values.size() < most_values_in_a_kernel) {
     const Value value = waiting.extract(waiting.begin()).mapped();
-    if (value != product && (analysis.epilogue_end.contains(value) || !fits_epilogue(value, product))) break;
+    const auto end = analysis.epilogue_end.find(value);
+    if (end != analysis.epilogue_end.end() && analysis.product_of.at(end->second) != product) break;
+    if (value != product && (!fits_epilogue(value, product) || (dequantizes(value) && !past_bytes))) break;
     values.push_back(value);
     if (waiting.empty() && !is_reshape(value) && !dequantizes(value)) length = values.size();
     if (analysis.outputs.contains(value)) break;
@@ -54,12 +56,16 @@ std::vector<Value> epilogue_of(const Value& product, const Analysis& analysis) {
 
 Analysis::Analysis(const Graph& graph) : order(topological_order(graph)), users(users_of(graph)) {
   for (const Value& output : graph.outputs) outputs.insert(without_reshapes(output));
-  // Where two products meet in a sum, the later takes it: the earlier one's result is there to be read by then.
-  for (auto product = order.rbegin(); product != order.rend(); ++product) {
-    if (!is_product(*product)) continue;
-    const std::vector<Value> epilogue = epilogue_of(*product, *this);
-    for (const Value& value : epilogue) epilogue_end.emplace(value, epilogue.back());
-    product_of.emplace(epilogue.back(), *product);
+  // Where two products meet in a sum, the later takes it. But one whose result passes through bytes on its way there
+  // has second choice, since bytes are the cheapest to store.
+  for (const bool past_bytes : {false, true}) {
+    for (auto product = order.rbegin(); product != order.rend(); ++product) {
+      if (!is_product(*product)) continue;
+      const std::vector<Value> epilogue = epilogue_of(*product, *this, past_bytes);
+      if (past_bytes) product_of.erase(epilogue_end.at(*product));
+      for (const Value& value : epilogue) epilogue_end[value] = epilogue.back();
+      product_of.emplace(epilogue.back(), *product);
+    }
   }
 }
 

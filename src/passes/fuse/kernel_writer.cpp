@@ -9,7 +9,7 @@ namespace {
 
 /// A row that is reduced and then written whole (a softmax, a norm) is read several times, so it should stay in cache.
 constexpr int64_t longest_fused_row = 16384;
-/// Computing an element up to this many times costs less than a trip through memory.
+/// Computing an element up to this many times costs less than a trip through memory, except inside a window.
 constexpr int64_t most_repeats = 4;
 
 /// The nearest reduction that a kernel for `value` would have to compute.
@@ -114,7 +114,7 @@ bool KernelWriter::is_worth_expanding(const Value& value, const Index& at) const
   const bool changes_inside = std::any_of(at.position.strides.begin() + outer, at.position.strides.end(),
                                           [](int64_t stride) { return stride != 0; });
   const int64_t turns = element_count({loops().begin(), changes_inside ? loops().end() : loops().begin() + outer});
-  return turns <= value.size() * (value.as<op::Reduce>() != nullptr ? 1 : most_repeats);
+  return turns <= value.size() * (value.as<op::Reduce>() != nullptr || changes_inside ? 1 : most_repeats);
 }
 
 int KernelWriter::load(const Value& value, const Index& at) {

@@ -23,15 +23,26 @@ Storage::Storage(const Graph& graph, const Analysis& analysis, Decisions& decisi
     const Value& value = without_reshapes(output);
     if (value.constant() == nullptr) places_.try_emplace(value, Place{plan.outputs.back(), dense_view(value.shape())});
   }
-  for (const Value& concat : analysis.order) {
-    if (concat.as<op::Concat>() == nullptr) continue;
-    for (int part = 0; part < std::ssize(concat.operands()); ++part) {
-      const Value& value = without_reshapes(concat.operand(part));
-      const bool is_movable =
-          value.constant() == nullptr && !places_.contains(value) && !decisions.on_its_own.contains(value);
-      if (is_stored(value) && is_movable) concat_of_.try_emplace(value, concat, part);
+  for (const Value& host : analysis.order) {
+    if (const auto* concat = host.as<op::Concat>()) {
+      const std::vector<Type> parts = operand_types(host);
+      for (int part = 0; part < std::ssize(parts); ++part)
+        lodge(host, part, region_of(*concat, parts, part, host.shape()));
+    } else if (const auto* view = host.as<op::View>();
+               view != nullptr && is_stored(host) && host.size() == host.operand(0).size()) {
+      // Only a matrix product can store with any strides.
+      const auto product = analysis.product_of.find(host.operand(0));
+      if (product == analysis.product_of.end() || product->second.as<op::MatMul>() == nullptr) continue;
+      if (const auto region = inverse_of(*view)) lodge(host, 0, *region);
     }
   }
+}
+
+void Storage::lodge(const Value& host, int part, const op::View& region) {
+  const Value& value = without_reshapes(host.operand(part));
+  const bool is_movable =
+      value.constant() == nullptr && !places_.contains(value) && !decisions_.on_its_own.contains(value);
+  if (is_stored(value) && is_movable) lodgings_.try_emplace(value, Lodging{host, part, region});
 }
 
 int Storage::add_buffer(Buffer::Role role, const Type& type) {
@@ -40,10 +51,9 @@ int Storage::add_buffer(Buffer::Role role, const Type& type) {
 }
 
 Place Storage::new_place(const Value& value) {
-  if (const auto found = concat_of_.find(value); found != concat_of_.end()) {
-    const auto [concat, part] = found->second;
-    const op::View region = region_of(*concat.as<op::Concat>(), operand_types(concat), part, concat.shape());
-    const Place whole = place_of(concat);
+  if (const auto found = lodgings_.find(value); found != lodgings_.end()) {
+    const op::View& region = found->second.region;
+    const Place whole = place_of(found->second.host);
     if (const auto at = through(whole.view, {region.offset, region.strides}, region.shape)) {
       return {whole.buffer, {region.shape, at->strides, at->offset}};
     }
@@ -77,13 +87,13 @@ int Storage::whole_buffer(const Value& value) {
   return place_of(value).buffer;
 }
 
-bool Storage::lies_in(const Value& concat, int part) const {
-  const auto found = concat_of_.find(without_reshapes(concat.operand(part)));
-  return found != concat_of_.end() && found->second == std::pair(concat, part);
+bool Storage::lies_in(const Value& host, int part) const {
+  const auto found = lodgings_.find(without_reshapes(host.operand(part)));
+  return found != lodgings_.end() && found->second.host == host && found->second.part == part;
 }
 
 bool Storage::move_out(const Value& value) {
-  if (!concat_of_.contains(without_reshapes(value))) return false;
+  if (!lodgings_.contains(without_reshapes(value))) return false;
   decisions_.on_its_own.insert(without_reshapes(value));
   return true;
 }

@@ -1,0 +1,71 @@
+#include "cuda/generate/generators.hpp"
+#include "cuda/generate/product.hpp"
+
+namespace anybatch::cuda {
+namespace {
+
+constexpr int64_t tile_keys = 64;
+
+/// A row of shared memory: whole steps of 16 elements, and 16 spare bytes that put eight rows on different banks.
+int64_t row_bytes(int64_t length) { return 2 * round_up(length, 16) + 16; }
+
+}  // namespace
+
+Recipe attention(const kernel::Attention& kernel, const Setting& setting) {
+  const Shape& loops = kernel.mix.epilogue.loops;
+  const std::size_t leading = loops.size() - 2;
+  const int64_t matrices = element_count({loops.begin(), loops.end() - 2});
+  const int64_t queries = loops[leading];
+  const int64_t depth = kernel.scores.depth;
+  const int64_t width = loops.back();
+
+  Printer common(setting);
+  const EpilogueLayout layout = matmul_layout(common, loops);
+  print_epilogue(common, kernel.mix.epilogue, layout, DType::f16);
+  common.constants(
+      {{"depth", depth}, {"width", width}, {"tile_keys", tile_keys}, {"zero_for_nan", kernel.zero_for_nan ? 1 : 0}});
+
+  const LoopNest& scores = kernel.scores.epilogue;
+  common.line("INLINE f32 score(const Frame& f, f32 sum, Offset matrix, Offset row, int column) {{\n  {}",
+              layout.preamble);
+  common.program(scores, static_cast<int>(scores.steps.size()) - 1, layout.counters, sums_in(scores));
+  common.line("  return s{};\n}}", scores.steps.size() - 1);
+
+  common.line("struct Rows {{ const f16* first; Offset step; int count; }};");
+  const auto print_rows = [&](std::string_view name, const Access& access, std::size_t row_loop, int64_t count) {
+    common.line("INLINE Rows {}(const Frame& f, Offset matrix) {{\n  constexpr int row = 0, column = 0;\n  {}", name,
+                layout.preamble);
+    const std::string first = common.address(access, layout.counters);
+    const std::string step = common.size(access.at.strides[row_loop]);
+    common.line("  return {{{}, {}, int({})}};\n}}", first, step, common.size(count));
+  };
+  print_rows("queries_of", kernel.scores.a, leading, queries);
+  print_rows("keys_of", kernel.scores.b, leading + 1, kernel.mix.depth);
+  print_rows("values_of", kernel.mix.b, leading, kernel.mix.depth);
+
+  Recipe recipe;
+  for (const auto& [warps, row_blocks] : std::array<std::array<int64_t, 2>, 4>{{{4, 1}, {4, 2}, {8, 1}, {2, 1}}}) {
+    if (row_blocks * std::max(depth, width) > kernel::widest_attention_head)
+      continue;  // Its sums would not fit in registers.
+    const int64_t rows = 16 * warps * row_blocks;
+    const int64_t blocks = matrices * ceil_div(queries, rows);
+    Printer out = common;
+    out.constants({{"warps", warps},
+                   {"row_blocks", row_blocks},
+                   {"key_row_bytes", row_bytes(depth)},
+                   {"value_row_bytes", row_bytes(width)}});
+    out.include("attention.cuh");
+    Variant variant = out.finish(fmt::format("attention {}x{}", warps, 16 * row_blocks),
+                                 [blocks, threads = 32 * warps](const Addresses& at) {
+                                   return Launch{at.batch * blocks, threads};
+                                 });
+    variant.shared_bytes = rows * row_bytes(depth) + 2 * tile_keys * (row_bytes(depth) + row_bytes(width));
+    variant.cost = [=, sms = setting.gpu.sm_count](int64_t batch) {
+      return static_cast<double>(ceil_div(batch * blocks, sms) * (rows + 48));
+    };
+    if (variant.shared_bytes < setting.gpu.shared_bytes_per_sm - 1024) recipe.variants.push_back(std::move(variant));
+  }
+  return recipe;
+}
+
+}  // namespace anybatch::cuda

@@ -1,0 +1,208 @@
+// softmax(score(queries x keys)) x values on the tensor cores, with the scores never leaving the registers.
+//
+// A warp takes blocks of 16 queries through the keys, a tile at a time. It keeps each row's largest score so far and
+// scales its sums down when that grows. The tiles of keys are the same in every variant, and so are the bits.
+// generate/attention.cpp prints the operands and the constants.
+#pragma once
+
+constexpr int threads = 32 * warps;
+constexpr int tile_queries = 16 * row_blocks * warps;
+constexpr int depth_steps = ceil_div(depth, 16), width_steps = ceil_div(width, 16), key_steps = tile_keys / 16;
+
+/// The sums of 16 rows by 16 columns. A thread holds [8 columns further on][8 rows further down][next column].
+using Square = f32[2][2][2];
+/// 16 rows by 16 columns of f16, as mma.sync takes its left operand.
+using Fragment = u32[4];
+
+INLINE f32 minus_infinity() { return __uint_as_float(0xFF800000); }
+
+/// Starts copying rows from `first` on to shared memory, with zeros for what lies past either end.
+template <int count, int length, int row_bytes>
+INLINE void fetch_rows(u32 to, const Rows& rows, int first) {
+  constexpr int pieces = row_bytes / 16 - 1;
+#pragma unroll
+  for (int round = 0; round < ceil_div(count * pieces, threads); ++round) {
+    const int i = round * threads + threadIdx.x, row = i / pieces, column = i % pieces * 8;
+    if (i >= count * pieces) break;
+    const bool exists = first + row < rows.count && column < length;
+    const f16* from = rows.first + (exists ? (first + row) * rows.step + column : 0);
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + row * row_bytes + 2 * column), "l"(from),
+                 "r"(exists ? 16 : 0)
+                 : "memory");
+  }
+}
+
+/// The 16 x 16 elements of a tile that start at (16 * row_step, 16 * column_step).
+template <int row_bytes, bool transposed>
+INLINE void load_fragment(Fragment& words, u32 tile, int row_step, int column_step) {
+  const u32 address =
+      tile + (16 * row_step + threadIdx.x % 16) * row_bytes + 32 * column_step + threadIdx.x % 32 / 16 * 16;
+  if constexpr (transposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address)
+                 : "memory");
+  }
+}
+
+INLINE void multiply(f32 (&sums)[2][2], const Fragment& a, u32 b_first, u32 b_second) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
+      "%3};"
+      : "+f"(sums[0][0]), "+f"(sums[0][1]), "+f"(sums[1][0]), "+f"(sums[1][1])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_first), "r"(b_second));
+}
+
+INLINE f32 fast_exp(f32 x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504F));
+  return x;
+}
+
+/// Joins what the four threads of a row hold.
+template <class Join>
+INLINE f32 across_row(f32 x, Join join) {
+  x = join(x, __shfl_xor_sync(~0U, x, 1));
+  return join(x, __shfl_xor_sync(~0U, x, 2));
+}
+
+/// 16 queries on their way through the keys.
+struct QueryBlock {
+  Fragment queries[depth_steps];
+  Square scores[key_steps];
+  Square sums[width_steps] = {};
+  f32 largest[2] = {minus_infinity(), minus_infinity()};
+  f32 total[2] = {};  ///< This thread's share.
+
+  /// Turns the scores of the upper or (`half` = 1) the lower row into weights. The tile's first `count` keys exist.
+  template <bool is_whole>
+  INLINE void weigh(const Frame& f, Offset matrix, Offset row, int half, int first_key, int count) {
+    f32 top = largest[half];
+#pragma unroll
+    for (int i = 0; i < 4 * key_steps; ++i) {
+      const int key = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+      f32& x = scores[i / 4][i / 2 % 2][half][i % 2];
+      x = is_whole || key < count ? score(f, x, matrix, row, first_key + key) : minus_infinity();
+      top = fmaxf(top, x);
+    }
+    top = across_row(top, [](f32 a, f32 b) { return fmaxf(a, b); });
+    const f32 shift = top == minus_infinity() ? 0 : top;  // A row may be masked out so far and still have keys later.
+    const f32 shrink = fast_exp(largest[half] - shift);
+    largest[half] = top;
+    total[half] *= shrink;
+#pragma unroll
+    for (int i = 0; i < 4 * width_steps; ++i) sums[i / 4][i / 2 % 2][half][i % 2] *= shrink;
+#pragma unroll
+    for (int i = 0; i < 4 * key_steps; ++i) {
+      f32& x = scores[i / 4][i / 2 % 2][half][i % 2];
+      x = fast_exp(x - shift);
+      total[half] += x;
+    }
+  }
+
+  INLINE void store(const Frame& f, Offset matrix, Offset row, int half, int row_count) const {
+    const f32 whole = across_row(total[half], [](f32 a, f32 b) { return a + b; });
+    const f32 factor = 1 / whole;
+    if (row >= row_count) return;
+#pragma unroll
+    for (int i = 0; i < width / 8; ++i) {
+      const int column = 8 * i + threadIdx.x % 4 * 2;
+      Result results[2];
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        results[j] = epilogue(f, zero_for_nan && !(whole > 0) ? 0 : sums[i / 2][i % 2][half][j] * factor, matrix, row,
+                              column + j);
+      }
+      store_results(f, matrix, row, column, width, narrow_pack<Stored>(results));
+    }
+  }
+};
+
+/// One tile of keys and values, of which the first `count` exist.
+template <bool is_whole>
+INLINE void attend(const Frame& f, QueryBlock (&blocks)[row_blocks], Offset matrix, Offset row, Offset last_row,
+                   u32 keys, u32 values, int first_key, int count) {
+#pragma unroll
+  for (int key = 0; key < key_steps; ++key) {
+#pragma unroll
+    for (int i = 0; i < 8 * row_blocks; ++i) blocks[i / 8].scores[key][i / 4 % 2][i / 2 % 2][i % 2] = 0;
+    if (!is_whole && 16 * key >= count) continue;
+#pragma unroll
+    for (int step = 0; step < depth_steps; ++step) {
+      Fragment k;
+      load_fragment<key_row_bytes, false>(k, keys, key, step);
+#pragma unroll
+      for (int i = 0; i < 2 * row_blocks; ++i)
+        multiply(blocks[i / 2].scores[key][i % 2], blocks[i / 2].queries[step], k[i % 2], k[i % 2 + 2]);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 2 * row_blocks; ++i)
+    blocks[i / 2].template weigh<is_whole>(f, matrix, op::min(row + 8 * i, last_row), i % 2, first_key, count);
+#pragma unroll
+  for (int key = 0; key < key_steps; ++key) {
+    if (!is_whole && 16 * key >= count) continue;
+    Fragment weights[row_blocks];  // The sums of one product lie just as the next takes its left operand.
+#pragma unroll
+    for (int i = 0; i < 4 * row_blocks; ++i)
+      weights[i / 4][i % 4] = bit_cast<u32>(narrow_pack<f16>(blocks[i / 4].scores[key][i / 2 % 2][i % 2]));
+#pragma unroll
+    for (int step = 0; step < width_steps; ++step) {
+      Fragment v;
+      load_fragment<value_row_bytes, true>(v, values, key, step);
+#pragma unroll
+      for (int i = 0; i < 2 * row_blocks; ++i)
+        multiply(blocks[i / 2].sums[step][i % 2], weights[i / 2], v[i % 2 * 2], v[i % 2 * 2 + 1]);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(threads) run(const Frame f) {
+  extern __shared__ __align__(16) char memory[];
+  const u32 query_tile = __cvta_generic_to_shared(memory);
+  const auto key_tile = [&](int side) {
+    return query_tile + tile_queries * key_row_bytes + side * tile_keys * (key_row_bytes + value_row_bytes);
+  };
+  const auto value_tile = [&](int side) { return key_tile(side) + tile_keys * key_row_bytes; };
+
+  Offset matrix = blockIdx.x;
+  const int first_query = take_counter(matrix, ceil_div(queries_of(f, 0).count, tile_queries)) * tile_queries;
+  const Rows queries = queries_of(f, matrix), keys = keys_of(f, matrix), values = values_of(f, matrix);
+  const int first_block = threadIdx.x / 32 * row_blocks;
+  const Offset row = first_query + 16 * first_block + threadIdx.x % 32 / 4;
+  const auto fetch_tile = [&](int first, int side) {
+    fetch_rows<tile_keys, depth, key_row_bytes>(key_tile(side), keys, first);
+    fetch_rows<tile_keys, width, value_row_bytes>(value_tile(side), values, first);
+  };
+  release_next_kernel();
+  await_previous_kernel();
+  fetch_rows<tile_queries, depth, key_row_bytes>(query_tile, queries, first_query);
+  fetch_tile(0, 0);
+
+  QueryBlock blocks[row_blocks];
+#pragma unroll 1
+  for (int first = 0, side = 0; first < keys.count; first += tile_keys, side ^= 1) {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    __syncthreads();
+    const int left = keys.count - first;
+    if (left > tile_keys) fetch_tile(first + tile_keys, side ^ 1);
+    if (first_query + 16 * first_block >= queries.count) continue;
+    if (first == 0) {
+#pragma unroll
+      for (int i = 0; i < row_blocks * depth_steps; ++i) {
+        load_fragment<key_row_bytes, false>(blocks[i / depth_steps].queries[i % depth_steps], query_tile,
+                                            first_block + i / depth_steps, i % depth_steps);
+      }
+    }
+    if (left >= tile_keys) {
+      attend<true>(f, blocks, matrix, row, queries.count - 1, key_tile(side), value_tile(side), first, tile_keys);
+    } else {
+      attend<false>(f, blocks, matrix, row, queries.count - 1, key_tile(side), value_tile(side), first, left);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 2 * row_blocks; ++i) blocks[i / 2].store(f, matrix, row + 8 * i, i % 2, queries.count);
+}

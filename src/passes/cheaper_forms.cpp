@@ -1,0 +1,82 @@
+#include <cmath>
+
+#include "eval/build.hpp"
+#include "passes/passes.hpp"
+
+namespace anybatch {
+namespace {
+
+/// A window this large is cheaper in two passes, although the first must be stored.
+constexpr int64_t smallest_split_window = 25;
+
+/// x * factor, where x may lie under views.
+struct Scaled {
+  Value x;
+  double factor = 1;
+};
+
+Scaled as_scaled(const Value& value) {
+  if (value.as<op::View>() != nullptr) {
+    const Scaled inner = as_scaled(value.operand(0));
+    return inner.factor == 1 ? Scaled{value} : Scaled{apply(value.op(), {inner.x}), inner.factor};
+  }
+  const bool scales = value.is(ScalarOp::mul) || value.is(ScalarOp::div);
+  if (!scales || value.dtype() != DType::f32 || value.operand(1).constant() == nullptr || value.operand(1).size() > 1)
+    return {value};
+  const double number = element_of(*value.operand(1).constant(), 0).real;
+  const double factor = value.is(ScalarOp::div) ? 1 / number : number;
+  // A modest factor only: x itself may be stored as f16.
+  return std::abs(std::log2(std::abs(factor))) <= 5 ? Scaled{value.operand(0), factor} : Scaled{value};
+}
+
+/// Windows that slide one element at a time along an axis see most elements again. So reduce the other axes first, once
+/// for each element along that one.
+Value in_two_passes(const op::Reduce& op, const Value& windows) {
+  const auto* view = windows.as<op::View>();
+  if (view == nullptr || op.axes.size() != 2 ||
+      element_count(select_axes(view->shape, op.axes)) < smallest_split_window)
+    return {};
+  const int tap = op.axes[0];
+  for (int position = 0; position < windows.rank(); ++position) {
+    if (position == tap || position == op.axes[1] || view->shape[position] == 1 ||
+        view->strides[position] != view->strides[tap])
+      continue;
+    op::View lines = *view;
+    lines.shape[position] += std::exchange(lines.shape[tap], 1) - 1;
+    const Value partial = reduce(op.function, apply(lines, {windows.operand(0)}), {op.axes[1]});
+    op::View again{partial.shape(), dense_strides(partial.shape())};
+    again.shape[position] = view->shape[position];
+    again.shape[tap] = view->shape[tap];
+    again.strides[tap] = again.strides[position];
+    return reduce(op.function, apply(again, {partial}), {tap});
+  }
+  return {};
+}
+
+Value cheaper(const Value& old, std::vector<Value> operands) {
+  if (old.as<op::MatMul>() != nullptr) {
+    const Scaled a = as_scaled(operands[0]);
+    const Scaled b = as_scaled(operands[1]);
+    const Value product = apply(old.op(), {a.x, b.x});
+    return a.factor * b.factor == 1 ? product : product * (a.factor * b.factor);
+  }
+  // Only where a last bit cannot tip a rounding or a comparison: GELU's argument, and attention's scores.
+  if (old.is(ScalarOp::erf) && operands[0].is(ScalarOp::div)) {
+    if (const Scaled argument = as_scaled(operands[0]); argument.factor != 1)
+      operands[0] = argument.x * argument.factor;
+  }
+  Value value = apply(old.op(), std::move(operands));
+  if (value.is(ScalarOp::div) && value.operand(0).as<op::MatMul>() != nullptr) {
+    if (const Scaled scores = as_scaled(value); scores.factor != 1) return scores.x * scores.factor;
+  }
+  const auto* pool = value.as<op::Reduce>();
+  const Value split =
+      pool != nullptr && pool->function == ReduceOp::max ? in_two_passes(*pool, value.operand(0)) : Value{};
+  return split ? split : value;
+}
+
+}  // namespace
+
+Graph with_cheaper_forms(const Graph& graph) { return rewrite(graph, cheaper); }
+
+}  // namespace anybatch

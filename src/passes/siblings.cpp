@@ -1,0 +1,85 @@
+#include <algorithm>
+#include <map>
+
+#include "eval/build.hpp"
+#include "passes/passes.hpp"
+
+namespace anybatch {
+namespace {
+
+/// Each part of a joined result must start on 16 bytes of f16.
+constexpr int64_t column_multiple = 8;
+
+/// A 1x1 convolution, perhaps with a bias, whose result goes straight to matrix products.
+struct Projection {
+  Value conv;
+  Value bias;
+  Value end;
+};
+
+std::optional<Projection> as_projection(const Value& conv, const ValueMap<std::vector<Value>>& users) {
+  const auto* op = conv.as<op::Conv>();
+  if (op == nullptr || op->arithmetic != Arithmetic::f16 || conv.dim(3) % column_multiple != 0 ||
+      conv.operand(1).size() != conv.dim(3) * conv.operand(0).dim(3) ||
+      conv.size() / conv.dim(3) != conv.operand(0).size() / conv.operand(0).dim(3) ||
+      op->groups * op->stride[0] * op->stride[1] > 1) {
+    return std::nullopt;
+  }
+  Projection projection{conv, full(DType::f32, {conv.dim(3)}, 0), conv};
+  for (Value value = conv; users.at(value).size() == 1;) {
+    const Value user = users.at(value).front();
+    if (user.as<op::MatMul>() != nullptr) return projection;
+    if (user.is(ScalarOp::add) && projection.end == conv && without_reshapes(value) == conv &&
+        value.dim(-1) == conv.dim(3)) {
+      const Value& bias = user.operand(user.operand(0) == value ? 1 : 0);
+      if (bias.constant() == nullptr || bias.size() != conv.dim(3) || bias.dim(-1) != conv.dim(3)) break;
+      projection = {conv, reshape(bias, {conv.dim(3)}), user};
+    } else if (user.as<op::View>() == nullptr) {
+      break;
+    }
+    value = user;
+  }
+  return std::nullopt;
+}
+
+Value joined(const std::vector<Projection>& siblings, const Value& image) {
+  std::vector<Value> weights;
+  std::vector<Value> biases;
+  for (const Projection& sibling : siblings) {
+    weights.push_back(sibling.conv.operand(1));
+    biases.push_back(sibling.bias);
+  }
+  return apply(siblings.front().conv.op(), {image, concat(weights, 0)}) + concat(biases, 0);
+}
+
+}  // namespace
+
+Graph with_siblings_joined(const Graph& graph) {
+  const ValueMap<std::vector<Value>> users = users_of(graph);
+  std::map<std::pair<std::uint64_t, Shape>, std::vector<Projection>> families;  // By their input.
+  ValueMap<const std::vector<Projection>*> family_of;                           // For each projection's end.
+  for (const Value& value : topological_order(graph)) {
+    const std::optional<Projection> projection = as_projection(value, users);
+    if (!projection) continue;
+    std::vector<Projection>& family = families[{without_reshapes(value.operand(0)).serial(), value.operand(0).shape()}];
+    family.push_back(*projection);
+    family_of[projection->end] = &family;
+  }
+
+  ValueMap<Value> images;   // The new input of each old convolution.
+  ValueMap<Value> results;  // Of each family, by its first convolution.
+  return rewrite(graph, [&](const Value& old, std::vector<Value> operands) {
+    if (old.as<op::Conv>() != nullptr) images[old] = operands[0];
+    const auto found = family_of.find(old);
+    if (found == family_of.end() || found->second->size() == 1) return apply(old.op(), std::move(operands));
+    const std::vector<Projection>& family = *found->second;
+    Value& result = results[family.front().conv];
+    if (!result) result = joined(family, images.at(family.front().conv));
+    int64_t first = 0;
+    auto sibling = family.begin();
+    for (; sibling->end != old; ++sibling) first += sibling->conv.dim(3);
+    return reshape(slice(result, 3, first, sibling->conv.dim(3)), old.shape());
+  });
+}
+
+}  // namespace anybatch
