@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -16,8 +17,8 @@
 namespace anybatch {
 
 /// What one input of the model is given: a tensor that holds the whole batch, a list of samples (each with or without
-/// its batch axis, and of any sizes that the model allows), or images for the engine to preprocess.
-using Input = std::variant<TensorView, std::vector<TensorView>, std::vector<Image>>;
+/// its batch axis, and of any sizes that the model allows), or images or image files for the engine to preprocess.
+using Input = std::variant<TensorView, std::vector<TensorView>, std::vector<Image>, std::vector<std::filesystem::path>>;
 
 /// By name. The name "" stands for a model's only input.
 using Inputs = std::map<std::string, Input>;
@@ -40,6 +41,28 @@ class Outputs {
 
  private:
   std::vector<Entry> entries_;
+};
+
+/// Memory of the caller's for one output. It has the output's type and exactly its size, or more if that is ragged.
+struct OutputBuffer {
+  template <class T, std::size_t Extent>
+  OutputBuffer(std::span<T, Extent> values, Memory memory = Memory::host)
+      : dtype(dtype_of<T>()), bytes(std::as_writable_bytes(values)), memory(memory) {}
+
+  DType dtype;
+  std::span<std::byte> bytes;
+  Memory memory;
+};
+
+/// Where a run leaves its outputs, and when.
+struct Destination {
+  /// By the name of the output.
+  std::map<std::string, OutputBuffer> buffers;
+  /// Where the other outputs are allocated.
+  Memory memory = Memory::host;
+  /// A cudaStream_t. GPU memory is read and written in its order, and the call may return before that is done.
+  /// Without it, the run follows the work on the default stream and is done when the call returns.
+  std::optional<void*> stream;
 };
 
 /// Gives batch after batch, of any sizes, and then nothing. A batch's memory need only last until the next call.

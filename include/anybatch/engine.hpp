@@ -39,6 +39,8 @@ class Engine {
   Outputs run(const Inputs& inputs, const Listener& listener = {}) const;
   /// For a model with one input.
   Outputs run(const TensorView& batch, const Listener& listener = {}) const { return run({{"", batch}}, listener); }
+  /// The same, into memory of the caller's or on the GPU. An output that has a buffer is a view of it.
+  Outputs run_into(const Inputs& inputs, const Destination& destination, const Listener& listener = {}) const;
 
   const std::vector<TensorInfo>& inputs() const;
   const std::vector<TensorInfo>& outputs() const;

@@ -46,22 +46,26 @@ constexpr DType dtype_of() {
 
 using Shape = std::vector<std::int64_t>;
 
+/// Where a tensor lies. The addresses of `gpu` memory are CUDA's, such as cudaMalloc gives: the host cannot read them.
+enum class Memory : std::uint8_t { host, gpu };
+
 /// A dense row-major array that someone else owns.
 class TensorView {
  public:
   TensorView() = default;
   /// Throws unless `bytes` is exactly as long as `dtype` and `shape` need.
-  TensorView(DType dtype, Shape shape, std::span<const std::byte> bytes);
+  TensorView(DType dtype, Shape shape, std::span<const std::byte> bytes, Memory memory = Memory::host);
   template <class T, std::size_t Extent>
-  TensorView(std::span<T, Extent> values, Shape shape)
-      : TensorView(dtype_of<T>(), std::move(shape), std::as_bytes(values)) {}
+  TensorView(std::span<T, Extent> values, Shape shape, Memory memory = Memory::host)
+      : TensorView(dtype_of<T>(), std::move(shape), std::as_bytes(values), memory) {}
 
   DType dtype() const { return dtype_; }
   const Shape& shape() const { return shape_; }
   std::int64_t size() const { return static_cast<std::int64_t>(bytes_.size() / size_of(dtype_)); }
   std::span<const std::byte> bytes() const { return bytes_; }
+  Memory memory() const { return memory_; }
 
-  /// Throws unless T is the tensor's type.
+  /// Throws unless T is the tensor's type and the tensor is on the host.
   template <class T>
   std::span<const T> values() const {
     require(dtype_of<T>());
@@ -72,6 +76,7 @@ class TensorView {
   void require(DType dtype) const;
 
   DType dtype_ = DType::f32;
+  Memory memory_ = Memory::host;
   Shape shape_ = Shape(1, 0);
   std::span<const std::byte> bytes_;
 };
@@ -80,16 +85,17 @@ class TensorView {
 class Tensor : public TensorView {
  public:
   Tensor() = default;
-  /// The values are left unset.
+  /// On the host. The values are left unset.
   Tensor(DType dtype, const Shape& shape);
   /// Shares the memory of `view`, which `owner` keeps alive.
   Tensor(TensorView view, std::shared_ptr<const void> owner) : TensorView(std::move(view)), owner_(std::move(owner)) {}
 
   static Tensor zeros(DType dtype, const Shape& shape);
+  /// Throws unless `view` is on the host.
   static Tensor copy_of(const TensorView& view);
 
   /// The same memory under another shape with as many elements.
-  Tensor reshaped(Shape shape) const { return {TensorView(dtype(), std::move(shape), bytes()), owner_}; }
+  Tensor reshaped(Shape shape) const { return {TensorView(dtype(), std::move(shape), bytes(), memory()), owner_}; }
 
   std::span<std::byte> mutable_bytes() { return {const_cast<std::byte*>(bytes().data()), bytes().size()}; }
   template <class T>

@@ -25,10 +25,15 @@ Tensor allocate(DType dtype, const Shape& shape) {
   return {TensorView(dtype, shape, std::span(static_cast<const std::byte*>(start), bytes)), memory};
 }
 
+void require_host(const TensorView& tensor) {
+  if (tensor.memory() == Memory::host) return;
+  throw Error(ErrorKind::bad_input, "the tensor is on a GPU, but was read on the host", "copy it to the host first");
+}
+
 }  // namespace
 
-TensorView::TensorView(DType dtype, Shape shape, std::span<const std::byte> bytes)
-    : dtype_(dtype), shape_(std::move(shape)), bytes_(bytes) {
+TensorView::TensorView(DType dtype, Shape shape, std::span<const std::byte> bytes, Memory memory)
+    : dtype_(dtype), memory_(memory), shape_(std::move(shape)), bytes_(bytes) {
   const std::size_t needed = element_count(shape_) * size_of(dtype);
   if (bytes.size() == needed) return;
   throw Error(ErrorKind::bad_input,
@@ -38,6 +43,7 @@ TensorView::TensorView(DType dtype, Shape shape, std::span<const std::byte> byte
 }
 
 void TensorView::require(DType dtype) const {
+  require_host(*this);
   if (dtype == dtype_) return;
   throw Error(ErrorKind::bad_input,
               fmt::format("the tensor holds {}, but was read as {}", name_of(dtype_), name_of(dtype)));
@@ -52,6 +58,7 @@ Tensor Tensor::zeros(DType dtype, const Shape& shape) {
 }
 
 Tensor Tensor::copy_of(const TensorView& view) {
+  require_host(view);
   Tensor tensor(view.dtype(), view.shape());
   std::ranges::copy(view.bytes(), tensor.mutable_bytes().begin());
   return tensor;

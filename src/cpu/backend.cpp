@@ -140,8 +140,8 @@ class CpuExecutable final : public Executable {
     const auto bind = [&](int buffer, const std::byte* data) {
       arrays[buffer].first = data + first * arrays[buffer].stride;
     };
-    for (std::size_t i = 0; i < inputs_.size(); ++i) bind(inputs_[i], bindings.inputs[i]);
-    for (std::size_t i = 0; i < outputs_.size(); ++i) bind(outputs_[i], bindings.outputs[i]);
+    for (std::size_t i = 0; i < inputs_.size(); ++i) bind(inputs_[i], bindings.inputs[i].data);
+    for (std::size_t i = 0; i < outputs_.size(); ++i) bind(outputs_[i], bindings.outputs[i].data);
     return arrays;
   }
 

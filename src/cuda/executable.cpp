@@ -134,7 +134,7 @@ class CudaExecutable final : public Executable {
     for (std::size_t i = 0; i < plan().inputs.size(); ++i) {
       const Buffer& buffer = plan().buffers[plan().inputs[i]];
       copy_in_parallel(&staging[layout.offsets[plan().inputs[i]]],
-                       bindings.inputs[i] + (buffer.shared ? 0 : first * buffer.bytes()),
+                       bindings.inputs[i].data + (buffer.shared ? 0 : first * buffer.bytes()),
                        buffer.bytes() * (buffer.shared ? 1 : layout.batch));
     }
     std::memcpy(&staging[layout.error_word], &no_error, sizeof no_error);
@@ -152,7 +152,7 @@ class CudaExecutable final : public Executable {
       throw IndexError(plan().kernels.at(error >> 32).checks_indices_of, first + static_cast<std::uint32_t>(error));
     for (std::size_t i = 0; i < plan().outputs.size(); ++i) {
       const int64_t bytes = plan().buffers[plan().outputs[i]].bytes();
-      copy_in_parallel(bindings.outputs[i] + first * bytes, staging + layout.offsets[plan().outputs[i]],
+      copy_in_parallel(bindings.outputs[i].data + first * bytes, staging + layout.offsets[plan().outputs[i]],
                        layout.batch * bytes);
     }
   }

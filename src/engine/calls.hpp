@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,9 @@ struct Group {
   std::vector<onnx::StageInput> signature;
   /// A row for each call, or a single row for an input that they share.
   std::vector<Tensor> inputs;
+  std::optional<void*> stream;  ///< As in Bindings.
+  /// If not empty, where the model's only stage writes its outputs.
+  std::vector<Tensor> outputs;
 };
 
 /// What some calls gave for one result: a row each.

@@ -64,7 +64,7 @@ Tensor rows(const Tensor& tensor, int64_t first, int64_t count) {
   if (count == total) return tensor;
   const std::size_t row_bytes = tensor.bytes().size() / total;
   return {TensorView(tensor.dtype(), resized(tensor.shape(), 0, count),
-                     tensor.bytes().subspan(first * row_bytes, count * row_bytes)),
+                     tensor.bytes().subspan(first * row_bytes, count * row_bytes), tensor.memory()),
           std::make_shared<Tensor>(tensor)};
 }
 

@@ -38,7 +38,7 @@ int64_t calls_per_part(const CompiledStage& compiled, int64_t count) {
 }
 
 Group part_of(const Group& group, int64_t first, int64_t count) {
-  Group part{{group.calls.begin() + first, group.calls.begin() + first + count}, group.signature, {}};
+  Group part{{group.calls.begin() + first, group.calls.begin() + first + count}, group.signature, {}, group.stream};
   for (std::size_t i = 0; i < group.inputs.size(); ++i) {
     part.inputs.push_back(group.signature[i].shared ? group.inputs[i] : rows(group.inputs[i], first, count));
   }
@@ -100,8 +100,8 @@ std::vector<Tensor> CompiledStage::allocate(int64_t count) const {
 
 Bindings bind(int64_t count, std::span<const Tensor> inputs, std::span<Tensor> outputs) {
   Bindings bindings{count};
-  for (const Tensor& input : inputs) bindings.inputs.push_back(input.bytes().data());
-  for (Tensor& output : outputs) bindings.outputs.push_back(output.mutable_bytes().data());
+  for (const Tensor& input : inputs) bindings.inputs.push_back({input.bytes().data(), input.memory()});
+  for (Tensor& output : outputs) bindings.outputs.push_back({output.mutable_bytes().data(), output.memory()});
   return bindings;
 }
 
@@ -139,7 +139,7 @@ class Runner::Run {
   void run_part(const Entry& entry, const Group& group) {
     const CompiledStage& compiled = entry.compiled;
     const int64_t count = std::ssize(group.calls);
-    std::vector<Tensor> outputs = compiled.allocate(count);
+    std::vector<Tensor> outputs = group.outputs.empty() ? compiled.allocate(count) : group.outputs;
     execute(entry, group, outputs);
     for (std::size_t i = 0; i < compiled.stage.results.size(); ++i) {
       keep(compiled.stage.results[i], {group.calls, outputs[i]});
@@ -158,11 +158,12 @@ class Runner::Run {
     for (int64_t first = 0; first < count;) {
       const int64_t stride = std::min(entry.stride.load(), count - first);
       Bindings bindings = bind(stride, group.inputs, outputs);
+      bindings.stream = group.stream;
       const auto offset = [&](const Tensor& tensor) { return std::ssize(tensor.bytes()) / count * first; };
       for (std::size_t i = 0; i < group.inputs.size(); ++i) {
-        if (!group.signature[i].shared) bindings.inputs[i] += offset(group.inputs[i]);
+        if (!group.signature[i].shared) bindings.inputs[i].data += offset(group.inputs[i]);
       }
-      for (std::size_t i = 0; i < outputs.size(); ++i) bindings.outputs[i] += offset(outputs[i]);
+      for (std::size_t i = 0; i < outputs.size(); ++i) bindings.outputs[i].data += offset(outputs[i]);
       const Clock::time_point start = Clock::now();
       try {
         entry.compiled.executable->run(bindings);

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -11,6 +12,8 @@
 #include "plan/plan.hpp"
 
 namespace anybatch {
+
+class Resampler;
 
 /// What the passes need to know of a back end.
 struct Target {
@@ -34,11 +37,21 @@ struct BackendSettings {
   KernelCache cache;
 };
 
-/// The memory of one run: for each input and output of the plan, a dense [batch, ...] array on the host.
+/// A dense [batch, ...] array. Only a back end that has a GPU is given memory there.
+template <class Byte>
+struct Port {
+  Byte* data = nullptr;
+  Memory memory = Memory::host;
+};
+
+/// The memory of one run: a port for each input and output of the plan.
 struct Bindings {
   int64_t batch = 0;
-  std::vector<const std::byte*> inputs;
-  std::vector<std::byte*> outputs;
+  std::vector<Port<const std::byte>> inputs;
+  std::vector<Port<std::byte>> outputs;
+  /// The CUDA stream in whose order GPU memory is used; the run may return with work still queued on it. Without one
+  /// the inputs are ready, and the run is done when it returns.
+  std::optional<void*> stream;
 };
 
 /// Thrown by a run in which an index was out of range. `sample` counts within that run.
@@ -77,6 +90,10 @@ class Backend {
   virtual std::unique_ptr<Executable> compile(const Plan& plan, bool sizes_vary, const Listener& listener) = 0;
   /// What another process needs to compile the same plans without a compiler or a tuner.
   virtual KernelCache cache() const = 0;
+  /// The number of the GPU whose memory it can use.
+  virtual std::optional<int> gpu() const { return std::nullopt; }
+  /// Null if images are best preprocessed on the host.
+  virtual std::shared_ptr<const Resampler> resampler(const Listener& /*listener*/) { return nullptr; }
 };
 
 }  // namespace anybatch

@@ -25,8 +25,8 @@ Tensor sample_of(const Tensor& all, int64_t sample, const Shape& shape) {
 
 Tensor run(const Executable& executable, const Value& output, const std::vector<Tensor>& inputs, int64_t samples) {
   Tensor result = fenced(output.dtype(), {samples, output.size()});
-  Bindings bindings{samples, {}, {result.mutable_bytes().data()}};
-  for (const Tensor& x : inputs) bindings.inputs.push_back(x.bytes().data());
+  Bindings bindings{samples, {}, {{result.mutable_bytes().data()}}};
+  for (const Tensor& x : inputs) bindings.inputs.push_back({x.bytes().data()});
   executable.run(bindings);
   return result;
 }

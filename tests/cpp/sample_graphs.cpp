@@ -253,17 +253,17 @@ Rows run(const Executable& executable, const Graph& graph, int first, int count)
       const Tensor row = sample_input(graph.inputs[i], i, sample);
       batch.insert(batch.end(), row.bytes().begin(), row.bytes().end());
     }
-    bindings.inputs.push_back(batch.data());
+    bindings.inputs.push_back({batch.data()});
   }
   const auto bytes_of = [](const Value& value) { return value.size() * size_of(value.dtype()); };
-  for (const Value& output : graph.outputs) bindings.outputs.push_back(memory.emplace_back(count * bytes_of(output)).data());
+  for (const Value& output : graph.outputs) bindings.outputs.push_back({memory.emplace_back(count * bytes_of(output)).data()});
   executable.run(bindings);
 
   Rows rows(graph.outputs.size());
   for (std::size_t i = 0; i < rows.size(); ++i) {
     const Value& output = graph.outputs[i];
     for (int sample = 0; sample < count; ++sample) {
-      rows[i].push_back(Tensor::copy_of({output.dtype(), output.shape(), {bindings.outputs[i] + sample * bytes_of(output), bytes_of(output)}}));
+      rows[i].push_back(Tensor::copy_of({output.dtype(), output.shape(), {bindings.outputs[i].data + sample * bytes_of(output), bytes_of(output)}}));
     }
   }
   return rows;
