@@ -13,7 +13,7 @@ foreach(source IN LISTS sources)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/anybatch/${source} ${package}/${source} SYMBOLIC)
 endforeach()
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS core.cpp)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS core.cpp device_tensors.cpp)
 target_link_libraries(_core PRIVATE anybatch anybatch_internal)
 target_compile_definitions(_core PRIVATE ANYBATCH_VERSION="${PROJECT_VERSION}")
 set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN/lib)

@@ -13,11 +13,13 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 
 #include "anybatch/anybatch.hpp"
 #include "base/error.hpp"
 #include "base/threads.hpp"
 #include "data/convert.hpp"
+#include "device_tensors.hpp"
 
 namespace anybatch {
 namespace {
@@ -199,11 +201,13 @@ void bind_engine(nb::module_& module) {
            })
       .def(
           "run",
-          [](const Engine& self, const Given& given) {
-            const Outputs outputs = self.run(inputs_of(given), python_listener());
+          [](const Engine& self, const Given& given, bool to_gpu, std::optional<std::uintptr_t> stream) {
+            Destination destination{.memory = to_gpu ? Memory::gpu : Memory::host};
+            if (stream) destination.stream = std::bit_cast<void*>(*stream);
+            const Outputs outputs = self.run_into(inputs_of(given), destination, python_listener());
             return std::vector(outputs.begin(), outputs.end());
           },
-          Unlocked())
+          nb::arg(), nb::arg(), nb::arg().none(), Unlocked())
       .def_prop_ro("inputs", &Engine::inputs)
       .def_prop_ro("outputs", &Engine::outputs)
       .def(
@@ -237,5 +241,6 @@ NB_MODULE(_core, module) {
   anybatch::bind_image(module);
   anybatch::bind_options(module);
   anybatch::bind_engine(module);
+  anybatch::bind_device_tensors(module);
   anybatch::bind_detect(module);
 }

@@ -17,8 +17,8 @@
 namespace anybatch {
 
 /// What one input of the model is given: a tensor that holds the whole batch, a list of samples (each with or without
-/// its batch axis, and of any sizes that the model allows), or images or image files for the engine to preprocess.
-using Input = std::variant<TensorView, std::vector<TensorView>, std::vector<Image>, std::vector<std::filesystem::path>>;
+/// its batch axis, and of any sizes that the model allows), or images for the engine to preprocess.
+using Input = std::variant<TensorView, std::vector<TensorView>, std::vector<Image>>;
 
 /// By name. The name "" stands for a model's only input.
 using Inputs = std::map<std::string, Input>;

@@ -2,9 +2,22 @@
 
 from anybatch._core import version as __version__
 from anybatch._detect import Detection, detect
+from anybatch._device import DeviceArray
 from anybatch._engine import Engine, TensorInfo, build, load
 from anybatch._image import Image
 from anybatch._messages import Error
 from anybatch._options import Options
 
-__all__ = ["Detection", "Engine", "Error", "Image", "Options", "TensorInfo", "__version__", "build", "detect", "load"]
+__all__ = [
+    "Detection",
+    "DeviceArray",
+    "Engine",
+    "Error",
+    "Image",
+    "Options",
+    "TensorInfo",
+    "__version__",
+    "build",
+    "detect",
+    "load",
+]

@@ -1,6 +1,6 @@
 """Between what a caller has (arrays, lists, images, paths) and the library's tensors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from os import PathLike
 from typing import Any, TypeAlias, TypeGuard
@@ -17,6 +17,7 @@ Path: TypeAlias = str | PathLike[str]
 Input: TypeAlias = ArrayLike | Image | Path | Sequence[ArrayLike] | Sequence[Image | Path]
 Inputs: TypeAlias = Input | Mapping[str, Input]
 CoreInput: TypeAlias = _core.Tensor | list[_core.Tensor] | list[_core.Image]
+Take: TypeAlias = Callable[[Any, str | None], _core.Tensor]
 
 
 def is_path(value: object) -> TypeGuard[Path]:
@@ -32,10 +33,11 @@ def to_array(tensor: _core.Tensor) -> NDArray[Any]:
     return tensor.bytes().view(tensor.dtype).reshape(tensor.shape)
 
 
-def _to_tensor(value: object, dtype: str | None) -> _core.Tensor:
+def to_tensor(value: Any, dtype: str | None) -> _core.Tensor:
     try:
-        array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
+        only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
+        array = np.from_dlpack(value) if only_dlpack else np.asarray(value)
+    except (BufferError, TypeError, ValueError, RuntimeError) as error:
         raise Error(f"got no array of numbers in host memory: {error}") from error
     if array.dtype.kind in "OSU":
         raise Error(f"got a {type(value).__name__} that is no array of numbers")
@@ -58,24 +60,24 @@ def _is_list_of_samples(items: Sequence[Any]) -> bool:
     return any(hasattr(item, "shape") for item in items) or len({np.array(item, object).shape for item in items}) > 1
 
 
-def _to_input(value: Any, dtype: str | None) -> CoreInput:
+def _to_input(value: Any, dtype: str | None, take: Take) -> CoreInput:
     if isinstance(value, Image) or is_path(value):
         return to_images([value])
     if isinstance(value, list | tuple):
         if value and all(isinstance(item, Image) or is_path(item) for item in value):
             return to_images(value)
         if _is_list_of_samples(value):
-            return [_to_tensor(sample, dtype) for sample in value]
-    return _to_tensor(value, dtype)
+            return [take(sample, dtype) for sample in value]
+    return take(value, dtype)
 
 
-def to_inputs(inputs: Inputs, dtypes: Mapping[str, str]) -> dict[str, CoreInput]:
+def to_inputs(inputs: Inputs, dtypes: Mapping[str, str], take: Take = to_tensor) -> dict[str, CoreInput]:
     """Converts each input that `dtypes` knows to its type. The library names any other in its own refusal."""
     sole = next(iter(dtypes)) if len(dtypes) == 1 else ""
     converted = {}
     for name, value in inputs.items() if isinstance(inputs, Mapping) else [(sole, inputs)]:
         try:
-            converted[str(name)] = _to_input(value, dtypes.get(name))
+            converted[str(name)] = _to_input(value, dtypes.get(name), take)
         except Error as error:
             place = f"input '{name}': " if name else ""
             raise Error(place + error.message, error.hint, error.kind) from error.__cause__

@@ -1,7 +1,10 @@
 """Building, loading and running engines."""
 
 import json
-from collections.abc import Callable
+import os
+import pathlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -9,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Unpack
 
-from anybatch import _core
+from anybatch import _core, _tensorflow
 from anybatch._arrays import Inputs, Path, is_path, to_array, to_inputs
+from anybatch._device import GpuRun
 from anybatch._messages import Error
 from anybatch._options import Options, to_core_options
 
@@ -50,16 +54,23 @@ class Engine:
     def __init__(self, core: _core.Engine, options: Options) -> None:
         self._core = core
         self._placement = {name: value for name, value in options.items() if name in _PLACEMENT_OPTIONS}
+        self._gpu = _core.gpu_of(core)
         self._dtypes = {info.name: info.dtype for info in core.inputs}
 
-    def run(self, inputs: Inputs) -> dict[str, NDArray[Any]]:
+    def run(self, inputs: Inputs, *, stream: int | None = None) -> dict[str, Any]:
         """Row i of each output is, bit for bit, what sample i gives alone.
 
         `inputs` maps names to values, or is the value of the only input. A value is an array that holds the batch, a
-        list of samples, or a list of `Image`s or image files.
+        list of samples, or a list of `Image`s or image files. The outputs are NumPy arrays, or `DeviceArray`s if an
+        input is on the GPU. With `stream`, the handle of a CUDA stream, such a run is queued there and not waited for.
         """
-        outputs = self._core.run(to_inputs(inputs, self._dtypes))
-        return {name: to_array(tensor) for name, tensor in outputs}
+        if self._gpu is None:
+            outputs = self._core.run(to_inputs(inputs, self._dtypes), False, None)
+            return {name: to_array(tensor) for name, tensor in outputs}
+        run = GpuRun(self._gpu, stream)
+        given = to_inputs(inputs, self._dtypes, run.take)
+        outputs = self._core.run(given, run.on_gpu, None if stream is None else run.stream)
+        return {name: run.give(tensor) for name, tensor in outputs}
 
     def save(self, file: Path) -> None:
         """Writes the engine file, which is never seen partly written."""
@@ -87,9 +98,18 @@ def _unpickle(file: bytes, placement: Options) -> Engine:
     return load(file, **placement)
 
 
-def _source(model: Path | bytes | ModelProto) -> Path | NDArray[np.uint8]:
-    if is_path(model):
-        return model
+@contextmanager
+def _source(model: Path | bytes | ModelProto) -> Iterator[Path | NDArray[np.uint8]]:
+    if not is_path(model):
+        yield _bytes_of(model)
+    elif found := _tensorflow.find_model(pathlib.Path(os.fsdecode(model))):
+        with _tensorflow.as_onnx(found) as converted:
+            yield converted
+    else:
+        yield model
+
+
+def _bytes_of(model: object) -> NDArray[np.uint8]:
     data = model.SerializeToString() if hasattr(model, "SerializeToString") else model
     if not isinstance(data, bytes | bytearray | memoryview):
         raise Error(
@@ -99,10 +119,17 @@ def _source(model: Path | bytes | ModelProto) -> Path | NDArray[np.uint8]:
 
 
 def build(model: Path | bytes | ModelProto, **options: Unpack[Options]) -> Engine:
-    """Compiles an ONNX model, given as a path, bytes or an `onnx.ModelProto`."""
-    return Engine(_core.Engine.build(_source(model), to_core_options(options)), options)
+    """Compiles an ONNX model, given as a path, bytes or an `onnx.ModelProto`.
+
+    With `anybatch[tensorflow]`, a path may also name a TensorFlow SavedModel or frozen graph.
+    """
+    settings = to_core_options(options)
+    with _source(model) as source:
+        return Engine(_core.Engine.build(source, settings), options)
 
 
 def load(file: Path | bytes, **options: Unpack[Options]) -> Engine:
-    """Opens an engine file, given as a path or bytes. An ONNX model is built instead."""
-    return Engine(_core.Engine.load(_source(file), to_core_options(options)), options)
+    """Opens an engine file, given as a path or bytes. A model is built instead."""
+    settings = to_core_options(options)
+    with _source(file) as source:
+        return Engine(_core.Engine.load(source, settings), options)

@@ -1,8 +1,13 @@
 #include "base/files.hpp"
 
+#include <unistd.h>
+
+#include <cstdio>
 #include <fstream>
+#include <memory>
 #include <random>
 #include <system_error>
+#include <tuple>
 
 #include "base/error.hpp"
 
@@ -19,11 +24,13 @@ Error file_error(std::string_view verb, const fs::path& path,
 
 std::string read_file(const fs::path& path) {
   std::error_code failure;
-  const std::uintmax_t size = fs::file_size(path, failure);
+  std::ignore = fs::file_size(path, failure);  // Fails for a folder or a pipe.
   if (failure) throw file_error("read", path, failure);
-  std::string bytes(size, '\0');
-  std::ifstream file(path, std::ios::binary);
-  if (!file.read(bytes.data(), std::ssize(bytes))) throw file_error("read", path);
+  // The size is that of the opened file, since a save may give its name to another at any time.
+  std::ifstream file(path, std::ios::binary | std::ios::ate);
+  if (!file) throw file_error("read", path);
+  std::string bytes(file.tellg(), '\0');
+  if (!file.seekg(0).read(bytes.data(), std::ssize(bytes))) throw file_error("read", path);
   return bytes;
 }
 
@@ -35,11 +42,18 @@ std::string read_start(const fs::path& path) {
 }
 
 void write_atomically(const fs::path& path, const std::function<void(const fs::path&)>& write) {
-  const fs::path temporary = path.parent_path() / fmt::format(".anybatch-{:08x}.tmp", std::random_device{}());
   std::error_code failure;
+  const fs::file_status old = fs::status(path, failure);
+  if (fs::is_other(old)) return write(path);  // A pipe or a device must not be replaced by a file.
+  const fs::path target = fs::exists(old) ? fs::canonical(path, failure) : path;
+  const fs::path temporary = target.parent_path() / fmt::format(".anybatch-{:08x}.tmp", std::random_device{}());
   try {
     write(temporary);
-    fs::rename(temporary, path, failure);
+    // Or a power cut could keep the new name but lose the content, and some file systems tell of a full disk only now.
+    const std::unique_ptr<std::FILE, int (*)(std::FILE*)> written(std::fopen(temporary.c_str(), "re"), std::fclose);
+    if (!written || fsync(fileno(written.get())) != 0) throw file_error("write", path);
+    if (fs::exists(old)) fs::permissions(temporary, old.permissions(), failure);
+    fs::rename(temporary, target, failure);
     if (failure) throw file_error("write", path, failure);
   } catch (...) {
     fs::remove(temporary, failure);

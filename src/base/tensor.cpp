@@ -17,8 +17,10 @@ Tensor allocate(DType dtype, const Shape& shape) {
   std::size_t space = round_up(bytes + 1, cache_line) + cache_line;
   const std::shared_ptr<void> memory(std::malloc(space), std::free);
   if (!memory) {
-    throw Error(ErrorKind::out_of_memory,
-                fmt::format("cannot allocate {} bytes for a {} {} tensor", bytes, name_of(dtype), to_string(shape)));
+    throw Error(
+        ErrorKind::out_of_memory,
+        fmt::format("there is no memory for the {} bytes of a {} {} tensor", bytes, name_of(dtype), to_string(shape)),
+        "run fewer or smaller samples at a time");
   }
   void* start = memory.get();
   std::align(cache_line, bytes, start, space);

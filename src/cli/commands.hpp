@@ -30,8 +30,12 @@ std::string title_of(const LayerInfo& layer);
 
 void build(const Job& job);
 void inspect(const Job& job);
-/// `expect` is empty, or an .npz of the outputs that another runtime gave.
-void verify(const Job& job, const std::filesystem::path& expect);
+
+struct VerifySettings {
+  std::filesystem::path expect;  ///< Empty, or an .npz of the outputs that another runtime gave.
+  std::filesystem::path html;
+};
+void verify(const Job& job, const VerifySettings& settings);
 
 struct RunSettings {
   std::int64_t batch = 0;  ///< 0 to choose by the size of a sample.

@@ -130,7 +130,8 @@ void build(const Job& job) {
 void check_output(const std::filesystem::path& output, const Job& job) {
   namespace fs = std::filesystem;
   const auto refuse = [&](std::string_view cause) {
-    throw Error(ErrorKind::bad_file, fmt::format("cannot write '{}': {}", output.string(), cause), "choose another -o");
+    throw Error(ErrorKind::bad_file, fmt::format("cannot write '{}': {}", output.string(), cause),
+                "choose another path");
   };
   std::error_code absent;
   if (fs::is_directory(output, absent)) refuse("it is a folder");

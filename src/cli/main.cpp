@@ -68,9 +68,11 @@ class CommandLine {
     add("inspect", "Show a model's tensors, layers, precisions, kernels and memory", [this] { inspect(job_); });
 
     CLI::App& verify = add("verify", "Check the batch rule, and accuracy against FP32 layer by layer",
-                           [this] { cli::verify(job_, expect_); });
+                           [this] { cli::verify(job_, verify_); });
     add_data(verify);
-    verify.add_option("--expect", expect_, "Also compare with another runtime's outputs, in an .npz")
+    verify.add_option("--expect", verify_.expect, "Also compare with another runtime's outputs, in an .npz")
+        ->type_name("FILE");
+    verify.add_option("--html", verify_.html, "Also write a page with plots, which holds no weights")
         ->type_name("FILE");
     app_.add_subcommand("trtexec", "Take a command line of TensorRT's trtexec");  // Only listed: see dispatch().
   }
@@ -154,7 +156,7 @@ class CommandLine {
   bool quiet_ = false;
   RunSettings run_;
   BenchSettings bench_;
-  std::filesystem::path expect_;
+  VerifySettings verify_;
   std::function<void()> chosen_;
 };
 

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <deque>
 #include <future>
 
 #include "base/error.hpp"
@@ -8,6 +9,7 @@
 #include "cli/results.hpp"
 #include "engine/feed.hpp"
 #include "engine/rows.hpp"
+#include "engine/runtime.hpp"
 
 namespace anybatch::cli {
 namespace {
@@ -82,12 +84,13 @@ std::vector<std::unique_ptr<Sink>> sinks_for(const Job& job, const RunSettings& 
 void run(const Job& job, const RunSettings& settings) {
   if (!job.output.empty()) check_output(job.output, job);
   const Engine engine = Engine::load(job.model, job.options, job.listener);
-  const Dataset dataset = engine::open_dataset(job.data, engine.inputs(), engine.report().preprocess, job.listener);
+  const Dataset dataset = engine::open_dataset(job.data, engine.inputs(), engine.report().preprocess, job.listener,
+                                               engine::Runtime::of(engine).resampler());
   const std::vector<std::unique_ptr<Sink>> sinks = sinks_for(job, settings, engine, dataset);
   const int64_t total = dataset.size();
   const int64_t batch = settings.batch > 0 ? std::min(settings.batch, total + 1) : usual_batch(dataset);
 
-  // The next batch is read and decoded while this one runs.
+  // Two batches are read while one runs, so that no core idles through the last image of a batch.
   const auto start_reading = [&](int64_t first) {
     return std::async(std::launch::async, [&, first] {
       std::vector<Sample> samples;
@@ -98,11 +101,13 @@ void run(const Job& job, const RunSettings& settings) {
   };
   const Stopwatch watch;
   int64_t done = 0;
-  std::future<std::vector<Sample>> next = start_reading(0);
+  std::deque<std::future<std::vector<Sample>>> ahead;
+  for (const int64_t first : {int64_t{0}, batch}) ahead.push_back(start_reading(std::min(first, total)));
   for (int64_t first = 0; first < std::max<int64_t>(total, 1); first += batch) {
     job.listener.progress("running", first, total);
-    std::vector<Sample> samples = next.get();
-    if (first + batch < total) next = start_reading(first + batch);
+    std::vector<Sample> samples = ahead.front().get();
+    ahead.pop_front();
+    if (first + 2 * batch < total) ahead.push_back(start_reading(first + 2 * batch));
     drop_failures(samples, settings.skip_bad, job.listener);
     if (samples.empty() && total > 0) continue;
 

@@ -3,8 +3,10 @@
 #include <cmath>
 
 #include "base/error.hpp"
+#include "base/files.hpp"
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
+#include "cli/verify_page.hpp"
 
 namespace anybatch::cli {
 namespace {
@@ -39,16 +41,7 @@ void print_json(const Verification& found) {
 
 void print_comparisons(const std::string& title, const std::vector<Comparison>& comparisons, bool with_errors) {
   if (comparisons.empty()) return;
-  std::vector<std::vector<std::string>> rows = {{title, ">mean cosine", ">lowest cosine"}};
-  if (with_errors) rows.back().insert(rows.back().end(), {">relative error", ">largest error"});
-  for (const auto& [tensor, agreement] : comparisons) {
-    rows.push_back({printable(tensor), fmt::format("{:.6f}", agreement.mean_cosine()),
-                    fmt::format("{:.6f}", agreement.lowest_cosine())});
-    if (!with_errors) continue;
-    rows.back().push_back(fmt::format("{:.2e}", agreement.relative_error()));
-    rows.back().push_back(fmt::format("{:.2e}", agreement.largest_error()));
-  }
-  print_table(std::move(rows));
+  print_table(comparison_rows(title, comparisons, with_errors));
   print("\n");
 }
 
@@ -60,13 +53,29 @@ void print_text(const Verification& found) {
   if (!found.first_non_finite.empty()) print(fmt::format("first NaN or Inf: {}\n", printable(found.first_non_finite)));
 }
 
+void write_page(const std::filesystem::path& file, const Job& job, const Engine& engine, const Verification& found) {
+  Findings findings{job.model.filename(), engine.report(), found, job.data.empty(), engine::timing_batch(engine)};
+  if (findings.timed_batch > 0) {
+    const std::map<std::string, Tensor> tensors = engine::example_inputs(engine, findings.timed_batch);
+    const Inputs inputs(tensors.begin(), tensors.end());
+    engine::time_runs(engine, inputs, 1);  // The first run allocates and wakes the device.
+    findings.times = engine::time_layers(engine, inputs);
+  }
+  write_atomically(file, verify_page(findings));
+  job.listener.note(fmt::format("wrote '{}'", file.string()));
+}
+
 }  // namespace
 
-void verify(const Job& job, const std::filesystem::path& expect) {
+void verify(const Job& job, const VerifySettings& settings) {
+  const bool with_page = !settings.html.empty();
+  if (with_page) check_output(settings.html, job);
   const Engine engine = Engine::load(job.model, job.options, job.listener);
-  const Verification found = engine::verify(engine, job.data.empty() ? Samples() : job.data, expect, job.listener);
+  const Verification found =
+      engine::verify(engine, job.data.empty() ? Samples() : job.data, {settings.expect, with_page}, job.listener);
   clear_progress();
   job.json ? print_json(found) : print_text(found);
+  if (with_page) write_page(settings.html, job, engine, found);
   std::string failures;
   for (const std::string& failure : found.failures) failures += (failures.empty() ? "" : "; ") + failure;
   if (!failures.empty()) throw Error(ErrorKind::bad_model, failures);

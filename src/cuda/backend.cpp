@@ -3,6 +3,7 @@
 #include "base/error.hpp"
 #include "base/threads.hpp"
 #include "cuda/executable.hpp"
+#include "cuda/gpu_memory.hpp"
 #include "cuda/tuner.hpp"
 
 namespace anybatch::cuda {
@@ -16,6 +17,7 @@ class CudaBackend final : public Backend {
   std::string device_name() const override { return fmt::format("cuda:{} ({})", ordinal_, resources_->device.name()); }
   Target target() const override { return target_for(resources_->gpu().tier); }
   KernelCache cache() const override { return resources_->store.kept(); }
+  std::shared_ptr<GpuMemory> gpu_memory() const override { return memory_; }
 
   std::unique_ptr<Executable> compile(const Plan& plan, bool sizes_vary, const Listener& listener) override {
     const Handle current = resources_->device.make_current();
@@ -25,7 +27,7 @@ class CudaBackend final : public Backend {
       parallel_for(std::ssize(recipes), [&](int64_t i) { recipes[i] = recipe_for(plan.kernels[i], setting); });
     });
 
-    Program program{plan};
+    Program program(plan);
     int64_t weight_bytes = 0;
     for (const Buffer& buffer : plan.buffers) {
       program.constants.push_back(buffer.role == Buffer::Role::constant ? resources_->upload(buffer.constant)
@@ -58,6 +60,7 @@ class CudaBackend final : public Backend {
 
   int ordinal_;
   std::shared_ptr<Resources> resources_;
+  std::shared_ptr<GpuMemory> memory_ = make_gpu_memory(ordinal_, resources_);
 };
 
 }  // namespace

@@ -31,7 +31,7 @@ Layout::Layout(const Plan& plan, int64_t batch) : batch(batch), offsets(plan.buf
 void Lane::reserve(int64_t bytes, int64_t staged_bytes) {
   // The old memory goes first, so that old and new never have to fit together.
   if (bytes > memory_.size()) {
-    graphs_.clear();
+    recordings_.clear();
     memory_ = {};
     memory_ = DeviceMemory(device_, bytes);
   }
@@ -41,16 +41,26 @@ void Lane::reserve(int64_t bytes, int64_t staged_bytes) {
   }
 }
 
-const Handle& Lane::graph(std::uint64_t program, int64_t batch, const std::function<void()>& enqueue) {
+void Lane::leave_on(const Stream& stream) {
+  stream.record(last_use_);
+  is_left_ = true;
+}
+
+void Lane::take_up_on(const Stream& stream) {
+  if (std::exchange(is_left_, false)) stream.follow(last_use_);
+}
+
+Recording* Lane::find(std::uint64_t program, int64_t batch) {
   const auto known = std::ranges::find_if(
-      graphs_, [&](const Graph& graph) { return graph.program == program && graph.batch == batch; });
-  if (known != graphs_.end()) {
-    graphs_.splice(graphs_.begin(), graphs_, known);
-  } else {
-    graphs_.push_front({program, batch, stream_.capture(enqueue)});
-    if (graphs_.size() > most_graphs) graphs_.pop_back();
-  }
-  return graphs_.front().handle;
+      recordings_, [&](const Recording& each) { return each.program == program && each.batch == batch; });
+  if (known == recordings_.end()) return nullptr;
+  recordings_.splice(recordings_.begin(), recordings_, known);
+  return &recordings_.front();
+}
+
+Recording& Lane::add(Recording recording) {
+  if (recordings_.size() == most_graphs) recordings_.pop_back();
+  return recordings_.emplace_front(std::move(recording));
 }
 
 std::shared_ptr<Lane> LanePool::borrow() {

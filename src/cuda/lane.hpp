@@ -19,31 +19,40 @@ struct Layout {
   int64_t bytes = 0;
 };
 
+/// A program's launches at one batch, and the address of each buffer that they were last given.
+struct Recording {
+  std::uint64_t program;
+  int64_t batch;
+  CudaGraph graph;
+  std::vector<Address> buffers;
+};
+
 /// All that one part of a batch needs to itself while it runs: a stream, memory, and the graphs bound to that memory.
 class Lane {
  public:
-  explicit Lane(const Device& device) : device_(device), stream_(device) {}
+  explicit Lane(const Device& device) : device_(device), stream_(device), last_use_(device) {}
 
   const Stream& stream() const { return stream_; }
   Address address() const { return memory_.address(); }
   std::span<std::byte> staging() const { return staging_.bytes(); }
-
   void reserve(int64_t bytes, int64_t staged_bytes);
-  /// The CUDA graph of what `enqueue` launches, captured only if it is not among the most recently used.
-  const Handle& graph(std::uint64_t program, int64_t batch, const std::function<void()>& enqueue);
+
+  /// A run on a caller's stream gives the lane back with work still queued, which the next user must follow.
+  void leave_on(const Stream& stream);
+  void take_up_on(const Stream& stream);
+
+  /// Null unless it is among the most recently used.
+  Recording* find(std::uint64_t program, int64_t batch);
+  Recording& add(Recording recording);
 
  private:
-  struct Graph {
-    std::uint64_t program;
-    int64_t batch;
-    Handle handle;
-  };
-
   Device device_;
   Stream stream_;
+  Event last_use_;
+  bool is_left_ = false;
   DeviceMemory memory_;
   PinnedMemory staging_;
-  std::list<Graph> graphs_;
+  std::list<Recording> recordings_;
 };
 
 /// The lanes of one engine. Its plans share them, so memory does not grow with the number of input sizes.

@@ -20,7 +20,12 @@ struct Program {
     const Choice& choice_for(int64_t batch) const;
   };
 
+  explicit Program(Plan planned);
+
+  std::uint64_t id;  ///< Tells its graphs from those of other plans in the same lanes.
   Plan plan;
+  std::map<int, std::vector<std::size_t>> users;  ///< The kernels that touch each input and output.
+  bool checks_indices = false;
   std::vector<std::shared_ptr<const DeviceMemory>> constants;  ///< For each buffer.
   std::vector<Step> steps;                                     ///< For each kernel.
 
@@ -29,20 +34,26 @@ struct Program {
   bool has_room_for_two_lanes = true;
 };
 
-/// Launches the kernels of a program on one lane, at one batch.
+/// The calls of a program's kernels on one lane, at one batch.
 class Launcher {
  public:
-  Launcher(const Program& program, const Layout& layout, const Lane& lane);
+  Launcher(const Program& program, const Layout& layout, Lane& lane);
 
-  void launch(std::size_t kernel) const;
-  void launch(std::size_t kernel, const Variant& variant, const Function& function) const;
+  /// Has a buffer used at an address outside the lane.
+  void move(int buffer, Address address) { buffers_[buffer] = address; }
+  /// All the kernels. A CUDA graph is captured once for a batch; where a buffer has moved, only its users change.
+  void replay(const Stream& stream) const;
   /// The seconds that a variant takes within a CUDA graph.
   double time(std::size_t kernel, const Variant& variant, const Function& function) const;
 
  private:
+  KernelCall call_of(std::size_t kernel) const;
+  KernelCall call_of(std::size_t kernel, const Variant& variant, const Function& function) const;
+  Recording record() const;
+
   const Program& program_;
   const Layout& layout_;
-  const Lane& lane_;
+  Lane& lane_;
   std::vector<Address> buffers_;
 };
 

@@ -6,6 +6,7 @@
 #include "cuda/runtime/compiler.hpp"
 #include "cuda/runtime/store.hpp"
 #include "cuda/switches.hpp"
+#include "cuda/tensor_pool.hpp"
 
 namespace anybatch::cuda {
 
@@ -19,6 +20,7 @@ class Resources {
   const BackendSettings settings;
   Store store;
   LanePool lanes{device};
+  const std::shared_ptr<TensorPool> tensors = std::make_shared<TensorPool>(device);
 
   /// The device, held to the tier that the switches allow.
   Gpu gpu() const;

@@ -10,7 +10,6 @@
 
 #include "base/error.hpp"
 #include "base/shape.hpp"
-#include "base/threads.hpp"
 #include "data/array_file.hpp"
 #include "data/convert.hpp"
 #include "data/slice.hpp"
@@ -84,27 +83,31 @@ Names files_in(const fs::path& folder, const Listener& listener) {
   return files;
 }
 
-Part image_part(Names files, const InputSlot& slot, const std::optional<Preprocess>& preprocess) {
+Part image_part(Names files, const InputSlot& slot, const std::optional<Preprocess>& preprocess,
+                const Resampler& resampler) {
   if (!preprocess) {
     throw Error(ErrorKind::bad_option, "images need the preprocess option, which says how pixels become numbers",
                 "give the one that the model was trained with, such as --preprocess imagenet or --preprocess yolo");
   }
   const int64_t size = std::ssize(files);
   const auto fill = [files = std::make_shared<const Names>(std::move(files)),
-                     to_tensor = Preprocessor(*preprocess, slot.dtype, slot.sample)](
-                        int64_t first, std::span<Sample> samples, std::size_t index) {
-    parallel_for(std::ssize(samples), [&](int64_t i) {
+                     preprocessor = Preprocessor(*preprocess, slot.dtype, slot.sample),
+                     resampler](int64_t first, std::span<Sample> samples, std::size_t index) {
+    const auto decode = [&](int64_t i) -> std::optional<Resampling> {
       Sample& sample = samples[i];
       const std::string& file = (*files)[first + i];
       if (!sample.placement) sample.origin = file;
       try {
         const Image image = Image::read(file);
-        sample.tensors[index] = to_tensor(image);
-        if (!sample.placement) sample.placement = to_tensor.place(image);
+        if (!sample.placement) sample.placement = preprocessor.place(image);
+        return preprocessor.resampling(image);
       } catch (const Error& error) {
         sample.failure = error;
+        return std::nullopt;
       }
-    });
+    };
+    const std::vector<Tensor> tensors = resample_in_parallel(std::ssize(samples), decode, resampler);
+    for (std::size_t i = 0; i < samples.size(); ++i) samples[i].tensors[index] = tensors[i];
   };
   return {Part::Kind::images, size, fill};
 }
@@ -180,8 +183,14 @@ Part raw_part(const fs::path& path, const InputSlot& slot) {
 /// Works out which input each source fills.
 class Gatherer {
  public:
-  Gatherer(const std::vector<InputSlot>& slots, const std::optional<Preprocess>& preprocess, const Listener& listener)
-      : slots_(slots), preprocess_(preprocess), listener_(listener), parts_(slots.size()), images_(slots.size()) {
+  Gatherer(const std::vector<InputSlot>& slots, const std::optional<Preprocess>& preprocess, const Listener& listener,
+           const Resampler& resampler)
+      : slots_(slots),
+        preprocess_(preprocess),
+        listener_(listener),
+        resampler_(resampler),
+        parts_(slots.size()),
+        images_(slots.size()) {
     for (const InputSlot& slot : slots) names_.push_back(slot.name);
   }
 
@@ -259,7 +268,9 @@ class Gatherer {
   /// Images that follow each other make one part, so that they are decoded in parallel.
   void close_images(std::size_t slot) {
     if (images_[slot].empty()) return;
-    add(slot, [&](const InputSlot& input) { return image_part(std::exchange(images_[slot], {}), input, preprocess_); });
+    add(slot, [&](const InputSlot& input) {
+      return image_part(std::exchange(images_[slot], {}), input, preprocess_, resampler_);
+    });
   }
 
   void add(std::size_t slot, const std::function<Part(const InputSlot&)>& make) {
@@ -273,6 +284,7 @@ class Gatherer {
   const std::vector<InputSlot>& slots_;
   const std::optional<Preprocess>& preprocess_;
   const Listener& listener_;
+  const Resampler& resampler_;
   Names names_;
   Names unclaimed_;  ///< The inputs that no source names.
   std::vector<std::vector<Part>> parts_;
@@ -309,8 +321,8 @@ std::vector<DataSource> parse_sources(const std::vector<std::string>& arguments)
 }
 
 Dataset::Dataset(const std::vector<DataSource>& sources, std::vector<InputSlot> slots,
-                 const std::optional<Preprocess>& preprocess, const Listener& listener)
-    : slots_(std::move(slots)), parts_(Gatherer(slots_, preprocess, listener).gather(sources)) {
+                 const std::optional<Preprocess>& preprocess, const Listener& listener, const Resampler& resampler)
+    : slots_(std::move(slots)), parts_(Gatherer(slots_, preprocess, listener, resampler).gather(sources)) {
   blank_.tensors.resize(slots_.size());
   const InputSlot* counted = nullptr;
   for (std::size_t slot = 0; slot < slots_.size(); ++slot) {

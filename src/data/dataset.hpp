@@ -11,7 +11,7 @@
 #include "anybatch/error.hpp"
 #include "anybatch/listener.hpp"
 #include "anybatch/tensor.hpp"
-#include "data/preprocess.hpp"
+#include "data/resize.hpp"
 
 namespace anybatch {
 
@@ -49,7 +49,8 @@ class Dataset {
   /// Throws if the sources do not fit the slots, or hold images while `preprocess` is unset. `listener` is told how
   /// many files of a folder were skipped for not being images.
   Dataset(const std::vector<DataSource>& sources, std::vector<InputSlot> slots,
-          const std::optional<Preprocess>& preprocess, const Listener& listener = {});
+          const std::optional<Preprocess>& preprocess, const Listener& listener = {},
+          const Resampler& resampler = resample);
 
   std::int64_t size() const { return size_; }
   /// Whether the files hold one sample as arrays with no batch axis.

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <utility>
 
-#include "base/dtype.hpp"
 #include "base/error.hpp"
 #include "base/shape.hpp"
 #include "data/convert.hpp"
@@ -147,40 +146,32 @@ Placement Preprocessor::place(const Image& image) const {
   return at;
 }
 
-Tensor Preprocessor::operator()(const Image& image) const {
+Resampling Preprocessor::resampling(const Image& image) const {
   const Placement at = place(image);
-  const int left = std::max(at.left, 0);
-  const int top = std::max(at.top, 0);
-  const Extent visible{std::min(at.tensor.height, at.top + at.resized.height) - top,
-                       std::min(at.tensor.width, at.left + at.resized.width) - left};
-  const bool grey = channels_ == 1 || settings_.color == PixelFormat::grey;
-  const Image pixels =
-      resize(grey ? to_grey(image) : image, at.resized, {left - at.left, top - at.top, visible}, settings_.filter);
-  const bool reversed = pixels.format() != settings_.color.value_or(PixelFormat::rgb);
-
+  const auto visible_taps = [&](int Extent::*side, int origin) {
+    const int begin = std::max(origin, 0);
+    const int end = std::min(at.tensor.*side, origin + at.resized.*side);
+    return taps_of(at.image.*side, at.resized.*side, begin - origin, end - begin, settings_.filter);
+  };
+  Taps across = visible_taps(&Extent::width, at.left);
+  Taps down = visible_taps(&Extent::height, at.top);
+  const Image read = crop_to_taps(image, across, down);
   Shape shape = sample_;
   shape[height_axis_] = at.tensor.height;
   shape[height_axis_ + 1] = at.tensor.width;
-  Tensor tensor(levels_.dtype(), shape);
-  const int64_t area = int64_t{at.tensor.height} * at.tensor.width;
-  const int64_t step = channels_last_ ? channels_ : 1;
-  const int64_t from_step = pixels.channels();
-  visit_dtype(tensor.dtype(), [&]<class T>(std::type_identity<T>) {
-    for (int64_t c = 0; c < channels_; ++c) {
-      const T* level = &levels_.values<T>()[c * 256];
-      T* plane = &tensor.mutable_values<T>()[channels_last_ ? c : c * area];
-      if (visible != at.tensor) {
-        for (int64_t i = 0; i < area; ++i) plane[i * step] = level[settings_.pad];
-      }
-      const int64_t from_channel = from_step == 1 ? 0 : reversed ? 2 - c : c;
-      for (int64_t y = 0; y < visible.height; ++y) {
-        const std::uint8_t* from = pixels.row(y) + from_channel;
-        T* to = plane + ((top + y) * at.tensor.width + left) * step;
-        for (int64_t x = 0; x < visible.width; ++x) to[x * step] = level[from[x * from_step]];
-      }
-    }
-  });
-  return tensor;
+  return {.image = channels_ == 1 || settings_.color == PixelFormat::grey ? to_grey(read) : read,
+          .across = std::move(across),
+          .down = std::move(down),
+          .like_opencv = settings_.filter == Filter::linear,
+          .shape = std::move(shape),
+          .height = at.tensor.height,
+          .width = at.tensor.width,
+          .top = std::max(at.top, 0),
+          .left = std::max(at.left, 0),
+          .pad = settings_.pad,
+          .channels_last = channels_last_,
+          .reversed = image.format() != settings_.color.value_or(PixelFormat::rgb),
+          .levels = levels_};
 }
 
 }  // namespace anybatch

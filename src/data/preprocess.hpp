@@ -6,8 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "anybatch/image.hpp"
-#include "anybatch/tensor.hpp"
+#include "base/resampling.hpp"
 
 namespace anybatch {
 
@@ -60,7 +59,7 @@ struct Placement {
   double scale_y() const { return static_cast<double>(resized.height) / image.height; }
 };
 
-/// Turns images into samples of one input. Immutable, so threads may share it.
+/// Says how images become samples of one input. Immutable, so threads may share it.
 class Preprocessor {
  public:
   /// `sample` is the input's shape without its batch axis, with -1 for a free size. Throws if no image can fill it, or
@@ -68,8 +67,8 @@ class Preprocessor {
   Preprocessor(const Preprocess& settings, DType dtype, Shape sample);
 
   Placement place(const Image& image) const;
-  /// One sample, without a batch axis.
-  Tensor operator()(const Image& image) const;
+  /// What makes one sample, without a batch axis.
+  Resampling resampling(const Image& image) const;
 
  private:
   Preprocess settings_;

@@ -1,19 +1,24 @@
 #pragma once
 
-#include "anybatch/image.hpp"
+#include "base/resampling.hpp"
 #include "data/preprocess.hpp"
 
 namespace anybatch {
 
-/// The pixels from (left, top) on, `extent` of them.
-struct Region {
-  int left = 0;
-  int top = 0;
-  Extent extent;
-};
+/// For `count` positions from `first` on, of an axis that is resized from `from_size` to `to_size`.
+Taps taps_of(int from_size, int to_size, int first, int count, Filter filter);
 
-/// The part `kept` of `image` as it would be at size `resized`. The rest is never computed.
-Image resize(const Image& image, Extent resized, const Region& kept, Filter filter);
+/// The part of `image` that the taps read. They count within it afterwards.
+Image crop_to_taps(const Image& image, Taps& across, Taps& down);
+
+/// The Resampler of the host.
+std::vector<Tensor> resample(std::span<const Resampling> resamplings);
+
+/// A tensor for each of `count` images, and an empty one where `nth` gives nothing. Threads ask for the images, and
+/// hand small ones to `resampler` several at a time, since each call to a GPU takes as long as decoding one.
+std::vector<Tensor> resample_in_parallel(std::int64_t count,
+                                         const std::function<std::optional<Resampling>(std::int64_t)>& nth,
+                                         const Resampler& resampler);
 
 /// By the ITU-R 601 weights, as Pillow and OpenCV do it.
 Image to_grey(const Image& image);

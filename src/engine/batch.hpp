@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "anybatch/batch.hpp"
-#include "data/preprocess.hpp"
+#include "data/resize.hpp"
 #include "engine/batch_rule.hpp"
 #include "engine/calls.hpp"
 
@@ -23,10 +23,12 @@ struct Batch {
   int64_t samples = 0;
   std::vector<Given> inputs;  ///< In the model's order.
   bool bare = false;          ///< One sample without its new axis, whose outputs come bare too.
+  GpuAccess gpu;
 };
 
 /// Throws an error that names the cause unless `inputs` fits the model.
-Batch check_inputs(const BatchRule& rule, const Inputs& inputs, const std::optional<Preprocess>& preprocess);
+Batch check_inputs(const BatchRule& rule, const Inputs& inputs, const std::optional<Preprocess>& preprocess,
+                   const GpuAccess& gpu = {}, const Resampler& resampler = resample);
 
 struct Calls {
   std::vector<Group> groups;
@@ -37,6 +39,8 @@ struct Calls {
 /// Copies nothing where a tensor already lies as the calls need it.
 Calls split(const BatchRule& rule, const Batch& batch);
 
+/// Whether `join` will only give new shapes to what the calls wrote, if they take one stage.
+bool joins_in_place(const BatchRule& rule, const Batch& batch, const Calls& calls);
 Outputs join(const BatchRule& rule, const Batch& batch, const Calls& calls, const Results& results);
 
 }  // namespace anybatch::engine

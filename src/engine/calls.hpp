@@ -1,10 +1,10 @@
 #pragma once
 
 #include <map>
-#include <optional>
 #include <string>
 #include <vector>
 
+#include "engine/gpu_access.hpp"
 #include "onnx/stages.hpp"
 
 // A call is one evaluation of the model as it was exported. It serves one sample, or k if the model's batch is fixed
@@ -17,7 +17,7 @@ struct Group {
   std::vector<onnx::StageInput> signature;
   /// A row for each call, or a single row for an input that they share.
   std::vector<Tensor> inputs;
-  std::optional<void*> stream;  ///< As in Bindings.
+  GpuAccess gpu;
   /// If not empty, where the model's only stage writes its outputs.
   std::vector<Tensor> outputs;
 };

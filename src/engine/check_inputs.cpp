@@ -1,7 +1,6 @@
 #include <algorithm>
 
 #include "base/error.hpp"
-#include "base/threads.hpp"
 #include "data/convert.hpp"
 #include "engine/batch.hpp"
 #include "engine/rows.hpp"
@@ -62,21 +61,20 @@ Tensor check_sample(const InputRule& input, const TensorView& given) {
 }
 
 std::vector<Tensor> tensors_of(const InputRule& input, const std::vector<Image>& images,
-                               const std::optional<Preprocess>& preprocess) {
+                               const std::optional<Preprocess>& preprocess, const Resampler& resampler) {
   if (!preprocess) {
     throw Error(ErrorKind::bad_input, "got images, but the engine does not know how the model wants them",
                 "set preprocess, such as to imagenet or yolo");
   }
-  const Preprocessor to_tensor(*preprocess, input.dtype, sample_shape(input));
-  std::vector<Tensor> tensors(images.size());
-  parallel_for(std::ssize(images), [&](int64_t i) {
-    const Tensor sample = to_tensor(images[i]);
-    tensors[i] = sample.reshaped(with_axis(sample.shape(), input.batch_axis.axis, 1));
-  });
+  const Preprocessor preprocessor(*preprocess, input.dtype, sample_shape(input));
+  std::vector<Tensor> tensors = resample_in_parallel(
+      std::ssize(images), [&](int64_t i) { return preprocessor.resampling(images[i]); }, resampler);
+  for (Tensor& tensor : tensors) tensor = tensor.reshaped(with_axis(tensor.shape(), input.batch_axis.axis, 1));
   return tensors;
 }
 
-Given check_input(const InputRule& input, const Input& given, const std::optional<Preprocess>& preprocess) {
+Given check_input(const InputRule& input, const Input& given, const std::optional<Preprocess>& preprocess,
+                  const Resampler& resampler) {
   const int axis = input.batch_axis.axis;
   if (const auto* whole = std::get_if<TensorView>(&given)) {
     const Tensor tensor = borrow(input, *whole);
@@ -90,7 +88,7 @@ Given check_input(const InputRule& input, const Input& given, const std::optiona
                 fmt::format("give one tensor, or set batch_axis to {}:new", input.name));
   }
   if (const auto* images = std::get_if<std::vector<Image>>(&given)) {
-    return {tensors_of(input, *images, preprocess), axis, true};
+    return {tensors_of(input, *images, preprocess, resampler), axis, true};
   }
   Given list{{}, axis, true};
   for (const TensorView& sample : std::get<std::vector<TensorView>>(given)) {
@@ -120,14 +118,16 @@ std::vector<const Input*> in_model_order(const BatchRule& rule, const Inputs& in
 
 }  // namespace
 
-Batch check_inputs(const BatchRule& rule, const Inputs& inputs, const std::optional<Preprocess>& preprocess) {
+Batch check_inputs(const BatchRule& rule, const Inputs& inputs, const std::optional<Preprocess>& preprocess,
+                   const GpuAccess& gpu, const Resampler& resampler) {
   const std::vector<const Input*> ordered = in_model_order(rule, inputs);
-  Batch batch{.samples = 1};
+  Batch batch{.samples = 1, .gpu = gpu};
   const InputRule* counted = nullptr;
   for (std::size_t i = 0; i < ordered.size(); ++i) {
     const InputRule& input = rule.inputs[i];
     try {
-      batch.inputs.push_back(check_input(input, *ordered[i], preprocess));
+      batch.inputs.push_back(check_input(input, *ordered[i], preprocess, resampler));
+      for (const Tensor& tensor : batch.inputs.back().tensors) gpu.check(tensor.bytes(), tensor.memory());
     } catch (const Error& error) {
       throw error.within(fmt::format("input '{}'", input.name));
     }

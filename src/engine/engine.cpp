@@ -111,6 +111,16 @@ std::shared_ptr<const Runtime> load(EngineFile file, const Options& given, const
   return runtime;
 }
 
+/// So that a failed allocation is an Error like any other.
+template <class Work>
+auto within_memory(const Work& work) {
+  try {
+    return work();
+  } catch (const std::bad_alloc&) {
+    throw Error(ErrorKind::out_of_memory, "the host is out of memory", "use a smaller model, input or batch");
+  }
+}
+
 onnx::Bytes copy_of(std::span<const std::byte> bytes) {
   return onnx::Bytes::owning({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
 }
@@ -125,13 +135,13 @@ void refuse_engine_as_model(std::string_view start) {
 
 Engine Engine::build(const std::filesystem::path& model, const Options& options, const Listener& listener) {
   engine::refuse_engine_as_model(read_start(model));
-  return Engine(engine::build(onnx::Model::read(model), options, listener));
+  return Engine(engine::within_memory([&] { return engine::build(onnx::Model::read(model), options, listener); }));
 }
 
 Engine Engine::build(std::span<const std::byte> model, const Options& options, const Listener& listener) {
-  onnx::Bytes bytes = engine::copy_of(model);
-  engine::refuse_engine_as_model(bytes.view);
-  return Engine(engine::build(onnx::Model::parse({std::move(bytes)}), options, listener));
+  engine::refuse_engine_as_model({reinterpret_cast<const char*>(model.data()), model.size()});
+  return Engine(engine::within_memory(
+      [&] { return engine::build(onnx::Model::parse({engine::copy_of(model)}), options, listener); }));
 }
 
 Engine Engine::load(const std::filesystem::path& file, const Options& options, const Listener& listener) {
@@ -143,14 +153,15 @@ Engine Engine::load(const std::filesystem::path& file, const Options& options, c
       throw error.within(fmt::format("'{}'", file.string()));
     }
   };
-  return Engine(engine::load(parse(), options, listener));
+  return Engine(engine::within_memory([&] { return engine::load(parse(), options, listener); }));
 }
 
 Engine Engine::load(std::span<const std::byte> file, const Options& options, const Listener& listener) {
   if (!engine::is_engine_file({reinterpret_cast<const char*>(file.data()), file.size()})) {
     return build(file, options, listener);
   }
-  return Engine(engine::load(engine::parse_engine_file(engine::copy_of(file)), options, listener));
+  return Engine(engine::within_memory(
+      [&] { return engine::load(engine::parse_engine_file(engine::copy_of(file)), options, listener); }));
 }
 
 void Engine::save(const std::filesystem::path& file) const { write_atomically(file, serialize()); }
@@ -161,7 +172,11 @@ std::string Engine::serialize() const {
                                    {std::string(engine::release), engine::device_kind(backend), backend.cache()});
 }
 
-Outputs Engine::run(const Inputs& inputs, const Listener& listener) const { return runtime_->run(inputs, listener); }
+Outputs Engine::run(const Inputs& inputs, const Listener& listener) const { return run_into(inputs, {}, listener); }
+
+Outputs Engine::run_into(const Inputs& inputs, const Destination& destination, const Listener& listener) const {
+  return engine::within_memory([&] { return runtime_->run(inputs, destination, listener); });
+}
 
 const std::vector<TensorInfo>& Engine::inputs() const { return runtime_->inputs(); }
 

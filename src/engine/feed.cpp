@@ -24,10 +24,10 @@ std::optional<Preprocess> preprocess_from(const std::string& text) {
 }
 
 Dataset open_dataset(const std::vector<std::string>& sources, const std::vector<TensorInfo>& inputs,
-                     const std::string& preprocess, const Listener& listener) {
+                     const std::string& preprocess, const Listener& listener, const Resampler& resampler) {
   std::vector<InputSlot> slots(inputs.size());
   std::ranges::transform(inputs, slots.begin(), slot_of);
-  return {parse_sources(sources), slots, preprocess_from(preprocess), listener};
+  return {parse_sources(sources), slots, preprocess_from(preprocess), listener, resampler};
 }
 
 Inputs inputs_of(const Dataset& dataset, std::span<const Sample> samples) {

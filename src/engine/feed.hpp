@@ -17,7 +17,7 @@ std::optional<Preprocess> preprocess_from(const std::string& text);
 
 /// `sources` are each PATH or NAME=PATH. `preprocess` is that option's text, empty if it was not given.
 Dataset open_dataset(const std::vector<std::string>& sources, const std::vector<TensorInfo>& inputs,
-                     const std::string& preprocess, const Listener& listener);
+                     const std::string& preprocess, const Listener& listener, const Resampler& resampler = resample);
 
 /// Views of `samples`, which `dataset` gave: a list for each input, and one tensor for each that is shared.
 Inputs inputs_of(const Dataset& dataset, std::span<const Sample> samples);

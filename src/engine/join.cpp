@@ -47,6 +47,7 @@ class Joiner {
     const int64_t rows_held = first.shape()[0] * (joined_ ? first.shape()[axis() + 1] : 1);
     if (pieces_.size() == 1 && batch_is_outermost && rows_held == samples) return first.reshaped(shape);
 
+    ensure(!is_on_gpu(first), "outputs that need rearranging are on the host");
     Tensor all = sizes_differ_ ? Tensor::zeros(first.dtype(), shape) : Tensor(first.dtype(), shape);
     for_each_sample(calls, [&](const Piece& piece, int64_t call, int64_t slot, int64_t sample) {
       copy_row(joined_ ? row(piece.values, call) : rows(piece.values, call, 1), slot, all, sample, axis());
@@ -119,6 +120,19 @@ class Joiner {
 };
 
 }  // namespace
+
+bool joins_in_place(const BatchRule& rule, const Batch& batch, const Calls& calls) {
+  const auto batch_is_outermost = [](const OutputRule& output) {
+    const BatchAxis& samples = output.batch_axis;
+    if (samples.kind != BatchAxis::Kind::declared || samples.axis == 0) return true;
+    return std::ssize(output.shape) >= samples.axis &&
+           std::all_of(output.shape.begin(), output.shape.begin() + samples.axis, [](int64_t n) { return n == 1; });
+  };
+  if (calls.groups.size() != 1 || batch.samples == 0) return false;
+  if (batch.bare || rule.batching == Batching::single_call) return true;
+  return rule.batching != Batching::copies && batch.samples % rule.samples_per_call() == 0 &&
+         std::ranges::all_of(rule.outputs, batch_is_outermost);
+}
 
 Outputs join(const BatchRule& rule, const Batch& batch, const Calls& calls, const Results& results) {
   const bool listed = std::ranges::any_of(batch.inputs, &Given::listed);

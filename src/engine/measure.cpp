@@ -58,6 +58,12 @@ std::map<std::string, Tensor> example_inputs(const Engine& engine, int64_t batch
   return inputs;
 }
 
+int64_t timing_batch(const Engine& engine) {
+  const BatchRule& rule = Runtime::of(engine).rule();
+  if (!rule.example) return 0;
+  return rule.batching == Batching::one_only || rule.batching == Batching::single_call ? 1 : 16;
+}
+
 std::vector<double> time_runs(const Engine& engine, const Inputs& inputs, int repeats) {
   const Runtime& runtime = Runtime::of(engine);
   std::vector<double> seconds;

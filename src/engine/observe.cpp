@@ -96,18 +96,21 @@ Observations observe(const Bench& bench, const SampleStore& samples) {
   const auto run_all = [&](int64_t pass, const Watcher& watcher) {
     samples.for_each(batch_limit(bench.rule, samples_at_once), [&](int64_t first, std::span<const SampleTensors> some) {
       runner.run(calls_of(bench.rule, some), bench.quiet(), watcher);
-      bench.listener.progress("calibrating", pass * samples.size() + first + std::ssize(some), 2 * samples.size());
+      bench.listener.progress("measuring ranges", pass * samples.size() + first + std::ssize(some), 2 * samples.size());
     });
   };
 
+  Observations seen;
   std::map<std::string, quant::Extremes> extremes;
   std::map<std::string, quant::ColumnMeans> means;
   run_all(0, [&](const std::string& name, const Tensor& values) {
-    if (!name.starts_with(mean_mark)) return accumulate(extremes[name], {}, values.values<float>());
+    if (!name.starts_with(mean_mark)) {
+      if (!extremes.contains(name)) seen.running_order.push_back(name);
+      return accumulate(extremes[name], {}, values.values<float>());
+    }
     for (int64_t i = 0; i < values.shape().front(); ++i) means[name.substr(1)].add(row(values, i).values<float>());
   });
 
-  Observations seen;
   for (const auto& [node, sums] : means) seen.input_means[node] = sums.means();
   for (const auto& [name, found] : extremes) seen.histograms.emplace(name, found);
   run_all(1, [&](const std::string& name, const Tensor& values) {

@@ -28,6 +28,7 @@ std::vector<SampleTensors> screen_samples(const SampleStore& samples, const Batc
 /// What the model's tensors hold when it runs on some samples in FP32.
 struct Observations {
   std::map<std::string, quant::Histogram> histograms;
+  std::vector<std::string> running_order;  ///< Of the tensors that have histograms.
   std::map<std::string, std::vector<float>> input_means;
 
   Calibration calibration(CalibMethod method) const;

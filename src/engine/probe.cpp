@@ -15,6 +15,8 @@
 namespace anybatch::engine {
 namespace {
 
+constexpr int64_t largest_fixed_batch = 1 << 20;
+
 using Kind = BatchAxis::Kind;
 /// The numbers of the made-up samples in the rows of one call.
 using Seating = std::vector<int64_t>;
@@ -27,6 +29,17 @@ class Prober {
       : rule_(rule),
         shapes_(std::move(shapes)),
         runner_({model, cpu::make_backend({.threads = current_threads()}), planner_for(Recipe())}) {}
+
+  /// How often the model, once it has run, can be run again in little time.
+  int64_t affordable_runs() const {
+    int64_t work = 1000 * rule_.model_batch;
+    for (const auto& compiled : runner_.oldest_stages()) {
+      if (compiled->stage.rest) return 1;
+      work += compiled->bytes_per_call + compiled->weight_bytes;
+      for (const LayerInfo& layer : compiled->layers) work += layer.multiply_adds;
+    }
+    return std::clamp<int64_t>((int64_t{1} << 24) / work, 1, 256);
+  }
 
   /// Nothing if the model refuses.
   std::optional<CallOutputs> run(const Seating& seating) const {
@@ -129,14 +142,14 @@ Batching probe_symbolic(const Prober& prober, const BatchRule& rule, const Liste
 }
 
 /// Turning the rows shows that all seats are alike; changing the others then shows that the first hears none of them.
-Batching probe_fixed(const Prober& prober, const BatchRule& rule) {
+Batching try_seatings(const Prober& prober, const BatchRule& rule, int64_t first_sample) {
   const int64_t k = rule.model_batch;
   Seating seated(k);
-  std::iota(seated.begin(), seated.end(), 0);
+  std::iota(seated.begin(), seated.end(), first_sample);
   Seating turned = seated;
   std::ranges::rotate(turned, turned.end() - 1);
-  Seating strangers(k);
-  std::iota(strangers.begin() + 1, strangers.end(), k + 2);
+  Seating strangers = seated;
+  std::iota(strangers.begin() + 1, strangers.end(), first_sample + k + 2);
   const std::optional<CallOutputs> base = prober.run(seated);
   const std::optional<CallOutputs> after_turn = prober.run(turned);
   const std::optional<CallOutputs> with_strangers = prober.run(strangers);
@@ -157,6 +170,16 @@ Batching probe_fixed(const Prober& prober, const BatchRule& rule) {
       if (!close(before, after, 0)) return Batching::whole;
       verdict = Batching::copies;  // The rows are apart, but a row's last bits depend on its seat.
     }
+  }
+  return verdict;
+}
+
+/// A few booleans or bytes may agree by chance, so a small model is tried on many samples.
+Batching probe_fixed(const Prober& prober, const BatchRule& rule) {
+  if (rule.model_batch > largest_fixed_batch) return Batching::whole;
+  Batching verdict = try_seatings(prober, rule, 0);
+  for (int64_t round = 1, rounds = prober.affordable_runs(); round < rounds && verdict == Batching::groups; ++round) {
+    verdict = try_seatings(prober, rule, round * (2 * rule.model_batch + 2));
   }
   return verdict;
 }

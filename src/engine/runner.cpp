@@ -38,7 +38,7 @@ int64_t calls_per_part(const CompiledStage& compiled, int64_t count) {
 }
 
 Group part_of(const Group& group, int64_t first, int64_t count) {
-  Group part{{group.calls.begin() + first, group.calls.begin() + first + count}, group.signature, {}, group.stream};
+  Group part{{group.calls.begin() + first, group.calls.begin() + first + count}, group.signature, {}, group.gpu};
   for (std::size_t i = 0; i < group.inputs.size(); ++i) {
     part.inputs.push_back(group.signature[i].shared ? group.inputs[i] : rows(group.inputs[i], first, count));
   }
@@ -60,13 +60,16 @@ Group next_group(const Group& group, std::span<const onnx::HostStep> steps, std:
 
 std::vector<onnx::HostStep> run_host_steps(const onnx::Stage& stage, const Group& group,
                                            std::span<const Tensor> outputs) {
+  std::vector<Tensor> inputs = group.inputs;
+  for (Tensor& input : inputs) input = group.gpu.moved_to(Memory::host, input);
   std::vector<onnx::HostStep> steps(group.calls.size());
   parallel_for(std::ssize(steps), [&](int64_t call) {
     std::vector<Tensor> own_inputs;
     std::vector<Tensor> own_outputs;
     for (std::size_t i = 0; i < group.inputs.size(); ++i) {
-      own_inputs.push_back(row(group.inputs[i], group.signature[i].shared ? 0 : call));
+      own_inputs.push_back(row(inputs[i], group.signature[i].shared ? 0 : call));
     }
+    own_outputs.reserve(outputs.size());
     for (const Tensor& output : outputs) own_outputs.push_back(row(output, call));
     try {
       steps[call] = onnx::run_host_step(stage, own_inputs, own_outputs);
@@ -158,7 +161,9 @@ class Runner::Run {
     for (int64_t first = 0; first < count;) {
       const int64_t stride = std::min(entry.stride.load(), count - first);
       Bindings bindings = bind(stride, group.inputs, outputs);
-      bindings.stream = group.stream;
+      if (std::ranges::any_of(group.inputs, is_on_gpu) || std::ranges::any_of(outputs, is_on_gpu)) {
+        bindings.stream = group.gpu.stream;
+      }
       const auto offset = [&](const Tensor& tensor) { return std::ssize(tensor.bytes()) / count * first; };
       for (std::size_t i = 0; i < group.inputs.size(); ++i) {
         if (!group.signature[i].shared) bindings.inputs[i].data += offset(group.inputs[i]);

@@ -18,9 +18,12 @@ class Runtime {
 
   static const Runtime& of(const Engine& engine) { return *engine.runtime_; }
 
-  Outputs run(const Inputs& inputs, const Listener& listener) const;
-  Outputs run(const Batch& batch, const Listener& listener) const;
+  Outputs run(const Inputs& inputs, const Destination& destination, const Listener& listener) const;
+  Outputs run(const Batch& batch, const Listener& listener, const Destination& destination = {}) const;
   Report report() const;
+
+  /// For the images of one batch or stream of batches. It uses the GPU while their tensors leave room there.
+  Resampler resampler() const;
 
   /// Runs `work` with the threads that the engine may use.
   void with_own_threads(const std::function<void()>& work) const;
@@ -40,6 +43,7 @@ class Runtime {
   BatchRule rule_;
   std::optional<Preprocess> preprocess_;
   std::shared_ptr<Backend> backend_;
+  std::shared_ptr<GpuMemory> gpu_;
   Runner runner_;
   std::vector<TensorInfo> inputs_;
   std::vector<TensorInfo> outputs_;

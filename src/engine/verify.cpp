@@ -214,15 +214,23 @@ std::map<std::string, StoredArray> open_expected(const std::filesystem::path& fi
   return arrays;
 }
 
+std::vector<Distribution> distributions_of(const Observations& seen, const Calibration& calibration) {
+  std::vector<Distribution> distributions;
+  for (const std::string& name : seen.running_order) {
+    Distribution& each = distributions.emplace_back(Distribution{name, seen.histograms.at(name)});
+    if (calibration.ranges.contains(name)) each.limit = 127 * calibration.ranges.at(name).scale;
+  }
+  return distributions;
+}
+
 }  // namespace
 
-Verification verify(const Engine& engine, const Samples& samples, const std::filesystem::path& expect,
-                    const Listener& listener) {
+Verification verify(const Engine& engine, const Samples& samples, const Extras& extras, const Listener& listener) {
   if (std::holds_alternative<std::monostate>(samples)) {
-    if (!expect.empty()) throw Error(ErrorKind::bad_option, "expected outputs need the samples that gave them");
+    if (!extras.expect.empty()) throw Error(ErrorKind::bad_option, "expected outputs need the samples that gave them");
     listener.note("no samples were given, so made-up ones are used; accuracy on real data may differ");
     const std::map<std::string, Tensor> made_up = example_inputs(engine, made_up_samples);
-    return verify(engine, Inputs(made_up.begin(), made_up.end()), expect, listener);
+    return verify(engine, Inputs(made_up.begin(), made_up.end()), extras, listener);
   }
   const Runtime& runtime = Runtime::of(engine);
   const Blueprint& blueprint = runtime.blueprint();
@@ -232,13 +240,15 @@ Verification verify(const Engine& engine, const Samples& samples, const std::fil
     const SampleStore store(samples, runtime.rule(), options.preprocess, listener);
     if (store.size() == 0) throw Error(ErrorKind::bad_input, "there are no samples to verify with");
     const Bench bench{blueprint.model, runtime.rule(), open_device(options.device, {current_threads()}, {}), listener};
-    Verifier verifier(engine, bench, open_expected(expect, runtime.rule(), store.size()));
+    Verifier verifier(engine, bench, open_expected(extras.expect, runtime.rule(), store.size()));
     store.for_each(batch_limit(runtime.rule(), samples_at_once),
                    [&](int64_t first, std::span<const SampleTensors> some) {
                      verifier.check(first, some);
                      listener.progress("verifying", first + std::ssize(some), store.size());
                    });
     found = verifier.result();
+    if (extras.distributions)
+      found.distributions = distributions_of(observe(bench, store), blueprint.recipe.calibration);
   });
   return found;
 }

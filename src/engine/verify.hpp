@@ -1,17 +1,26 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "anybatch/engine.hpp"
 #include "quant/accuracy.hpp"
+#include "quant/statistics.hpp"
 
 namespace anybatch::engine {
 
 struct Comparison {
   std::string tensor;
   quant::Agreement agreement;
+};
+
+/// The magnitudes that a tensor takes in FP32, and the one at which INT8 saturates it.
+struct Distribution {
+  std::string tensor;
+  quant::Histogram histogram;
+  std::optional<float> limit;
 };
 
 struct Verification {
@@ -21,15 +30,21 @@ struct Verification {
   /// With FP32, in running order, on the first samples. Only their cosines count: an 8-bit tensor is taken unscaled.
   std::vector<Comparison> layers;
   std::vector<Comparison> expected;  ///< With another runtime's outputs.
+  /// Of the tensors that INT8 may round, in running order.
+  std::vector<Distribution> distributions;
   /// The first tensor that holds NaN or Inf, if an output does.
   std::string first_non_finite;
   /// Why the engine should not be trusted. Empty if it passed.
   std::vector<std::string> failures;
 };
 
-/// Checks an engine on `samples`, or on made-up ones if there are none. `expect` is empty, or an .npz of the outputs
-/// that another runtime gave for them.
-Verification verify(const Engine& engine, const Samples& samples, const std::filesystem::path& expect,
-                    const Listener& listener);
+struct Extras {
+  /// Empty, or an .npz of the outputs that another runtime gave for the samples.
+  std::filesystem::path expect;
+  bool distributions = false;
+};
+
+/// Checks an engine on `samples`, or on made-up ones if there are none.
+Verification verify(const Engine& engine, const Samples& samples, const Extras& extras, const Listener& listener);
 
 }  // namespace anybatch::engine

@@ -92,8 +92,7 @@ Tensor evaluate(const Op& op, std::span<const Tensor> operands) {
   const NestMemory memory{buffers, result.mutable_bytes().data()};
   if (is_product) {
     run(conv != nullptr ? conv_nest(*conv, types[0], types[1], type) : matmul_nest(types[0], types[1], type), memory);
-  } else if (std::holds_alternative<op::Scatter>(op) || std::holds_alternative<op::Scan>(op) ||
-             std::holds_alternative<op::TopK>(op)) {
+  } else if (is_ordered(op)) {
     std::array<const std::byte*, 3> data{};
     std::ranges::transform(buffers, data.begin(), &SampleArray::first);
     run_ordered(op, types, data, memory.result);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "eval/arithmetic.hpp"
+#include "eval/nms.hpp"
 
 namespace anybatch {
 namespace {
@@ -100,6 +101,17 @@ void top_k(const op::TopK& op, const Type& type, const std::byte* data, int64_t*
   }
 }
 
+void suppress(const op::Nms& op, std::span<const Type> types, std::span<const std::byte* const> operands,
+              int64_t* result) {
+  for (int64_t image = 0; image < types[0].shape[0]; ++image, result += op.limit) {
+    const auto part = [&](int operand) {
+      const int64_t size = element_count(types[operand].shape) / types[operand].shape[0];
+      return std::span(reinterpret_cast<const float*>(operands[operand]) + image * size, size);
+    };
+    std::fill(std::ranges::copy(nms_survivors(op, part(0), part(1), part(2)), result).out, result + op.limit, -1);
+  }
+}
+
 }  // namespace
 
 void run_ordered(const Op& op, std::span<const Type> types, std::span<const std::byte* const> operands,
@@ -107,6 +119,9 @@ void run_ordered(const Op& op, std::span<const Type> types, std::span<const std:
   if (const auto* scattering = std::get_if<op::Scatter>(&op)) return scatter(*scattering, types, operands, result);
   if (const auto* sorting = std::get_if<op::TopK>(&op)) {
     return top_k(*sorting, types[0], operands[0], reinterpret_cast<int64_t*>(result));
+  }
+  if (const auto* nms = std::get_if<op::Nms>(&op)) {
+    return suppress(*nms, types, operands, reinterpret_cast<int64_t*>(result));
   }
   const int64_t width = types[0].shape[1];
   visit_dtype(types[0].dtype, [&]<class T>(std::type_identity<T>) {

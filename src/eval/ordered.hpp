@@ -6,7 +6,7 @@
 
 namespace anybatch {
 
-/// Computes a Scatter, Scan or TopK: the operators in which an element depends on those before it.
+/// Computes an operator that `is_ordered`.
 void run_ordered(const Op& op, std::span<const Type> types, std::span<const std::byte* const> operands,
                  std::byte* result);
 

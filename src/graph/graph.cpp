@@ -89,7 +89,9 @@ bool is_reshape(const Value& value) {
 }
 
 const Value& without_reshapes(const Value& value) {
-  return is_reshape(value) ? without_reshapes(value.operand(0)) : value;
+  const Value* inner = &value;
+  while (is_reshape(*inner)) inner = &inner->operand(0);
+  return *inner;
 }
 
 bool is_product(const Value& value) { return value.as<op::Conv>() != nullptr || value.as<op::MatMul>() != nullptr; }
@@ -104,8 +106,7 @@ std::vector<Value> topological_order(const Graph& graph) {
   };
   reach(graph.inputs);
   reach(graph.outputs);
-  for (std::size_t i = 0; i < order.size(); ++i)
-    reach(order[i].operands());  // NOLINT(modernize-loop-convert): it grows.
+  for (std::size_t done = 0; done < order.size();) reach(order[done++].operands());  // It grows meanwhile.
   std::ranges::sort(order, {}, &Value::serial);
   return order;
 }
@@ -141,8 +142,8 @@ std::string to_string(const Type& type) { return fmt::format("{} {}", name_of(ty
 
 std::string to_string(const Graph& graph) {
   static constexpr std::array<std::string_view, std::variant_size_v<Op>> op_names{
-      "input",  "constant", "map",  "view",  "pad",    "concat", "gather",
-      "reduce", "scatter",  "scan", "top_k", "matmul", "conv"};
+      "input",  "constant", "map",  "view",  "pad", "concat", "gather",
+      "reduce", "scatter",  "scan", "top_k", "nms", "matmul", "conv"};
   ValueMap<std::size_t> numbers;
   std::string text;
   for (const Value& value : topological_order(graph)) {

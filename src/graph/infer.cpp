@@ -123,6 +123,20 @@ Type type_of(const op::TopK& op, Operands operands) {
   return {DType::i64, {shape[0], op.k}};
 }
 
+Type type_of(const op::Nms& op, Operands operands) {
+  const Shape& boxes = operands[0].shape;
+  const Shape& scores = operands[1].shape;
+  ensure(boxes.size() == 4 && scores.size() == 3 && operands[2].shape == Shape{scores[0], scores[1]},
+         "NMS takes boxes, scores and ceilings");
+  require(boxes == Shape{scores[0], scores[1], boxes[2] == 1 ? 1 : scores[2], 4}, "the boxes must fit the scores",
+          operands.first(2));
+  // A GPU keeps a position in 32 bits, and a count for each class in shared memory.
+  require(scores[1] * scores[2] < int64_t{1} << 31, "NMS takes fewer than 2^31 scores an image", operands.first(2));
+  require(op.most_of_a_class == 0 || scores[2] <= 4096, "NMS with a cap for each class takes at most 4096 classes",
+          operands.first(2));
+  return {DType::i64, {scores[0], op.limit}};
+}
+
 Type type_of(const op::MatMul& /*op*/, Operands operands) {
   const Shape& a = operands[0].shape;
   const Shape& b = operands[1].shape;
@@ -170,6 +184,11 @@ Shape convolved_shape(const op::Conv& op, const Shape& image, const Shape& weigh
     result[axis + 1] = (padded - reach) / stride + 1;
   }
   return result;
+}
+
+bool is_ordered(const Op& op) {
+  return std::holds_alternative<op::Scatter>(op) || std::holds_alternative<op::Scan>(op) ||
+         std::holds_alternative<op::TopK>(op) || std::holds_alternative<op::Nms>(op);
 }
 
 Type infer(const Op& op, std::span<const Type> operands) {

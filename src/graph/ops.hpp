@@ -85,6 +85,25 @@ struct TopK {
   bool largest = true;
 };
 
+/// Greedy non-maximum suppression of f32 (boxes [images, n, 1 or classes, 4], scores [images, n, classes], ceilings
+/// [images, n]), to i64 [images, limit]: where in its image's scores each survivor lies, best first, and then -1.
+///
+/// A box is two opposite corners. Equal scores go to the lower position, and NaN is no candidate. No candidate's score
+/// exceeds its box's ceiling, so most scores need not be read.
+struct Nms {
+  int64_t limit = 0;
+  float least_score = 0;
+  float most_overlap = 0;   ///< An intersection over union above this suppresses.
+  int64_t background = -1;  ///< A class that is never a candidate.
+  bool across_classes = false;
+  /// Only this many of the best candidates take part: either of an image or of each of its classes. 0 for all.
+  int64_t most_candidates = 0;
+  int64_t most_of_a_class = 0;
+  /// Added to each side of a box and of an intersection, where the last pixel counts.
+  float area_margin = 0;
+  float overlap_margin = 0;
+};
+
 /// [..., m, k] x [..., k, n], f32. The operands have one rank, and leading sizes that are equal or 1.
 struct MatMul {
   Arithmetic arithmetic = Arithmetic::f32;
@@ -104,7 +123,10 @@ struct Conv {
 }  // namespace op
 
 using Op = std::variant<op::Input, op::Constant, op::Map, op::View, op::Pad, op::Concat, op::Gather, op::Reduce,
-                        op::Scatter, op::Scan, op::TopK, op::MatMul, op::Conv>;
+                        op::Scatter, op::Scan, op::TopK, op::Nms, op::MatMul, op::Conv>;
+
+/// Whether an element of the result depends on those before it, so that no loop nest can state it.
+bool is_ordered(const Op& op);
 
 /// The type of the result, or an error that says why the operands do not fit.
 Type infer(const Op& op, std::span<const Type> operands);

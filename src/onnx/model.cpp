@@ -44,13 +44,30 @@ ModelProto decode(const Bytes& bytes, const ExternalReader& external) {
   return std::move(*model);
 }
 
-void refuse_saved_model(const fs::path& path) {
-  const fs::path folder = path.filename() == "saved_model.pb" ? fs::absolute(path).parent_path() : path;
-  std::error_code absent;
-  if (!fs::exists(folder / "saved_model.pb", absent)) return;
-  throw Error(
-      ErrorKind::bad_file, fmt::format("'{}' is a TensorFlow SavedModel, not an ONNX model", folder.string()),
-      fmt::format("convert it: python -m tf2onnx.convert --saved-model '{}' --output model.onnx", folder.string()));
+/// As one word of a shell command.
+std::string shell_word(const fs::path& path) {
+  std::string word = "'";
+  for (const char letter : path.string()) word += letter == '\'' ? R"('\'')" : std::string(1, letter);
+  return word + "'";
+}
+
+void refuse_tensorflow(const fs::path& path) {
+  const auto refusal = [&](std::string_view kind, const std::string& arguments) {
+    return Error(
+        ErrorKind::bad_file, fmt::format("'{}' is a TensorFlow {}, not an ONNX model", path.string(), kind),
+        fmt::format("after pip install 'anybatch[tensorflow]', the Python package and its command take it as it "
+                    "is; or convert it: python -m tf2onnx.convert {} --output model.onnx",
+                    arguments));
+  };
+  for (const fs::path& file : {path, path / "saved_model.pb", path / "saved_model" / "saved_model.pb"}) {
+    std::error_code absent;
+    if (file.filename() != "saved_model.pb" || !fs::is_regular_file(file, absent)) continue;
+    throw refusal("SavedModel", "--saved-model " + shell_word(fs::absolute(file).parent_path()));
+  }
+  // A graph begins with a node, an ONNX model with its version.
+  if (path.extension() == ".pb" && read_start(path).starts_with('\n')) {
+    throw refusal("frozen graph", fmt::format("--graphdef {} --inputs NAME:0 --outputs NAME:0", shell_word(path)));
+  }
 }
 
 bool is_within(const fs::path& file, const fs::path& folder) {
@@ -93,7 +110,7 @@ Bytes Bytes::owning(std::string bytes) {
 }
 
 Model Model::read(const fs::path& path) {
-  refuse_saved_model(path);
+  refuse_tensorflow(path);
   Files files{Bytes::owning(read_file(path))};
   try {
     const ModelProto proto = decode(files.model, [&](const std::string& location) {
@@ -102,11 +119,6 @@ Model Model::read(const fs::path& path) {
     });
     return Model(link(proto, std::move(files)));
   } catch (const Error& error) {
-    if (path.extension() == ".pb" && error.kind() == ErrorKind::bad_file) {
-      throw Error(error.kind(), fmt::format("'{}': {}", path.string(), error.message()),
-                  "if it is a frozen TensorFlow graph, convert it: python -m tf2onnx.convert --graphdef FILE --inputs "
-                  "NAME:0 --outputs NAME:0 --output model.onnx");
-    }
     throw error.within(fmt::format("'{}'", path.string()));
   }
 }

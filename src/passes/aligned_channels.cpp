@@ -30,19 +30,46 @@ Value over_blocks(const Value& old, const Value& image, const Value& weights, in
                 space_to_depth(weights, {0, 0}, taps, geometry.stride, channels)});
 }
 
+/// Whether all that follows a value's own elementwise work is a transpose or the like, which copies it anyway.
+bool is_only_rearranged(Value value, const ValueMap<std::vector<Value>>& users) {
+  while (users.at(value).size() == 1) {
+    value = Value(users.at(value).front());
+    if (value.as<op::Map>() == nullptr && !is_reshape(value)) return value.as<op::View>() != nullptr;
+  }
+  return false;
+}
+
+/// Results whose rows are off the 16-byte grid, such as a detector's 255 columns, are stored five times as slowly. So
+/// where a copy follows, filters of zeros are added, and the copy leaves their results out.
+Graph with_aligned_filters(const Graph& graph, const Target& target) {
+  constexpr int64_t fewest_pixels = 64;
+  const ValueMap<std::vector<Value>> users = users_of(graph);
+  return rewrite(graph, [&](const Value& old, std::vector<Value> operands) {
+    const auto* conv = old.as<op::Conv>();
+    const int64_t spare = conv != nullptr ? round_up(old.dim(3), ceil_div(target.row_alignment, 4)) - old.dim(3) : 0;
+    if (spare == 0 || conv->groups > 1 || old.size() < fewest_pixels * old.dim(3) || !is_only_rearranged(old, users))
+      return apply(old.op(), std::move(operands));
+    const Value weights = pad(operands[1], {0, 0, 0, 0}, {spare, 0, 0, 0}, literal(operands[1].dtype(), 0));
+    const Value wider = apply(old.op(), {operands[0], weights});
+    wider.label("", old.origin());
+    return slice(wider, 3, 0, old.dim(3));
+  });
+}
+
 }  // namespace
 
 Graph with_aligned_channels(const Graph& graph, const Target& target) {
-  return rewrite(graph, [&](const Value& old, std::vector<Value> operands) {
+  return rewrite(with_aligned_filters(graph, target), [&](const Value& old, std::vector<Value> operands) {
     const auto* conv = old.as<op::Conv>();
-    const bool is_integer = old.dtype() == DType::i32;
-    if (conv == nullptr || conv->groups > 1 || !(is_integer || conv->arithmetic == Arithmetic::f16)) {
-      return apply(old.op(), std::move(operands));
-    }
-    const int64_t multiple = ceil_div(target.row_alignment, is_integer ? 1 : 2);
+    if (conv == nullptr || conv->groups > 1) return apply(old.op(), std::move(operands));
+    const int64_t element_bytes = old.dtype() == DType::i32 ? 1 : conv->arithmetic == Arithmetic::f16 ? 2 : 4;
+    const bool on_tensor_cores = element_bytes < 4 || conv->arithmetic == Arithmetic::tf32;
+    const int64_t multiple = ceil_div(target.row_alignment, element_bytes);
     const int64_t channels = operands[0].dim(3);
+    // Arithmetic on zeros, and a copy, are only worth it where loads are the larger part of the work.
+    if (!on_tensor_cores && channels != multiple - 1) return apply(old.op(), std::move(operands));
     const bool windows_cover_blocks = operands[1].dim(1) >= conv->stride[0] && operands[1].dim(2) >= conv->stride[1];
-    if (channels < multiple && conv->stride[0] * conv->stride[1] > 1 && windows_cover_blocks &&
+    if (on_tensor_cores && channels < multiple && conv->stride[0] * conv->stride[1] > 1 && windows_cover_blocks &&
         conv->dilation[0] * conv->dilation[1] == 1) {
       return over_blocks(old, operands[0], operands[1], std::max<int64_t>(multiple, 16));
     }

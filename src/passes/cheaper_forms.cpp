@@ -65,6 +65,11 @@ Value cheaper(const Value& old, std::vector<Value> operands) {
     if (const Scaled argument = as_scaled(operands[0]); argument.factor != 1)
       operands[0] = argument.x * argument.factor;
   }
+  // And a norm's, which takes one division for each row instead of each element.
+  if (old.is(ScalarOp::div) && old.dtype() == DType::f32 && operands[1].is(ScalarOp::sqrt) &&
+      operands[1].size() < old.size()) {
+    return operands[0] * (1.0 / operands[1]);
+  }
   Value value = apply(old.op(), std::move(operands));
   if (value.is(ScalarOp::div) && value.operand(0).as<op::MatMul>() != nullptr) {
     if (const Scaled scores = as_scaled(value); scores.factor != 1) return scores.x * scores.factor;

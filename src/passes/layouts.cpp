@@ -81,6 +81,8 @@ std::vector<Block> blocks_of(const op::View& view, const Shape& shape) {
   return blocks;
 }
 
+bool is_copying_reshape(const Value& value) { return is_reshape(value) && value.operand(0).as<op::View>() != nullptr; }
+
 /// A reshape that has to copy (a channel shuffle, an upsampling) leaves the axes that it does not join where they lie.
 Value reshape_in_memory_order(const Value& x, const Shape& shape) {
   std::vector<Block> blocks = blocks_of(*x.as<op::View>(), shape);
@@ -94,12 +96,19 @@ Value reshape_in_memory_order(const Value& x, const Shape& shape) {
   return permute(reshape(permute(x, from), select_axes(shape, to)), inverse(to));
 }
 
+Value reshaped(const Value& x, const Shape& shape) {
+  Value plain = reshape(x, shape);
+  return is_copying_reshape(plain) ? reshape_in_memory_order(plain.operand(0), shape) : plain;
+}
+
 Value in_memory_order(const Value& old, std::vector<Value> operands) {
   if (operands.empty()) return old;
-  if (is_reshape(old)) {
-    Value plain = reshape(operands[0], old.shape());
-    const bool copies = is_reshape(plain) && plain.operand(0).as<op::View>() != nullptr;
-    return copies ? reshape_in_memory_order(plain.operand(0), old.shape()) : plain;
+  if (is_reshape(old)) return reshaped(operands[0], old.shape());
+  if (old.as<op::View>() != nullptr && old.size() == operands[0].size()) {
+    // Perhaps a reshape that has been joined with the transpose after it.
+    const Axes order = memory_order(old);
+    if (const Value sorted = permute(old, order); is_copying_reshape(sorted))
+      return permute(reshaped(operands[0], sorted.shape()), inverse(order));
   }
   if (const auto* take = old.as<op::Gather>()) {
     if (operands[1].rank() != 1) return apply(old.op(), std::move(operands));
@@ -114,6 +123,17 @@ Value in_memory_order(const Value& old, std::vector<Value> operands) {
 
 }  // namespace
 
-Graph with_layouts_followed(const Graph& graph) { return rewrite(graph, in_memory_order); }
+Graph with_layouts_followed(const Graph& graph) {
+  const ValueMap<std::vector<Value>> users = users_of(graph);
+  return rewrite(graph, [&](const Value& old, std::vector<Value> operands) {
+    // A function of a copy that nothing else reads is computed as the copy is made.
+    if (old.as<op::Map>() != nullptr && operands.size() == 1 && is_copying_reshape(operands[0]) &&
+        operands[0].operand(0).size() <= operands[0].operand(0).operand(0).size() &&
+        users.at(old.operand(0)).size() == 1) {
+      return reshape(apply(old.op(), {operands[0].operand(0)}), old.shape());
+    }
+    return in_memory_order(old, std::move(operands));
+  });
+}
 
 }  // namespace anybatch

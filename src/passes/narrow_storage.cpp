@@ -2,6 +2,8 @@
 // comes of large constants, keeps its f32 buffer.
 #include <algorithm>
 #include <cmath>
+#include <limits>
+#include <ranges>
 
 #include "eval/build.hpp"
 #include "passes/passes.hpp"
@@ -26,6 +28,20 @@ bool is_tame(const LoopNest& epilogue, const Plan& plan, const std::vector<bool>
   });
 }
 
+/// Whether a nest takes maxima of f16 values, which f16 holds exactly.
+bool pools_narrow_values(const LoopNest& nest, const std::vector<bool>& narrow) {
+  return nest.inner_loops > 0 && std::ranges::all_of(nest.steps, [&](const Step& step) {
+           return std::visit(Overloaded{[&](const step::Load& load) -> bool { return narrow[load.from.buffer]; },
+                                        [](const step::Reduce& reduce) { return reduce.function == ReduceOp::max; },
+                                        [](const Literal& fill) {
+                                          return fill.real == 0 || fill.real <= std::numeric_limits<float>::lowest();
+                                        },
+                                        [](ScalarOp op) { return op == ScalarOp::select; },
+                                        [](const auto& /*bounds*/) { return true; }},
+                             step.action);
+         });
+}
+
 /// Whether a nest reduces anything but plain or padded elements, as a variance or a softmax does and a pooling does
 /// not.
 bool takes_statistics(const LoopNest& nest) {
@@ -46,16 +62,16 @@ struct Demand {
 
 std::vector<Demand> demands_on_buffers(const Plan& plan) {
   std::vector<Demand> demands(plan.buffers.size());
-  for (auto kernel = plan.kernels.rbegin(); kernel != plan.kernels.rend(); ++kernel) {
-    const LoopNest* nest = nest_of(*kernel);
-    if (nest == nullptr) demands[buffer_written(*kernel)].is_exact_operand = true;
-    for (const int buffer : buffers_read(*kernel)) {
+  for (const Kernel& kernel : std::views::reverse(plan.kernels)) {
+    const LoopNest* nest = nest_of(kernel);
+    if (nest == nullptr) demands[buffer_written(kernel)].is_exact_operand = true;
+    for (const int buffer : buffers_read(kernel)) {
       demands[buffer].feeds_statistics |= nest != nullptr && takes_statistics(*nest);
-      demands[buffer].reaches_f16_product |= demands[buffer_written(*kernel)].reaches_f16_product;
+      demands[buffer].reaches_f16_product |= demands[buffer_written(kernel)].reaches_f16_product;
     }
-    for (const int buffer : operand_buffers(*kernel)) {
-      (is_f16_product(*kernel) ? demands[buffer].is_f16_operand : demands[buffer].is_exact_operand) = true;
-      demands[buffer].reaches_f16_product |= is_f16_product(*kernel);
+    for (const int buffer : operand_buffers(kernel)) {
+      (is_f16_product(kernel) ? demands[buffer].is_f16_operand : demands[buffer].is_exact_operand) = true;
+      demands[buffer].reaches_f16_product |= is_f16_product(kernel);
     }
   }
   return demands;
@@ -71,8 +87,10 @@ std::vector<bool> narrow_buffers(const Plan& plan) {
     const Demand& demand = demands[written];
     if (buffer.role != Buffer::Role::scratch || buffer.dtype != DType::f32 || demand.is_exact_operand) continue;
     const auto* conv = std::get_if<kernel::Conv>(&kernel.work);
-    if (conv == nullptr || !is_f16_product(kernel) || !is_tame(conv->epilogue, plan, narrow))
-      has_wide_writer[written] = true;
+    const auto* nest = std::get_if<LoopNest>(&kernel.work);
+    const bool fits = conv != nullptr ? is_f16_product(kernel) && is_tame(conv->epilogue, plan, narrow)
+                                      : nest != nullptr && pools_narrow_values(*nest, narrow);
+    if (!fits) has_wide_writer[written] = true;
     narrow[written] =
         demand.is_f16_operand || (!has_wide_writer[written] && demand.reaches_f16_product && !demand.feeds_statistics);
   }

@@ -25,7 +25,11 @@ Graph with_arithmetic(const Graph& graph, const ArithmeticChoice& choice);
 /// Makes one f16 product of those that read the same rows, such as an attention's queries, keys and values.
 Graph with_siblings_joined(const Graph& graph);
 
-/// Gives each f16 or 8-bit convolution input rows that tensor cores can load.
+/// Makes one convolution, of both inputs side by side, of two 1x1 ones that are added, as a residual block's last and
+/// its shortcut are. Neither result is then stored.
+Graph with_shortcuts_joined(const Graph& graph);
+
+/// Gives each convolution input rows that the target can load whole.
 Graph with_aligned_channels(const Graph& graph, const Target& target);
 
 /// Chooses the values that get a buffer, and writes one kernel for each with all else fused in.

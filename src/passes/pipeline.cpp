@@ -13,7 +13,8 @@ Graph simplify(const Graph& graph) {
 
 Plan make_plan(const Graph& graph, const ArithmeticChoice& arithmetic, const Target& target) {
   Graph result = with_arithmetic(graph, arithmetic);
-  if (target.stores_half) result = with_siblings_joined(result);  // It saves launches, which a CPU has none of.
+  // These save launches and traffic to memory. A CPU has no launches, and keeps a sample in its cache.
+  if (target.stores_half) result = with_shortcuts_joined(with_siblings_joined(result));
   result = with_aligned_channels(result, target);
   Plan plan = fuse(result, target);
   plan = with_narrow_storage(std::move(plan), target);  // After fusion: what stays in registers is never rounded.

@@ -9,11 +9,10 @@
 
 #include "anybatch/error.hpp"
 #include "anybatch/listener.hpp"
+#include "plan/gpu_memory.hpp"
 #include "plan/plan.hpp"
 
 namespace anybatch {
-
-class Resampler;
 
 /// What the passes need to know of a back end.
 struct Target {
@@ -49,9 +48,8 @@ struct Bindings {
   int64_t batch = 0;
   std::vector<Port<const std::byte>> inputs;
   std::vector<Port<std::byte>> outputs;
-  /// The CUDA stream in whose order GPU memory is used; the run may return with work still queued on it. Without one
-  /// the inputs are ready, and the run is done when it returns.
-  std::optional<void*> stream;
+  /// Set if any port is on the GPU. Those are used in this stream's order, and the run may return before that is done.
+  std::optional<StreamHandle> stream;
 };
 
 /// Thrown by a run in which an index was out of range. `sample` counts within that run.
@@ -90,10 +88,8 @@ class Backend {
   virtual std::unique_ptr<Executable> compile(const Plan& plan, bool sizes_vary, const Listener& listener) = 0;
   /// What another process needs to compile the same plans without a compiler or a tuner.
   virtual KernelCache cache() const = 0;
-  /// The number of the GPU whose memory it can use.
-  virtual std::optional<int> gpu() const { return std::nullopt; }
-  /// Null if images are best preprocessed on the host.
-  virtual std::shared_ptr<const Resampler> resampler(const Listener& /*listener*/) { return nullptr; }
+  /// Null if it has no GPU.
+  virtual std::shared_ptr<GpuMemory> gpu_memory() const { return nullptr; }
 };
 
 }  // namespace anybatch

@@ -86,6 +86,7 @@ std::string summary_of(const Kernel& kernel) {
   };
   const auto describe_ordered = [](const kernel::Ordered& ordered) {
     if (std::holds_alternative<op::TopK>(ordered.op)) return std::string("top-k");
+    if (std::holds_alternative<op::Nms>(ordered.op)) return std::string("nms");
     return std::string(std::holds_alternative<op::Scan>(ordered.op) ? "scan" : "scatter");
   };
   return std::visit(

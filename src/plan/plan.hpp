@@ -72,7 +72,7 @@ struct Attention {
 };
 constexpr int64_t widest_attention_head = 128;
 
-/// op::Scatter, op::Scan or op::TopK, on whole buffers.
+/// An operator that `is_ordered`, on whole buffers.
 struct Ordered {
   Op op;
   std::vector<Type> operand_types;

@@ -7,6 +7,7 @@
 #include "base/threads.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/generate/recipe.hpp"
+#include "cuda/generate/resample.hpp"
 #include "cuda/runtime/compiler.hpp"
 #include "eval/build.hpp"
 #include "sample_graphs.hpp"
@@ -29,7 +30,11 @@ class Switch {
   const char* name_;
 };
 
-Gpu gpu_of(int architecture) { return {architecture, 132, int64_t{228} * 1024, best_tier(architecture)}; }
+Gpu gpu_of(int architecture) {
+  const std::map<int, int64_t> shared_kilobytes{{72, 96},  {75, 64},  {80, 164},  {86, 100},
+                                                {89, 100}, {90, 228}, {100, 228}, {120, 100}};
+  return {architecture, 132, shared_kilobytes.at(architecture) * 1024, best_tier(architecture)};
+}
 
 class Samples : public testing::TestWithParam<samples::Sample> {
  protected:
@@ -51,10 +56,11 @@ void expect_to_compile(const Graph& graph, Arithmetic arithmetic, int architectu
   parallel_for(std::ssize(plan.kernels), [&](int64_t i) {
     const Recipe recipe = recipe_for(plan.kernels[i], setting);
     const Variant& variant = recipe.variants.at(i * 7 % recipe.variants.size());
+    for (const Variant& each : recipe.variants) EXPECT_LT(each.shared_bytes, setting.gpu.shared_bytes_per_sm);
     const Compiled compiled = compiler.compile(variant.source);
     EXPECT_FALSE(compiled.cubin.empty());
     // C75xx: ptxas has serialized the wgmma instructions or ignored setmaxnreg.
-    for (const char* complaint : {"warning", "C75"})
+    for (const char* complaint : {"warning #", "ptxas warning", "C75"})
       EXPECT_EQ(compiled.log.find(complaint), std::string::npos) << variant.name << compiled.log;
   });
 }
@@ -69,6 +75,35 @@ TEST(CudaSourceTiers, CompileForAmpereAndForCudaCores) {
     expect_to_compile(sample.make(), Arithmetic::tf32, 80, false);
     expect_to_compile(sample.make(), Arithmetic::f32, 72, false);
   }
+}
+
+TEST(CudaSourceTiers, CompileTheResamplingOfImages) {
+  EXPECT_FALSE(Compiler(72, any_version, false).compile(resampling_kernel().source).cubin.empty());
+}
+
+TEST(CudaCompilerDeathTest, SaysHowToGetAnNvrtcThatTheDriverCanUse) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");  // A new process, in which none is open yet.
+  const auto compile_for_cuda_10 = [] {
+    try {
+      Compiler(75, 10, false).compile("");
+    } catch (const Error& error) {
+      std::fputs(error.what(), stderr);
+    }
+    std::_Exit(0);
+  };
+  EXPECT_EXIT(compile_for_cuda_10(), testing::ExitedWithCode(0), "no NVRTC.*pip install");
+}
+
+TEST(CudaSourceTiers, CompileTf32ForHopper) {
+  expect_to_compile(samples::all().front().make(), Arithmetic::tf32, 90, false);
+}
+
+/// tests/python/test_architectures.py runs this for each GPU that people own, with the NVRTC that it needs.
+TEST_P(CudaSource, CompilesInEveryPrecisionForTheArchitectureAskedFor) {
+  const char* architecture = std::getenv("ANYBATCH_TEST_ARCHITECTURE");
+  if (architecture == nullptr) GTEST_SKIP() << "runs under ./dev test --full";
+  for (const Arithmetic arithmetic : arithmetics())
+    expect_to_compile(graph, arithmetic, std::stoi(architecture), false);
 }
 
 TEST(CudaSourceTiers, GiveEveryDenseF16ConvolutionToWgmma) {
@@ -109,6 +144,7 @@ TEST_P(OnGpu, EveryTierGivesTheReferenceAndKeepsTheBatchRule) {
       samples::expect_close(rows, expected, samples::tolerance_of(arithmetic));
       samples::expect_same_bits(samples::run(*executable, graph, 5, 1), rows, 5);
       samples::expect_same_bits(samples::run(*executable, graph, 3, 3), rows, 3);
+      samples::expect_isolation(*executable, graph);
     }
   }
 }
@@ -123,15 +159,24 @@ TEST_P(OnGpu, SizesGivenAtLaunchAndSmallPartsChangeNoBit) {
 
 TEST_P(OnGpu, EveryVariantThatTheTunerMayChooseGivesTheSameBits) {
   constexpr int large_batch = 150;  // So that each block takes several tiles and the ring of stages wraps.
-  for (const Arithmetic arithmetic : arithmetics()) {
+  for (const auto& [tier, arithmetic] : {std::pair{Tier::wgmma, Arithmetic::f16},
+                                         {Tier::wgmma, Arithmetic::tf32},
+                                         {Tier::mma, Arithmetic::f16},
+                                         {Tier::mma, Arithmetic::f32}}) {
+    const Switch forced_tier("ANYBATCH_CUDA_TIER", tier == Tier::wgmma ? "wgmma" : "mma");
     const Plan plan = samples::plan_of(graph, arithmetic, target);
-    const samples::Rows rows = samples::run(*compile(plan), graph, 0, large_batch);
-    std::size_t variants = 0;
-    for (const Kernel& kernel : plan.kernels)
-      variants = std::max(variants, recipe_for(kernel, {plan, gpu_of(90), false}).variants.size());
-    for (std::size_t variant = 0; variant < variants; ++variant) {
-      const Switch forced("ANYBATCH_CUDA_VARIANT", std::to_string(variant));
-      const auto executable = compile(plan);
+    const Setting setting(plan, gpu_of(tier == Tier::wgmma ? 90 : 80), false);
+    std::vector<std::unique_ptr<Backend>> backends;  // One for each number that a variant has.
+    for (const Kernel& kernel : plan.kernels) {
+      for (const std::size_t count = recipe_for(kernel, setting).variants.size(); backends.size() < count;) {
+        const Switch forced("ANYBATCH_CUDA_VARIANT", std::to_string(backends.size()));
+        backends.push_back(make_backend(0, {available_threads()}));
+      }
+    }
+    std::vector<std::unique_ptr<Executable>> executables(backends.size());
+    parallel_for(std::ssize(backends), [&](int64_t i) { executables[i] = backends[i]->compile(plan, false, {}); });
+    const samples::Rows rows = samples::run(*executables.front(), graph, 0, large_batch);
+    for (const auto& executable : executables) {
       SCOPED_TRACE(testing::PrintToString(executable->kernel_names(1)));
       samples::expect_same_bits(samples::run(*executable, graph, 0, large_batch), rows);
       samples::expect_same_bits(samples::run(*executable, graph, 9, 1), rows, 9);

@@ -5,6 +5,8 @@
 #include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
 #include "eval/build.hpp"
+#include "passes/passes.hpp"
+#include "passes/pipeline.hpp"
 #include "sample_graphs.hpp"
 
 namespace anybatch {
@@ -38,9 +40,24 @@ TEST(Passes, KeepTheMeaningOfEveryGraph) {
 
 TEST(Passes, LeaveAResidualNetworkOnlyItsConvolutionsAndPools) {
   const Plan plan = samples::plan_of(sample_graph("residual_network"), Arithmetic::f16, hopper);
-  EXPECT_EQ(count_kernels(plan, "conv"), 9) << to_string(plan);
+  EXPECT_EQ(count_kernels(plan, "conv"), 8) << to_string(plan);
   EXPECT_EQ(count_kernels(plan, "reduce"), 2);
   EXPECT_EQ(count_kernels(plan, "map"), 1);  // The image, from planes of f32 to blocks of f16.
+}
+
+TEST(Passes, JoinAShortcutToItsBranchUnlessEitherResultIsNeeded) {
+  const Value x = input({DType::f32, {2, 7, 5, 8}});
+  const Value y = input({DType::f32, {2, 4, 3, 4}});
+  const auto weights = [](const Shape& shape, unsigned seed) {
+    return constant(samples::random_tensor(DType::f32, shape, seed));
+  };
+  const Value shortcut = conv(x, weights({16, 1, 1, 8}, 1), {{2, 2}});
+  const Value sum = conv(y, weights({16, 1, 1, 4}, 2), {}) + weights({16}, 3) + shortcut;
+  for (const Graph& graph : {Graph{{x, y}, {sum}}, Graph{{x, y}, {sum, shortcut}}}) {
+    const Graph joined = with_shortcuts_joined(graph);
+    EXPECT_EQ(std::ranges::count_if(topological_order(joined), is_product), std::ssize(graph.outputs));
+    samples::expect_close(samples::evaluate_each(joined, 0, 2), samples::evaluate_each(graph, 0, 2), 1e-5);
+  }
 }
 
 TEST(Passes, StoreTheShortcutOfTwoIntegerConvolutionsAsBytes) {
@@ -69,6 +86,30 @@ TEST(Passes, WriteConvolutionsStraightIntoTheirConcat) {
   const Plan plan = samples::plan_of({{x}, {concat({left, max(right, 0.0)}, 3)}}, Arithmetic::f32, {});
   EXPECT_EQ(plan.kernels.size(), 2) << to_string(plan);
   EXPECT_EQ(plan.arena_bytes, 0);
+}
+
+TEST(Passes, AlignADetectorsHeadAndCopyItOnce) {
+  const Value x = input({DType::f32, {1, 8, 8, 8}});
+  const Value head = conv(x, constant(samples::random_tensor(DType::f32, {15, 1, 1, 8}, 1)), {});
+  const Value rows = map(ScalarOp::sigmoid, {reshape(permute(reshape(head, {64, 3, 5}), {1, 0, 2}), {192, 5})});
+  const Graph graph{{x}, {rows}};
+  const Plan plan = samples::plan_of(graph, Arithmetic::f32, {false, 16});
+  EXPECT_EQ(count_kernels(plan, "conv 1x1 8>16"), 1) << to_string(plan);
+  EXPECT_EQ(count_kernels(plan, "map"), 1);
+  samples::expect_close(samples::run(*cpu::make_backend({})->compile(plan, false, {}), graph, 0, 2),
+                        samples::evaluate_each(graph, 0, 2), samples::tolerance_of(Arithmetic::f32));
+}
+
+TEST(Passes, UpsampleBetweenConvolutionsWithoutLeavingChannelsLast) {
+  const Value x = input({DType::f32, {1, 3, 5, 8}});
+  const Value weights = constant(samples::random_tensor(DType::f32, {8, 1, 1, 8}, 1));
+  const Value planes = reshape(permute(conv(x, weights, {}), {0, 3, 1, 2}), {1, 8, 3, 1, 5, 1});
+  const Value larger = reshape(broadcast_to(planes, {1, 8, 3, 2, 5, 2}), {1, 8, 6, 10});
+  const Graph graph{{x}, {conv(permute(larger, {0, 2, 3, 1}), weights, {})}};
+  const Plan plan = samples::plan_of(graph, Arithmetic::f32, {});
+  EXPECT_EQ(count_kernels(plan, "map"), 1) << to_string(plan);
+  EXPECT_EQ(count_kernels(plan, "map [3, 2, 5, 2, 8]"), 1);
+  samples::expect_close(samples::evaluate_each(simplify(graph), 0, 2), samples::evaluate_each(graph, 0, 2), 1e-5);
 }
 
 TEST(Passes, MakeOneKernelOfASoftmax) {

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <random>
 
+#include "engine/rows.hpp"
 #include "eval/build.hpp"
 #include "eval/evaluate.hpp"
 
@@ -26,7 +27,8 @@ struct Builder {
   Value conv(const Value& x, int64_t filters, int64_t height, int64_t width, const op::Conv& geometry = {}) {
     const int64_t channels = x.dim(3) / geometry.groups;
     const double scale = 1 / std::sqrt(static_cast<double>(height * width * channels));
-    if (x.dtype() == f32) return anybatch::conv(x, weights({filters, height, width, channels}) * scale, geometry) + weights({filters});
+    if (x.dtype() == f32)
+      return anybatch::conv(x, weights({filters, height, width, channels}) * scale, geometry) + weights({filters});
     const Value sums = cast(anybatch::conv(x, weights({filters, height, width, channels}, i8), geometry), f32);
     return map(ScalarOp::fma, {sums, weights({filters}) * (scale / 200), weights({filters}) * 20});
   }
@@ -57,7 +59,8 @@ Value max_pool(const Value& x, int first_axis, int64_t size, int64_t stride) {
   Shape border(4, 0);
   border[first_axis] = border[first_axis + 1] = size / 2;
   const Value padded = pad(x, border, border, identity(ReduceOp::max, x.dtype()));
-  const Value pooled = reduce(ReduceOp::max, sliding_windows(padded, first_axis, {{size, stride}, {size, stride}}), {4, 5});
+  const Value pooled =
+      reduce(ReduceOp::max, sliding_windows(padded, first_axis, {{size, stride}, {size, stride}}), {4, 5});
   return reshape(pooled, {pooled.shape().begin(), pooled.shape().begin() + 4});
 }
 
@@ -98,7 +101,8 @@ Graph depthwise_convolutions() {
 Graph joined_branches() {
   Builder b;
   const Value image = b.in({1, 3, 24, 20});
-  const Value quarters = concat({slice(slice(image, 2, 0, 12, 2), 3, 0, 10, 2), slice(slice(image, 2, 1, 12, 2), 3, 1, 10, 2)}, 1);
+  const Value quarters =
+      concat({slice(slice(image, 2, 0, 12, 2), 3, 0, 10, 2), slice(slice(image, 2, 1, 12, 2), 3, 1, 10, 2)}, 1);
   const Value x = silu(b.planar(quarters, 32, 3));
   const Value joined = concat({x, max_pool(x, 2, 5, 1), silu(b.planar(x, 24, 3))}, 1);
   const Value shuffled = reshape(permute(reshape(joined, {1, 2, 44, 12, 10}), {0, 2, 1, 3, 4}), {1, 88, 12, 10});
@@ -127,7 +131,9 @@ Graph attention() {
   Builder b;
   const Value tokens = gather(b.weights({4, 96}), wrap_indices(b.in({1, 37}, i64), 4), 0) + b.in({1, 37, 96});
   const Value x = normalized(tokens, {2}) * b.weights({96}) + b.weights({96});
-  const auto heads = [&](const Axes& order) { return permute(reshape(matmul(x, b.weights({96, 96}) / 15), {1, 37, 3, 32}), order); };
+  const auto heads = [&](const Axes& order) {
+    return permute(reshape(matmul(x, b.weights({96, 96}) / 15), {1, 37, 3, 32}), order);
+  };
   const Value mask = cast(less(b.in({1, 1, 1, 37}), scalar(f32, -1)), f32) * -1e12;
   const Value scores = matmul(heads({0, 2, 1, 3}), heads({0, 2, 3, 1})) / 6 + mask;
   const Value mixed = reshape(permute(matmul(softmax(scores, 3), heads({0, 2, 1, 3})), {0, 2, 1, 3}), {1, 37, 96});
@@ -180,6 +186,25 @@ Graph moves_and_orders() {
   return b.graph;
 }
 
+/// Few candidates and many, with ties, NaN, every cap, and so much overlap that it takes several rounds.
+Graph suppressions() {
+  Builder b;
+  const auto suppress = [&](const op::Nms& rule, const Value& boxes, const Value& scores) {
+    b.out(apply(rule, {boxes, scores, reshape(reduce(ReduceOp::max, scores, {2}), {scores.dim(0), scores.dim(1)})}));
+  };
+  const Value boxes = b.in({2, 1300, 1, 4});
+  const Value scores = b.in({2, 1300, 7});
+  const Value tied = map(ScalarOp::round, {scores * 2});
+  suppress({.limit = 100, .least_score = 3, .most_overlap = 0.5}, boxes, scores);
+  suppress({.limit = 700, .least_score = -9, .most_overlap = 0.1F, .background = 2, .most_candidates = 5000}, boxes,
+           tied);
+  suppress({.limit = 40, .most_overlap = 0.3F, .across_classes = true}, boxes, sqrt(tied));
+  suppress({.limit = 300, .most_overlap = 0.4F, .most_of_a_class = 150, .area_margin = 1, .overlap_margin = 1},
+           b.in({2, 1300, 7, 4}), tied + b.weights({7}));
+  suppress({.limit = 5, .least_score = -1, .most_overlap = 0.2F}, b.in({1, 3, 1, 4}), b.in({1, 3, 1}));
+  return b.graph;
+}
+
 Graph scalar_functions() {
   Builder b;
   const auto join_all = [&](DType dtype, ScalarOp first, ScalarOp last) {
@@ -218,6 +243,7 @@ const std::vector<Sample>& all() {
                                            {"attention", attention, true},
                                            {"reductions", reductions},
                                            {"moves_and_orders", moves_and_orders},
+                                           {"suppressions", suppressions},
                                            {"scalar_functions", scalar_functions}};
   return samples;
 }
@@ -241,7 +267,8 @@ Tensor random_tensor(DType dtype, const Shape& shape, unsigned seed) {
 }
 
 Plan plan_of(const Graph& graph, Arithmetic arithmetic, const Target& target) {
-  return make_plan(simplify(graph), [&](const std::string&) { return arithmetic; }, target);
+  return make_plan(
+      simplify(graph), [&](const std::string&) { return arithmetic; }, target);
 }
 
 Rows run(const Executable& executable, const Graph& graph, int first, int count) {
@@ -256,14 +283,16 @@ Rows run(const Executable& executable, const Graph& graph, int first, int count)
     bindings.inputs.push_back({batch.data()});
   }
   const auto bytes_of = [](const Value& value) { return value.size() * size_of(value.dtype()); };
-  for (const Value& output : graph.outputs) bindings.outputs.push_back({memory.emplace_back(count * bytes_of(output)).data()});
+  for (const Value& output : graph.outputs)
+    bindings.outputs.push_back({memory.emplace_back(count * bytes_of(output)).data()});
   executable.run(bindings);
 
   Rows rows(graph.outputs.size());
   for (std::size_t i = 0; i < rows.size(); ++i) {
     const Value& output = graph.outputs[i];
     for (int sample = 0; sample < count; ++sample) {
-      rows[i].push_back(Tensor::copy_of({output.dtype(), output.shape(), {bindings.outputs[i].data + sample * bytes_of(output), bytes_of(output)}}));
+      rows[i].push_back(Tensor::copy_of(
+          {output.dtype(), output.shape(), {bindings.outputs[i].data + sample * bytes_of(output), bytes_of(output)}}));
     }
   }
   return rows;
@@ -272,8 +301,8 @@ Rows run(const Executable& executable, const Graph& graph, int first, int count)
 Rows evaluate_each(const Graph& graph, int first, int count) {
   Rows rows(graph.outputs.size());
   for (int sample = first; sample < first + count; ++sample) {
-    std::vector<Tensor> inputs;
-    for (std::size_t i = 0; i < graph.inputs.size(); ++i) inputs.push_back(sample_input(graph.inputs[i], i, sample));
+    std::vector<Tensor> inputs(graph.inputs.size());
+    for (std::size_t i = 0; i < inputs.size(); ++i) inputs[i] = sample_input(graph.inputs[i], i, sample);
     const std::vector<Tensor> outputs = evaluate(graph, inputs);
     for (std::size_t i = 0; i < rows.size(); ++i) rows[i].push_back(outputs[i]);
   }
@@ -293,9 +322,12 @@ void expect_close(const Rows& got, const Rows& expected, double tolerance) {
         const Literal a = element_of(got[output][sample], i);
         const Literal b = element_of(wanted, i);
         const double allowed = std::max(tolerance, wanted.dtype() == f16 ? 1e-3 : 0) * (std::abs(b.real) + typical);
-        if (a.integer == b.integer && (a == b || (std::isnan(a.real) && std::isnan(b.real)) || std::abs(a.real - b.real) <= allowed)) continue;
+        if (a.integer == b.integer &&
+            (a == b || (std::isnan(a.real) && std::isnan(b.real)) || std::abs(a.real - b.real) <= allowed))
+          continue;
         ADD_FAILURE() << "output " << output << ", sample " << sample << ", element " << i << ": got "
-                      << a.real + static_cast<double>(a.integer) << ", expected " << b.real + static_cast<double>(b.integer);
+                      << a.real + static_cast<double>(a.integer) << ", expected "
+                      << b.real + static_cast<double>(b.integer);
         break;
       }
     }
@@ -306,7 +338,8 @@ void expect_same_bits(const Rows& got, const Rows& expected, int first_expected)
   for (std::size_t output = 0; output < got.size(); ++output) {
     for (std::size_t sample = 0; sample < got[output].size(); ++sample) {
       const std::span<const std::byte> bytes = got[output][sample].bytes();
-      if (std::memcmp(bytes.data(), expected[output][first_expected + sample].bytes().data(), bytes.size()) == 0) continue;
+      if (std::memcmp(bytes.data(), expected[output][first_expected + sample].bytes().data(), bytes.size()) == 0)
+        continue;
       ADD_FAILURE() << "output " << output << " differs in sample " << sample;
       break;
     }
@@ -314,5 +347,31 @@ void expect_same_bits(const Rows& got, const Rows& expected, int first_expected)
 }
 
 double tolerance_of(Arithmetic arithmetic) { return arithmetic == Arithmetic::f32 ? 1e-4 : 1e-2; }
+
+void expect_isolation(const Executable& executable, const Graph& graph) {
+  // The first and last rows of each output, for a batch of three whose middle sample has `poison` for its floats.
+  const auto outer_rows = [&](const std::vector<float>& poison) {
+    Bindings bindings{3};
+    std::vector<Tensor> tensors;
+    for (const Value& x : graph.inputs) {
+      Tensor batch = tensors.emplace_back(random_tensor(x.dtype(), {3, x.size()}, tensors.size()));
+      bindings.inputs.push_back({batch.bytes().data()});
+      if (x.dtype() != DType::f32 || poison.empty()) continue;
+      for (int64_t i = 0; i < x.size(); ++i) batch.mutable_values<float>()[x.size() + i] = poison[i % poison.size()];
+    }
+    Rows rows;
+    for (const Value& y : graph.outputs) {
+      Tensor batch(y.dtype(), {3, y.size()});
+      bindings.outputs.push_back({batch.mutable_bytes().data()});
+      rows.push_back({engine::row(batch, 0), engine::row(batch, 2)});
+    }
+    executable.run(bindings);
+    return rows;
+  };
+  using Float = std::numeric_limits<float>;
+  expect_same_bits(
+      outer_rows({Float::quiet_NaN(), Float::infinity(), Float::lowest(), -Float::infinity(), Float::max()}),
+      outer_rows({}));
+}
 
 }  // namespace anybatch::samples

@@ -32,5 +32,7 @@ void expect_close(const Rows& got, const Rows& expected, double tolerance);
 void expect_same_bits(const Rows& got, const Rows& expected, int first_expected = 0);
 
 double tolerance_of(Arithmetic arithmetic);
+/// NaN, infinities and extreme values in one sample leave the bits of its neighbours as they were.
+void expect_isolation(const Executable& executable, const Graph& graph);
 
 }  // namespace anybatch::samples

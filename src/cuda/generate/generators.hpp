@@ -9,6 +9,7 @@ namespace anybatch::cuda {
 
 Recipe loop_nest(const LoopNest& nest, const Setting& setting);
 Recipe ordered(const kernel::Ordered& kernel, const Setting& setting);
+Recipe nms(const kernel::Ordered& kernel, const Setting& setting);
 Recipe tiled_product(const kernel::Conv& conv, const Setting& setting);
 Recipe tiled_product(const kernel::MatMul& matmul, const Setting& setting);
 Recipe attention(const kernel::Attention& kernel, const Setting& setting);

@@ -58,6 +58,7 @@ Division divide(const LoopNest& nest, const Plan& plan) {
   const int64_t useful = floor_to_power_of_two(division.inner_packs / turns_per_member);
   if (division.along_rows) {
     division.members = std::min(useful, division.threads);
+    division.threads = std::max<int64_t>(division.members, 128);  // Few rows then still spread over many SMs.
   } else if (terms >= 32 && division.outer_packs < plenty_of_threads) {
     division.members =
         std::min(useful, division.threads / std::min<int64_t>(floor_to_power_of_two(division.outer_packs), 4));
@@ -77,12 +78,14 @@ class NestPrinter {
     out_.line("extern \"C\" __global__ void __launch_bounds__(threads) run(const Frame f) {{");
     out_.line("const int member = threadIdx.x / spacing % members;");
     out_.line(
-        "Offset sample = Offset{{1}} * blockIdx.x * {} + threadIdx.x / (members * spacing) * spacing + threadIdx.x % "
+        "Offset sample = Offset{{1}} * block_number(f) * {} + threadIdx.x / (members * spacing) * spacing + "
+        "threadIdx.x % "
         "spacing;",
         teams);
     out_.line("const bool has_work = sample < Offset{{f.batch}} * {};", out_.size(division_.outer_packs));
     out_.line("if (!has_work) sample = 0;  // It stays, for its block's barriers.");
     take_counters("sample", 0, nest_.outer_loops());
+    out_.line("IndexCheck indices{{f, sample}};");
     out_.line("release_next_kernel();\nawait_previous_kernel();\nif (members == 1 && !has_work) return;");
     for (int i = 0; i < std::ssize(nest_.steps); ++i) {
       if (const auto* reduce = std::get_if<step::Reduce>(&nest_.steps[i].action)) print_reduction(i, reduce->function);

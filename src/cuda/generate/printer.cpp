@@ -116,8 +116,11 @@ std::string Printer::expression(const Step& step, const Counters& counters) {
   }
   ensure(std::holds_alternative<ScalarOp>(step.action), "sums and reductions are known to the kernel");
   const ScalarOp op = std::get<ScalarOp>(step.action);
-  std::string arguments = op == ScalarOp::wrap_index ? "f, " + counters.sample : "";
+  std::string arguments;
   for (const int operand : step.operands) arguments += fmt::format("{}s{}", arguments.empty() ? "" : ", ", operand);
+  if (op == ScalarOp::erf && step.dtype == DType::f32 && has_f16_accuracy_)
+    return fmt::format("op::rough_erf({})", arguments);
+  if (op == ScalarOp::wrap_index) return fmt::format("indices.wrap_index({})", arguments);
   const bool converts = op == ScalarOp::cast || op == ScalarOp::saturate;
   return fmt::format("op::{}{}({})", name_of(op), converts ? fmt::format("<{}>", stored_name(step.dtype)) : "",
                      arguments);

@@ -56,6 +56,9 @@ class Printer {
   /// Prints `const T s<i> = ...;` for each step that `result` needs.
   void program(const LoopNest& nest, int result, const Counters& counters, const KnownSteps& known);
 
+  /// Allows cheaper functions from here on, since the kernel's operands and results are both f16.
+  void allow_f16_accuracy() { has_f16_accuracy_ = true; }
+
   /// The kernel as printed so far. `shape` gives each launch all but its frame.
   Variant finish(std::string name, std::function<Launch(const Addresses&)> shape) const;
 
@@ -71,6 +74,7 @@ class Printer {
 
   const Setting* setting_;
   std::string text_;
+  bool has_f16_accuracy_ = false;
   std::vector<Word> words_;
   std::map<int, std::string> pointers_;
 };

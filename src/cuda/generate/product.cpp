@@ -17,6 +17,15 @@ void fill_rows(Tensor& packed, const Tensor& weights, const std::vector<int64_t>
   }
 }
 
+/// The most columns, up to 16, that are sure to be contiguous and aligned as a pack.
+int64_t column_alignment(const Printer& out, const Access& access, int64_t columns) {
+  const Strides& strides = access.at.strides;
+  int64_t alignment = common_alignment({access.at.offset, columns, out.buffer(access.buffer).sample_stride()},
+                                       strides.back() == 1 ? 16 : 1);
+  for (std::size_t loop = 0; loop + 1 < strides.size(); ++loop) alignment = std::gcd(alignment, strides[loop]);
+  return alignment;
+}
+
 }  // namespace
 
 DType element_type(const kernel::Conv& conv, const Plan& plan) {
@@ -99,26 +108,37 @@ KnownSteps sums_in(const LoopNest& epilogue) {
 void print_epilogue(Printer& out, const LoopNest& epilogue, const EpilogueLayout& layout, DType element,
                     std::string_view more_parameters, KnownSteps known) {
   known.merge(sums_in(epilogue));
+  if (element == DType::f16 && epilogue.steps.back().dtype == DType::f16) out.allow_f16_accuracy();
   const int result = step_to_store(epilogue);
-  const Affine& store = epilogue.store.at;
-  int64_t alignment = store.strides.back() == 1 ? 16 : 1;
-  alignment =
-      common_alignment({store.offset, layout.columns, out.buffer(epilogue.store.buffer).sample_stride()}, alignment);
-  for (std::size_t loop = 0; loop + 1 < store.strides.size(); ++loop)
-    alignment = std::gcd(alignment, store.strides[loop]);
-
-  out.line("using Element = {};\nusing Sum = {};", stored_name(element), is_byte(element) ? "i32" : "f32");
-  out.line("using Result = {};\nusing Stored = {};", register_name(epilogue.steps[result].dtype),
-           stored_name(epilogue.steps.back().dtype));
-  out.constants({{"result_alignment", alignment}});
-  out.line("INLINE Result epilogue(const Frame& f, Sum sum, Offset matrix, Offset row, int column{}) {{\n  {}",
-           more_parameters, layout.preamble);
-  out.program(epilogue, result, layout.counters, known);
-  out.line("  return s{};\n}}", result);
+  out.line("using Element = {};\nusing Sum = {};\nusing Stored = {};", stored_name(element),
+           is_byte(element) ? "i32" : "f32", stored_name(epilogue.steps.back().dtype));
+  out.constants({{"result_alignment", column_alignment(out, epilogue.store, layout.columns)}});
+  out.include("results.cuh");
   out.line(
       "INLINE Stored* result_address(const Frame& f, Offset matrix, Offset row, int column) {{\n  {}\n  return {};\n}}",
       layout.preamble, out.address(epilogue.store, layout.counters));
-  out.include("results.cuh");
+
+  out.line(
+      "template <int n>\nINLINE Pack<Stored, n> epilogue(const Frame& f, const Sum* sums, Offset matrix, "
+      "Offset row, int column, int end{}) {{",
+      more_parameters);
+  out.line("  column = min(column, (end - 1) / n * n);");
+  out.line("  const int last = {} % n == 0 ? n - 1 : end - 1 - column;\n  {}", common_alignment({layout.columns}, 16),
+           layout.preamble);
+  for (const int i : steps_needed(epilogue, result, known)) {
+    const auto* load = std::get_if<step::Load>(&epilogue.steps[i].action);
+    if (load == nullptr || known.contains(i) || !load->guards.empty() || !epilogue.steps[i].operands.empty()) continue;
+    const int64_t alignment = column_alignment(out, load->from, layout.columns);
+    if (alignment == 1) continue;
+    out.line("  const auto p{} = load_lanes<n, {}>({}, last);", i, alignment, out.address(load->from, layout.counters));
+    known.emplace(i, fmt::format("widen(p{}[i])", i));
+  }
+  Counters of_lane = layout.counters;
+  of_lane.loops.back() = fmt::format("({} + min(i, last))", of_lane.loops.back());
+  out.line("  {} results[n];", register_name(epilogue.steps[result].dtype));
+  out.line("#pragma unroll\n  for (int i = 0; i < n; ++i) {{\n  const Sum sum = sums[i];");
+  out.program(epilogue, result, of_lane, known);
+  out.line("  results[i] = s{};\n  }}\n  return narrow_pack<Stored>(results);\n}}", result);
 }
 
 }  // namespace anybatch::cuda

@@ -37,8 +37,9 @@ EpilogueLayout matmul_layout(Printer& out, const Shape& loops);
 /// The steps of an epilogue that are the product's sum.
 KnownSteps sums_in(const LoopNest& epilogue);
 
-/// Prints the types Sum, Result and Stored, `epilogue(f, sum, matrix, row, column)`, `result_address` and results.cuh.
-/// `more_parameters` are added to the epilogue's, for the expressions in `known`.
+/// Prints the types Sum and Stored, results.cuh, `result_address`, and `epilogue<n>(f, sums, matrix, row, column,
+/// end)`, which finishes n sums from a multiple of n on, repeating the last column before `end` for those past it.
+/// `more_parameters` are added to the epilogue's, for the expressions in `known`, which are those of sum number `i`.
 void print_epilogue(Printer& out, const LoopNest& epilogue, const EpilogueLayout& layout, DType element,
                     std::string_view more_parameters = "", KnownSteps known = {});
 

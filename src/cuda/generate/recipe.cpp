@@ -39,7 +39,10 @@ Recipe recipe_for(const Kernel& kernel, const Setting& setting) {
   return std::visit(Overloaded{for_conv, [&](const kernel::MatMul& matmul) { return tiled_product(matmul, setting); },
                                [&](const kernel::Attention& work) { return attention(work, setting); },
                                [&](const LoopNest& nest) { return loop_nest(nest, setting); },
-                               [&](const kernel::Ordered& work) { return ordered(work, setting); }},
+                               [&](const kernel::Ordered& work) {
+                                 return std::holds_alternative<op::Nms>(work.op) ? nms(work, setting)
+                                                                                 : ordered(work, setting);
+                               }},
                     kernel.work);
 }
 

@@ -36,7 +36,7 @@ struct Addresses {
 /// A tensor as the copy engine sees it, innermost axis first. With four axes it is an image, read as im2col.
 struct TensorMapSpec {
   Address address = 0;
-  DType dtype = DType::f16;
+  DType dtype = DType::f16;  ///< f32 is rounded to TF32 as it is read.
   Shape sizes;
   Strides stride_bytes;  ///< Of all axes but the first.
   int64_t box_row_bytes = 0;

@@ -7,8 +7,28 @@
 namespace anybatch::cuda {
 namespace {
 
-constexpr int64_t threads = 256;
-constexpr std::array<std::array<int64_t, 2>, 5> tiles{{{128, 128}, {128, 64}, {64, 64}, {128, 32}, {64, 16}}};
+struct Tile {
+  int64_t warps_down;
+  int64_t warps_across;
+  int64_t warp_rows;
+  int64_t warp_columns;
+
+  int64_t warps() const { return warps_down * warps_across; }
+  int64_t rows() const { return warps_down * warp_rows; }
+  int64_t columns() const { return warps_across * warp_columns; }
+};
+
+/// The large serve large batches, the small fill the GPU at batch 1.
+std::vector<Tile> tiles_for(bool tensor_cores) {
+  std::vector<Tile> tiles{{2, 2, 64, 32}, {2, 2, 32, 32}, {4, 1, 32, 32},
+                          {4, 1, 16, 32}, {2, 2, 16, 16}, {4, 1, 16, 16}};
+  if (tensor_cores) {
+    tiles.insert(tiles.end(), {{2, 2, 64, 64}, {4, 1, 64, 64}});
+  } else {
+    tiles.insert(tiles.end(), {{2, 4, 64, 32}, {2, 2, 8, 16}});
+  }
+  return tiles;
+}
 
 int64_t piece_elements(DType element) { return 16 / static_cast<int64_t>(size_of(element)); }
 
@@ -17,43 +37,75 @@ bool uses_tensor_cores(DType element, Arithmetic arithmetic, Tier tier) {
 }
 
 /// The products of one sample. The batch multiplies either the matrices or their rows.
-struct Sizes {
+struct Product {
   int64_t matrices;
   int64_t rows;
   int64_t columns;
+  int64_t depth_bytes;
   bool batch_adds_rows;
+  bool tensor_cores;
+  bool is_copied = false;  ///< Whether both operands lie in whole pieces of the type that is multiplied.
+
+  int64_t blocks(const Tile& tile, int64_t batch) const {
+    const int64_t row_tiles =
+        batch_adds_rows ? ceil_div(batch * rows, tile.rows()) : batch * ceil_div(rows, tile.rows());
+    return matrices * row_tiles * ceil_div(columns, tile.columns());
+  }
+
+  /// For 64 bytes of depth a block takes the longest of its arithmetic, its reads of shared memory and those of L2.
+  double estimated_cycles(const Tile& tile, int64_t batch, int64_t sms) const {
+    const int64_t area = tile.rows() * tile.columns();
+    const int64_t reading = tile.warps() * (tensor_cores ? (tile.warp_rows + tile.warp_columns) / 2
+                                                         : tile.warp_rows + 2 * tile.warp_columns);
+    const int64_t step = std::max({area / (tensor_cores ? 40 : 7), reading, (tile.rows() + tile.columns()) * 3 / 2});
+    const int64_t steps = ceil_div(depth_bytes, 64);
+    const int64_t cycles = ceil_div(blocks(tile, batch), sms) * (steps * step + area / 8) + 40 * steps + 2000;
+    return static_cast<double>(cycles);
+  }
 };
 
 /// `common` has the epilogue and the operands; each variant adds its tile.
-std::vector<Variant> variants(const Printer& common, Sizes sizes, bool tensor_cores) {
+std::vector<Variant> variants(const Printer& common, const Product& product) {
   const Gpu& gpu = common.setting().gpu;
+  const bool from_ampere = gpu.tier >= Tier::mma;
+  const bool runs_ahead = from_ampere && product.is_copied;
+  const int64_t room = gpu.shared_bytes_per_sm / 2 - 1024;  // For two blocks on an SM.
+  // The same in all variants, so that all add as many zeros past the depth.
+  const int64_t step_bytes =
+      runs_ahead && product.tensor_cores && product.depth_bytes > 64 && room >= 96 * 1024 ? 128 : 64;
+  // Only a convolution's depth is sure to be the same at every input size.
+  const int64_t steps = product.batch_adds_rows ? std::max<int64_t>(ceil_div(product.depth_bytes, step_bytes), 1) : 8;
+
   std::vector<Variant> all;
-  for (const auto& [tile_rows, tile_columns] : tiles) {
+  for (const Tile& tile : tiles_for(product.tensor_cores)) {
+    const int64_t stage_bytes = (tile.rows() + tile.columns()) * step_bytes;
+    const int64_t wanted = std::clamp<int64_t>((product.tensor_cores ? 64 : 32) * int64_t{1024} / stage_bytes, 3, 8);
+    const int64_t stages = runs_ahead ? std::clamp<int64_t>(room / stage_bytes, 2, std::min(wanted, steps + 1)) : 2;
     Printer out = common;
-    out.constants({{"tile_rows", tile_rows},
-                   {"tile_columns", tile_columns},
-                   {"uses_tensor_cores", tensor_cores ? 1 : 0},
-                   {"has_deep_mma", gpu.tier >= Tier::mma ? 1 : 0}});
+    out.constants({{"warps_down", tile.warps_down},
+                   {"warps_across", tile.warps_across},
+                   {"warp_rows", tile.warp_rows},
+                   {"warp_columns", tile.warp_columns},
+                   {"blocks_per_sm", runs_ahead ? 2 : 1},
+                   {"step_bytes", step_bytes},
+                   {"stages", stages},
+                   {"uses_tensor_cores", product.tensor_cores ? 1 : 0},
+                   {"from_ampere", from_ampere ? 1 : 0}});
     out.include("tiled_product.cuh");
-    const auto blocks = [sizes, down = tile_rows, across = tile_columns](int64_t batch) {
-      const int64_t row_tiles =
-          sizes.batch_adds_rows ? ceil_div(batch * sizes.rows, down) : batch * ceil_div(sizes.rows, down);
-      return sizes.matrices * row_tiles * ceil_div(sizes.columns, across);
-    };
-    all.push_back(out.finish(fmt::format("{} {}x{}", tensor_cores ? "mma" : "cores", tile_rows, tile_columns),
-                             [=](const Addresses& at) {
-                               return Launch{blocks(at.batch), threads};
-                             }));
-    const int64_t step_cost = tile_rows * tile_columns / (tensor_cores ? 4 : 1) + 24 * (tile_rows + tile_columns);
-    all.back().cost = [=, sms = gpu.sm_count](int64_t batch) {
-      return static_cast<double>(ceil_div(blocks(batch), sms) * step_cost + 2000);
-    };
+    Variant& variant = all.emplace_back(
+        out.finish(fmt::format("{} {}x{}", product.tensor_cores ? "mma" : "cores", tile.rows(), tile.columns()),
+                   [=](const Addresses& at) {
+                     return Launch{product.blocks(tile, at.batch), 32 * tile.warps()};
+                   }));
+    variant.shared_bytes = std::min(stages, steps) * stage_bytes;
+    variant.cost = [=, sms = gpu.sm_count](int64_t batch) { return product.estimated_cycles(tile, batch, sms); };
   }
   return all;
 }
 
 /// Prints the function that gives a matrix product's operand as rows along the depth, which is its loop `depth_loop`.
-void print_matrix_operand(Printer& out, std::string_view function, std::string_view flag, const kernel::MatMul& matmul,
+/// Says whether they can be copied as they are.
+bool print_matrix_operand(Printer& out, std::string_view function, std::string_view flag, const kernel::MatMul& matmul,
                           Access access, std::size_t depth_loop, const EpilogueLayout& layout, DType element) {
   const Buffer& buffer = out.buffer(access.buffer);
   Strides& strides = access.at.strides;
@@ -61,11 +113,13 @@ void print_matrix_operand(Printer& out, std::string_view function, std::string_v
   int64_t alignment =
       common_alignment({access.at.offset, buffer.sample_stride(), matmul.depth}, piece_elements(element));
   for (const int64_t stride : strides) alignment = std::gcd(alignment, stride);
+  const bool whole_pieces = step == 1 && alignment == piece_elements(element);
   out.constants({{flag, step == 1 ? 0 : 1}});
   out.line("INLINE MatrixRow<{}, {}> {}(const Frame& f, Offset matrix, Offset row) {{", stored_name(buffer.dtype),
-           step == 1 && alignment == piece_elements(element), function);
+           whole_pieces, function);
   const std::string start = out.address(access, layout.counters);
   out.line("  const Offset column = row;\n  {}\n  return {{{}, {}}};\n}}", layout.preamble, start, out.size(step));
+  return whole_pieces && buffer.dtype == element;
 }
 
 }  // namespace
@@ -76,28 +130,36 @@ Recipe tiled_product(const kernel::Conv& conv, const Setting& setting) {
   const int64_t channels = conv.weights.shape()[3];
   const int64_t depth = conv.weights.size() / conv.result[3];
   const int64_t piece = piece_elements(element);
-  const Sizes sizes{groups, conv.epilogue.loops[0], conv.result[3] / groups, true};
+  const DType source = setting.plan.buffers[conv.input.buffer].dtype;
+  const bool whole_pieces = common_alignment({channels, conv.input.first, conv.input.pitch}, piece) == piece;
+  const Product product{.matrices = groups,
+                        .rows = conv.epilogue.loops[0],
+                        .columns = conv.result[3] / groups,
+                        .depth_bytes = depth * 16 / piece,
+                        .batch_adds_rows = true,
+                        .tensor_cores = uses_tensor_cores(element, conv.geometry.arithmetic, setting.gpu.tier),
+                        .is_copied = whole_pieces && source == element};
+  const bool is_padded =
+      conv.geometry.pad_before != op::Conv{}.pad_before || conv.geometry.pad_after != op::Conv{}.pad_after;
 
   Printer out(setting);
-  print_epilogue(out, conv.epilogue, conv_layout(out, conv, sizes.columns), element);
+  print_epilogue(out, conv.epilogue, conv_layout(out, conv, product.columns), element);
   print_extent(out, conv);
   out.include("tiled_operands.cuh");
   out.line("struct Filter {{");
   print_filter(out, conv, "static ");
-  out.constants({{"channels", channels}, {"pitch", conv.input.pitch}}, "static ");
+  out.constants({{"channels", channels}, {"pitch", conv.input.pitch}, {"is_padded", is_padded ? 1 : 0}}, "static ");
   out.line("}};");
-  out.constants({{"a_rows_are_neighbours", 0}, {"b_columns_are_neighbours", 0}});
+  out.constants({{"a_rows_are_neighbours", 0}, {"b_columns_are_neighbours", 0}, {"b_is_constant", 1}});
   out.line("INLINE Sizes sizes_of(const Frame& f) {{ return {{Offset{{f.batch}} * {}, {}, {}}}; }}",
-           out.size(sizes.rows), sizes.columns, depth);
+           out.size(product.rows), product.columns, depth);
   out.line("INLINE auto a_row(const Frame& f, Offset group, Offset pixel) {{");
   out.line("  return WindowRow<{}, Filter, {}>::of({} + ({} + group * {}), extent_of(f), pixel);\n}}",
-           stored_name(out.buffer(conv.input.buffer).dtype),
-           common_alignment({channels, conv.input.first, conv.input.pitch}, piece) == piece,
-           out.pointer(conv.input.buffer), conv.input.first, channels);
+           stored_name(source), whole_pieces, out.pointer(conv.input.buffer), conv.input.first, channels);
   out.line("INLINE MatrixRow<Element, true> b_column(const Frame& f, Offset group, Offset filter) {{");
-  out.line("  return {{global<Element>(f.weights) + i64{{group * {} + filter}} * {}, 1}};\n}}", sizes.columns,
+  out.line("  return {{global<Element>(f.weights) + i64{{group * {} + filter}} * {}, 1}};\n}}", product.columns,
            round_up(depth, piece));
-  return {variants(out, sizes, uses_tensor_cores(element, conv.geometry.arithmetic, setting.gpu.tier)),
+  return {variants(out, product),
           pack_weights(conv.weights, element, padded_sequence(conv.result[3]), padded_sequence(depth, piece))};
 }
 
@@ -105,18 +167,26 @@ Recipe tiled_product(const kernel::MatMul& matmul, const Setting& setting) {
   const DType element = matmul.arithmetic == Arithmetic::f16 ? DType::f16 : DType::f32;
   const Shape& loops = matmul.epilogue.loops;
   const std::size_t leading = loops.size() - 2;
-  const Sizes sizes{element_count({loops.begin(), loops.end() - 2}), loops[leading], loops[leading + 1], false};
+  Product product{.matrices = element_count({loops.begin(), loops.end() - 2}),
+                  .rows = loops[leading],
+                  .columns = loops[leading + 1],
+                  .depth_bytes = matmul.depth * 16 / piece_elements(element),
+                  .batch_adds_rows = false,
+                  .tensor_cores = uses_tensor_cores(element, matmul.arithmetic, setting.gpu.tier)};
 
   Printer out(setting);
   const EpilogueLayout layout = matmul_layout(out, loops);
   print_epilogue(out, matmul.epilogue, layout, element);
   out.include("tiled_operands.cuh");
-  std::string printed_sizes = out.size(sizes.rows);
-  for (const int64_t size : {sizes.columns, matmul.depth}) printed_sizes += fmt::format(", int({})", out.size(size));
+  std::string printed_sizes = out.size(product.rows);
+  for (const int64_t size : {product.columns, matmul.depth}) printed_sizes += fmt::format(", int({})", out.size(size));
   out.line("INLINE Sizes sizes_of(const Frame& f) {{ return {{{}}}; }}", printed_sizes);
-  print_matrix_operand(out, "a_row", "a_rows_are_neighbours", matmul, matmul.a, leading + 1, layout, element);
-  print_matrix_operand(out, "b_column", "b_columns_are_neighbours", matmul, matmul.b, leading, layout, element);
-  return {variants(out, sizes, uses_tensor_cores(element, matmul.arithmetic, setting.gpu.tier))};
+  out.constants({{"b_is_constant", 0}});
+  product.is_copied =
+      print_matrix_operand(out, "a_row", "a_rows_are_neighbours", matmul, matmul.a, leading + 1, layout, element);
+  product.is_copied &=
+      print_matrix_operand(out, "b_column", "b_columns_are_neighbours", matmul, matmul.b, leading, layout, element);
+  return {variants(out, product)};
 }
 
 }  // namespace anybatch::cuda

@@ -100,7 +100,7 @@ Tensor packed_weights(const Layer& layer) {
   }
   const std::vector<int64_t> in_order = padded_sequence(layer.columns(), 16);
   std::vector<int64_t> filters = in_order;
-  if (size_of(layer.stored) == 1) {
+  if (size_of(layer.stored) != 2) {
     // Thread q holds the sums of rows 2q, 2q + 1, 2q + 8 and 2q + 9 of each 16: let those be four neighbouring filters.
     for (std::size_t row = 0; row < filters.size(); ++row)
       filters[row] = in_order[row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2];
@@ -129,14 +129,14 @@ Printer print_layer(const Layer& layer, const Setting& setting) {
     const int step = layer.channel_values[value];
     const Access& from = std::get<step::Load>(epilogue.steps[step].action).from;
     out.line("  if (value == {}) return *({});", value, out.address(from, {"0", {"0", "column"}}));
-    known.emplace(step, fmt::format("channel[{}]", value));
+    known.emplace(step, fmt::format("channel[{}][i]", value));
   }
   out.line("  return 0;\n}}");
-  if (layer.staged_residual) known.emplace(*layer.staged_residual, "widen(residual)");
+  if (layer.staged_residual) known.emplace(*layer.staged_residual, "widen(residual[i])");
   out.line("using Residual = {};",
            stored_name(layer.staged_residual ? epilogue.steps[*layer.staged_residual].dtype : layer.stored));
   print_epilogue(out, epilogue, conv_layout(out, conv, layer.columns()), layer.element,
-                 ", const f32* channel, Residual residual", known);
+                 ", const Pack<f32, n>* channel, const Pack<Residual, n>& residual", known);
   return out;
 }
 
@@ -149,12 +149,16 @@ void print_multiply(Printer& out, DType element, int64_t columns) {
     registers += fmt::format("{}%{}", i > 0 ? ", " : "", i);
     sums += fmt::format("{}\"+{}\"(sums[{}])", i > 0 ? ", " : "", is_byte(element) ? 'r' : 'f', i);
   }
-  const std::string_view integer_types = element == DType::u8 ? "k32.s32.u8.s8" : "k32.s32.s8.s8";
+  static const std::map<DType, std::pair<std::string_view, std::string_view>> types_and_flags{
+      {DType::u8, {"k32.s32.u8.s8", ""}},
+      {DType::i8, {"k32.s32.s8.s8", ""}},
+      {DType::f16, {"k16.f32.f16.f16", ", 1, 1, 0, 0"}},
+      {DType::f32, {"k8.f32.tf32.tf32", ", 1, 1"}}};
+  const auto [types, flags] = types_and_flags.at(element);
   out.line("INLINE void multiply(Sum (&sums)[{}], u64 a, u64 b, int adds) {{", count);
   out.line(
       R"(  asm volatile("{{.reg .pred adds; setp.ne.b32 adds, %{}, 0; wgmma.mma_async.sync.aligned.m64n{}{} {{{}}}, %{}, %{}, adds{};}}")",
-      count + 2, columns, is_byte(element) ? integer_types : "k16.f32.f16.f16", registers, count, count + 1,
-      is_byte(element) ? "" : ", 1, 1, 0, 0");
+      count + 2, columns, types, registers, count, count + 1, flags);
   out.line("               : {} : \"l\"(a), \"l\"(b), \"r\"(adds));\n}}", sums);
 }
 
@@ -218,7 +222,7 @@ std::vector<TensorMapSpec> tensor_maps(const Layer& layer, const Tiling& tiling,
 
 std::optional<Recipe> wgmma_conv(const kernel::Conv& conv, const Setting& setting) {
   const DType element = element_type(conv, setting.plan);
-  if (setting.gpu.tier != Tier::wgmma || element == DType::f32 ||
+  if (setting.gpu.tier != Tier::wgmma || (element == DType::f32 && conv.geometry.arithmetic != Arithmetic::tf32) ||
       setting.plan.buffers[conv.input.buffer].dtype != element || conv.geometry.groups > 1 ||
       !can_be_copied(conv, element)) {
     return std::nullopt;

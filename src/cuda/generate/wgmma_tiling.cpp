@@ -16,7 +16,7 @@ constexpr int64_t most_box_rows = 1024;
 
 /// {row blocks, team size, teams, columns, blocks per SM}. The large serve large batches, the small fill the GPU at
 /// batch 1.
-constexpr std::array<Tiling, 16> shapes{{{2, 1, 2, 128, 1},
+constexpr std::array<Tiling, 18> shapes{{{2, 1, 2, 128, 1},
                                          {1, 3, 1, 128, 1},
                                          {1, 2, 1, 256, 1},
                                          {1, 1, 2, 256, 1},
@@ -24,6 +24,8 @@ constexpr std::array<Tiling, 16> shapes{{{2, 1, 2, 128, 1},
                                          {4, 1, 2, 64, 1},
                                          {2, 1, 3, 64, 1},
                                          {2, 1, 3, 32, 1},
+                                         {4, 1, 3, 32, 1},
+                                         {4, 1, 3, 16, 1},
                                          {1, 2, 1, 128, 2},
                                          {1, 2, 1, 64, 2},
                                          {1, 1, 1, 128, 2},
@@ -146,14 +148,16 @@ double estimated_cycles(const Layer& layer, const Tiling& tiling, const Gpu& gpu
   const int64_t multiplying =
       tiling.rows() / 64 * depth_bytes / 32 * std::max(tiling.columns / 2, (64 + tiling.columns) / 4);
   const int64_t weights = tiling.columns * depth_bytes / l2_bytes_per_cycle;
-  const int64_t loading = steps_of(layer, tiling) * tiling.image_rows * layer.chunk_bytes / l2_bytes_per_cycle +
+  const int64_t row_cost = std::max<int64_t>(layer.chunk_bytes, 64);  // The copy engine takes no less for short rows.
+  const int64_t loading = steps_of(layer, tiling) * tiling.image_rows * row_cost / l2_bytes_per_cycle +
                           (tiling.resident_weights ? 0 : weights);
   const int64_t finishing = tiling.rows() * tiling.columns / 8;
 
   const int64_t tiles = ceil_div(tile_count(layer, tiling, batch),
                                  std::min<int64_t>(block_count(layer, tiling, gpu, batch), gpu.sm_count));
   const int64_t busy = std::max(multiplying, loading);
-  const int64_t per_tile = tiling.teams * tiling.blocks_per_sm > 1 ? std::max(busy, finishing) : busy + finishing / 2;
+  const int64_t overlapped = std::max(busy, finishing) + std::min(busy, finishing) / 4;
+  const int64_t per_tile = tiling.teams * tiling.blocks_per_sm > 1 ? overlapped : busy + finishing / 2;
   return static_cast<double>(start_up + tiles * per_tile + finishing + (tiling.resident_weights ? weights / 2 : 0));
 }
 

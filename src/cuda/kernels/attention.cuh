@@ -5,14 +5,14 @@
 // generate/attention.cpp prints the operands and the constants.
 #pragma once
 
+#include "shared_memory.cuh"
+
 constexpr int threads = 32 * warps;
 constexpr int tile_queries = 16 * row_blocks * warps;
 constexpr int depth_steps = ceil_div(depth, 16), width_steps = ceil_div(width, 16), key_steps = tile_keys / 16;
 
 /// The sums of 16 rows by 16 columns. A thread holds [8 columns further on][8 rows further down][next column].
 using Square = f32[2][2][2];
-/// 16 rows by 16 columns of f16, as mma.sync takes its left operand.
-using Fragment = u32[4];
 
 INLINE f32 minus_infinity() { return __uint_as_float(0xFF800000); }
 
@@ -26,28 +26,15 @@ INLINE void fetch_rows(u32 to, const Rows& rows, int first) {
     if (i >= count * pieces) break;
     const bool exists = first + row < rows.count && column < length;
     const f16* from = rows.first + (exists ? (first + row) * rows.step + column : 0);
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + row * row_bytes + 2 * column), "l"(from),
-                 "r"(exists ? 16 : 0)
-                 : "memory");
+    start_copy(to + row * row_bytes + 2 * column, from, exists);
   }
 }
 
 /// The 16 x 16 elements of a tile that start at (16 * row_step, 16 * column_step).
 template <int row_bytes, bool transposed>
-INLINE void load_fragment(Fragment& words, u32 tile, int row_step, int column_step) {
-  const u32 address =
-      tile + (16 * row_step + threadIdx.x % 16) * row_bytes + 32 * column_step + threadIdx.x % 32 / 16 * 16;
-  if constexpr (transposed) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "r"(address)
-                 : "memory");
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "r"(address)
-                 : "memory");
-  }
+INLINE void load_square(Fragment& words, u32 tile, int row_step, int column_step) {
+  load_fragment<transposed>(
+      words, tile + (16 * row_step + threadIdx.x % 16) * row_bytes + 32 * column_step + threadIdx.x % 32 / 16 * 16);
 }
 
 INLINE void multiply(f32 (&sums)[2][2], const Fragment& a, u32 b_first, u32 b_second) {
@@ -110,13 +97,10 @@ struct QueryBlock {
 #pragma unroll
     for (int i = 0; i < width / 8; ++i) {
       const int column = 8 * i + threadIdx.x % 4 * 2;
-      Result results[2];
+      f32 mixed[2];
 #pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        results[j] = epilogue(f, zero_for_nan && !(whole > 0) ? 0 : sums[i / 2][i % 2][half][j] * factor, matrix, row,
-                              column + j);
-      }
-      store_results(f, matrix, row, column, width, narrow_pack<Stored>(results));
+      for (int j = 0; j < 2; ++j) mixed[j] = zero_for_nan && !(whole > 0) ? 0 : sums[i / 2][i % 2][half][j] * factor;
+      store_results(f, matrix, row, column, width, epilogue<2>(f, mixed, matrix, row, column, width));
     }
   }
 };
@@ -133,7 +117,7 @@ INLINE void attend(const Frame& f, QueryBlock (&blocks)[row_blocks], Offset matr
 #pragma unroll
     for (int step = 0; step < depth_steps; ++step) {
       Fragment k;
-      load_fragment<key_row_bytes, false>(k, keys, key, step);
+      load_square<key_row_bytes, false>(k, keys, key, step);
 #pragma unroll
       for (int i = 0; i < 2 * row_blocks; ++i)
         multiply(blocks[i / 2].scores[key][i % 2], blocks[i / 2].queries[step], k[i % 2], k[i % 2 + 2]);
@@ -152,7 +136,7 @@ INLINE void attend(const Frame& f, QueryBlock (&blocks)[row_blocks], Offset matr
 #pragma unroll
     for (int step = 0; step < width_steps; ++step) {
       Fragment v;
-      load_fragment<value_row_bytes, true>(v, values, key, step);
+      load_square<value_row_bytes, true>(v, values, key, step);
 #pragma unroll
       for (int i = 0; i < 2 * row_blocks; ++i)
         multiply(blocks[i / 2].sums[step][i % 2], weights[i / 2], v[i % 2 * 2], v[i % 2 * 2 + 1]);
@@ -168,7 +152,7 @@ extern "C" __global__ void __launch_bounds__(threads) run(const Frame f) {
   };
   const auto value_tile = [&](int side) { return key_tile(side) + tile_keys * key_row_bytes; };
 
-  Offset matrix = blockIdx.x;
+  Offset matrix = block_number(f);
   const int first_query = take_counter(matrix, ceil_div(queries_of(f, 0).count, tile_queries)) * tile_queries;
   const Rows queries = queries_of(f, matrix), keys = keys_of(f, matrix), values = values_of(f, matrix);
   const int first_block = threadIdx.x / 32 * row_blocks;
@@ -185,7 +169,8 @@ extern "C" __global__ void __launch_bounds__(threads) run(const Frame f) {
   QueryBlock blocks[row_blocks];
 #pragma unroll 1
   for (int first = 0, side = 0; first < keys.count; first += tile_keys, side ^= 1) {
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    commit_copies();
+    await_copies<0>();
     __syncthreads();
     const int left = keys.count - first;
     if (left > tile_keys) fetch_tile(first + tile_keys, side ^ 1);
@@ -193,8 +178,8 @@ extern "C" __global__ void __launch_bounds__(threads) run(const Frame f) {
     if (first == 0) {
 #pragma unroll
       for (int i = 0; i < row_blocks * depth_steps; ++i) {
-        load_fragment<key_row_bytes, false>(blocks[i / depth_steps].queries[i % depth_steps], query_tile,
-                                            first_block + i / depth_steps, i % depth_steps);
+        load_square<key_row_bytes, false>(blocks[i / depth_steps].queries[i % depth_steps], query_tile,
+                                          first_block + i / depth_steps, i % depth_steps);
       }
     }
     if (left >= tile_keys) {

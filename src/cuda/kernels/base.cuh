@@ -61,6 +61,10 @@ INLINE T* global(u64 address) {
   return static_cast<T*>(__cvta_global_to_generic(address));
 }
 
+/// Every other kernel starts where the one before it ended, on data that is still in L2.
+INLINE bool goes_backwards(const Frame& f) { return f.kernel % 2 == 1; }
+INLINE u32 block_number(const Frame& f) { return goes_backwards(f) ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
+
 /// Lets the next kernel start its preamble while this one runs.
 INLINE void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900

@@ -6,7 +6,7 @@
 extern "C" __global__ void __launch_bounds__(threads) run(const Frame f) {
   constexpr int reach = (run_length - 1) * stride_x + (filter_width - 1) * dilation_x + 1;
   const Extent extent = extent_of(f);
-  Offset image = Offset{1} * blockIdx.x * threads + threadIdx.x;
+  Offset image = Offset{1} * block_number(f) * threads + threadIdx.x;
   const int channel = take_counter(image, channels / lanes) * lanes;
   const int out_x = take_counter(image, ceil_div(extent.out_width, run_length)) * run_length;
   const int out_y = take_counter(image, extent.out_height);
@@ -42,15 +42,13 @@ extern "C" __global__ void __launch_bounds__(threads) run(const Frame f) {
   }
 
   const Offset row_start = (image * extent.out_height + out_y) * extent.out_width;
-  Result results[run_length][lanes];
+  Pack<Stored, lanes> packs[run_length];  // All before any store, so that the epilogue's loads overlap.
 #pragma unroll
-  for (int i = 0; i < run_length * lanes; ++i) {
-    const Offset pixel = row_start + min(out_x + i / lanes, extent.out_width - 1);
-    results[i / lanes][i % lanes] = epilogue(f, sums[i / lanes][i % lanes], 0, pixel, channel + i % lanes);
-  }
+  for (int out = 0; out < run_length; ++out)
+    packs[out] =
+        epilogue<lanes>(f, sums[out], 0, row_start + min(out_x + out, extent.out_width - 1), channel, channels);
 #pragma unroll
   for (int out = 0; out < run_length; ++out) {
-    if (out_x + out < extent.out_width)
-      store_results(f, 0, row_start + out_x + out, channel, channels, narrow_pack<Stored>(results[out]));
+    if (out_x + out < extent.out_width) store_results(f, 0, row_start + out_x + out, channel, channels, packs[out]);
   }
 }

@@ -1,7 +1,7 @@
-// Hopper's barriers, copy engine (TMA) and warpgroup instructions. Shared memory is addressed by 32-bit offsets.
+// Hopper's barriers, copy engine (TMA) and warpgroup instructions.
 #pragma once
 
-#include "base.cuh"
+#include "shared_memory.cuh"
 
 /// True for one lane of the warp, always the same one.
 INLINE bool is_leader() {
@@ -92,12 +92,6 @@ INLINE void await_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(pending) : "memory");
 }
 
-/// Where the copy engine puts a byte of a box with rows of `row_bytes`: it shuffles 16-byte pieces across banks.
-template <int row_bytes>
-INLINE u32 swizzled(u32 offset) {
-  return offset ^ (offset >> 7 & (row_bytes / 16 - 1)) << 4;
-}
-
 /// Tells wgmma of a swizzled matrix with rows of `row_bytes`. Adding n moves it on by 16 n bytes.
 template <int row_bytes>
 INLINE u64 matrix_descriptor(u32 address) {
@@ -118,16 +112,7 @@ INLINE void await_multiplies() {
 INLINE void pin(f32& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 INLINE void pin(i32& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 
-/// A warp moves 16 rows of 32 bytes. Lane l names row l % 16 at byte l / 16 * 16; it holds bytes 4 (l % 4) onwards of
-/// row l / 4 in word 0, of the row 8 below in word 1, and the same 16 bytes further on in words 2 and 3.
-INLINE void load_fragment(u32 (&words)[4], u32 address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(address)
-               : "memory");
-}
-
-INLINE void store_fragment(const u32 (&words)[4], u32 address) {
+INLINE void store_fragment(const Fragment& words, u32 address) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(words[0]), "r"(words[1]),
                "r"(words[2]), "r"(words[3]), "r"(address)
                : "memory");

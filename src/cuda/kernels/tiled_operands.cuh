@@ -6,6 +6,48 @@
 constexpr int piece_elements = 16 / sizeof(Element);
 using Piece = Pack<Element, piece_elements>;
 
+/// Where an element of a row lies. One in the padding, or past the depth, is zero and must not be read.
+template <class Source>
+struct Spot {
+  const Source* address;
+  bool exists;
+};
+
+/// A row of a strided matrix. `whole` says that its pieces are contiguous and aligned.
+template <class Source, bool whole>
+struct MatrixRow {
+  static constexpr bool whole_pieces = whole;
+  const Source* start;
+  Offset step;
+
+  INLINE Spot<Source> spot(int index, int depth) const { return {start + index * step, index < depth}; }
+};
+
+/// The window of one output pixel: tap by tap, the `channels` of one group. Filter holds the layer's constants.
+template <class Source, class Filter, bool whole>
+struct WindowRow {
+  static constexpr bool whole_pieces = whole;
+  const Source* first_channel;
+  Offset corner;
+  int x, y, width, height;
+
+  INLINE static WindowRow of(const Source* first_channel, const Extent& extent, Offset pixel) {
+    const int x = take_counter(pixel, extent.out_width) * Filter::stride_x - Filter::pad_left;
+    const int y = take_counter(pixel, extent.out_height) * Filter::stride_y - Filter::pad_top;
+    const Offset corner = ((pixel * extent.in_height + y) * extent.in_width + x) * Filter::pitch;
+    return {first_channel, corner, x, y, extent.in_width, extent.in_height};
+  }
+
+  INLINE Spot<Source> spot(u32 index, int depth) const {
+    const u32 tap = index / Filter::channels;
+    const int across = tap % Filter::filter_width * Filter::dilation_x;
+    const int down = tap / Filter::filter_width * Filter::dilation_y;
+    const Offset from_corner = (Offset{down} * width + across) * Filter::pitch + int(index % Filter::channels);
+    const bool in_image = !Filter::is_padded || (within(x + across, width) && within(y + down, height));
+    return {first_channel + (corner + from_corner), index < depth && in_image};
+  }
+};
+
 template <class Source>
 INLINE Element to_element(Source x) {
   if constexpr (sizeof(Source) == sizeof(Element)) {
@@ -15,62 +57,19 @@ INLINE Element to_element(Source x) {
   }
 }
 
-/// A row of a strided matrix. `whole_pieces` says that its pieces are contiguous and aligned.
-template <class Source, bool whole_pieces>
-struct MatrixRow {
-  const Source* start;
-  Offset step;
-
-  INLINE Piece piece(int first, int depth) const {
-    Pack<Source, piece_elements> values;
-    if constexpr (whole_pieces) {
-      values = load_pack<piece_elements>(start + first, first < depth);
-    } else {
+template <class Row>
+INLINE Piece read_piece(const Row& row, int first, int depth) {
+  constexpr int run = Row::whole_pieces ? piece_elements : 1;
+  Piece piece;
 #pragma unroll
-      for (int i = 0; i < piece_elements; ++i)
-        values[i] = load_pack<1>(start + (first + i) * step, first + i < depth)[0];
-    }
-    Piece piece;
+  for (int i = 0; i < piece_elements; i += run) {
+    const auto spot = row.spot(first + i, depth);
+    const auto values = load_pack<run>(spot.address, spot.exists);
 #pragma unroll
-    for (int i = 0; i < piece_elements; ++i) piece[i] = to_element(values[i]);
-    return piece;
+    for (int j = 0; j < run; ++j) piece[i + j] = to_element(values[j]);
   }
-};
-
-/// The window of one output pixel: tap by tap, the `channels` of one group. Filter holds the layer's constants.
-template <class Source, class Filter, bool whole_pieces>
-struct WindowRow {
-  const Source* image;
-  int x, y, width, height;
-
-  INLINE static WindowRow of(const Source* first_channel, const Extent& extent, Offset pixel) {
-    const int x = take_counter(pixel, extent.out_width) * Filter::stride_x - Filter::pad_left;
-    const int y = take_counter(pixel, extent.out_height) * Filter::stride_y - Filter::pad_top;
-    return {first_channel + pixel * extent.in_height * extent.in_width * Filter::pitch, x, y, extent.in_width,
-            extent.in_height};
-  }
-
-  template <int n>
-  INLINE Pack<Source, n> read(u32 first, int depth) const {
-    const u32 tap = first / Filter::channels;
-    const int tap_x = x + tap % Filter::filter_width * Filter::dilation_x;
-    const int tap_y = y + tap / Filter::filter_width * Filter::dilation_y;
-    return load_pack<n>(image + (Offset{tap_y} * width + tap_x) * Filter::pitch + first % Filter::channels,
-                        first < depth && within(tap_x, width) && within(tap_y, height));
-  }
-
-  INLINE Piece piece(int first, int depth) const {
-    constexpr int run = whole_pieces ? piece_elements : 1;
-    Piece piece;
-#pragma unroll
-    for (int i = 0; i < piece_elements; i += run) {
-      const Pack<Source, run> values = read<run>(first + i, depth);
-#pragma unroll
-      for (int j = 0; j < run; ++j) piece[i + j] = to_element(values[j]);
-    }
-    return piece;
-  }
-};
+  return piece;
+}
 
 /// Each matrix is a product of [rows, depth] by [depth, columns].
 struct Sizes {

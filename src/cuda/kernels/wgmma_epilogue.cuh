@@ -3,12 +3,13 @@
 
 #include "wgmma_layout.cuh"
 
-/// The neighbouring columns that a thread holds. wgmma gives it two; for 8-bit results the weights' rows are
-/// interleaved so that two such pairs lie side by side and fill a word.
-constexpr int span = sizeof(Stored) == 1 ? 4 : 2;
+/// The neighbouring columns that a thread holds. wgmma gives it two, which fill a word if they are 16-bit. For other
+/// results the weights' rows are interleaved so that two such pairs lie side by side.
+constexpr int span = sizeof(Stored) == 2 ? 2 : 4;
 /// The four threads of a row hold a group of columns.
 constexpr int group_columns = 4 * span;
-constexpr int block_columns = tile_columns < 8 * group_columns ? tile_columns : 8 * group_columns;
+constexpr int widest_block = sizeof(Stored) == 1 ? 128 : 64;
+constexpr int block_columns = tile_columns < widest_block ? tile_columns : widest_block;
 constexpr int block_groups = block_columns / group_columns;
 constexpr int blocks_across = tile_columns / block_columns;
 constexpr int block_row_bytes = block_groups * 16;
@@ -87,20 +88,13 @@ class WarpEpilogue {
     const int column = column_ + column_in_tile(group);
     const f32* staged =
         shared_.channel_values() + (fixed_columns ? column_in_tile(group) : column) * channel_value_count;
-    f32 channel[span][channel_value_count + 1];
+    Pack<f32, span> channel[channel_value_count + 1];
 #pragma unroll
-    for (int value = 0; value < channel_value_count; ++value) {
-      const Pack<f32, span> values = load_pack<span>(staged + value * span);
+    for (int value = 0; value < channel_value_count; ++value) channel[value] = load_pack<span>(staged + value * span);
+    Sum own[span];
 #pragma unroll
-      for (int i = 0; i < span; ++i) channel[i][value] = values[i];
-    }
-    Result finished[span];
-#pragma unroll
-    for (int i = 0; i < span; ++i) {
-      const Sum sum = sums[2 * span * group + i / 2 * 4 + 2 * half + i % 2];
-      finished[i] = epilogue(f_, sum, 0, max(pixel, 0), min(column + i, columns - 1), channel[i], residual[i]);
-    }
-    return narrow_pack<Stored>(finished);
+    for (int i = 0; i < span; ++i) own[i] = sums[2 * span * group + i / 2 * 4 + 2 * half + i % 2];
+    return epilogue<span>(f_, own, 0, max(pixel, 0), column, columns, channel, residual);
   }
 
   /// Through shared memory, so that whole rows of the block leave together.
@@ -109,7 +103,7 @@ class WarpEpilogue {
       return shared_.address + staging +
              swizzled<block_row_bytes>(lane_ % 16 * block_row_bytes + lane_ / 16 * 16 + i * 32);
     };
-    u32 words[block_groups / 2][4] = {};
+    u32 words[ceil_div(block_groups, 2)][4] = {};
 #pragma unroll
     for (int i = 0; staged_residual && i < block_groups / 2; ++i) load_fragment(words[i], fragment(i));
 #pragma unroll

@@ -65,8 +65,7 @@ struct Rows {
     width = halo ? halo_pitch : extent.out_width;
     height = halo ? extent.in_height + pad_top : extent.out_height;
     tiles = ceil_div(extent.images * height * width, tile_rows);
-    // Every other layer starts where the one before it ended, on rows that are still in L2.
-    backwards = f.kernel % 2 == 1;
+    backwards = goes_backwards(f);
   }
 
   INLINE u32 tile_count() const { return tiles * column_tiles; }

@@ -57,7 +57,9 @@ api::TensorMap encode(const TensorMapSpec& spec) {
   using u32 = std::uint32_t;
   const std::vector<std::uint64_t> sizes(spec.sizes.begin(), spec.sizes.end());
   const std::vector<std::uint64_t> strides(spec.stride_bytes.begin(), spec.stride_bytes.end());
-  const api::TensorMapType type = size_of(spec.dtype) == 1 ? api::map_of_u8 : api::map_of_f16;
+  const api::TensorMapType type = size_of(spec.dtype) == 1   ? api::map_of_u8
+                                  : size_of(spec.dtype) == 2 ? api::map_of_f16
+                                                             : api::map_of_tf32;
   const api::TensorMapSwizzle swizzle = spec.box_row_bytes == 128  ? api::swizzle_128
                                         : spec.box_row_bytes == 64 ? api::swizzle_64
                                                                    : api::swizzle_32;
@@ -76,6 +78,28 @@ api::TensorMap encode(const TensorMapSpec& spec) {
 }
 
 }  // namespace
+
+/// A call as the driver takes it.
+class Arguments {
+ public:
+  explicit Arguments(const KernelCall& call) : call_(call) {
+    for (const TensorMapSpec& spec : call.launch.maps) maps_.push_back(encode(spec));
+  }
+
+  api::KernelNode node() {
+    pointers_ = {call_.launch.frame.data(), maps_.data()};
+    return {call_.function.function_,
+            {static_cast<unsigned>(call_.launch.blocks), 1, 1},
+            {static_cast<unsigned>(call_.launch.threads), 1, 1},
+            static_cast<unsigned>(call_.function.shared_bytes_),
+            pointers_.data()};
+  }
+
+ private:
+  const KernelCall& call_;
+  std::vector<api::TensorMap> maps_;
+  std::array<const void*, 2> pointers_{};
+};
 
 Device::Device(int ordinal) {
   int count = 0;
@@ -130,6 +154,12 @@ int64_t Device::free_bytes() {
   return static_cast<int64_t>(free);
 }
 
+std::optional<int> Device::holder_of(Address address) {
+  int ordinal = 0;
+  if (driver().pointer_attribute(&ordinal, api::pointer_device_ordinal, address) != api::success) return std::nullopt;
+  return ordinal;
+}
+
 Handle Device::own(void* object, std::function<void(void*)> destroy) const {
   return {object, [context = context_, destroy = std::move(destroy)](void* owned) mutable {
             if (is_forked() || driver().push_context(context) != api::success)
@@ -148,7 +178,7 @@ DeviceMemory::DeviceMemory(const Device& device, int64_t bytes)
 DeviceMemory::DeviceMemory(const Device& device, std::span<const std::byte> contents)
     : memory_(create(device, &api::Driver::allocate, &api::Driver::free, contents.size())),
       size_(std::ssize(contents)) {
-  call(&api::Driver::upload, address(), contents.data(), contents.size(), default_stream);
+  call(&api::Driver::copy, address(), address_of(contents.data()), contents.size(), default_stream);
   call(&api::Driver::synchronize, default_stream);
 }
 
@@ -164,71 +194,86 @@ Function::Function(const Device& device, const std::string& cubin, int64_t share
   call(&api::Driver::set_function_attribute, function_, api::preferred_shared_carveout, 100);
 }
 
+void CudaGraph::replace(std::size_t place, const KernelCall& kernel) {
+  Arguments arguments(kernel);
+  const api::KernelNode node = arguments.node();
+  call(&api::Driver::update_node, instance_.get(), nodes_.at(place), &node);
+}
+
+Event::Event(const Device& device, bool timed)
+    : event_(create(device, &api::Driver::create_event, &api::Driver::destroy_event,
+                    timed ? 0 : api::event_without_timing)) {}
+
 Stream::Stream(const Device& device)
     : device_(device),
       stream_(create(device, &api::Driver::create_stream, &api::Driver::destroy_stream, api::non_blocking_stream)) {}
 
-void Stream::launch(const Function& function, const Launch& launch) const {
-  std::vector<api::TensorMap> maps;
-  maps.reserve(launch.maps.size());
-  for (const TensorMapSpec& spec : launch.maps) maps.push_back(encode(spec));
-  std::array<const void*, 2> arguments{launch.frame.data(), maps.data()};
-  const api::LaunchAttribute starts_early;
-  const api::LaunchConfig config{{static_cast<unsigned>(launch.blocks), 1, 1},
-                                 {static_cast<unsigned>(launch.threads), 1, 1},
-                                 static_cast<unsigned>(function.shared_bytes_),
-                                 stream_.get(),
-                                 &starts_early,
-                                 1};
+void Stream::launch(const KernelCall& kernel) const {
+  Arguments arguments(kernel);
+  const api::KernelNode node = arguments.node();
   if (device_.gpu().architecture >= 90) {
-    call(&api::Driver::launch_with_attributes, &config, function.function_, arguments.data(), nullptr);
+    const api::LaunchAttribute starts_early;
+    const api::LaunchConfig config{node.grid, node.block, node.shared_bytes, stream_.get(), &starts_early, 1};
+    call(&api::Driver::launch_with_attributes, &config, node.function, node.arguments, nullptr);
   } else {
-    call(&api::Driver::launch, function.function_, config.grid[0], 1, 1, config.block[0], 1, 1, config.shared_bytes,
-         config.stream, arguments.data(), nullptr);
+    call(&api::Driver::launch, node.function, node.grid[0], 1, 1, node.block[0], 1, 1, node.shared_bytes, stream_.get(),
+         node.arguments, nullptr);
   }
 }
 
-void Stream::upload(Address to, std::span<const std::byte> from) const {
-  call(&api::Driver::upload, to, from.data(), from.size(), stream_.get());
-}
-
-void Stream::download(std::span<std::byte> to, Address from) const {
-  call(&api::Driver::download, to.data(), from, to.size(), stream_.get());
+void Stream::copy(Address to, Address from, int64_t bytes) const {
+  if (bytes > 0) call(&api::Driver::copy, to, from, bytes, stream_.get());
 }
 
 void Stream::wait() const { call(&api::Driver::synchronize, stream_.get()); }
 
-Handle Stream::capture(const std::function<void()>& enqueue) const {
-  const auto end_capture = [&] {
-    void* graph = nullptr;
-    call(&api::Driver::end_capture, stream_.get(), &graph);
-    return device_.own(graph, [](void* owned) { driver().destroy_graph(owned); });
-  };
-  call(&api::Driver::begin_capture, stream_.get(), api::relaxed_capture);
-  try {
-    enqueue();
-  } catch (...) {
-    void* abandoned = nullptr;  // Ended all the same, so that the stream can be used again.
-    if (driver().end_capture(stream_.get(), &abandoned) == api::success) driver().destroy_graph(abandoned);
-    throw;
-  }
-  return create(device_, &api::Driver::instantiate, &api::Driver::destroy_instance, end_capture().get(), 0);
+void Stream::record(const Event& event) const { call(&api::Driver::record_event, event.event_.get(), stream_.get()); }
+
+void Stream::follow(const Event& event) const {
+  call(&api::Driver::wait_for_event, stream_.get(), event.event_.get(), 0);
 }
 
-void Stream::replay(const Handle& graph) const { call(&api::Driver::launch_graph, graph.get(), stream_.get()); }
+CudaGraph Stream::capture(std::span<const KernelCall> calls) const {
+  CudaGraph graph;
+  void* captured = nullptr;
+  call(&api::Driver::begin_capture, stream_.get(), api::relaxed_capture);
+  try {
+    for (const KernelCall& kernel : calls) {
+      launch(kernel);
+      int status = 0;
+      void* const* last = nullptr;
+      std::size_t count = 0;
+      call(&api::Driver::capture_info, stream_.get(), &status, nullptr, nullptr, &last, &count);
+      ensure(count == 1, "a captured stream ends in its last kernel");
+      graph.nodes_.push_back(*last);
+    }
+  } catch (...) {
+    // Ended all the same, so that the stream can be used again.
+    if (driver().end_capture(stream_.get(), &captured) == api::success) driver().destroy_graph(captured);
+    throw;
+  }
+  call(&api::Driver::end_capture, stream_.get(), &captured);
+  graph.captured_ = device_.own(captured, [](void* owned) { driver().destroy_graph(owned); });
+  graph.instance_ = create(device_, &api::Driver::instantiate, &api::Driver::destroy_instance, captured, 0);
+  return graph;
+}
+
+void Stream::replay(const CudaGraph& graph) const {
+  call(&api::Driver::launch_graph, graph.instance_.get(), stream_.get());
+}
 
 std::vector<double> Stream::time(int count, const std::function<void(int)>& enqueue) const {
-  std::vector<Handle> events(count + 1);
-  for (Handle& event : events) event = create(device_, &api::Driver::create_event, &api::Driver::destroy_event, 0);
+  std::vector<Event> events;
+  while (std::ssize(events) <= count) events.emplace_back(device_, true);
   for (int i = 0; i <= count; ++i) {
-    call(&api::Driver::record_event, events[i].get(), stream_.get());
+    record(events[i]);
     if (i < count) enqueue(i);
   }
   wait();
   std::vector<double> seconds;
   for (int i = 0; i < count; ++i) {
     float milliseconds = 0;
-    call(&api::Driver::elapsed_milliseconds, &milliseconds, events[i].get(), events[i + 1].get());
+    call(&api::Driver::elapsed_milliseconds, &milliseconds, events[i].event_.get(), events[i + 1].event_.get());
     seconds.push_back(milliseconds / 1e3);
   }
   return seconds;

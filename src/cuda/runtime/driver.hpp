@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "cuda/generate/recipe.hpp"
@@ -9,6 +10,9 @@
 namespace anybatch::cuda {
 
 using Handle = std::shared_ptr<void>;
+
+/// The host's memory and the GPU's share one space of addresses.
+inline Address address_of(const void* memory) { return reinterpret_cast<Address>(memory); }
 
 /// A GPU and its primary context, the one that PyTorch and the CUDA runtime use too.
 class Device {
@@ -23,6 +27,8 @@ class Device {
   /// The CUDA version that the driver supports, such as 12.
   int driver_major() const { return driver_major_; }
   static int64_t free_bytes();
+  /// The number of the GPU that has this address, if any has.
+  static std::optional<int> holder_of(Address address);
 
   /// `object`, which the last copy hands to `destroy` on this GPU.
   Handle own(void* object, std::function<void(void*)> destroy) const;
@@ -34,6 +40,7 @@ class Device {
   int driver_major_ = 0;
 };
 
+/// Freeing it waits for all work on the GPU.
 class DeviceMemory {
  public:
   DeviceMemory() = default;
@@ -41,7 +48,11 @@ class DeviceMemory {
   DeviceMemory(const Device& device, int64_t bytes);
   DeviceMemory(const Device& device, std::span<const std::byte> contents);
 
-  Address address() const { return reinterpret_cast<Address>(memory_.get()); }
+  Address address() const { return address_of(memory_.get()); }
+  /// Not for the host to read.
+  std::span<const std::byte> bytes() const {
+    return {static_cast<std::byte*>(memory_.get()), static_cast<std::size_t>(size_)};
+  }
   int64_t size() const { return size_; }
 
  private:
@@ -68,24 +79,57 @@ class Function {
   Function(const Device& device, const std::string& cubin, int64_t shared_bytes);
 
  private:
-  friend class Stream;
+  friend class Arguments;
   Handle module_;
   void* function_ = nullptr;
   int64_t shared_bytes_;
 };
 
+struct KernelCall {
+  Function function;
+  Launch launch;
+};
+
+/// Calls in a row, as a CUDA graph to replay.
+class CudaGraph {
+ public:
+  /// Replays that are already queued stay as they were.
+  void replace(std::size_t place, const KernelCall& kernel);
+
+ private:
+  friend class Stream;
+  Handle captured_;
+  Handle instance_;
+  std::vector<void*> nodes_;
+};
+
+/// A point in a stream.
+class Event {
+ public:
+  explicit Event(const Device& device, bool timed = false);
+
+ private:
+  friend class Stream;
+  Handle event_;
+};
+
 class Stream {
  public:
+  /// A new one.
   explicit Stream(const Device& device);
+  /// Someone else's.
+  Stream(Device device, void* handle) : device_(std::move(device)), stream_(Handle(), handle) {}
 
-  void launch(const Function& function, const Launch& launch) const;
-  void upload(Address to, std::span<const std::byte> from) const;
-  void download(std::span<std::byte> to, Address from) const;
+  void launch(const KernelCall& kernel) const;
+  void copy(Address to, Address from, int64_t bytes) const;
   void wait() const;
 
-  /// What `enqueue` launches, as a CUDA graph to replay.
-  Handle capture(const std::function<void()>& enqueue) const;
-  void replay(const Handle& graph) const;
+  void record(const Event& event) const;
+  /// Later work waits for the point where the event was last recorded.
+  void follow(const Event& event) const;
+
+  CudaGraph capture(std::span<const KernelCall> calls) const;
+  void replay(const CudaGraph& graph) const;
 
   /// Calls `enqueue(i)` for each i below `count`, and gives the seconds that the GPU spent on each.
   std::vector<double> time(int count, const std::function<void(int)>& enqueue) const;

@@ -12,6 +12,7 @@ using Status = int;
 constexpr Status success = 0;
 constexpr Status out_of_memory = 2;
 
+// NOLINTBEGIN(performance-enum-size): the sizes are the driver's.
 enum DeviceAttribute : int {
   multiprocessor_count = 16,
   capability_major = 75,
@@ -21,6 +22,8 @@ enum DeviceAttribute : int {
 enum FunctionAttribute : int { max_dynamic_shared_bytes = 8, preferred_shared_carveout = 9 };
 constexpr unsigned non_blocking_stream = 1;
 constexpr int relaxed_capture = 2;
+constexpr unsigned event_without_timing = 2;
+constexpr int pointer_device_ordinal = 9;
 
 struct LaunchAttribute {
   int id = 6;  // Programmatic stream serialization: the kernel may start before the previous one ends.
@@ -36,11 +39,21 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
+struct KernelNode {
+  void* function;
+  std::array<unsigned, 3> grid;
+  std::array<unsigned, 3> block;
+  unsigned shared_bytes;
+  const void** arguments;
+  void** extra;
+};
+
 struct alignas(64) TensorMap {
   std::array<std::uint64_t, 16> opaque;
 };
-enum TensorMapType : int { map_of_u8 = 0, map_of_f16 = 6 };
+enum TensorMapType : int { map_of_u8 = 0, map_of_f16 = 6, map_of_tf32 = 11 };
 enum TensorMapSwizzle : int { swizzle_32 = 1, swizzle_64 = 2, swizzle_128 = 3 };
+// NOLINTEND(performance-enum-size)
 constexpr int no_interleave = 0;
 constexpr int promote_128_bytes = 2;
 constexpr int fill_with_zeros = 0;
@@ -68,8 +81,8 @@ struct Driver {
   Entry<Status(void**, std::size_t)> allocate_pinned{library, "cuMemAllocHost_v2"};
   Entry<Status(void*)> free_pinned{library, "cuMemFreeHost"};
   Entry<Status(u64, unsigned char, std::size_t, void*)> fill{library, "cuMemsetD8Async"};
-  Entry<Status(u64, const void*, std::size_t, void*)> upload{library, "cuMemcpyHtoDAsync_v2"};
-  Entry<Status(void*, u64, std::size_t, void*)> download{library, "cuMemcpyDtoHAsync_v2"};
+  Entry<Status(u64, u64, std::size_t, void*)> copy{library, "cuMemcpyAsync"};
+  Entry<Status(void*, int, u64)> pointer_attribute{library, "cuPointerGetAttribute"};
 
   Entry<Status(void**, const void*)> load_module{library, "cuModuleLoadData"};
   Entry<Status(void*)> unload_module{library, "cuModuleUnload"};
@@ -85,13 +98,17 @@ struct Driver {
   Entry<Status(void**, unsigned)> create_event{library, "cuEventCreate"};
   Entry<Status(void*)> destroy_event{library, "cuEventDestroy_v2"};
   Entry<Status(void*, void*)> record_event{library, "cuEventRecord"};
+  Entry<Status(void*, void*, unsigned)> wait_for_event{library, "cuStreamWaitEvent"};
   Entry<Status(float*, void*, void*)> elapsed_milliseconds{library, "cuEventElapsedTime"};
 
   Entry<Status(void*, int)> begin_capture{library, "cuStreamBeginCapture_v2"};
+  Entry<Status(void*, int*, u64*, void**, void* const**, std::size_t*)> capture_info{library,
+                                                                                     "cuStreamGetCaptureInfo_v2"};
   Entry<Status(void*, void**)> end_capture{library, "cuStreamEndCapture"};
   Entry<Status(void*)> destroy_graph{library, "cuGraphDestroy"};
   Entry<Status(void**, void*, u64)> instantiate{library, "cuGraphInstantiateWithFlags"};
   Entry<Status(void*)> destroy_instance{library, "cuGraphExecDestroy"};
+  Entry<Status(void*, void*, const KernelNode*)> update_node{library, "cuGraphExecKernelNodeSetParams"};
   Entry<Status(void*, void*)> launch_graph{library, "cuGraphLaunch"};
 
   Entry<Status(TensorMap*, TensorMapType, u32, u64, const u64*, const u64*, const u32*, const u32*, int,

@@ -36,8 +36,10 @@ std::optional<std::string> Store::find(const std::string& key) {
 }
 
 void Store::put(const std::string& key, const std::string& value) {
-  const std::lock_guard lock(mutex_);
-  entries_[key] = value;
+  {
+    const std::lock_guard lock(mutex_);
+    entries_[key] = value;
+  }
   if (folder_.empty()) return;
   try {
     std::filesystem::create_directories(folder_);

@@ -125,6 +125,7 @@ std::vector<Activation> activations_of(const Call& node, const Kind& kind, int64
   Parameters alphas(node.reals("activation_alpha"));
   Parameters betas(node.reals("activation_beta"));
   std::vector<Activation> activations;
+  activations.reserve(directions * kind.activations.size());
   for (std::size_t i = 0; i < directions * kind.activations.size(); ++i) {
     activations.push_back(activation_named(names[i % names.size()], alphas, betas));
   }

@@ -70,7 +70,25 @@ double within(double position, int64_t size) {
   return position > 0 ? std::min(position, static_cast<double>(size - 1)) : 0;
 }
 
-Value nearest(const Value& x, const Axis& axis, const std::vector<float>& sources, std::string_view rounding) {
+/// Each element `times` over along each axis, in one copy.
+Value with_elements_repeated(const Value& x, const Shape& times) {
+  Shape single;
+  Shape copies;
+  Shape result;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    single.push_back(x.dim(axis));
+    copies.push_back(x.dim(axis));
+    result.push_back(x.dim(axis) * times[axis]);
+    if (times[axis] == 1) continue;
+    single.push_back(1);
+    copies.push_back(times[axis]);
+  }
+  return reshape(broadcast_to(reshape(x, single), copies), result);
+}
+
+/// If the axis only repeats its elements, that is noted in `repeats_left` and not yet done.
+Value nearest(const Value& x, const Axis& axis, const std::vector<float>& sources, std::string_view rounding,
+              Shape& repeats_left) {
   if (rounding == "legacy") rounding = axis.scale < 1 ? "ceil" : "floor";
   const int64_t times = axis.to / axis.from;
   bool repeats = axis.to == times * axis.from;
@@ -84,7 +102,9 @@ Value nearest(const Value& x, const Axis& axis, const std::vector<float>& source
     repeats = repeats && position == std::ssize(taken) / times;
     taken.push_back(position);
   }
-  return repeats ? repeat(x, axis.index, times) : gather(x, integers(taken), axis.index);
+  if (!repeats) return gather(x, integers(taken), axis.index);
+  repeats_left[axis.index] = times;
+  return x;
 }
 
 double filter_weight(const Settings& settings, double distance) {
@@ -173,13 +193,15 @@ Value resized(const Value& given, std::vector<Axis> axes, const Settings& settin
   require(!blends || given.dtype() != DType::boolean, "booleans cannot be interpolated");
   Value x = !blends ? given : is_float(given.dtype()) ? widened(given) : cast(given, DType::f32);
   Value inside;
+  Shape repeats(x.rank(), 1);
   for (const Axis& axis : axes) {
     const std::vector<float> sources = sources_of(axis, settings.transform);
-    x = blends ? interpolated(x, axis, sources, settings) : nearest(x, axis, sources, settings.rounding);
+    x = blends ? interpolated(x, axis, sources, settings) : nearest(x, axis, sources, settings.rounding, repeats);
     if (!settings.crops()) continue;
     const Value mask = inside_mask(axis, sources, x.rank());
     if (!is_all(mask, 1)) inside = inside ? inside & mask : mask;
   }
+  if (!blends) x = with_elements_repeated(x, repeats);
   if (inside) x = where(inside, x, like(x, settings.extrapolation));
   if (!blends || is_float(given.dtype())) return cast(x, given.dtype());
   return size_of(given.dtype()) <= 2 ? saturate(x, given.dtype()) : cast(round(x), given.dtype());

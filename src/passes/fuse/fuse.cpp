@@ -2,6 +2,7 @@
 // what its neighbours should fuse, so the whole is tried again until nothing new is learnt.
 #include <algorithm>
 #include <map>
+#include <ranges>
 
 #include "graph/affine.hpp"
 #include "passes/fuse/kernel_writer.hpp"
@@ -36,8 +37,8 @@ class Attempt {
       const Value& output = graph_.outputs[i];
       if (output.size() > 0 && storage_.place_of(output).buffer != plan_.outputs[i]) copy(output, plan_.outputs[i]);
     }
-    for (auto value = analysis_.order.rbegin(); value != analysis_.order.rend(); ++value) {
-      if (storage_.is_stored(*value) && !value->operands().empty()) write(*value);
+    for (const Value& value : std::views::reverse(analysis_.order)) {
+      if (storage_.is_stored(value) && !value.operands().empty()) write(value);
     }
     for (auto& [turn, kernel] : kernels_) plan_.kernels.push_back(std::move(kernel));
     return std::move(plan_);
@@ -54,7 +55,7 @@ class Attempt {
                                                 : write_matmul(product->second, value);
     } else if (value.as<op::Concat>() != nullptr) {
       write_concat(value);
-    } else if (is_ordered(value)) {
+    } else if (is_ordered(value.op())) {
       kernel::Ordered ordered{value.op(), operand_types(value), {}, storage_.whole_buffer(value)};
       for (const Value& operand : value.operands()) ordered.operands.push_back(storage_.whole_buffer(operand));
       add(value, {std::move(ordered), {value.origin()}});
@@ -63,10 +64,6 @@ class Attempt {
       add(value,
           writer.kernel(with_fewest_loops(writer.nest(storage_.locate(value, writer.position(), writer.loops())))));
     }
-  }
-
-  static bool is_ordered(const Value& value) {
-    return value.as<op::Scatter>() != nullptr || value.as<op::Scan>() != nullptr || value.as<op::TopK>() != nullptr;
   }
 
   void write_concat(const Value& concat) {
@@ -103,9 +100,9 @@ class Attempt {
   /// Whether the buffer of `value` may become f16 for the sake of one reader.
   bool may_be_rounded(const Value& value) const {
     const auto needs_all_bits = [](const Value& user) {
-      return is_ordered(user) || arithmetic_of(user).value_or(Arithmetic::f16) != Arithmetic::f16;
+      return is_ordered(user.op()) || arithmetic_of(user).value_or(Arithmetic::f16) != Arithmetic::f16;
     };
-    return !value.operands().empty() && !analysis_.outputs.contains(value) && !is_ordered(value) &&
+    return !value.operands().empty() && !analysis_.outputs.contains(value) && !is_ordered(value.op()) &&
            std::ranges::none_of(analysis_.users.at(value), needs_all_bits);
   }
 
@@ -116,8 +113,8 @@ class Attempt {
         const auto inner = through(*view, at, loops);
         if (!inner) break;
         at = *inner;
-      } else if (!(is_f16 && target_.stores_half && value.is(ScalarOp::cast) &&
-                   value.operand(0).dtype() == DType::f16)) {
+      } else if (!is_f16 || !target_.stores_half || !value.is(ScalarOp::cast) ||
+                 value.operand(0).dtype() != DType::f16) {
         break;
       }
       value = Value(value.operand(0));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 
 #include "graph/affine.hpp"
 
@@ -59,12 +60,12 @@ Analysis::Analysis(const Graph& graph) : order(topological_order(graph)), users(
   // Where two products meet in a sum, the later takes it. But one whose result passes through bytes on its way there
   // has second choice, since bytes are the cheapest to store.
   for (const bool past_bytes : {false, true}) {
-    for (auto product = order.rbegin(); product != order.rend(); ++product) {
-      if (!is_product(*product)) continue;
-      const std::vector<Value> epilogue = epilogue_of(*product, *this, past_bytes);
-      if (past_bytes) product_of.erase(epilogue_end.at(*product));
+    for (const Value& product : std::views::reverse(order)) {
+      if (!is_product(product)) continue;
+      const std::vector<Value> epilogue = epilogue_of(product, *this, past_bytes);
+      if (past_bytes) product_of.erase(epilogue_end.at(product));
       for (const Value& value : epilogue) epilogue_end[value] = epilogue.back();
-      product_of.emplace(epilogue.back(), *product);
+      product_of.emplace(epilogue.back(), product);
     }
   }
 }

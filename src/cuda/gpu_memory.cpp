@@ -1,0 +1,96 @@
+#include "cuda/gpu_memory.hpp"
+
+#include <bit>
+
+#include "base/error.hpp"
+#include "cuda/generate/resample.hpp"
+
+namespace anybatch::cuda {
+namespace {
+
+/// cudaStreamPerThread: one handle for as many streams as there are threads.
+constexpr Address per_thread_stream = 2;
+
+class CudaMemory final : public GpuMemory {
+ public:
+  CudaMemory(int ordinal, std::shared_ptr<Resources> resources) : ordinal_(ordinal), resources_(std::move(resources)) {}
+
+  int ordinal() const override { return ordinal_; }
+
+  void check(std::span<const std::byte> bytes) const override {
+    if (bytes.empty()) return;
+    const Handle current = device().make_current();
+    const std::optional<int> holder = Device::holder_of(address_of(&bytes.front()));
+    if (!holder || Device::holder_of(address_of(&bytes.back())) != holder) {
+      throw Error(ErrorKind::bad_input, fmt::format("its {} bytes are said to be on a GPU, but are not", bytes.size()),
+                  "give memory from cudaMalloc, or say that it is on the host");
+    }
+    if (holder == ordinal_) return;
+    throw Error(ErrorKind::bad_input,
+                fmt::format("it is on cuda:{}, but the engine runs on cuda:{}", *holder, ordinal_),
+                fmt::format("move it, or set device to cuda:{}", *holder));
+  }
+
+  Tensor allocate(DType dtype, const Shape& shape, StreamHandle stream) override {
+    Tensor tensor = resources_->tensors->allocate(dtype, shape, stream);
+    if (address_of(stream) == per_thread_stream) resources_->tensors->give_up(tensor);
+    return tensor;
+  }
+
+  void share(const TensorView& tensor, StreamHandle from, StreamHandle to) override {
+    const Handle current = device().make_current();
+    const Event written(device());
+    Stream(device(), from).record(written);
+    Stream(device(), to).follow(written);
+    resources_->tensors->give_up(tensor);
+  }
+
+  void copy(std::span<std::byte> to, std::span<const std::byte> from, StreamHandle stream) const override {
+    const Handle current = device().make_current();
+    Stream(device(), stream).copy(address_of(to.data()), address_of(from.data()), std::ssize(from));
+  }
+
+  void wait(StreamHandle stream) const override {
+    const Handle current = device().make_current();
+    Stream(device(), stream).wait();
+  }
+
+  void prepare_to_resample(const Listener& listener) override {
+    const Handle current = device().make_current();
+    resources_->compile({&resampling_kernel()}, listener);
+    resample_ = resources_->function_of(resampling_kernel(), true);
+  }
+
+  /// Each decoding thread uploads through a lane of its own, beside whatever the model is computing.
+  std::vector<Tensor> resample(std::span<const Resampling> resamplings) override {
+    const Handle current = device().make_current();
+    std::vector<Tensor> tensors;
+    for (const Resampling& each : resamplings)
+      tensors.push_back(resources_->tensors->allocate(each.levels.dtype(), each.shape, this));
+    const std::shared_ptr<Lane> lane = image_lanes_.borrow();
+    const int64_t bytes = packed_bytes(resamplings);
+    const auto room = static_cast<int64_t>(std::bit_ceil<std::uint64_t>(std::max<int64_t>(bytes, 1 << 23)));
+    lane->reserve(room, room);
+    const Launch launch = pack_images(resamplings, tensors, lane->staging(), lane->address());
+    lane->stream().copy(lane->address(), address_of(lane->staging().data()), bytes);
+    lane->stream().launch({resample_.value(), launch});
+    lane->stream().wait();
+    return tensors;
+  }
+
+ private:
+  const Device& device() const { return resources_->device; }
+
+  int ordinal_;
+  std::shared_ptr<Resources> resources_;
+  LanePool image_lanes_{resources_->device};
+  std::optional<Function> resample_;
+};
+
+}  // namespace
+
+std::shared_ptr<GpuMemory> make_gpu_memory(int ordinal, std::shared_ptr<Resources> resources) {
+  return std::make_shared<CudaMemory>(ordinal, std::move(resources));
+}
+
+}  // namespace anybatch::cuda

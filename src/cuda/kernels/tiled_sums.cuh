@@ -1,0 +1,119 @@
+// The arithmetic of the tiled product: one warp's part of a tile, over one stage, on the CUDA cores or with mma.sync.
+//
+// A stage holds `step_bytes` of depth for each row of the left operand, and after those for each column of the right.
+// Either way lane l has the sums that mma.sync would give it: of each 8 rows number l / 4, and of each 8 columns
+// numbers 2 (l % 4) and the next. Depth is taken in order, as words of one f32, two f16 or four bytes.
+#pragma once
+
+#include "shared_memory.cuh"
+
+constexpr int down = warp_rows / 8, across = warp_columns / 4;
+using Sums = Sum[down][across];
+
+/// Where `byte` of a stage's row number row + 8 * block lies, in a form in which a constant block costs nothing.
+INLINE u32 in_stage(int row, int block, int byte) {
+  return (swizzled<step_bytes>(row * step_bytes) ^ byte) + 8 * block * step_bytes;
+}
+
+INLINE void add_dot(u32 a, u32 b, f32& sum) {
+  if constexpr (same<Element, f16>) {
+    const auto x = bit_cast<Pack<f16, 2>>(a), y = bit_cast<Pack<f16, 2>>(b);
+    sum = op::fma(widen(x[1]), widen(y[1]), op::fma(widen(x[0]), widen(y[0]), sum));
+  } else {
+    sum = op::fma(__uint_as_float(a), __uint_as_float(b), sum);
+  }
+}
+
+INLINE void add_dot(u32 a, u32 b, i32& sum) {
+  if constexpr (same<Element, u8>) {
+    asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+  } else {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+  }
+}
+
+/// `a` and `b` are the stage's rows at which this warp's rows and columns begin.
+INLINE void multiply_on_cuda_cores(Sums& sums, const char* stage, int a, int b) {
+  const int lane = threadIdx.x % 32;
+  const auto words_at = [&](u32 offset) { return load_pack<4>(reinterpret_cast<const u32*>(stage + offset)); };
+#pragma unroll
+  for (int byte = 0; byte < step_bytes; byte += 16) {
+    Pack<u32, 4> columns[across];
+#pragma unroll
+    for (int j = 0; j < across; ++j) columns[j] = words_at(in_stage(b + lane % 4 * 2 + j % 2, j / 2, byte));
+#pragma unroll
+    for (int i = 0; i < down; ++i) {
+      const Pack<u32, 4> row = words_at(in_stage(a + lane / 4, i, byte));
+#pragma unroll
+      for (int k = 0; k < 4 * across; ++k)
+        add_dot(row[k / across], columns[k % across][k / across], sums[i][k % across]);
+    }
+  }
+}
+
+#define MMA_16_ROWS(types, kind)                                                                   \
+  asm("mma.sync.aligned." types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : kind(upper[0]), kind(upper[1]), kind(lower[0]), kind(lower[1])                             \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+#define MMA_8_ROWS(types, sums, a, b) \
+  asm("mma.sync.aligned." types " {%0, %1}, {%2}, {%3}, {%0, %1};" : "+r"(sums[0]), "+r"(sums[1]) : "r"(a), "r"(b))
+
+/// 16 rows by 8 columns by 32 bytes. Turing takes that in smaller instructions.
+INLINE void mma(const Fragment& a, const u32 (&b)[2], f32* upper, f32* lower) {
+  if constexpr (same<Element, f32>) {
+    MMA_16_ROWS("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
+  } else if constexpr (from_ampere) {
+    MMA_16_ROWS("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  } else {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+          : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])
+          : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(b[half]));
+    }
+  }
+}
+
+INLINE void mma(const Fragment& a, const u32 (&b)[2], i32* upper, i32* lower) {
+  if constexpr (from_ampere && same<Element, u8>) {
+    MMA_16_ROWS("m16n8k32.row.col.s32.u8.s8.s32", "+r");
+  } else if constexpr (from_ampere) {
+    MMA_16_ROWS("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      i32* const rows = i % 2 == 0 ? upper : lower;
+      if constexpr (same<Element, u8>) {
+        MMA_8_ROWS("m8n8k16.row.col.s32.u8.s8.s32", rows, a[i], b[i / 2]);
+      } else {
+        MMA_8_ROWS("m8n8k16.row.col.s32.s8.s8.s32", rows, a[i], b[i / 2]);
+      }
+    }
+  }
+}
+#undef MMA_16_ROWS
+#undef MMA_8_ROWS
+
+INLINE void multiply_on_tensor_cores(Sums& sums, const char* stage, int a, int b) {
+  const int lane = threadIdx.x % 32;
+  const auto load = [&](Fragment& words, int first, int block, int byte) {
+    load_fragment(words, __cvta_generic_to_shared(stage) + in_stage(first + lane % 16, block, byte + lane / 16 * 16));
+    if constexpr (same<Element, f32>) {  // To the nearest TF32, where the tensor cores would truncate.
+      for (u32& word : words) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
+    }
+  };
+#pragma unroll
+  for (int byte = 0; byte < step_bytes; byte += 32) {
+    Fragment columns[across / 4];
+#pragma unroll
+    for (int j = 0; j < across / 4; ++j) load(columns[j], b, 2 * j, byte);
+#pragma unroll
+    for (int i = 0; i + 1 < down; i += 2) {
+      Fragment rows;
+      load(rows, a, i, byte);
+#pragma unroll
+      for (int j = 0; j < across / 2; ++j)
+        mma(rows, {columns[j / 2][j % 2], columns[j / 2][j % 2 + 2]}, &sums[i][2 * j], &sums[i + 1][2 * j]);
+    }
+  }
+}

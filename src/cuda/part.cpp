@@ -1,0 +1,91 @@
+#include "cuda/part.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/threads.hpp"
+
+namespace anybatch::cuda {
+namespace {
+
+constexpr std::uint64_t no_error = ~std::uint64_t{0};
+
+/// One core cannot keep up with the bus.
+void copy_in_parallel(std::byte* to, const std::byte* from, int64_t bytes) {
+  constexpr int64_t piece = int64_t{1} << 20;
+  parallel_for(ceil_div(bytes, piece),
+               [&](int64_t i) { std::memcpy(to + i * piece, from + i * piece, std::min(piece, bytes - i * piece)); });
+}
+
+}  // namespace
+
+bool Part::Crossing::in_place() const {
+  return memory == Memory::gpu && bytes > 0 && address_of(outside) % buffer_alignment == 0;
+}
+
+Part::Part(const Program& program, const Bindings& bindings, int64_t first, int64_t count, Lane& lane, Stream stream)
+    : program_(program), first_(first), layout_(program.plan, count), lane_(lane), stream_(std::move(stream)) {
+  const Plan& plan = program.plan;
+  const auto crossing = [&](int number, const auto& port) {
+    const Buffer& buffer = plan.buffers[number];
+    return Crossing{number, const_cast<std::byte*>(port.data) + (buffer.shared ? 0 : first * buffer.bytes()),
+                    port.memory, layout_.offsets[number], buffer.bytes() * (buffer.shared ? 1 : count)};
+  };
+  for (std::size_t i = 0; i < plan.inputs.size(); ++i) inputs_.push_back(crossing(plan.inputs[i], bindings.inputs[i]));
+  if (program.checks_indices) {
+    error_word_ = std::make_unique<std::uint64_t>(no_error);
+    const Crossing word{-1, reinterpret_cast<std::byte*>(error_word_.get()), Memory::host, layout_.error_word,
+                        sizeof no_error};
+    inputs_.push_back(word);
+    outputs_.push_back(word);
+  }
+  for (std::size_t i = 0; i < plan.outputs.size(); ++i) {
+    outputs_.push_back(crossing(plan.outputs[i], bindings.outputs[i]));
+  }
+}
+
+void Part::copy(std::span<const Crossing> crossings, Way way) const {
+  for (auto at = crossings.begin(); at != crossings.end(); ++at) {
+    if (at->in_place()) continue;
+    const int64_t begin = at->offset;
+    const bool staged = at->memory == Memory::host;
+    const Address outside = address_of(staged ? lane_.staging().data() + begin : at->outside);
+    // Neighbours on the host go in one copy.
+    while (staged && at + 1 != crossings.end() && at[1].memory == Memory::host) ++at;
+    const Address inside = lane_.address() + begin;
+    stream_.copy(way == Way::in ? inside : outside, way == Way::in ? outside : inside, at->offset + at->bytes - begin);
+  }
+}
+
+void Part::start() const {
+  Launcher launcher(program_, layout_, lane_);
+  for (const std::vector<Crossing>* crossings : {&inputs_, &outputs_}) {
+    for (const Crossing& each : *crossings) {
+      if (each.in_place()) launcher.move(each.buffer, address_of(each.outside));
+    }
+  }
+  for (const Crossing& input : inputs_) {
+    if (input.memory == Memory::host)
+      copy_in_parallel(lane_.staging().data() + input.offset, input.outside, input.bytes);
+  }
+  lane_.take_up_on(stream_);
+  copy(inputs_, Way::in);
+  launcher.replay(stream_);
+  copy(outputs_, Way::out);
+}
+
+void Part::finish() const {
+  const auto is_staged = [](const Crossing& each) { return each.memory == Memory::host; };
+  if (std::ranges::none_of(inputs_, is_staged) && std::ranges::none_of(outputs_, is_staged)) {
+    return lane_.leave_on(stream_);
+  }
+  stream_.wait();
+  for (const Crossing& output : outputs_) {
+    if (is_staged(output)) copy_in_parallel(output.outside, lane_.staging().data() + output.offset, output.bytes);
+    if (!error_word_ || *error_word_ == no_error) continue;
+    throw IndexError(program_.plan.kernels.at(*error_word_ >> 32).checks_indices_of,
+                     first_ + static_cast<std::uint32_t>(*error_word_));
+  }
+}
+
+}  // namespace anybatch::cuda

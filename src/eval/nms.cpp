@@ -1,0 +1,77 @@
+#include "eval/nms.hpp"
+
+#include <algorithm>
+#include <tuple>
+
+namespace anybatch {
+namespace {
+
+struct Candidate {
+  float score;
+  std::int32_t position;
+
+  bool operator<(const Candidate& other) const {
+    return std::tie(other.score, position) < std::tie(score, other.position);
+  }
+};
+
+struct Box {
+  float left, top, right, bottom;
+};
+
+Box in_order(std::span<const float> corners) {
+  return {std::min(corners[0], corners[2]), std::min(corners[1], corners[3]), std::max(corners[0], corners[2]),
+          std::max(corners[1], corners[3])};
+}
+
+bool suppresses(const op::Nms& op, const Box& a, const Box& b) {
+  const float width = std::min(a.right, b.right) - std::max(a.left, b.left);
+  const float height = std::min(a.bottom, b.bottom) - std::max(a.top, b.top);
+  const auto area = [&](const Box& box) {
+    return (box.right - box.left + op.area_margin) * (box.bottom - box.top + op.area_margin);
+  };
+  const float both = (width + op.overlap_margin) * (height + op.overlap_margin);
+  const float either = area(a) + area(b) - both;
+  return (width >= 0 && height >= 0 && both > 0 && either > 0 ? both / either : 0) > op.most_overlap;
+}
+
+}  // namespace
+
+std::vector<int64_t> nms_survivors(const op::Nms& op, std::span<const float> boxes, std::span<const float> scores,
+                                   std::span<const float> ceilings) {
+  if (scores.empty()) return {};
+  const int64_t classes = std::ssize(scores) / std::ssize(ceilings);
+  const bool shares_boxes = boxes.size() == 4 * ceilings.size();
+  std::vector<Candidate> candidates;
+  for (int64_t box = 0; box < std::ssize(ceilings); ++box) {
+    if (ceilings[box] < op.least_score) continue;
+    for (int64_t label = 0, position = box * classes; label < classes; ++label, ++position) {
+      if (scores[position] >= op.least_score && label != op.background)
+        candidates.push_back({scores[position], static_cast<std::int32_t>(position)});
+    }
+  }
+
+  const auto end = op.most_candidates > 0 && op.most_candidates < std::ssize(candidates)
+                       ? candidates.begin() + op.most_candidates
+                       : candidates.end();
+  std::vector<int64_t> survivors;
+  std::vector<int64_t> seen(classes, 0);
+  std::vector<std::vector<Box>> rivals(op.across_classes ? 1 : classes);
+  for (auto next = candidates.begin(), sorted_end = next; next != end && std::ssize(survivors) < op.limit; ++next) {
+    if (next == sorted_end) {  // Sorted in growing stretches, since the limit is usually reached early.
+      sorted_end += std::min<int64_t>(end - next, 3 * (next - candidates.begin()) + 2 * op.limit);
+      std::nth_element(next, sorted_end, candidates.end());
+      std::sort(next, sorted_end);
+    }
+    const int64_t label = next->position % classes;
+    if (op.most_of_a_class > 0 && ++seen[label] > op.most_of_a_class) continue;
+    const Box box = in_order(boxes.subspan(4 * (shares_boxes ? next->position / classes : next->position), 4));
+    std::vector<Box>& better = rivals[op.across_classes ? 0 : label];
+    if (std::ranges::any_of(better, [&](const Box& rival) { return suppresses(op, rival, box); })) continue;
+    better.push_back(box);
+    survivors.push_back(next->position);
+  }
+  return survivors;
+}
+
+}  // namespace anybatch

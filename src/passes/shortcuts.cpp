@@ -1,0 +1,71 @@
+#include "eval/build.hpp"
+#include "passes/byte_values.hpp"
+#include "passes/passes.hpp"
+
+namespace anybatch {
+namespace {
+
+/// A 1x1 convolution, with its bias, whose result goes nowhere but into one sum.
+struct Term {
+  Value conv;
+  Value bias;
+};
+
+std::optional<Term> as_term(const Value& value, const ValueMap<std::vector<Value>>& users, const ValueSet& outputs) {
+  const Value& inner = without_reshapes(value);
+  const auto biased = as_biased_conv(inner);
+  const Value conv = biased ? biased->first : inner;
+  const auto* op = conv.as<op::Conv>();
+  const op::Conv plain;
+  if (op == nullptr || conv.dtype() != DType::f32 || op->groups > 1 || op->pad_before != plain.pad_before ||
+      op->pad_after != plain.pad_after || conv.operand(1).dim(1) * conv.operand(1).dim(2) > 1) {
+    return std::nullopt;
+  }
+  for (Value link = conv;; link = users.at(link).front()) {
+    if (users.at(link).size() != 1 || outputs.contains(link)) return std::nullopt;
+    if (link == value) return Term{conv, biased ? biased->second : full(DType::f32, {conv.dim(3)}, 0)};
+  }
+}
+
+/// The pixels of `image` that a 1x1 convolution sees.
+Value seen_by(const Value& conv, const Value& image) {
+  const auto& stride = conv.as<op::Conv>()->stride;
+  return slice(slice(image, 1, 0, conv.dim(1), stride[0]), 2, 0, conv.dim(2), stride[1]);
+}
+
+/// The elements of a pixel that must be copied to lie beside the other term's.
+int64_t copied_channels(const Term& term) {
+  const Value& image = term.conv.operand(0);
+  return image.dim(1) == term.conv.dim(1) && image.dim(2) == term.conv.dim(2) ? 0 : image.dim(3);
+}
+
+bool is_worth_joining(const Term& a, const Term& b) {
+  return a.conv != b.conv && a.conv.shape() == b.conv.shape() &&
+         a.conv.as<op::Conv>()->arithmetic == b.conv.as<op::Conv>()->arithmetic &&
+         copied_channels(a) + copied_channels(b) < a.conv.dim(3);
+}
+
+}  // namespace
+
+Graph with_shortcuts_joined(const Graph& graph) {
+  const ValueMap<std::vector<Value>> users = users_of(graph);
+  const ValueSet outputs(graph.outputs.begin(), graph.outputs.end());
+  ValueMap<Value> images;  // The new input of each old convolution.
+  return rewrite(graph, [&](const Value& old, std::vector<Value> operands) {
+    if (old.as<op::Conv>() != nullptr) images[old] = operands[0];
+    const bool adds_equals = old.is(ScalarOp::add) && old.operand(0).shape() == old.operand(1).shape();
+    const std::optional<Term> a = adds_equals ? as_term(old.operand(0), users, outputs) : std::nullopt;
+    const std::optional<Term> b = adds_equals ? as_term(old.operand(1), users, outputs) : std::nullopt;
+    if (!a || !b || !is_worth_joining(*a, *b)) return apply(old.op(), std::move(operands));
+
+    const Value image = concat({seen_by(a->conv, images.at(a->conv)), seen_by(b->conv, images.at(b->conv))}, 3);
+    const Value product = apply(op::Conv{.arithmetic = a->conv.as<op::Conv>()->arithmetic},
+                                {image, concat({a->conv.operand(1), b->conv.operand(1)}, 3)});
+    product.label({}, a->conv.origin());
+    const Value sum = product + (a->bias + b->bias);
+    sum.label({}, b->conv.origin());
+    return reshape(sum, old.shape());
+  });
+}
+
+}  // namespace anybatch
