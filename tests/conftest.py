@@ -4,13 +4,15 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 
 # Otherwise ONNX Runtime reports to its makers over the network.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import anybatch
-from helpers import build_examples, parse_model
+from helpers import CLASSIFIER_SAMPLES, build_examples, classifier, parse_model
 
 
 def pytest_addoption(parser):
@@ -37,6 +39,19 @@ def pytest_generate_tests(metafunc):
     """A test that takes `device` runs on the CPU, and again on the GPU where one is usable."""
     if "device" in metafunc.fixturenames:
         metafunc.parametrize("device", usable_devices(), scope="session")
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    if "cuda" not in usable_devices():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def in_folder_with_classifier(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(classifier(), "m.onnx")
+    np.save("x.npy", CLASSIFIER_SAMPLES)
 
 
 def pytest_report_header():

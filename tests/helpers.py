@@ -1,6 +1,9 @@
 """Small models, distinct samples, and ONNX Runtime as the judge."""
 
+import os
 import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +13,10 @@ import onnxruntime
 import PIL.Image
 
 import anybatch
+from resnet import resnet
 
 ROOT = Path(__file__).parents[1]
+TENSORFLOW_PYTHON = ROOT / "build" / "tensorflow" / "bin" / "python"  # Made by `./dev test --full`.
 COMMAND = Path(anybatch.__file__).parent / "bin" / "anybatch"
 
 
@@ -61,6 +66,12 @@ def run_command(*arguments, status=0, **options):
     done = subprocess.run([COMMAND, *map(str, arguments)], capture_output=True, text=True, check=False, **options)
     assert done.returncode == status, done.stderr
     return done
+
+
+def run_script(script):
+    """In a process of its own, in a folder from `in_folder_with_classifier`."""
+    start = "import anybatch, numpy as np, os, resource\nx = np.load('x.npy')\n"
+    subprocess.run([sys.executable, "-c", start + textwrap.dedent(script)], check=True, timeout=600)
 
 
 def cosines(got, expected):
@@ -125,6 +136,15 @@ def classifier(batch=1, channels=3, size=32, classes=10):
         rows=[batch, -1],
         weights=random_array(16, classes, seed=2),
     )
+
+
+CLASSIFIER_SAMPLES = random_array(40, 3, 32, 32)
+
+
+def trained_resnet(depth):
+    """Where there is no network, ANYBATCH_RESNET18 and ANYBATCH_RESNET50 may name the models' ONNX files."""
+    file = os.environ.get(f"ANYBATCH_RESNET{depth}")
+    return onnx.load(file) if file else resnet(depth, trained=True)
 
 
 def constant_detector(**outputs):

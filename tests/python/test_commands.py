@@ -92,7 +92,7 @@ def test_a_tensorflow_model_gets_the_command_that_converts_it():
     Path("exported").mkdir()
     for file in ("exported/saved_model.pb", "frozen.pb"):
         Path(file).write_bytes(b"\n\x0e\n\x05input\x12\x05Const")
-    assert "tf2onnx.convert --saved-model 'exported'" in run_command("build", "exported", status=1).stderr
+    assert f"tf2onnx.convert --saved-model '{Path.cwd()}/exported'" in run_command("build", "exported", status=1).stderr
     assert "tf2onnx.convert --graphdef" in run_command("build", "frozen.pb", status=1).stderr
 
 
