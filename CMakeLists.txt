@@ -3,6 +3,8 @@ project(anybatch VERSION 0.1.0 LANGUAGES CXX)
 
 option(ANYBATCH_PYTHON "Build the Python module" OFF)
 option(ANYBATCH_TESTS "Build the C++ tests" OFF)
+option(ANYBATCH_FUZZ "Build the fuzzers too; needs Clang and the flags of the preset `sanitize`" OFF)
+option(ANYBATCH_PRECOMPILE "Parse the standard library's headers once; needs Clang" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -28,4 +30,12 @@ if(ANYBATCH_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
   add_subdirectory(examples)
+endif()
+
+if(ANYBATCH_FUZZ)
+  add_subdirectory(tests/fuzz)
+endif()
+
+if(ANYBATCH_PRECOMPILE)
+  include(cmake/precompile.cmake)
 endif()

@@ -243,3 +243,9 @@ def test_inputs_that_do_not_fit_are_refused(inputs, message):
 def test_options_that_mean_nothing_are_refused(options, message):
     with pytest.raises(anybatch.Error, match=message):
         anybatch.build(classifier(), **options)
+
+
+def test_rows_that_differ_only_now_and_then_do_not_share_a_call():
+    model = parse_model("g (int8[3] x) => (int8[3] y) { y = Min(x, ceilings) }", ceilings=np.int8([1, 4, 4]))
+    engine = anybatch.build(model, device="cpu")
+    assert engine.run(np.int8([[9, 9, 9], [0, 2, 7]]))["y"].tolist() == [[1, 4, 4], [0, 2, 4]]

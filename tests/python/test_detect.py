@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import cv2
 import numpy as np
 import onnx
 import PIL.Image
@@ -115,14 +116,13 @@ def test_the_command_prints_writes_and_draws(tmp_path, monkeypatch):
 
 
 def yolox_by_the_book(session, file):
-    """YOLOX's own recipe, in NumPy and ONNX Runtime: each object's corners, score and class."""
+    """YOLOX's own recipe, in OpenCV, NumPy and ONNX Runtime: each object's corners, score and class."""
     image = PIL.Image.open(file).convert("RGB")
     ratio = 416 / max(image.size)
     size = (int(image.width * ratio), int(image.height * ratio))
-    scaling = (image.width / size[0], 0, 0, 0, image.height / size[1], 0)
-    canvas = PIL.Image.new("RGB", (416, 416), (114,) * 3)
-    canvas.paste(image.transform(size, PIL.Image.AFFINE, scaling, PIL.Image.BILINEAR))  # Two taps, as in OpenCV.
-    [[head]] = session.run(None, {"images": np.float32(canvas).transpose(2, 0, 1)[None, ::-1]})
+    canvas = np.full((1, 3, 416, 416), 114, np.float32)
+    canvas[0, ::-1, : size[1], : size[0]] = cv2.resize(np.asarray(image), size).transpose(2, 0, 1)
+    [[head]] = session.run(None, {"images": canvas})
     cells = np.array([(x, y, s) for s in (8, 16, 32) for y in range(416 // s) for x in range(416 // s)])
     centres, sizes = (head[:, :2] + cells[:, :2]) * cells[:, 2:], np.exp(head[:, 2:4]) * cells[:, 2:]
     boxes = np.hstack([centres - sizes / 2, centres + sizes / 2]) / ratio

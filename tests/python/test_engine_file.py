@@ -2,6 +2,7 @@
 
 import json
 import struct
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -113,10 +114,11 @@ def test_a_failed_save_names_the_path(tmp_path):
         anybatch.build(model()).save(tmp_path / "missing" / "m.engine")
 
 
-@pytest.mark.filterwarnings("ignore:.*recompiled")
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("int8", 0.03)])
 def test_files_of_format_version_1_still_open(precision, tolerance, device):
     """Release 0.1.0 wrote these from `model()`. They are never to be written again."""
-    engine = anybatch.load(Path(__file__).parent / "engines" / f"version-1-{precision}.engine", device=device)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*recompiled")
+        engine = anybatch.load(Path(__file__).parent / "engines" / f"version-1-{precision}.engine", device=device)
     assert {layer["precision"] for layer in engine.report["layers"] if layer["multiply_adds"]} == {precision}
     assert relative_error(engine.run(X[:2])["y"], ort_session(model()).run(None, {"x": X[:2]})[0]) < tolerance

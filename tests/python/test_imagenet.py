@@ -1,4 +1,4 @@
-"""A trained ResNet-50 classifies real photographs from the command line."""
+"""Trained ResNets classify real photographs from the command line."""
 
 import csv
 
@@ -7,8 +7,7 @@ import onnx
 import PIL.Image
 import pytest
 
-from helpers import ort_per_sample, relative_error, run_command
-from resnet import resnet
+from helpers import ort_per_sample, relative_error, run_command, trained_resnet
 
 
 def central_crop(file):
@@ -20,9 +19,10 @@ def central_crop(file):
 
 
 @pytest.mark.full
-def test_resnet50_agrees_with_onnx_runtime(shared, tmp_path, device):
-    folder, model = shared / "data" / "imagenet" / "eval", tmp_path / "resnet50.onnx"
-    onnx.save(resnet(50, trained=True), model)
+@pytest.mark.parametrize("depth", [18, 50])
+def test_resnet_agrees_with_onnx_runtime(depth, shared, tmp_path, device):
+    folder, model = shared / "data" / "imagenet" / "eval", tmp_path / "resnet.onnx"
+    onnx.save(trained_resnet(depth), model)
     files = sorted(folder.glob("*.jpg"))
     expected = ort_per_sample(model, np.stack([central_crop(file) for file in files]))["logits"]
 

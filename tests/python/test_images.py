@@ -1,10 +1,11 @@
-"""Decoding and preprocessing, judged by Pillow and NumPy through a model that returns its input."""
+"""Decoding and preprocessing, judged by Pillow, OpenCV and NumPy through a model that returns its input."""
 
 import io
 import pickle
 import struct
 import zlib
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
@@ -45,29 +46,26 @@ def test_stretching_is_pillows(name, size):
     np.testing.assert_array_equal(got, expected)
 
 
-def two_tap_resize(pixels, height, width):
-    """OpenCV's INTER_LINEAR, without its rounding."""
-    values = pixels.astype(float)
-    for axis, size in enumerate([height, width]):
-        count = values.shape[axis]
-        at = (np.arange(size) + 0.5) * count / size - 0.5
-        values = np.apply_along_axis(lambda line, at=at: np.interp(at, np.arange(len(line)), line), axis, values)
-    return values
+@pytest.mark.parametrize("size", [(20, 31), (32, 45), (150, 40), (64, 200), (64, 90), (333, 417), (1, 1)])
+def test_linear_stretching_is_opencvs(size):
+    pixels = random_pixels(64, 90)
+    got = tensor_of(anybatch.Image(pixels), {"size": size, "filter": "linear"})
+    np.testing.assert_array_equal(got, cv2.resize(pixels, size[::-1]))
 
 
 def test_yolo_centres_the_image_in_grey():
     pixels = random_pixels(90, 200)
     expected = np.full((64, 64, 3), 114.0)
-    expected[17:46] = two_tap_resize(pixels, 29, 64)
+    expected[17:46] = cv2.resize(pixels, (64, 29))
     got = tensor_of(anybatch.Image(pixels), "yolo", "1,3,64,64", "float")
-    np.testing.assert_allclose(got.transpose(1, 2, 0) * 255, expected, atol=1.01)
+    np.testing.assert_allclose(got.transpose(1, 2, 0) * 255, expected, atol=1e-4)
 
 
 def test_yolox_puts_bgr_bytes_at_the_top_left():
     pixels = random_pixels(50, 22)
     expected = np.full((64, 64, 3), 114.0)
-    expected[:, :28] = two_tap_resize(pixels, 64, 28)[:, :, ::-1]
-    np.testing.assert_allclose(tensor_of(anybatch.Image(pixels), "yolox", "1,64,64,3", "float"), expected, atol=1.01)
+    expected[:, :28] = cv2.resize(pixels, (28, 64))[:, :, ::-1]
+    np.testing.assert_array_equal(tensor_of(anybatch.Image(pixels), "yolox", "1,64,64,3", "float"), expected)
 
 
 @pytest.mark.parametrize(

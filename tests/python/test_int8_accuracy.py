@@ -1,14 +1,12 @@
 """Trained models keep their accuracy in INT8, on photographs that they were not calibrated on."""
 
 import csv
-import os
 
 import numpy as np
 import pytest
 
 import anybatch
-from helpers import cosines
-from resnet import resnet
+from helpers import cosines, trained_resnet
 
 
 def run(model, files, **options):
@@ -23,11 +21,10 @@ def run(model, files, **options):
 @pytest.mark.full
 @pytest.mark.parametrize("depth", [18, 50])
 def test_resnet_loses_at_most_a_point(depth, shared, device):
-    """Where there is no network, ANYBATCH_RESNET18 and ANYBATCH_RESNET50 may name the trained models' ONNX files."""
     folder = shared / "data/imagenet"
     rows = list(csv.DictReader((folder / "eval/labels.csv").read_text().splitlines()))
     files = [folder / "eval" / row["file"] for row in rows]
-    model = os.environ.get(f"ANYBATCH_RESNET{depth}") or resnet(depth, trained=True)
+    model = trained_resnet(depth)
     options = {"device": device, "preprocess": "imagenet"}
     full, _ = run(model, files, **options)
     half, _ = run(model, files, precision="fp16", **options)

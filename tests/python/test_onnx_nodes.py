@@ -1,12 +1,16 @@
 """ONNX's own node tests, through anybatch.backend."""
 
+import os
 import re
 import warnings
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
 import pytest
 from onnx.backend.test.case.node import collect_testcases
+from onnx.reference import ReferenceEvaluator
 
 import anybatch
 from anybatch import backend
@@ -24,16 +28,24 @@ CORRECTED = re.compile(
 )
 IS_OLD_RELEASE = tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24)
 
-# These expect what the graph, computed in its own types, does not give. Each has the absolute error that it is held to.
-UNREACHABLE = {
-    # The spelled-out log(sum(exp)) rounds 1 + 3e-8 to 1, but the expected values are those of the unexpanded node.
-    r"logsoftmax_small_log_probability_float(32|64)_.*expanded(_ver18)?$": 1e-7,
-    r"logsoftmax_small_log_probability_float16_.*expanded(_ver18)?$": 1e-4,
-    # Its expected values round each step of Softmax to float16, where anybatch rounds once.
-    r"attention_4d_causal_fp16_expanded": 5e-4,
-    # They expect the rounding noise of NumPy's FFT where the exact result is 0.
-    r"test_dft_inverse(_opset19)?$": 1e-6,
+# These expect what their own graph does not give: rounding noise where the exact result is 0, or the more exact result
+# of a node that the graph spells out. They never count as passed, and must agree with an outside judge of the graph.
+DISPUTED = {
+    "logsoftmax_small_log_probability.*expanded": lambda model, inputs: ReferenceEvaluator(model).run(None, inputs),
+    "attention_4d_causal_fp16_expanded": lambda _, inputs: [causal_attention(*inputs.values())],
+    "test_dft_inverse(_opset19)?$": lambda _, inputs: [inverse_dft(inputs["x"])],
 }
+
+
+def causal_attention(queries, keys, values):
+    scores = np.float64(queries) @ keys.swapaxes(-1, -2) / np.sqrt(keys.shape[-1])
+    weights = np.tril(np.exp(scores))
+    return np.float16(weights / weights.sum(-1, keepdims=True) @ values)
+
+
+def inverse_dft(x):
+    exact = np.fft.ifft(np.float64(x[..., 0]) + 1j * np.float64(x[..., 1]), axis=1)
+    return np.float32(np.stack([exact.real, exact.imag], -1))
 
 
 def as_array(value):
@@ -63,37 +75,52 @@ def cases(all_cases, device, request):
 
 
 def check(case, got, expected):
-    atol = max([case.atol, *(error for pattern, error in UNREACHABLE.items() if re.search(pattern, case.name))])
     for mine, theirs in zip(got, map(as_array, expected), strict=True):
         assert (mine.dtype, mine.shape) == (theirs.dtype, theirs.shape)
         if theirs.dtype.kind == "f":
-            np.testing.assert_allclose(mine, theirs, rtol=case.rtol, atol=atol)
+            np.testing.assert_allclose(mine, theirs, rtol=case.rtol, atol=case.atol)
         else:
             np.testing.assert_array_equal(mine, theirs)
 
 
+def passes(case, got, inputs, expected):
+    """False for a disputed case whose result is the judge's."""
+    try:
+        check(case, got, expected)
+    except AssertionError:
+        judges = [judge for pattern, judge in DISPUTED.items() if re.search(pattern, case.name)]
+        if not judges:
+            raise
+        named = {info.name: as_array(x) for info, x in zip(case.model.graph.input, inputs, strict=True)}
+        check(case, got, judges[0](case.model, named))
+        return False
+    return True
+
+
 def count_passes(cases, run):
-    """Fails on any outcome but a pass or a refusal that names an operator of the model."""
-    passed, faults = 0, []
-    for case in cases:
+    """Fails on a wrong result, and on a refusal that names no operator of the model."""
+
+    def outcome(case):
         try:
-            run(case)
-            passed += 1
+            return "passed" if run(case) else "disputed"
         except anybatch.Error as error:
-            if error.kind != "unsupported" or not any(node.op_type in error.message for node in case.model.graph.node):
-                faults.append(f"{case.name}: {error}")
+            is_named = any(node.op_type in error.message for node in case.model.graph.node)
+            return "refused" if error.kind == "unsupported" and is_named else f"{case.name}: {error}"
         except AssertionError as error:
-            faults.append(f"{case.name}: {' '.join(str(error).split())[:300]}")
-    print(f"{passed} of {len(cases)} pass")
-    assert not faults, "\n".join(faults)
-    return passed
+            return f"{case.name}: {' '.join(str(error).split())[:300]}"
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:  # A GPU's kernels take long to compile.
+        counts = Counter(pool.map(outcome, cases))
+    print(f"of {len(cases)}: {dict(counts)}")
+    assert not set(counts) - {"passed", "disputed", "refused"}
+    return counts["passed"]
 
 
 def test_node_tests_pass_or_are_refused_by_name(cases, device):
     def run(case):
         prepared = backend.prepare(case.model, device.upper())
-        for inputs, expected in case.data_sets:
-            check(case, prepared.run([as_array(x) for x in inputs]), expected)
+        verdicts = [passes(case, prepared.run([as_array(x) for x in xs]), xs, ys) for xs, ys in case.data_sets]
+        return all(verdicts)
 
     assert count_passes(cases, run) >= 0.95 * len(cases)
 
@@ -107,7 +134,7 @@ def varied(x, sample):
 def test_node_tests_keep_the_batch_rule(cases, device):
     def run(case):
         if not case.model.graph.input:
-            return
+            return True
         engine = anybatch.build(case.model, device=device, batch_axis="new")
         (first, *others), expected = case.data_sets[0]
         names = [info.name for info in engine.inputs]
@@ -118,9 +145,9 @@ def test_node_tests_keep_the_batch_rule(cases, device):
             return list(zip(*(rows_of(outputs, output.name) for output in case.model.graph.output), strict=True))
 
         together = rows(samples)
-        check(case, together[0], expected)
         for sample, row in zip(samples, together, strict=True):
             assert [(y.shape, y.tobytes()) for y in row] == [(y.shape, y.tobytes()) for y in rows([sample])[0]]
+        return passes(case, together[0], samples[0], expected)
 
     assert count_passes(cases, run) >= 0.95 * len(cases)
 

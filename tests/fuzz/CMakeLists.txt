@@ -1,0 +1,15 @@
+# Each fuzzer is a program `fuzz_NAME`. As a test it runs, once each, the inputs that `./dev` has gathered.
+add_library(fuzz_harness OBJECT harness.cpp)
+target_link_libraries(fuzz_harness PUBLIC anybatch anybatch_internal)
+target_link_options(fuzz_harness PUBLIC -fsanitize=fuzzer)
+target_compile_definitions(fuzz_harness PRIVATE ANYBATCH_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+
+add_custom_target(fuzzers)
+foreach(name data engine model options)
+  add_executable(fuzz_${name} ${name}.cpp)
+  target_link_libraries(fuzz_${name} PRIVATE fuzz_harness)
+  add_dependencies(fuzzers fuzz_${name})
+  add_test(NAME fuzz_${name} COMMAND fuzz_${name} -runs=0 -timeout=120 ${PROJECT_SOURCE_DIR}/build/fuzz/${name})
+endforeach()
+target_sources(fuzz_model PRIVATE mutate_message.cpp)
+target_sources(fuzz_options PRIVATE ${PROJECT_SOURCE_DIR}/src/cli/trtexec_flags.cpp)

@@ -1,0 +1,87 @@
+"""Writes valid inputs for each fuzzer to start from: python tests/fuzz/seeds.py FOLDER."""
+
+import io
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import PIL.Image
+from onnx.backend.test.case.node import collect_testcases
+
+import anybatch
+
+SMALL_NETWORK = Path(__file__).parent / "inputs" / "model" / "small-network"
+LARGEST_MODEL = 4096
+SAMPLES = np.random.default_rng(0).standard_normal((2, 3, 4, 4)).astype(np.float32)
+
+
+def saved(save, *arguments, **options):
+    file = io.BytesIO()
+    save(file, *arguments, **options)
+    return file.getvalue()
+
+
+def models():
+    """ONNX's node tests, and each again with all operands but the first as constants, which a fuzzer can change."""
+    for case in collect_testcases(None):
+        graph, operands = case.model.graph, case.data_sets[0][0]
+        if "expanded" in case.name or sum(getattr(x, "nbytes", 0) for x in operands) > 4 * LARGEST_MODEL:
+            continue
+        yield case.model.SerializeToString()
+        if len(operands) > 1 and all(isinstance(x, np.ndarray | np.generic) for x in operands):
+            constants = zip(operands[1:], graph.input[1:], strict=True)
+            graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(x), info.name) for x, info in constants)
+            del graph.input[1:]
+            yield case.model.SerializeToString()
+
+
+def engines(folder):
+    for options in [
+        {"preprocess": "imagenet size=8", "batch_axis": {"x": 0}},
+        {"precision": "fp16", "layer_precision": {"*": "fp32"}, "shapes": "x:1x3x6x6"},
+        {"precision": "int8", "calib": SAMPLES, "preprocess": "yolo size=32"},
+    ]:
+        anybatch.build(SMALL_NETWORK, device="cpu", **options).save(folder / "engine.tmp")
+        yield (folder / "engine.tmp").read_bytes()
+    (folder / "engine.tmp").unlink()
+
+
+def data():
+    for array in [SAMPLES, SAMPLES[0], np.asfortranarray(SAMPLES), SAMPLES.astype(">f8"), np.eye(3, dtype=int), [True]]:
+        yield saved(np.save, array)
+    yield SAMPLES.tobytes()
+    yield saved(np.savez, x=SAMPLES, names=["a", "b"])
+    yield saved(np.savez_compressed, np.eye(4, dtype=np.float16))
+    picture = PIL.Image.fromarray(np.arange(72, dtype=np.uint8).reshape(4, 6, 3))
+    turned = PIL.Image.Exif()
+    turned[0x0112] = 6
+    for kind, modes in {"JPEG": ["RGB", "L", "CMYK"], "PNG": ["RGBA", "P", "1"], "BMP": ["RGB", "P"]}.items():
+        for mode in modes:
+            yield saved(picture.convert(mode).save, kind, exif=turned, progressive=mode == "L")
+
+
+def options():
+    for text in [
+        "TRT-8602-EntropyCalibration2\r\nx: 3c010a14\r\n(Unnamed Layer* 1) [Relu]_output: 7f800000\r\n",
+        "--onnx=m --fp16 --optShapes='x':2x3x8x8 --loadInputs=x:a.bin --percentile=50,99.9 --workspace=1 --device=0",
+        "--int8 --calib=c --precisionConstraints=obey --layerPrecisions=*:fp16 --calib-method=entropy",
+        "--preprocess=imagenet,resize=9,crop=8,bicubic,bgr --shapes=x:1x3x8x8 --batch-axis=x:0 --tune-batch=1,2",
+        "--preprocess=letterbox,size=8x16,pad=3,top-left,mean=1,2,3,std=2,scale=1/255 --max-memory=1.5MiB --threads=2",
+        "--precision=int8 --min-similarity=0.9 --layer-precision=*:fp32 --preprocess=yolo,size=32 --batch_axis=new",
+    ]:
+        yield text.replace(" --", "\n--").encode()
+
+
+def main(folder):
+    warnings.simplefilter("ignore")
+    small_models = (model for model in models() if len(model) <= LARGEST_MODEL)
+    for name, seeds in {"model": small_models, "engine": engines(folder), "data": data(), "options": options()}.items():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for number, seed in enumerate(seeds):
+            (folder / name / f"seed-{number}").write_bytes(seed)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
