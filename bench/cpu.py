@@ -141,14 +141,14 @@ def quantized_for_peers(model: onnx.ModelProto, calib: Inputs) -> onnx.ModelProt
         return onnx.load(file)
 
 
-def start_peers(model: onnx.ModelProto, threads: int) -> dict[str, Run]:
+def start_peers(model: onnx.ModelProto, threads: int, *, openvino: bool = True) -> dict[str, Run]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
     options.add_session_config_entry("session.force_spinning_stop", "1")  # Or it would slow whoever comes next.
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     peers: dict[str, Run] = {"ONNX Runtime": lambda inputs: session.run(None, inputs)[0]}
-    if importlib.util.find_spec("openvino"):
+    if openvino and importlib.util.find_spec("openvino"):
         peers["OpenVINO"] = start_openvino(model, threads)
 
     def one_by_one(run: Run, inputs: Inputs) -> NDArray[Any]:

@@ -1,56 +1,54 @@
-"""The models that bench/gpu.py times, and the fastest ways that PyTorch has to run them in FP16."""
+"""The fastest ways that PyTorch has to run a model, and their timing."""
 
-import copy
+import statistics
 from collections.abc import Callable
-from functools import partial
+from typing import Any
 
 import torch
-import torchvision
 from torch import nn
 from torch.nn import functional
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
-Model = tuple[nn.Module, Callable[[int], torch.Tensor]]
+SECONDS = 0.25
 
 
-def images(batch: int) -> torch.Tensor:
-    return torch.randn(batch, 3, 224, 224)
+def milliseconds(work: Callable[[], object]) -> float:
+    """The median time of a CUDA graph of `work`, replayed for SECONDS."""
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            work()
+    stream.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+
+    def median_of(replays: int) -> float:
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+        for mark in marks:
+            graph.replay()
+            mark.record()
+        torch.cuda.synchronize()
+        return statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))
+
+    return median_of(max(5, int(1e3 * SECONDS / median_of(3))))
 
 
-def vision_model(name: str) -> Model:
-    """Its batch norms are fitted to the inputs: zeros or infinities in a network would change the GPU's power draw."""
-    model = torchvision.models.get_model(name)
-    for module in model.modules():
-        if isinstance(module, nn.BatchNorm2d):
-            module.momentum = 1
-    model.train()(images(8))
-    return model.eval(), images
+def dtype_for(mode: str) -> torch.dtype:
+    """Puts PyTorch in the mode fp16, tf32 or fp32."""
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = mode == "tf32"
+    return torch.half if mode == "fp16" else torch.float
 
 
-class Bert(nn.Module):
-    def __init__(self) -> None:
-        from transformers import BertConfig, BertModel
-
-        super().__init__()
-        self.bert = BertModel(BertConfig(), add_pooling_layer=False)
-
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        return self.bert(tokens).last_hidden_state
-
-
-MODELS: dict[str, Callable[[], Model]] = {
-    **{name: partial(vision_model, name) for name in ("resnet50", "mobilenet_v2", "efficientnet_b0", "vit_b_16")},
-    "bert_base": lambda: (Bert().eval(), lambda batch: torch.randint(30000, (batch, 128))),
-}
-
-
-def cudnn_calls(model: nn.Module) -> Forward | None:
-    """A ResNet as cuDNN's fused calls: convolution, bias, residual and ReLU in one kernel, channels last."""
-    if not isinstance(model, torchvision.models.ResNet):
-        return None
+def cudnn_calls(
+    model: nn.Module, dtype: torch.dtype, layout: torch.memory_format, ready: Callable[[], None]
+) -> Forward:
+    """A ResNet as cuDNN's fused calls: convolution, bias, residual and ReLU in one kernel."""
 
     def folded(conv: nn.Conv2d, norm: nn.BatchNorm2d) -> nn.Conv2d:
-        return nn.utils.fuse_conv_bn_eval(conv, norm).to("cuda", torch.half, memory_format=torch.channels_last)
+        return nn.utils.fuse_conv_bn_eval(conv, norm).to("cuda", dtype, memory_format=layout)
 
     def geometry(conv: nn.Conv2d) -> tuple[object, ...]:
         return conv.stride, conv.padding, conv.dilation, conv.groups
@@ -58,7 +56,7 @@ def cudnn_calls(model: nn.Module) -> Forward | None:
     def with_relu(conv: nn.Conv2d, x: torch.Tensor) -> torch.Tensor:
         return torch.cudnn_convolution_relu(x, conv.weight, conv.bias, *geometry(conv))
 
-    stem, head, blocks = folded(model.conv1, model.bn1), copy.deepcopy(model.fc).cuda().half(), []
+    stem, head, blocks = folded(model.conv1, model.bn1), model.fc.to("cuda", dtype), []
     for block in (*model.layer1, *model.layer2, *model.layer3, *model.layer4):
         last = folded(block.conv3, block.bn3)
         shortcut = folded(*block.downsample) if block.downsample else None
@@ -74,13 +72,31 @@ def cudnn_calls(model: nn.Module) -> Forward | None:
             x = torch.cudnn_convolution_add_relu(branch, last.weight, residual, 1.0, last.bias, *geometry(last))
         return head(x.mean((2, 3)))
 
+    ready()
     return forward
 
 
-def compiled(model: nn.Module) -> Forward:
-    torch.compiler.reset()
-    half = copy.deepcopy(model).to("cuda", torch.half, memory_format=torch.channels_last)
-    return torch.compile(half, dynamic=False, options={"freezing": True})
+def compiled(model: nn.Module, dtype: torch.dtype, layout: torch.memory_format, ready: Callable[[], None]) -> Forward:
+    """torch.compile with freezing. It is `ready` between compiling and its first run, in which it tunes."""
+    from torch._inductor import compile_fx, config
+
+    def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        code = compile_fx.compile_fx(graph, inputs)
+        ready()
+        return code
+
+    config.freezing, config.compile_threads = True, 1
+    return torch.compile(model.to("cuda", dtype, memory_format=layout), dynamic=False, backend=inductor)
 
 
-PEERS: dict[str, Callable[[nn.Module], Forward | None]] = {"cuDNN": cudnn_calls, "torch.compile": compiled}
+PEERS = {"cuDNN": cudnn_calls, "torch.compile": compiled}
+
+
+def peak_rates() -> tuple[dict[str, float], float]:
+    """The multiply-adds that the GPU does in a millisecond in each precision, and the bytes that it moves."""
+    size, rates = 8192, {}
+    for mode in ("fp16", "tf32", "fp32"):
+        matrix = torch.randn(size, size, device="cuda", dtype=dtype_for(mode)).relu()
+        rates[mode] = size**3 / milliseconds(lambda matrix=matrix: matrix @ matrix.T)
+    block = torch.zeros(2**30, device="cuda", dtype=torch.uint8)
+    return rates | {"int8": 2 * rates["fp16"]}, 2 * len(block) / milliseconds(block.clone)
