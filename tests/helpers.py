@@ -31,12 +31,15 @@ def random_array(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
 
 
-def ort_session(model):
-    """ONNX Runtime on the CPU, running the graph as it is written."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+def ort_session(model, *, unsigned_weights=False):
+    """ONNX Runtime on the CPU, running the graph as it is written.
+
+    Without VNNI its sums of unsigned by signed bytes saturate. Its cure, `unsigned_weights`, needs the optimizer on.
+    """
+    options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
+    options.graph_optimization_level = levels.ORT_ENABLE_EXTENDED if unsigned_weights else levels.ORT_DISABLE_ALL
     options.log_severity_level = 3
-    options.add_session_config_entry("session.x64quantprecision", "1")  # Otherwise its INT8 sums saturate on AVX2.
+    options.add_session_config_entry("session.x64quantprecision", "1" if unsigned_weights else "0")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])

@@ -66,6 +66,7 @@ std::vector<onnx::HostStep> run_host_steps(const onnx::Stage& stage, const Group
   parallel_for(std::ssize(steps), [&](int64_t call) {
     std::vector<Tensor> own_inputs;
     std::vector<Tensor> own_outputs;
+    own_inputs.reserve(group.inputs.size());
     for (std::size_t i = 0; i < group.inputs.size(); ++i) {
       own_inputs.push_back(row(inputs[i], group.signature[i].shared ? 0 : call));
     }

@@ -22,7 +22,8 @@ def scales(rng, *shape):
 
 def assert_same_codes(model, inputs, device):
     """A result that lies within rounding of a tie may fall on either side."""
-    (got,), (expected,) = run_once(model, inputs, device), ort_session(model).run(None, inputs)
+    (got,) = run_once(model, inputs, device)
+    (expected,) = ort_session(model, unsigned_weights=got.dtype == np.uint8).run(None, inputs)
     assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
     assert len(np.unique(expected)) > 10
     assert np.abs(got.astype(int) - expected).max() <= 1
