@@ -176,10 +176,15 @@ Shape reduced_sizes(const op::Reduce& op, const Shape& operand) {
   return sizes;
 }
 
-op::View region_of(const op::Concat& op, std::span<const Type> parts, int part, const Shape& result) {
-  op::View region{parts[part].shape, dense_strides(result)};
-  for (const Type& earlier : parts.first(part)) region.offset += earlier.shape[op.axis] * region.strides[op.axis];
-  return region;
+std::vector<op::View> regions_of(const op::Concat& op, std::span<const Type> parts, const Shape& result) {
+  const Strides strides = dense_strides(result);
+  std::vector<op::View> regions;
+  int64_t offset = 0;
+  for (const Type& part : parts) {
+    regions.push_back({part.shape, strides, offset});
+    offset += part.shape[op.axis] * strides[op.axis];
+  }
+  return regions;
 }
 
 std::vector<LoopNest> nests_of(const Op& op, std::span<const Type> operands) {
@@ -189,8 +194,9 @@ std::vector<LoopNest> nests_of(const Op& op, std::span<const Type> operands) {
   std::vector<LoopNest> nests;
 
   if (const auto* concat = std::get_if<op::Concat>(&op)) {
+    const std::vector<op::View> regions = regions_of(*concat, operands, result.shape);
     for (int part = 0; part < result_buffer; ++part) {
-      const op::View region = region_of(*concat, operands, part, result.shape);
+      const op::View& region = regions[part];
       if (element_count(region.shape) == 0) continue;
       NestWriter writer(region.shape, 0);
       const Index at = writer.counting(region.shape, in_order);

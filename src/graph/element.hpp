@@ -55,8 +55,8 @@ std::optional<int> write_element(const Op& op, std::span<const Type> operands, c
 
 /// The sizes of the axes that a reduction runs over, which are the inner loops that it needs.
 Shape reduced_sizes(const op::Reduce& op, const Shape& operand);
-/// Where part number `part` lies in the result of a Concat.
-op::View region_of(const op::Concat& op, std::span<const Type> parts, int part, const Shape& result);
+/// Where each part lies in the result of a Concat.
+std::vector<op::View> regions_of(const op::Concat& op, std::span<const Type> parts, const Shape& result);
 
 /// The nests that together compute a Map, View, Pad, Concat, Gather or Reduce whose result is not empty.
 /// Operand i is read from buffer i, and the result is stored in the buffer after the last operand's.

@@ -67,14 +67,13 @@ class Attempt {
   }
 
   void write_concat(const Value& concat) {
-    const std::vector<Type> parts = operand_types(concat);
-    for (int part = 0; part < std::ssize(parts); ++part) {
+    const std::vector<op::View> regions = regions_of(*concat.as<op::Concat>(), operand_types(concat), concat.shape());
+    for (int part = 0; part < std::ssize(regions); ++part) {
       if (storage_.lies_in(concat, part)) continue;
-      const op::View region = region_of(*concat.as<op::Concat>(), parts, part, concat.shape());
       // The loops of the value under any reshape suit it best, but only the part's own are sure to suit the concat.
       for (const Value& value : {without_reshapes(concat.operand(part)), concat.operand(part)}) {
         const auto writer = KernelWriter::for_value(storage_, value, true);
-        const auto position = through(region, writer.position(), writer.loops());
+        const auto position = through(regions[part], writer.position(), writer.loops());
         if (!position) continue;
         Kernel kernel =
             writer.kernel(with_fewest_loops(writer.nest(storage_.locate(concat, *position, writer.loops()))));

@@ -25,9 +25,8 @@ Storage::Storage(const Graph& graph, const Analysis& analysis, Decisions& decisi
   }
   for (const Value& host : analysis.order) {
     if (const auto* concat = host.as<op::Concat>()) {
-      const std::vector<Type> parts = operand_types(host);
-      for (int part = 0; part < std::ssize(parts); ++part)
-        lodge(host, part, region_of(*concat, parts, part, host.shape()));
+      const std::vector<op::View> regions = regions_of(*concat, operand_types(host), host.shape());
+      for (int part = 0; part < std::ssize(regions); ++part) lodge(host, part, regions[part]);
     } else if (const auto* view = host.as<op::View>();
                view != nullptr && is_stored(host) && host.size() == host.operand(0).size()) {
       // Only a matrix product can store with any strides.
