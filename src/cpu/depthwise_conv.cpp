@@ -10,6 +10,8 @@ namespace {
 
 /// About as many sums as are made before they are finished.
 constexpr int64_t sums_at_once = 1024;
+/// Sums that the kernel finishes itself need no room in the cache, so only the threads' shares bound them.
+constexpr int64_t results_at_once = 16 * sums_at_once;
 
 /// [channels, taps] as [taps, channels] in the words that the kernel takes.
 Memory pack(const Tensor& weights) {
@@ -35,7 +37,8 @@ class DepthwiseConv final : public Routine {
         weights_(store.packed(conv.weights, "depthwise", [&] { return pack(conv.weights); })) {}
 
   void run(const Part& part) const override {
-    const int64_t per_line = ceil_div(layer_.x.outputs, round_up(ceil_div(sums_at_once, layer_.channels), 6) + 2);
+    const int64_t at_once = kernel_finishes() ? results_at_once : sums_at_once;
+    const int64_t per_line = ceil_div(layer_.x.outputs, round_up(ceil_div(at_once, layer_.channels), 6) + 2);
     const int64_t lines = part.samples * layer_.images * layer_.y.outputs;
     const int64_t products = lines * layer_.x.outputs * layer_.channels * layer_.y.taps * layer_.x.taps;
     const int64_t tasks = std::min(part.tasks_wanted(products / 8), lines * per_line);
@@ -53,6 +56,8 @@ class DepthwiseConv final : public Routine {
   int64_t weight_bytes() const override { return weights_->bytes(); }
 
  private:
+  bool kernel_finishes() const { return epilogue_.is_short() && layer_.channels >= strip::unit; }
+
   void run_pixels(const Part& part, int64_t image, int64_t line, Share pixels) const {
     const ConvAxis& x = layer_.x;
     const int64_t channels = layer_.channels;
@@ -62,11 +67,14 @@ class DepthwiseConv final : public Routine {
     for (int64_t pixel = pixels.first; pixel < pixels.last;) {
       const bool is_whole = x.input_at(pixel, 0) >= 0 && pixel < whole_end;
       const int64_t count = is_whole ? std::min(whole_end, pixels.last) - pixel : 1;
+      const int64_t output = layer_.output_pixel(image, line, pixel);
       kernel_({layer_.pixel(part, image, 0, 0), x.stride * layer_.input.pitch, taps_inside(line, pixel),
                weights_->data(), count, channels, sums + (pixel - pixels.first) * channels * word_bytes,
-               epilogue_.touched(part, layer_.output_pixel(image, line, pixel), 0).result});
+               epilogue_.touched(part, output, 0).result,
+               kernel_finishes() ? epilogue_.as_short(part, output, 0) : std::nullopt});
       pixel += count;
     }
+    if (kernel_finishes()) return;
     epilogue_.run(part, layer_.output_pixel(image, line, pixels.first), 0, {sums, channels, pixels.size(), channels});
   }
 

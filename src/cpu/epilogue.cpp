@@ -33,6 +33,8 @@ class CommonFormReader {
     if (is(*rest_, ScalarOp::cast)) rest_ = &operand(*rest_, 0);
     if (!std::holds_alternative<step::Accumulator>(rest_->action)) return std::nullopt;
     form_.kernel = finish_kernel(rest_->dtype, form_.residual_type, result);
+    form_.is_short = rest_->dtype == DType::f32 && result == DType::f32 && !form_.settings.swish &&
+                     form_.residual_type.value_or(DType::f32) == DType::f32;
     return std::move(form_);
   }
 
@@ -219,6 +221,13 @@ Touched Epilogue::touched(const Part& part, int64_t pixel, int64_t channel) cons
                 row_pitch(access.at) * size};
   };
   return {residual_size_ > 0 ? rows_of(common_->residual, residual_size_) : Rows{}, rows_of(store_, result_size_)};
+}
+
+std::optional<ShortFinish> Epilogue::as_short(const Part& part, int64_t pixel, int64_t channel) const {
+  if (!is_short()) return std::nullopt;
+  const FinishTile& settings = common_->settings;
+  return ShortFinish{&common_->scale[channel], &common_->bias[channel], settings.residual_scale,
+                     settings.lowest,          settings.highest,        touched(part, pixel, channel)};
 }
 
 }  // namespace anybatch::cpu

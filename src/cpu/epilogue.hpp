@@ -14,7 +14,8 @@ struct CommonEpilogue {
   std::vector<float> bias;
   std::optional<DType> residual_type;  ///< If there is a residual.
   Access residual;
-  FinishTile settings;  ///< Those that are the same for each tile.
+  bool is_short = false;  ///< Whether it also has the form of ShortFinish.
+  FinishTile settings;    ///< Those that are the same for each tile.
 };
 
 /// Turns a product's sums into stored results, a tile at a time, while they are in the L1 cache.
@@ -29,6 +30,9 @@ class Epilogue {
 
   /// What to prefetch for a convolution from this pixel and channel on.
   Touched touched(const Part& part, int64_t pixel, int64_t channel) const;
+  bool is_short() const { return common_ && common_->is_short && pixels_per_sample_ == 0; }
+  /// The epilogue of a convolution from this pixel and channel on, if it is short.
+  std::optional<ShortFinish> as_short(const Part& part, int64_t pixel, int64_t channel) const;
 
  private:
   std::optional<CommonEpilogue> common_;

@@ -91,16 +91,20 @@ void Gemm::run_passes(const PanelProduct& product, std::byte* sums,
                   .upcoming_step = ceil_div(upcoming.size(), tiles * depth_)};
   for (const Pass& pass : passes_) {
     const bool finishes = finish != nullptr && &pass == &passes_.back();
+    const bool kernel_finishes = finishes && product.short_finish && panel.columns == panel.width;
+    const int64_t most_tiles = finishes && !kernel_finishes ? tiles_at_once : tiles;
     stack.segments = pass.segments;
     for (int64_t tile = 0, row = 0; tile < tiles; tile += stack.count) {
       const int64_t tile_rows = tile < taller_tiles ? height + 1 : height;
-      stack.count = std::min((tile < taller_tiles ? taller_tiles : tiles) - tile, finishes ? tiles_at_once : tiles);
+      stack.count = std::min((tile < taller_tiles ? taller_tiles : tiles) - tile, most_tiles);
       stack.rows = &product.rows[row];
       stack.sums = reuses_sums ? sums : sums + row * row_bytes;
       stack.start = &pass == &passes_.front() ? Rows{start, 0} : Rows{stack.sums, row_bytes};
       if (finishes) stack.touched = product.touched.from(row + tile_rows);
+      if (kernel_finishes) stack.finish = product.short_finish->from(row);
       kernels_.by_size[tile_rows - 1][vectors - 1](stack);
-      if (finishes) (*finish)(row, {stack.sums, panel.width, stack.count * tile_rows, panel.columns});
+      if (finishes && !kernel_finishes)
+        (*finish)(row, {stack.sums, panel.width, stack.count * tile_rows, panel.columns});
       row += stack.count * tile_rows;
       stack.upcoming += stack.count * pass.words * stack.upcoming_step;
     }

@@ -26,6 +26,8 @@ struct PanelProduct {
   Touched touched;
   /// What to fetch meanwhile. If empty, the weights that follow these.
   std::span<const std::byte> upcoming;
+  /// If given, it takes the sums, unless the panel has padding.
+  std::optional<ShortFinish> short_finish;
 };
 
 /// The loops around the microkernel, for one shape of weights.

@@ -1,7 +1,8 @@
 // Winograd's 3x3 convolution. A tile of 2x2 or 4x4 outputs takes 16 or 36 products for each pair of channels instead
 // of 36 or 144: inputs and filters are transformed to as many points, multiplied point by point, and transformed back.
+// For 8-bit layers it is done in integers, and is exact.
 #include <algorithm>
-#include <cstring>
+#include <limits>
 
 #include "base/error.hpp"
 #include "cpu/epilogue.hpp"
@@ -20,15 +21,13 @@ constexpr int64_t tiles_finished_at_once = 4;
 /// What each point takes of a filter's three taps along one axis.
 using FilterTransform = std::vector<std::array<float, 3>>;
 
-FilterTransform filter_transform(int side) {
-  if (side == 2) return {{1, 0, 0}, {.5, .5, .5}, {.5, -.5, .5}, {0, 0, 1}};
-  return {{1.F / 4, 0, 0},
-          {-1.F / 6, -1.F / 6, -1.F / 6},
-          {-1.F / 6, 1.F / 6, -1.F / 6},
-          {1.F / 24, 1.F / 12, 1.F / 6},
-          {1.F / 24, -1.F / 12, 1.F / 6},
-          {0, 0, 1}};
+/// Whole numbers, which are `filter_scale` times too large.
+FilterTransform filter_transform(int64_t side) {
+  if (side == 2) return {{2, 0, 0}, {1, 1, 1}, {1, -1, 1}, {0, 0, 2}};
+  return {{6, 0, 0}, {-4, -4, -4}, {-4, 4, -4}, {1, 2, 4}, {1, -2, 4}, {0, 0, 6}};
 }
+
+float filter_scale(int64_t side) { return side == 2 ? 2 : 24; }
 
 /// [outer, 3, inner] to [outer, points, inner].
 void transform_axis(const FilterTransform& transform, const float* from, int64_t outer, int64_t inner, float* to) {
@@ -39,6 +38,9 @@ void transform_axis(const FilterTransform& transform, const float* from, int64_t
   }
 }
 
+/// How many words the channels of one point take.
+int64_t point_words(const Layer& layer) { return layer.dtype == DType::f32 ? layer.channels : layer.channels / 2; }
+
 class WinogradConv final : public Routine {
  public:
   WinogradConv(const Plan& plan, const kernel::Conv& conv, int side, WeightStore& store)
@@ -47,17 +49,17 @@ class WinogradConv final : public Routine {
         points_((side_ + 2) * (side_ + 2)),
         tiles_down_(ceil_div(layer_.y.outputs, side)),
         tiles_across_(ceil_div(layer_.x.outputs, side)),
-        kernels_(winograd_kernels(side)),
-        gemm_(Word::one_float, layer_.filters, 1, {{0, layer_.channels}}),
+        kernels_(winograd_kernels(layer_.dtype, side)),
+        gemm_(is_float() ? Word::one_float : Word::two_shorts, layer_.filters, 1, {{0, point_words(layer_)}}),
         epilogue_(plan, conv.epilogue),
-        zeros_(layer_.channels),
+        zeros_(layer_.channels * layer_.element_size),
         weights_(store.packed(conv.weights, fmt::format("winograd {}", side), [&] { return pack(conv.weights); })) {}
 
   void run(const Part& part) const override {
     const int64_t tiles = part.samples * layer_.images * tiles_down_ * tiles_across_;
     const int64_t wanted = part.tasks_wanted(tiles * points_ * gemm_.cycles_per_row());
     const int64_t panels = std::ssize(gemm_.panels());
-    const int64_t most_tiles = std::max(block_bytes / (points_ * layer_.channels * word_bytes), fewest_tiles);
+    const int64_t most_tiles = std::max(block_bytes / (points_ * gemm_.depth() * word_bytes), fewest_tiles);
     // A block that several tasks share is transformed by each, so there are no more tasks than threads for that.
     const int64_t threads = std::min<int64_t>(wanted, part.threads);
     int64_t blocks = std::max(ceil_div(tiles, most_tiles), std::min(ceil_div(threads, panels), tiles));
@@ -84,73 +86,86 @@ class WinogradConv final : public Routine {
             tile % tiles_across_ * side_};
   }
 
-  /// As a matrix whose depth is the points by the channels.
+  bool is_float() const { return layer_.dtype == DType::f32; }
+
+  /// As a matrix whose depth is the points by the channels. Floats hold the points of integer filters exactly.
   Memory pack(const Tensor& weights) const {
-    const FilterTransform transform = filter_transform(static_cast<int>(side_));
+    FilterTransform transform = filter_transform(side_);
+    for (auto& taps : transform) {
+      for (float& tap : taps) tap /= is_float() ? filter_scale(side_) : 1;
+    }
     const int64_t channels = layer_.channels;
-    const int64_t depth = points_ * channels;
+    const int64_t depth = points_ * gemm_.depth();
     Memory packed(gemm_.padded_columns() * depth * word_bytes);
+    std::vector<float> filters;
     std::vector<float> lines;
     std::vector<float> points;
+    std::vector<std::int16_t> shorts;
     for (const Panel& panel : gemm_.panels()) {
+      const auto take = [&](auto all) {
+        const auto own = all.subspan(panel.first * 9 * channels, panel.columns * 9 * channels);
+        filters.assign(own.begin(), own.end());
+      };
+      is_float() ? take(weights.values<float>()) : take(weights.values<std::int8_t>());
       lines.resize(panel.columns * 3 * (side_ + 2) * channels);
-      points.resize(panel.columns * depth);
-      const float* filters = &weights.values<float>()[panel.first * 9 * channels];
-      transform_axis(transform, filters, panel.columns * 3, channels, lines.data());
+      points.resize(panel.columns * points_ * channels);
+      transform_axis(transform, filters.data(), panel.columns * 3, channels, lines.data());
       transform_axis(transform, lines.data(), panel.columns, (side_ + 2) * channels, points.data());
-      Gemm::pack(panel, reinterpret_cast<const std::byte*>(points.data()), {1, depth}, depth,
-                 packed.data() + panel.width_before * depth * word_bytes);
+      if (!is_float()) shorts.assign(points.begin(), points.end());
+      const auto words = is_float() ? std::as_bytes(std::span(points)) : std::as_bytes(std::span(shorts));
+      Gemm::pack(panel, words.data(), {1, depth}, depth, packed.data() + panel.width_before * depth * word_bytes);
     }
     return packed;
   }
 
   /// An odd number of cache lines, or the points of a tile would all compete for one cache set.
-  static int64_t point_pitch(int64_t floats) { return round_up(floats, 32) + 16; }
+  static int64_t point_pitch(int64_t words) { return round_up(words * word_bytes, 2 * cache_line) + cache_line; }
 
   void run_block(const Part& part, Share tiles, Share panels) const {
-    const int64_t channels = layer_.channels;
-    const int64_t input_pitch = point_pitch(tiles.size() * channels);
-    float* inputs = scratch<float>(Scratch::operand, points_ * input_pitch);
+    const int64_t depth = gemm_.depth();
+    const int64_t input_pitch = point_pitch(tiles.size() * depth);
+    std::byte* inputs = scratch_bytes(Scratch::operand, points_ * input_pitch);
     const std::span rows(scratch<const std::byte*>(Scratch::rows, tiles.size()), tiles.size());
     for (int64_t i = 0; i < tiles.size(); ++i) {
-      transform_input(part, place_of(tiles.first + i), inputs + i * channels, input_pitch);
-      rows[i] = reinterpret_cast<const std::byte*>(inputs + i * channels);
+      std::byte* row = inputs + i * depth * word_bytes;
+      transform_input(part, place_of(tiles.first + i), row, input_pitch);
+      rows[i] = row;
     }
     for (const Panel& panel : std::span(gemm_.panels()).subspan(panels.first, panels.size())) {
       const int64_t sum_pitch = point_pitch(tiles.size() * panel.width);
-      float* sums = scratch<float>(Scratch::sums, points_ * sum_pitch);
+      std::byte* sums = scratch_bytes(Scratch::sums, points_ * sum_pitch);
       for (int64_t point = 0; point < points_; ++point) {
-        const int64_t start = (panel.width_before * points_ + point * panel.width) * channels;
-        gemm_.multiply({rows, point * input_pitch * word_bytes, &panel, weights_->data() + start * word_bytes},
-                       reinterpret_cast<std::byte*>(sums + point * sum_pitch));
+        const int64_t start = (panel.width_before * points_ + point * panel.width) * depth;
+        gemm_.multiply({rows, point * input_pitch, &panel, weights_->data() + start * word_bytes},
+                       sums + point * sum_pitch);
       }
       finish(part, tiles, panel, sums, sum_pitch);
     }
   }
 
-  void transform_input(const Part& part, Place place, float* points, int64_t pitch) const {
-    std::array<const float*, most_points> pixels{};
-    const float** next = pixels.data();
+  void transform_input(const Part& part, Place place, std::byte* points, int64_t pitch) const {
+    std::array<const std::byte*, most_points> pixels{};
+    const std::byte** next = pixels.data();
     for (int64_t r = 0; r < side_ + 2; ++r) {
       for (int64_t s = 0; s < side_ + 2; ++s) {
         const int64_t row = layer_.y.input_at(place.line, r);
         const int64_t column = layer_.x.input_at(place.column, s);
         const bool is_inside = layer_.y.is_inside(row) && layer_.x.is_inside(column);
-        *next++ =
-            is_inside ? reinterpret_cast<const float*>(layer_.pixel(part, place.image, row, column)) : zeros_.data();
+        *next++ = is_inside ? layer_.pixel(part, place.image, row, column) : zeros_.data();
       }
     }
     kernels_.input(pixels.data(), layer_.channels, points, pitch);
   }
 
-  void finish(const Part& part, Share tiles, const Panel& panel, const float* sums, int64_t pitch) const {
-    const int64_t line_pitch = tiles_finished_at_once * side_ * panel.width;
-    float* pixels = scratch<float>(Scratch::pixels, side_ * line_pitch);
+  void finish(const Part& part, Share tiles, const Panel& panel, const std::byte* sums, int64_t pitch) const {
+    const int64_t pixel_bytes = panel.width * word_bytes;
+    const int64_t line_pitch = tiles_finished_at_once * side_ * pixel_bytes;
+    std::byte* pixels = scratch_bytes(Scratch::pixels, side_ * line_pitch);
     for (int64_t tile = tiles.first; tile < tiles.last;) {
       const Place place = place_of(tile);
       const int64_t count = std::min({tiles_finished_at_once, tiles.last - tile, tiles_across_ - tile % tiles_across_});
-      for (int64_t i = 0; i < count; ++i, ++tile, sums += panel.width) {
-        kernels_.output(sums, pitch, panel.width, pixels + i * side_ * panel.width, line_pitch);
+      for (int64_t i = 0; i < count; ++i, ++tile, sums += pixel_bytes) {
+        kernels_.output(sums, pitch, panel.width, pixels + i * side_ * pixel_bytes, line_pitch);
       }
       const int64_t width = std::min(count * side_, layer_.x.outputs - place.column);
       for (int64_t r = 0; r < std::min(side_, layer_.y.outputs - place.line); ++r) {
@@ -168,7 +183,7 @@ class WinogradConv final : public Routine {
   WinogradKernels kernels_;
   Gemm gemm_;
   Epilogue epilogue_;
-  std::vector<float> zeros_;
+  std::vector<std::byte> zeros_;
   std::shared_ptr<const Memory> weights_;
 };
 
@@ -183,16 +198,35 @@ int64_t estimated_cost(const Layer& layer, int side) {
   return products + (side == 1 ? 0 : to_transform_a_point * tiles * points * (layer.channels + layer.filters));
 }
 
+/// Whether every sum that 8-bit inputs can give still fits 32 bits when it is `factor` times as large.
+bool has_headroom(const Tensor& weights, int64_t factor) {
+  const int64_t length = weights.size() / weights.shape()[0];
+  for (int64_t first = 0; first < weights.size(); first += length) {
+    int64_t positive = 0;
+    int64_t negative = 0;
+    for (const int weight : weights.values<std::int8_t>().subspan(first, length)) {
+      positive += std::max(weight, 0);
+      negative += std::max(-weight, 0);
+    }
+    if (256 * std::max(positive, negative) * factor > std::numeric_limits<std::int32_t>::max()) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 std::unique_ptr<Routine> make_winograd_conv(const Plan& plan, const kernel::Conv& conv, WeightStore& store) {
   const Layer layer(plan, conv);
   const auto fits = [](const ConvAxis& axis) { return axis.taps == 3 && axis.stride == 1 && axis.dilation == 1; };
-  if (layer.dtype != DType::f32 || layer.groups != 1 || !fits(layer.y) || !fits(layer.x) ||
-      layer.channels < strip::unit) {
-    return nullptr;
+  if (layer.groups != 1 || !fits(layer.y) || !fits(layer.x) || layer.channels < strip::unit) return nullptr;
+  std::vector sides{1, 2, 4};
+  if (layer.dtype != DType::f32) {
+    // Products of bytes are four times as fast as those of shorts, which is all that Winograd could gain.
+    if (has_byte_dot_product() || layer.channels % 2 != 0) return nullptr;
+    // The output transform ends with a shift by 2 or 6 bits.
+    std::erase_if(sides, [&](int side) { return side > 1 && !has_headroom(conv.weights, side == 2 ? 4 : 64); });
   }
-  const int side = std::ranges::min({1, 2, 4}, {}, [&](int candidate) { return estimated_cost(layer, candidate); });
+  const int side = std::ranges::min(sides, {}, [&](int candidate) { return estimated_cost(layer, candidate); });
   return side == 1 ? nullptr : std::make_unique<WinogradConv>(plan, conv, side, store);
 }
 

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "cpu/backend.hpp"
+#include "cpu/kernels/kernels.hpp"
 #include "cpu_support.hpp"
 #include "eval/build.hpp"
 #include "eval/evaluate.hpp"
@@ -51,8 +52,10 @@ void check(const Graph& graph, const std::string& kernel, double tolerance, cons
   at_each_level([&] {
     const auto alone = cpu::make_backend({.threads = 1})->compile(plan, false, {});
     const auto threaded = cpu::make_backend({.threads = 2})->compile(plan, false, {});
+    const bool needs_no_winograd = is_byte(inputs[0].dtype()) && cpu::has_byte_dot_product();
+    const std::string expected = kernel.starts_with("winograd") && needs_no_winograd ? "gemm" : kernel;
     EXPECT_TRUE(
-        std::ranges::any_of(alone->kernel_names(1), [&](const auto& name) { return name.starts_with(kernel); }));
+        std::ranges::any_of(alone->kernel_names(1), [&](const auto& name) { return name.starts_with(expected); }));
     for (const Tensor& together : {run(*threaded, output, inputs, batch), run(*alone, output, inputs, batch)}) {
       for (int64_t i = 0; i < batch; ++i) {
         const Tensor row = sample_of(together, i, output.shape());
@@ -148,6 +151,28 @@ TEST(Cpu, WinogradMatchesPlainLoops) {
   check_conv({"winograd 4", {1, 30, 27, 35}, {70, 3, 3, 35}, same}, DType::f32);
   check_conv({"winograd 2", {1, 11, 14, 100}, {90, 3, 3, 100}, {.pad_before = {0, 1}, .pad_after = {2, 0}}},
              DType::f32);
+  for (const DType dtype : {DType::u8, DType::i8}) {
+    check_conv({"winograd 4", {1, 30, 27, 38}, {70, 3, 3, 38}, same}, dtype);
+    check_conv({"winograd 2", {1, 11, 14, 100}, {90, 3, 3, 100}, {.pad_before = {0, 1}, .pad_after = {2, 0}}}, dtype);
+    check_conv({"gemm", {1, 16, 16, 35}, {70, 3, 3, 35}, same}, dtype);
+  }
+}
+
+TEST(Cpu, TheLargestByteSumsAreExactInWinograd) {
+  // With 114 channels they no longer have the six spare bits that tiles of 4x4 need.
+  for (const int64_t channels : {112, 114}) {
+    const Value x = input({DType::u8, {1, 26, 26, channels}});
+    const Value y = conv(x, full(DType::i8, {64, 3, 3, channels}, -128), {});
+    const Tensor brightest = *full(DType::u8, x.shape(), 255).constant();
+    at_each_level([&] {
+      const auto executable = cpu::make_backend({})->compile(plan_of({{x}, {y}}), false, {});
+      if (!cpu::has_byte_dot_product()) {
+        EXPECT_EQ(executable->kernel_names(1).back(), channels == 112 ? "winograd 4x4" : "winograd 2x2");
+      }
+      const auto sum = static_cast<int>(9 * channels * 255 * -128);
+      EXPECT_EQ(values_of<int>(run(*executable, y, {brightest}, 1)), std::vector(y.size(), sum));
+    });
+  }
 }
 
 TEST(Cpu, ByteProductsNeverSaturate) {
@@ -170,6 +195,20 @@ TEST(Cpu, EpiloguesGiveWhatTheirOperatorsGive) {
     check_fused({{x, other}, {map(ScalarOp::tanh, {sum}) - other}}, "gemm", 1e-5);
     check_fused({{x}, {sum + constant(noise(DType::f32, sum.shape()))}}, "gemm", 1e-5);
     check_fused({{x, other}, {concat({other, max(sum, 0)}, 3)}}, "gemm", 1e-5);
+  }
+}
+
+TEST(Cpu, ShortEpiloguesGiveWhatTheirOperatorsGive) {
+  for (const int64_t k : {5, 16, 75, 304}) {
+    const Value x = input({DType::f32, {1, 5, 9, k}});
+    const Value other = input({DType::f32, {1, 5, 9, k}});
+    const auto finished = [&](const Value& sum) {
+      return min(max(sum + constant(noise(DType::f32, {k})) + other, 0), 1.5);
+    };
+    const Value depthwise = finished(conv(x, constant(noise(DType::f32, {k, 3, 3, 1})), grouped(same, k)));
+    check_fused({{x, other}, {depthwise}}, "depthwise", 1e-5);
+    check_fused({{x, other}, {concat({other, depthwise}, 3)}}, "depthwise", 1e-5);
+    check_fused({{x, other}, {finished(conv(x, constant(noise(DType::f32, {k, 1, 1, k})), {}))}}, "gemm", 1e-4);
   }
 }
 

@@ -30,6 +30,13 @@ HWY_INLINE void sum_taps(const DepthwiseRun& run, int64_t pixel, int64_t channel
       sums[p] = Product::add(sums[p], Narrow ? load_widened(from, run.channels) : load_widened(from), weights);
     }
   }
+  if constexpr (std::is_same_v<T, float>) {
+    if (run.finish) {
+#pragma GCC unroll 8
+      for (int p = 0; p < Pixels; ++p) finish_vector(*run.finish, sums[p], pixel + p, channel);
+      return;
+    }
+  }
 #pragma GCC unroll 8
   for (int p = 0; p < Pixels; ++p) {
     if constexpr (std::is_same_v<T, float>) prefetch(run.touched.at(pixel + p) + channel * cpu::word_bytes);
@@ -37,27 +44,23 @@ HWY_INLINE void sum_taps(const DepthwiseRun& run, int64_t pixel, int64_t channel
   }
 }
 
-/// The last pixels and the last channels overlap those before them, and are simply computed twice.
+/// The last channels overlap those before them, and are simply computed twice.
 template <class T, int Pixels>
-HWY_INLINE void sum_in_groups(const DepthwiseRun& run) {
-  for (int64_t next = 0; next < run.pixels; next += Pixels) {
-    const int64_t pixel = std::min(next, run.pixels - Pixels);
-    if (run.channels < lanes) {
-      sum_taps<T, Pixels, true>(run, pixel, 0);
-      continue;
-    }
-    for (int64_t c = 0; c < run.channels; c += lanes) {
-      sum_taps<T, Pixels, false>(run, pixel, std::min(c, run.channels - lanes));
-    }
+void sum_pixels(const DepthwiseRun& given, int64_t pixel) {
+  const DepthwiseRun run = given;  // A copy, which no store can change.
+  if (run.channels < lanes) return sum_taps<T, Pixels, true>(run, pixel, 0);
+  for (int64_t c = 0; c < run.channels; c += lanes) {
+    sum_taps<T, Pixels, false>(run, pixel, std::min(c, run.channels - lanes));
   }
 }
 
 template <class T>
-void depthwise(const DepthwiseRun& given) {
-  const DepthwiseRun run = given;  // A copy, which no store can change.
-  if (run.pixels >= 6) return sum_in_groups<T, 6>(run);
-  if (run.pixels >= 3) return sum_in_groups<T, 3>(run);
-  sum_in_groups<T, 1>(run);
+void depthwise(const DepthwiseRun& run) {
+  static constexpr std::array by_count{sum_pixels<T, 1>, sum_pixels<T, 2>, sum_pixels<T, 3>,
+                                       sum_pixels<T, 4>, sum_pixels<T, 5>, sum_pixels<T, 6>};
+  for (int64_t pixel = 0; pixel < run.pixels; pixel += std::ssize(by_count)) {
+    by_count[std::min(run.pixels - pixel, std::ssize(by_count)) - 1](run, pixel);
+  }
 }
 
 }  // namespace

@@ -59,6 +59,14 @@ class TileSums {
     }
   }
 
+  /// `how` is a copy, which no store can change.
+  HWY_INLINE void finish(const cpu::ShortFinish how, int64_t row) const {
+#pragma GCC unroll 24
+    for (int i = 0; i < Rows * Vectors; ++i) {
+      finish_vector(how, sums_[i / Vectors][i % Vectors], row + i / Vectors, i % Vectors * lanes);
+    }
+  }
+
  private:
   using Lane = typename Product::Lane;
   static constexpr Tag<Lane> tag{};
@@ -98,6 +106,12 @@ void multiply_tiles(const GemmTiles& tiles) {
       }
     }
     while (touched < Rows) touch(touched++);
+    if constexpr (std::is_same_v<Product, FloatProduct>) {
+      if (tiles.finish) {
+        sums.finish(*tiles.finish, row);
+        continue;
+      }
+    }
     sums.store(tiles.sums + row * row_bytes);
   }
 }

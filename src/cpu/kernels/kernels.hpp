@@ -34,6 +34,45 @@ struct Touched {
   Touched from(int64_t row) const { return {residual.from(row), result.from(row)}; }
 };
 
+// The common epilogue.
+
+/// result = clamp(residual * residual_scale + activation(sum * scale + bias)), then rounded and moved by the zero point
+/// if it is 8-bit. Pitches are in elements.
+struct FinishTile {
+  const void* sums = nullptr;
+  int64_t sums_pitch = 0;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  const float* scale = nullptr;  ///< For each column. Like the sums and the bias, readable for a vector past the end.
+  const float* bias = nullptr;
+  bool swish = false;  ///< Whether the activation is x * sigmoid(x), or just x.
+  const void* residual = nullptr;
+  int64_t residual_pitch = 0;
+  float residual_scale = 1;
+  float lowest = 0;
+  float highest = 0;
+  std::int32_t zero_point = 0;
+  void* result = nullptr;
+  int64_t result_pitch = 0;
+};
+
+using FinishKernel = void (*)(const FinishTile&);
+/// Sums are f32 or i32; the others f32, u8 or i8.
+FinishKernel finish_kernel(DType sums, std::optional<DType> residual, DType result);
+
+/// The same from f32 to f32 without an activation. It is so short that a kernel does it while the sums are in
+/// registers.
+struct ShortFinish {
+  const float* scale = nullptr;
+  const float* bias = nullptr;
+  float residual_scale = 1;
+  float lowest = 0;
+  float highest = 0;
+  Touched rows;
+
+  ShortFinish from(int64_t row) const { return {scale, bias, residual_scale, lowest, highest, rows.from(row)}; }
+};
+
 // Matrix products.
 
 /// What the 4 bytes hold that one step of a product takes from a row, and from each column of the weights.
@@ -54,7 +93,8 @@ struct GemmTiles {
   std::span<const Segment> segments;
   const std::byte* weights = nullptr;  ///< For each word of the segments, a word for each column.
   Rows start;
-  std::byte* sums = nullptr;  ///< Dense.
+  std::byte* sums = nullptr;          ///< Dense.
+  std::optional<ShortFinish> finish;  ///< If given, it takes the sums instead.
 
   // Memory is fetched a little with each word, so that the wait for it hides behind the arithmetic.
   /// An operand for later, moving on by `upcoming_step` bytes with each word.
@@ -90,19 +130,22 @@ struct DepthwiseRun {
   const void* weights = nullptr;  ///< f32, or i16 padded with zeros to 32 bits. Readable for a vector past the end.
   int64_t pixels = 0;
   int64_t channels = 0;
-  void* sums = nullptr;  ///< [pixels, channels], f32 or i32. Writable for a vector past the end.
-  Rows touched;          ///< The result, to fetch meanwhile.
+  void* sums = nullptr;               ///< [pixels, channels], f32 or i32. Writable for a vector past the end.
+  Rows touched;                       ///< The result, to fetch meanwhile.
+  std::optional<ShortFinish> finish;  ///< If given, it takes the sums instead. The channels must fill a vector.
 };
 
 using DepthwiseKernel = void (*)(const DepthwiseRun&);
 DepthwiseKernel depthwise_kernel(DType input);
 
 // Winograd's 3x3 convolution, in tiles of `side` x `side` outputs. A tile has (side + 2)^2 points.
+// The points of an 8-bit image are i16, and their sums i32. Pitches are in bytes.
 
 /// Transforms `channels` channels, which fill at least a vector, of a tile's input pixels into its points.
-using WinogradInput = void (*)(const float* const* pixels, int64_t channels, float* points, int64_t point_pitch);
-/// Transforms a tile's points, of `channels` in whole vectors, into output pixels that are dense within each line.
-using WinogradOutput = void (*)(const float* points, int64_t point_pitch, int64_t channels, float* pixels,
+using WinogradInput = void (*)(const std::byte* const* pixels, int64_t channels, std::byte* points,
+                               int64_t point_pitch);
+/// Transforms a tile's sums, of `channels` in whole vectors, into output pixels that are dense within each line.
+using WinogradOutput = void (*)(const std::byte* sums, int64_t point_pitch, int64_t channels, std::byte* pixels,
                                 int64_t line_pitch);
 
 struct WinogradKernels {
@@ -111,32 +154,6 @@ struct WinogradKernels {
 };
 
 /// `side` is 2 or 4.
-WinogradKernels winograd_kernels(int side);
-
-// The common epilogue.
-
-/// result = clamp(residual * residual_scale + activation(sum * scale + bias)), then rounded and moved by the zero point
-/// if it is 8-bit. Pitches are in elements.
-struct FinishTile {
-  const void* sums = nullptr;
-  int64_t sums_pitch = 0;
-  int64_t rows = 0;
-  int64_t columns = 0;
-  const float* scale = nullptr;  ///< For each column. Like the sums and the bias, readable for a vector past the end.
-  const float* bias = nullptr;
-  bool swish = false;  ///< Whether the activation is x * sigmoid(x), or just x.
-  const void* residual = nullptr;
-  int64_t residual_pitch = 0;
-  float residual_scale = 1;
-  float lowest = 0;
-  float highest = 0;
-  std::int32_t zero_point = 0;
-  void* result = nullptr;
-  int64_t result_pitch = 0;
-};
-
-using FinishKernel = void (*)(const FinishTile&);
-/// Sums are f32 or i32; the others f32, u8 or i8.
-FinishKernel finish_kernel(DType sums, std::optional<DType> residual, DType result);
+WinogradKernels winograd_kernels(DType input, int side);
 
 }  // namespace anybatch::cpu

@@ -1,3 +1,4 @@
+#include <bit>
 #include <utility>
 
 #include "cpu/kernels/kernels.hpp"
@@ -13,33 +14,61 @@ HWY_BEFORE_NAMESPACE();
 namespace anybatch::HWY_NAMESPACE {
 namespace {
 
-// The transforms along one axis, for the points 0, 1, -1 and infinity, and for these with 2 and -2 before the last.
-
-template <std::size_t N>
-using Line = std::array<Floats, N>;
-
-HWY_INLINE Line<4> to_points(const Line<4>& d) { return {d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]}; }
-
-HWY_INLINE Line<2> from_points(const Line<4>& m) { return {m[0] + m[1] + m[2], m[1] - m[2] - m[3]}; }
-
-HWY_INLINE Floats plus(Floats a, float factor, Floats b) { return hn::MulAdd(splat(factor), b, a); }
-
-HWY_INLINE Line<6> to_points(const Line<6>& d) {
-  const Floats even_at_one = plus(d[4], -4, d[2]);
-  const Floats odd_at_one = plus(d[3], -4, d[1]);
-  const Floats even_at_two = d[4] - d[2];
-  const Floats odd_at_two = d[3] - d[1];
-  return {plus(even_at_two, 4, d[0] - d[2]), even_at_one + odd_at_one,          even_at_one - odd_at_one,
-          plus(even_at_two, 2, odd_at_two),  plus(even_at_two, -2, odd_at_two), plus(d[5] - d[3], -4, odd_at_two)};
+/// a + Factor * b, for a factor that is a power of two or the negative of one.
+template <int Factor, class V>
+HWY_INLINE V plus(V a, V b) {
+  if constexpr (std::is_same_v<V, Floats>) {
+    return hn::MulAdd(splat(float{Factor}), b, a);
+  } else {
+    const V multiple = hn::ShiftLeft<std::countr_zero(static_cast<unsigned>(Factor))>(b);
+    return Factor > 0 ? a + multiple : a - multiple;
+  }
 }
 
-HWY_INLINE Line<4> from_points(const Line<6>& m) {
-  const Floats even_at_one = m[1] + m[2];
-  const Floats odd_at_one = m[1] - m[2];
-  const Floats even_at_two = m[3] + m[4];
-  const Floats odd_at_two = m[3] - m[4];
-  return {m[0] + even_at_one + even_at_two, plus(odd_at_one, 2, odd_at_two), plus(even_at_one, 4, even_at_two),
-          plus(odd_at_one, 8, odd_at_two) + m[5]};
+// The transforms along one axis, for the points 0, 1, -1 and infinity, and for these with 2 and -2 before the last.
+
+template <class V>
+HWY_INLINE std::array<V, 4> to_points(const std::array<V, 4>& d) {
+  return {d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]};
+}
+
+template <class V>
+HWY_INLINE std::array<V, 2> from_points(const std::array<V, 4>& m) {
+  return {m[0] + m[1] + m[2], m[1] - m[2] - m[3]};
+}
+
+template <class V>
+HWY_INLINE std::array<V, 6> to_points(const std::array<V, 6>& d) {
+  const V even_at_one = plus<-4>(d[4], d[2]);
+  const V odd_at_one = plus<-4>(d[3], d[1]);
+  const V even_at_two = d[4] - d[2];
+  const V odd_at_two = d[3] - d[1];
+  return {plus<4>(even_at_two, d[0] - d[2]), even_at_one + odd_at_one,          even_at_one - odd_at_one,
+          plus<2>(even_at_two, odd_at_two),  plus<-2>(even_at_two, odd_at_two), plus<-4>(d[5] - d[3], odd_at_two)};
+}
+
+/// The last point is a quarter of the usual one, so that its integer filters fit in 16 bits.
+template <class V>
+HWY_INLINE std::array<V, 4> from_points(const std::array<V, 6>& m) {
+  const V even_at_one = m[1] + m[2];
+  const V odd_at_one = m[1] - m[2];
+  const V even_at_two = m[3] + m[4];
+  const V odd_at_two = m[3] - m[4];
+  return {m[0] + even_at_one + even_at_two, plus<2>(odd_at_one, odd_at_two), plus<4>(even_at_one, even_at_two),
+          plus<4>(plus<8>(odd_at_one, odd_at_two), m[5])};
+}
+
+/// Integer filters are 2 or 24 times too large along each axis, which keeps them whole. The sums may have wrapped
+/// around, so they are divided by 9 with its inverse modulo 2^32. Only the shift loses bits.
+template <std::size_t N>
+HWY_INLINE Ints unscaled(Ints sum) {
+  constexpr auto inverse_of_nine = static_cast<std::int32_t>(0x38E38E39);
+  return N == 4 ? hn::ShiftRight<2>(sum) : hn::ShiftRight<6>(sum * splat(inverse_of_nine));
+}
+
+template <std::size_t N>
+HWY_INLINE Floats unscaled(Floats sum) {
+  return sum;
 }
 
 template <class F, std::size_t... I>
@@ -67,34 +96,52 @@ HWY_INLINE void along_both_axes(Transform transform, Read read, Write write) {
   }
 }
 
-template <std::size_t N>
-HWY_FLATTEN void transform_input(const float* const* pixels, int64_t channels, float* points, int64_t point_pitch) {
+template <class T, std::size_t N>
+HWY_FLATTEN void transform_input(const std::byte* const* pixels, int64_t channels, std::byte* points,
+                                 int64_t point_pitch) {
+  using Point = std::conditional_t<std::is_same_v<T, float>, float, std::int16_t>;
   for (int64_t next = 0; next < channels; next += lanes) {
     const int64_t c = std::min(next, channels - lanes);
-    along_both_axes<N>([](const Line<N>& line) HWY_ATTR { return to_points(line); },
-                       [&](std::size_t y, std::size_t x) HWY_ATTR { return hn::LoadU(floats, pixels[y * N + x] + c); },
-                       [&](std::size_t y, std::size_t x, Floats v)
-                           HWY_ATTR { hn::StoreU(v, floats, points + (y * N + x) * point_pitch + c); });
+    const auto read = [&](std::size_t y, std::size_t x) HWY_ATTR {
+      const auto stored = hn::LoadU(Tag<T>(), reinterpret_cast<const T*>(pixels[y * N + x]) + c);
+      if constexpr (std::is_same_v<T, Point>) {
+        return stored;
+      } else {
+        return hn::PromoteTo(Tag<Point>(), stored);
+      }
+    };
+    const auto write = [&](std::size_t y, std::size_t x, Vector<Point> v) HWY_ATTR {
+      hn::StoreU(v, Tag<Point>(), reinterpret_cast<Point*>(points + (y * N + x) * point_pitch) + c);
+    };
+    along_both_axes<N>([](const auto& line) HWY_ATTR { return to_points(line); }, read, write);
+  }
+}
+
+template <class Sum, std::size_t N>
+HWY_FLATTEN void transform_output(const std::byte* sums, int64_t point_pitch, int64_t channels, std::byte* pixels,
+                                  int64_t line_pitch) {
+  for (int64_t c = 0; c < channels; c += lanes) {
+    const auto read = [&](std::size_t y, std::size_t x) HWY_ATTR {
+      return hn::LoadU(Tag<Sum>(), reinterpret_cast<const Sum*>(sums + (y * N + x) * point_pitch) + c);
+    };
+    const auto write = [&](std::size_t y, std::size_t x, Vector<Sum> v) HWY_ATTR {
+      hn::StoreU(unscaled<N>(v), Tag<Sum>(), reinterpret_cast<Sum*>(pixels + y * line_pitch) + x * channels + c);
+    };
+    along_both_axes<N>([](const auto& line) HWY_ATTR { return from_points(line); }, read, write);
   }
 }
 
 template <std::size_t N>
-HWY_FLATTEN void transform_output(const float* points, int64_t point_pitch, int64_t channels, float* pixels,
-                                  int64_t line_pitch) {
-  for (int64_t c = 0; c < channels; c += lanes) {
-    along_both_axes<N>([](const Line<N>& line) HWY_ATTR { return from_points(line); },
-                       [&](std::size_t y, std::size_t x)
-                           HWY_ATTR { return hn::LoadU(floats, points + (y * N + x) * point_pitch + c); },
-                       [&](std::size_t y, std::size_t x, Floats v)
-                           HWY_ATTR { hn::StoreU(v, floats, pixels + y * line_pitch + x * channels + c); });
-  }
+cpu::WinogradKernels kernels_for(DType input) {
+  if (input == DType::f32) return {transform_input<float, N>, transform_output<float, N>};
+  return {input == DType::u8 ? transform_input<std::uint8_t, N> : transform_input<std::int8_t, N>,
+          transform_output<std::int32_t, N>};
 }
 
 }  // namespace
 
-cpu::WinogradKernels winograd_kernels(int side) {
-  if (side == 2) return {transform_input<4>, transform_output<4>};
-  return {transform_input<6>, transform_output<6>};
+cpu::WinogradKernels winograd_kernels(DType input, int side) {
+  return side == 2 ? kernels_for<4>(input) : kernels_for<6>(input);
 }
 
 }  // namespace anybatch::HWY_NAMESPACE
@@ -105,7 +152,9 @@ namespace anybatch {
 
 HWY_EXPORT(winograd_kernels);
 
-cpu::WinogradKernels cpu::winograd_kernels(int side) { return HWY_DYNAMIC_DISPATCH(winograd_kernels)(side); }
+cpu::WinogradKernels cpu::winograd_kernels(DType input, int side) {
+  return HWY_DYNAMIC_DISPATCH(winograd_kernels)(input, side);
+}
 
 }  // namespace anybatch
 #endif
