@@ -1,5 +1,7 @@
 #include "anybatch/tensor.hpp"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstdlib>
 
@@ -10,6 +12,13 @@ namespace anybatch {
 namespace {
 
 constexpr int64_t cache_line = 64;
+
+/// Fresh memory costs a fault for each page, which can take longer than computing a large tensor.
+void prefer_huge_pages(void* start, std::size_t bytes) {
+  constexpr std::size_t huge_page = 2 << 20;
+  if (std::align(huge_page, huge_page, start, bytes) != nullptr)
+    madvise(start, bytes / huge_page * huge_page, MADV_HUGEPAGE);
+}
 
 Tensor allocate(DType dtype, const Shape& shape) {
   const int64_t bytes = element_count(shape) * static_cast<int64_t>(size_of(dtype));
@@ -24,6 +33,7 @@ Tensor allocate(DType dtype, const Shape& shape) {
   }
   void* start = memory.get();
   std::align(cache_line, bytes, start, space);
+  prefer_huge_pages(start, bytes);
   return {TensorView(dtype, shape, std::span(static_cast<const std::byte*>(start), bytes)), memory};
 }
 

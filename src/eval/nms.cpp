@@ -1,6 +1,7 @@
 #include "eval/nms.hpp"
 
 #include <algorithm>
+#include <array>
 #include <tuple>
 
 namespace anybatch {
@@ -24,6 +25,7 @@ Box in_order(std::span<const float> corners) {
           std::max(corners[1], corners[3])};
 }
 
+/// Without branches, so that a loop of these is vectorised.
 bool suppresses(const op::Nms& op, const Box& a, const Box& b) {
   const float width = std::min(a.right, b.right) - std::max(a.left, b.left);
   const float height = std::min(a.bottom, b.bottom) - std::max(a.top, b.top);
@@ -32,8 +34,44 @@ bool suppresses(const op::Nms& op, const Box& a, const Box& b) {
   };
   const float both = (width + op.overlap_margin) * (height + op.overlap_margin);
   const float either = area(a) + area(b) - both;
-  return (width >= 0 && height >= 0 && both > 0 && either > 0 ? both / either : 0) > op.most_overlap;
+  const bool meet = (width >= 0) & (height >= 0) & (both > 0) & (either > 0);
+  return (meet & (both / either > op.most_overlap)) | (!meet & (0 > op.most_overlap));
 }
+
+/// The boxes that have survived so far, in blocks that a candidate is compared with at once.
+class Rivals {
+ public:
+  void add(const Box& box) {
+    const std::size_t place = count_++ % block_size;
+    if (place == 0) blocks_.emplace_back();
+    Block& block = blocks_.back();
+    // Repeats fill the rest of the block.
+    for (std::size_t i = place; i < block_size; ++i) {
+      std::tie(block.left[i], block.top[i], block.right[i], block.bottom[i]) =
+          std::tie(box.left, box.top, box.right, box.bottom);
+    }
+  }
+
+  bool suppress(const op::Nms& op, const Box& box) const {
+    return std::ranges::any_of(blocks_, [&](const Block& block) {
+      int found = 0;
+#pragma GCC unroll 1
+      for (std::size_t i = 0; i < block_size; ++i) {
+        found |= static_cast<int>(suppresses(op, {block.left[i], block.top[i], block.right[i], block.bottom[i]}, box));
+      }
+      return found != 0;
+    });
+  }
+
+ private:
+  static constexpr std::size_t block_size = 16;
+  struct Block {
+    std::array<float, block_size> left, top, right, bottom;
+  };
+
+  std::vector<Block> blocks_;
+  std::size_t count_ = 0;
+};
 
 }  // namespace
 
@@ -56,7 +94,7 @@ std::vector<int64_t> nms_survivors(const op::Nms& op, std::span<const float> box
                        : candidates.end();
   std::vector<int64_t> survivors;
   std::vector<int64_t> seen(classes, 0);
-  std::vector<std::vector<Box>> rivals(op.across_classes ? 1 : classes);
+  std::vector<Rivals> rivals(op.across_classes ? 1 : classes);
   for (auto next = candidates.begin(), sorted_end = next; next != end && std::ssize(survivors) < op.limit; ++next) {
     if (next == sorted_end) {  // Sorted in growing stretches, since the limit is usually reached early.
       sorted_end += std::min<int64_t>(end - next, 3 * (next - candidates.begin()) + 2 * op.limit);
@@ -66,9 +104,9 @@ std::vector<int64_t> nms_survivors(const op::Nms& op, std::span<const float> box
     const int64_t label = next->position % classes;
     if (op.most_of_a_class > 0 && ++seen[label] > op.most_of_a_class) continue;
     const Box box = in_order(boxes.subspan(4 * (shares_boxes ? next->position / classes : next->position), 4));
-    std::vector<Box>& better = rivals[op.across_classes ? 0 : label];
-    if (std::ranges::any_of(better, [&](const Box& rival) { return suppresses(op, rival, box); })) continue;
-    better.push_back(box);
+    Rivals& better = rivals[op.across_classes ? 0 : label];
+    if (better.suppress(op, box)) continue;
+    better.add(box);
     survivors.push_back(next->position);
   }
   return survivors;

@@ -4,10 +4,11 @@ import itertools
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import anybatch
 from helpers import ort_session, random_array
-from onnx_helpers import assert_matches_ort, assert_same, one_node, run_once
+from onnx_helpers import assert_matches_ort, assert_same, make_model, one_node, run_once
 
 
 def draws(count):
@@ -103,6 +104,18 @@ def test_resize(device, mode, transform):
             *one_node("Resize", x, box, *target, mode=mode, coordinate_transformation_mode=transform, **settings),
             device,
         )
+
+
+@pytest.mark.parametrize("scales", [[1, 1, 0.6, 2.5], [1, 1.7, 0.6, 1]], ids=["channels first", "channels last"])
+def test_resize_of_a_constant_as_in_a_host_step(scales):
+    x, scales = floats(np.random.default_rng(0), 30, 20, 21, 22), np.float32(scales)
+    expected = ort_session(one_node("Resize", x, None, scales, mode="linear")[0]).run(None, {"in0": x})
+    nodes = [
+        helper.make_node("Resize", ["x", "", "scales"], ["resized"], mode="linear"),
+        helper.make_node("Mul", ["resized", "one"], ["y"]),
+    ]
+    inputs = {"one": np.ones(1, np.float32)}
+    assert_same(run_once(make_model(nodes, inputs, {"x": x, "scales": scales}, ["y"], 21), inputs), expected)
 
 
 @pytest.mark.parametrize(("op", "opset"), [("Upsample", 9), ("Resize", 10)])

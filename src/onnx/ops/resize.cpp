@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/threads.hpp"
 #include "onnx/ops/common.hpp"
 
 // One axis at a time, each by gathers with constant indices and weights. Coordinates are computed in f32, as the
@@ -114,31 +115,14 @@ double filter_weight(const Settings& settings, double distance) {
   return d <= 1 ? ((a + 2) * d - (a + 3)) * d * d + 1 : d < 2 ? a * (((d - 5) * d + 8) * d - 4) : 0;
 }
 
-/// What the gathers below give for a constant x, in one pass. Converters write TensorFlow's CropAndResize as a loop
-/// with a Resize for each box, so host steps spend their time here.
-Tensor blend(const Value& x, int axis, const Value& indices, const Value& factors) {
-  const int64_t length = indices.dim(1);
-  const int64_t inner = size_between(x, axis + 1, x.rank());
-  Tensor result(DType::f32, joined({sizes(x, 0, axis), {length}, sizes(x, axis + 1, x.rank())}));
-  const int64_t* at = known(indices).values<int64_t>().data();
-  const float* weight = known(factors).values<float>().data();
-  const float* from = known(x).values<float>().data();
-  float* to = result.mutable_values<float>().data();
-  for (int64_t outer = size_between(x, 0, axis), step = x.dim(axis) * inner; outer > 0; --outer, from += step) {
-    for (int64_t i = 0; i < length; ++i, to += inner) {
-      const float* low = from + at[i] * inner;
-      const float* high = from + at[length + i] * inner;
-      if (inner == 1) {
-        *to = *low * weight[i] + *high * weight[length + i];
-        continue;
-      }
-      for (int64_t j = 0; j < inner; ++j) to[j] = low[j] * weight[i] + high[j] * weight[length + i];
-    }
-  }
-  return result;
-}
+/// The inputs that each output blends along one axis, and their weights. Both are [taps, outputs].
+struct Taps {
+  int axis;
+  Value positions;
+  Value weights;
+};
 
-Value interpolated(const Value& x, const Axis& axis, const std::vector<float>& sources, const Settings& settings) {
+Taps taps_of(const Axis& axis, const std::vector<float>& sources, const Settings& settings, DType dtype) {
   // Antialiasing stretches the filter when shrinking, so that every input counts.
   const double stretch = settings.antialias ? std::max(1.0 / axis.scale, 1.0) : 1;
   const auto reach = static_cast<int64_t>(std::ceil((settings.mode == "cubic" ? 2 : 1) * stretch));
@@ -156,17 +140,78 @@ Value interpolated(const Value& x, const Axis& axis, const std::vector<float>& s
     }
     for (int64_t tap = 0; tap < table[0] && total != 0; ++tap) weights[tap * axis.to + i] /= total;
   }
-  const Value indices = numbers(DType::i64, positions, table);
-  const Value factors = numbers(x.dtype(), weights, joined({table, Shape(x.rank() - 1 - axis.index, 1)}));
-  if (table[0] == 2 && x.dtype() == DType::f32 && x.constant() != nullptr)
-    return constant(blend(x, axis.index, indices, factors));
-  if (table[0] > 4) return pick(sum(gather(x, indices, axis.index) * factors, {axis.index}), axis.index, 0);
+  return {axis.index, numbers(DType::i64, positions, table), numbers(dtype, weights, table)};
+}
+
+Value interpolated(const Value& x, const Taps& taps) {
+  const Value factors = reshape(taps.weights, joined({taps.weights.shape(), Shape(x.rank() - 1 - taps.axis, 1)}));
+  if (factors.dim(0) > 4) return pick(sum(gather(x, taps.positions, taps.axis) * factors, {taps.axis}), taps.axis, 0);
   Value total;
-  for (int64_t tap = 0; tap < table[0]; ++tap) {
-    const Value term = gather(x, pick(indices, 0, tap), axis.index) * pick(factors, 0, tap);
+  for (int64_t tap = 0; tap < factors.dim(0); ++tap) {
+    const Value term = gather(x, pick(taps.positions, 0, tap), taps.axis) * pick(factors, 0, tap);
     total = total ? total + term : term;
   }
   return total;
+}
+
+/// Two inputs, by their offsets, and their weights.
+struct Pair {
+  int64_t low, high;
+  float low_weight, high_weight;
+
+  float blend(const float* from) const { return from[low] * low_weight + from[high] * high_weight; }
+};
+
+std::vector<Pair> pairs_of(const Taps& taps, int64_t stride) {
+  const std::span at = taps.positions.constant()->values<int64_t>();
+  const std::span weights = taps.weights.constant()->values<float>();
+  std::vector<Pair> pairs(at.size() / 2);
+  for (std::size_t i = 0, j = pairs.size(); i < pairs.size(); ++i, ++j) {
+    pairs[i] = {at[i] * stride, at[j] * stride, weights[i], weights[j]};
+  }
+  return pairs;
+}
+
+/// What `interpolated` gives for a constant along two neighbouring axes of two taps each, in one pass. Converters write
+/// TensorFlow's CropAndResize as a loop with a Resize for each box, so host steps spend their time here.
+Tensor bilinear(const Value& x, const Taps& down, const Taps& across, const Shape& shape) {
+  constexpr int64_t results_per_task = 32'000;
+  const int64_t planes = size_between(x, 0, down.axis);
+  const int64_t inner = size_between(x, across.axis + 1, x.rank());
+  const std::vector<Pair> lines = pairs_of(down, x.dim(across.axis) * inner);
+  const std::vector<Pair> columns = pairs_of(across, inner);
+  Tensor result(DType::f32, shape);
+  const int64_t per_task = ceil_div(results_per_task, result.size() / planes);
+  parallel_for(ceil_div(planes, per_task), [&](int64_t task) {
+    float* to = &result.mutable_values<float>()[task * per_task * (result.size() / planes)];
+    for (int64_t plane = task * per_task; plane < std::min((task + 1) * per_task, planes); ++plane) {
+      const float* from = &x.constant()->values<float>()[plane * (x.size() / planes)];
+      for (const Pair line : lines) {
+        const auto pixel = [&](const Pair& column, const float* corner) {
+          return line.blend(corner + column.low) * column.low_weight +
+                 line.blend(corner + column.high) * column.high_weight;
+        };
+        if (inner == 1) {
+          for (const Pair& column : columns) *to++ = pixel(column, from);
+          continue;
+        }
+        for (const Pair column : columns) {
+          for (int64_t i = 0; i < inner; ++i) *to++ = pixel(column, from + i);
+        }
+      }
+    }
+  });
+  return result;
+}
+
+Value interpolated(Value x, const std::vector<Taps>& axes, const Shape& shape) {
+  const auto has_two = [](const Taps& taps) { return taps.positions.dim(0) == 2; };
+  if (x.constant() != nullptr && x.dtype() == DType::f32 && axes.size() == 2 && axes[1].axis == axes[0].axis + 1 &&
+      std::ranges::all_of(axes, has_two)) {
+    return constant(bilinear(x, axes[0], axes[1], shape));
+  }
+  for (const Taps& taps : axes) x = interpolated(x, taps);
+  return x;
 }
 
 Value inside_mask(const Axis& axis, const std::vector<float>& sources, int rank) {
@@ -194,14 +239,19 @@ Value resized(const Value& given, std::vector<Axis> axes, const Settings& settin
   Value x = !blends ? given : is_float(given.dtype()) ? widened(given) : cast(given, DType::f32);
   Value inside;
   Shape repeats(x.rank(), 1);
+  std::vector<Taps> taps;
   for (const Axis& axis : axes) {
     const std::vector<float> sources = sources_of(axis, settings.transform);
-    x = blends ? interpolated(x, axis, sources, settings) : nearest(x, axis, sources, settings.rounding, repeats);
+    if (blends) {
+      taps.push_back(taps_of(axis, sources, settings, x.dtype()));
+    } else {
+      x = nearest(x, axis, sources, settings.rounding, repeats);
+    }
     if (!settings.crops()) continue;
     const Value mask = inside_mask(axis, sources, x.rank());
     if (!is_all(mask, 1)) inside = inside ? inside & mask : mask;
   }
-  if (!blends) x = with_elements_repeated(x, repeats);
+  x = blends ? interpolated(x, taps, shape) : with_elements_repeated(x, repeats);
   if (inside) x = where(inside, x, like(x, settings.extrapolation));
   if (!blends || is_float(given.dtype())) return cast(x, given.dtype());
   return size_of(given.dtype()) <= 2 ? saturate(x, given.dtype()) : cast(round(x), given.dtype());
