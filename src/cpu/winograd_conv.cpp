@@ -204,8 +204,8 @@ bool has_headroom(const Tensor& weights, int64_t factor) {
   for (int64_t first = 0; first < weights.size(); first += length) {
     int64_t positive = 0;
     int64_t negative = 0;
-    for (const int weight : weights.values<std::int8_t>().subspan(first, length)) {
-      positive += std::max(weight, 0);
+    for (const std::int8_t weight : weights.values<std::int8_t>().subspan(first, length)) {
+      positive += std::max(+weight, 0);
       negative += std::max(-weight, 0);
     }
     if (256 * std::max(positive, negative) * factor > std::numeric_limits<std::int32_t>::max()) return false;
