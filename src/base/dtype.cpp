@@ -22,7 +22,15 @@ std::string_view name_of(DType dtype) {
   return names.at(static_cast<std::size_t>(dtype));
 }
 
-Float16 to_f16(float value) { return std::bit_cast<Float16>(static_cast<NativeHalf>(value)); }
+Float16 to_f16(float value) {
+  const float size = std::abs(value);
+  if (!(size >= smallest_normal_f16 && size <= largest_f16))
+    return std::bit_cast<Float16>(static_cast<NativeHalf>(value));
+  // On x86 that cast is done in software, and would take a third of the time to load an FP16 engine.
+  const std::uint32_t bits = std::bit_cast<std::uint32_t>(size) - ((127 - 15) << 23);
+  const std::uint32_t sign = std::bit_cast<std::uint32_t>(value) >> 16 & 0x8000;
+  return {static_cast<std::uint16_t>(sign | (bits + 0xFFF + (bits >> 13 & 1)) >> 13)};
+}
 
 float to_float(Float16 value) { return static_cast<float>(std::bit_cast<NativeHalf>(value)); }
 

@@ -14,6 +14,7 @@ constexpr bool is_byte(DType t) { return t == DType::u8 || t == DType::i8; }
 constexpr bool is_unsigned(DType t) { return t == DType::u8 || t == DType::u16 || t == DType::u32 || t == DType::u64; }
 
 constexpr float largest_f16 = 65504.0F;
+constexpr float smallest_normal_f16 = 0x1p-14F;
 
 /// Round to nearest, ties to even; too large a value becomes an infinity.
 Float16 to_f16(float value);

@@ -10,6 +10,7 @@
 #include <tuple>
 
 #include "base/error.hpp"
+#include "base/pages.hpp"
 
 namespace anybatch {
 namespace fs = std::filesystem;
@@ -29,7 +30,11 @@ std::string read_file(const fs::path& path) {
   // The size is that of the opened file, since a save may give its name to another at any time.
   std::ifstream file(path, std::ios::binary | std::ios::ate);
   if (!file) throw file_error("read", path);
-  std::string bytes(file.tellg(), '\0');
+  const auto size = static_cast<std::size_t>(file.tellg());
+  std::string bytes;
+  bytes.reserve(size);
+  prefer_huge_pages(bytes.data(), size);
+  bytes.resize(size);
   if (!file.seekg(0).read(bytes.data(), std::ssize(bytes))) throw file_error("read", path);
   return bytes;
 }

@@ -1,24 +1,16 @@
 #include "anybatch/tensor.hpp"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cstdlib>
 
 #include "base/error.hpp"
+#include "base/pages.hpp"
 #include "base/shape.hpp"
 
 namespace anybatch {
 namespace {
 
 constexpr int64_t cache_line = 64;
-
-/// Fresh memory costs a fault for each page, which can take longer than computing a large tensor.
-void prefer_huge_pages(void* start, std::size_t bytes) {
-  constexpr std::size_t huge_page = 2 << 20;
-  if (std::align(huge_page, huge_page, start, bytes) != nullptr)
-    madvise(start, bytes / huge_page * huge_page, MADV_HUGEPAGE);
-}
 
 Tensor allocate(DType dtype, const Shape& shape) {
   const int64_t bytes = element_count(shape) * static_cast<int64_t>(size_of(dtype));

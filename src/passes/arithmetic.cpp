@@ -7,14 +7,13 @@
 namespace anybatch {
 namespace {
 
-/// Below this, f16's subnormal steps of 6e-8 leave a tensor's largest values fewer than 11 bits.
-constexpr float smallest_normal_f16 = 6.1e-5F;
-
+/// Among f16's subnormals, steps of 6e-8 would leave a tensor's largest values fewer than 11 bits.
 bool fits_f16(const Value& operand) {
   if (operand.constant() == nullptr) return true;
-  float largest = 0;
-  for (const float x : operand.constant()->values<float>()) largest = std::max(largest, std::abs(x));
-  return largest <= largest_f16 && (largest >= smallest_normal_f16 || largest == 0);
+  const auto any_above = [values = operand.constant()->values<float>()](float limit) {
+    return std::ranges::any_of(values, [limit](float x) { return std::abs(x) > limit; });
+  };
+  return !any_above(largest_f16) && (any_above(smallest_normal_f16) || !any_above(0));
 }
 
 }  // namespace
