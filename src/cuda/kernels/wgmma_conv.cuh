@@ -8,7 +8,6 @@ using namespace layer;
 INLINE void consume(const Frame& f, const Maps& maps, const Shared& shared, const Rows& rows, int warp) {
   WarpEpilogue epilogue(f, maps, shared, rows, warp);
   stage_channel_values(f, shared);
-  if (resident_weights) shared.weights_loaded().wait(0);
   await_previous_kernel();
 
   Sums sums[row_blocks];

@@ -8,8 +8,9 @@ constexpr int tile_rows = 64 * row_blocks * team_size;
 constexpr int column_tiles = ceil_div(columns, tile_columns);
 constexpr int consumer_warps = 4 * team_size * teams;
 constexpr bool halo = halo_pitch > 0;
-/// The stages that one tile takes.
-constexpr int steps = halo ? chunks : chunks * taps;
+/// The taps that one stage serves, and the stages that one tile takes.
+constexpr int step_taps = halo ? taps : 1;
+constexpr int steps = chunks * taps / step_taps;
 constexpr int weight_tile_bytes = tile_columns * chunk_bytes;
 
 struct Maps {
@@ -29,18 +30,17 @@ struct Shared {
   u32 address;
 
   INLINE u32 image(int stage) const { return address + stage * image_stage_bytes; }
-  INLINE u32 weights(int slot) const { return address + weights_offset + slot * weight_tile_bytes; }
+  INLINE u32 weights(int slot) const { return address + weights_offset + slot * step_taps * weight_tile_bytes; }
   INLINE f32* channel_values() const { return reinterpret_cast<f32*>(start + channel_values_offset); }
 
   INLINE Barrier filled() const { return {address + barriers_offset}; }
   INLINE Barrier drained() const { return filled()[stages]; }
   /// A parity cannot tell a phase from the one two later, so teams that share the ring must go in turn.
   INLINE Barrier turn() const { return drained()[stages]; }
-  INLINE Barrier weights_loaded() const { return turn()[teams]; }
-  INLINE Barrier residual_loaded() const { return weights_loaded()[1]; }
+  INLINE Barrier residual_loaded() const { return turn()[teams]; }
 
   INLINE void init_barriers(int lane) const {
-    for (int i = lane; i < 2 * stages + teams + 1 + consumer_warps; i += 32) {
+    for (int i = lane; i < 2 * stages + teams + consumer_warps; i += 32) {
       const bool counts_warps = i >= stages && i < 2 * stages + teams;
       filled()[i].init(counts_warps ? 4 * team_size : 1);
     }

@@ -7,22 +7,28 @@
 
 #include "wgmma_epilogue.cuh"
 
-INLINE void produce(const Maps& maps, const Shared& shared, const Rows& rows) {
-  constexpr int stage_bytes = image_rows * chunk_bytes + (resident_weights ? 0 : weight_tile_bytes);
-  constexpr int early_steps = resident_weights ? 0 : steps < stages ? steps : stages;
-
-  // Weights do not depend on the previous layer, so the first are fetched while it still runs.
-  if (resident_weights) shared.weights_loaded().arrive_expecting(chunks * taps * weight_tile_bytes);
+/// Tells a stage what to expect, and sends for its weights. Resident ones come with the block's first tile, which later
+/// teams wait for as they wait their turn.
+INLINE void begin_stage(const Maps& maps, const Shared& shared, u32 turn, int step, int stage) {
+  const int tiles = resident_weights && turn > 0 ? 0 : step_taps;
+  const u32 weights = shared.weights(resident_weights ? step : stage);
+  shared.filled()[stage].arrive_expecting(image_rows * chunk_bytes + tiles * weight_tile_bytes);
 #pragma unroll 1
-  for (int step = 0; step < (resident_weights ? chunks * taps : early_steps); ++step) {
-    if (!resident_weights) shared.filled()[step].arrive_expecting(stage_bytes);
-    maps.weights.load(shared.weights(step), step * chunk_channels, Rows::first_column(Rows::tile(0)),
-                      resident_weights ? shared.weights_loaded() : shared.filled()[step]);
+  for (int tap = 0; tap < tiles; ++tap) {
+    maps.weights.load(weights + tap * weight_tile_bytes, (step * step_taps + tap) * chunk_channels,
+                      Rows::first_column(Rows::tile(turn)), shared.filled()[stage]);
   }
+}
+
+INLINE void produce(const Maps& maps, const Shared& shared, const Rows& rows) {
+  // Weights do not depend on the previous layer, so the first are fetched while it still runs. But a block with several
+  // tiles is on a full GPU and starts late: there they would only hold up its first pixels.
+  int already_begun = rows.has_turn(1) ? 1 : min(steps, stages);
+#pragma unroll 1
+  for (int step = 0; step < already_begun; ++step) begin_stage(maps, shared, 0, step, step);
   await_previous_kernel();
 
   Ring ring{0, 1};
-  int already_begun = early_steps;
 #pragma unroll 1
   for (u32 turn = 0; rows.has_turn(turn); ++turn) {
     const u32 tile = Rows::tile(turn), row = rows.first_row(tile);
@@ -37,9 +43,7 @@ INLINE void produce(const Maps& maps, const Shared& shared, const Rows& rows) {
         --already_begun;
       } else {
         shared.drained()[ring.stage].wait(ring.parity);
-        filled.arrive_expecting(stage_bytes);
-        if (!resident_weights)
-          maps.weights.load(shared.weights(ring.stage), step * chunk_channels, Rows::first_column(tile), filled);
+        begin_stage(maps, shared, turn, step, ring.stage);
       }
       if (channel >= borrowed_start && channel < borrowed_end) {
         maps.borrowed.load_pixels(shared.image(ring.stage), channel - borrowed_start, x, y, image, 0, 0, filled);
@@ -74,7 +78,7 @@ INLINE void multiply_stage(const Frame&, const Rows&, Sums (&sums)[row_blocks], 
   const u64 image = matrix_descriptor<chunk_bytes>(stage.image);
   begin_multiplies();
 #pragma unroll
-  for (int tap = 0; tap < (halo ? taps : 1); ++tap) {
+  for (int tap = 0; tap < step_taps; ++tap) {
     const int shift = tap / filter_width * dilation_y * halo_pitch + tap % filter_width * dilation_x;
 #pragma unroll
     for (int byte = 0; byte < chunk_bytes; byte += 32) {
@@ -99,7 +103,7 @@ INLINE void multiply_tile(const Frame& f, const Shared& shared, const Rows& rows
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ring.advance()) {
     shared.filled()[ring.stage].wait(ring.parity);
-    const u32 weights = shared.weights(halo ? step * taps : resident_weights ? step : ring.stage);
+    const u32 weights = shared.weights(resident_weights ? step : ring.stage);
     multiply_stage(f, rows, sums,
                    {shared.image(ring.stage) + Rows::warpgroup_row(warp) * chunk_bytes,
                     matrix_descriptor<chunk_bytes>(weights), step, rows.first_row(Rows::tile(turn), warp)});

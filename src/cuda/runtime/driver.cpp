@@ -189,8 +189,9 @@ Function::Function(const Device& device, const std::string& cubin, int64_t share
     : module_(create(device, &api::Driver::load_module, &api::Driver::unload_module, cubin.data())),
       shared_bytes_(shared_bytes) {
   call(&api::Driver::function, &function_, module_.get(), "run");
-  if (shared_bytes <= 32 * 1024) return;
+  if (shared_bytes == 0) return;
   call(&api::Driver::set_function_attribute, function_, api::max_dynamic_shared_bytes, static_cast<int>(shared_bytes));
+  // Even for a little: a product starts sooner after a norm that divides shared memory and L1 as it does.
   call(&api::Driver::set_function_attribute, function_, api::preferred_shared_carveout, 100);
 }
 
