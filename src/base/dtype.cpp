@@ -24,7 +24,7 @@ std::string_view name_of(DType dtype) {
 
 Float16 to_f16(float value) {
   const float size = std::abs(value);
-  if (!(size >= smallest_normal_f16 && size <= largest_f16))
+  if (size < smallest_normal_f16 || size > largest_f16 || std::isnan(size))
     return std::bit_cast<Float16>(static_cast<NativeHalf>(value));
   // On x86 that cast is done in software, and would take a third of the time to load an FP16 engine.
   const std::uint32_t bits = std::bit_cast<std::uint32_t>(size) - ((127 - 15) << 23);
