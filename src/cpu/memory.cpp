@@ -1,6 +1,5 @@
 #include "cpu/memory.hpp"
 
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <array>
@@ -10,6 +9,7 @@
 
 #include "base/error.hpp"
 #include "base/hash.hpp"
+#include "base/pages.hpp"
 #include "cpu/kernels/kernels.hpp"
 
 namespace anybatch::cpu {
@@ -26,14 +26,13 @@ int64_t free_memory() {
 }
 
 Memory::Memory(int64_t bytes) : bytes_(bytes) {
-  constexpr int64_t huge_page = 2 << 20;
   const int64_t alignment = bytes >= huge_page ? huge_page : cache_line;
   data_.reset(static_cast<std::byte*>(std::aligned_alloc(alignment, round_up(bytes + cache_line, alignment))));
   if (!data_) {
     throw Error(ErrorKind::out_of_memory, fmt::format("cannot allocate {} bytes on the CPU", bytes),
                 "set max_memory, and large batches will run in parts");
   }
-  if (bytes >= huge_page) madvise(data_.get(), bytes / huge_page * huge_page, MADV_HUGEPAGE);
+  prefer_huge_pages(data_.get(), bytes);
 }
 
 void Memory::Free::operator()(std::byte* data) const { std::free(data); }
