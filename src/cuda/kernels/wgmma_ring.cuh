@@ -7,11 +7,16 @@
 
 #include "wgmma_epilogue.cuh"
 
+/// Resident weights have a slot for each step, and others one for each stage.
+INLINE u32 weights_of(const Shared& shared, int step, int stage) {
+  return shared.weights(resident_weights ? step : stage);
+}
+
 /// Tells a stage what to expect, and sends for its weights. Resident ones come with the block's first tile, which later
 /// teams wait for as they wait their turn.
 INLINE void begin_stage(const Maps& maps, const Shared& shared, u32 turn, int step, int stage) {
   const int tiles = resident_weights && turn > 0 ? 0 : step_taps;
-  const u32 weights = shared.weights(resident_weights ? step : stage);
+  const u32 weights = weights_of(shared, step, stage);
   shared.filled()[stage].arrive_expecting(image_rows * chunk_bytes + tiles * weight_tile_bytes);
 #pragma unroll 1
   for (int tap = 0; tap < tiles; ++tap) {
@@ -103,7 +108,7 @@ INLINE void multiply_tile(const Frame& f, const Shared& shared, const Rows& rows
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ring.advance()) {
     shared.filled()[ring.stage].wait(ring.parity);
-    const u32 weights = shared.weights(resident_weights ? step : ring.stage);
+    const u32 weights = weights_of(shared, step, ring.stage);
     multiply_stage(f, rows, sums,
                    {shared.image(ring.stage) + Rows::warpgroup_row(warp) * chunk_bytes,
                     matrix_descriptor<chunk_bytes>(weights), step, rows.first_row(Rows::tile(turn), warp)});
