@@ -1,8 +1,11 @@
 #include "cuda/gpu_memory.hpp"
 
+#include <algorithm>
 #include <bit>
+#include <mutex>
 
 #include "base/error.hpp"
+#include "cuda/generate/gather.hpp"
 #include "cuda/generate/resample.hpp"
 
 namespace anybatch::cuda {
@@ -50,6 +53,15 @@ class CudaMemory final : public GpuMemory {
     Stream(device(), stream).copy(address_of(to.data()), address_of(from.data()), std::ssize(from));
   }
 
+  /// By a kernel, because a copy for each row costs the host more than a fast model takes to run it.
+  void gather(std::span<std::byte> to, std::span<const Tensor> rows, StreamHandle stream) override {
+    const Handle current = device().make_current();
+    std::vector<Address> from(rows.size());
+    std::ranges::transform(rows, from.begin(), [](const Tensor& row) { return address_of(row.bytes().data()); });
+    for (const Launch& launch : gather_rows(from, std::ssize(rows.front().bytes()), address_of(to.data())))
+      Stream(device(), stream).launch({gathering_function(), launch});
+  }
+
   void wait(StreamHandle stream) const override {
     const Handle current = device().make_current();
     Stream(device(), stream).wait();
@@ -57,7 +69,8 @@ class CudaMemory final : public GpuMemory {
 
   void prepare_to_resample(const Listener& listener) override {
     const Handle current = device().make_current();
-    resources_->compile({&resampling_kernel()}, listener);
+    resources_->compile({&resampling_kernel(), &gathering_kernel()}, listener);
+    gather_ = resources_->function_of(gathering_kernel(), true);
     resample_ = resources_->function_of(resampling_kernel(), true);
   }
 
@@ -69,7 +82,7 @@ class CudaMemory final : public GpuMemory {
       tensors.push_back(resources_->tensors->allocate(each.levels.dtype(), each.shape, this));
     const std::shared_ptr<Lane> lane = image_lanes_.borrow();
     const int64_t bytes = packed_bytes(resamplings);
-    const auto room = static_cast<int64_t>(std::bit_ceil<std::uint64_t>(std::max<int64_t>(bytes, 1 << 23)));
+    const auto room = static_cast<int64_t>(std::bit_ceil<std::uint64_t>(std::max<int64_t>(bytes, 1 << 21)));
     lane->reserve(room, room);
     const Launch launch = pack_images(resamplings, tensors, lane->staging(), lane->address());
     lane->stream().copy(lane->address(), address_of(lane->staging().data()), bytes);
@@ -81,10 +94,21 @@ class CudaMemory final : public GpuMemory {
  private:
   const Device& device() const { return resources_->device; }
 
+  const Function& gathering_function() {
+    const std::scoped_lock lock(mutex_);
+    if (!gather_) {
+      resources_->compile({&gathering_kernel()}, {});
+      gather_ = resources_->function_of(gathering_kernel(), false);
+    }
+    return *gather_;
+  }
+
   int ordinal_;
   std::shared_ptr<Resources> resources_;
   LanePool image_lanes_{resources_->device};
   std::optional<Function> resample_;
+  std::mutex mutex_;
+  std::optional<Function> gather_;
 };
 
 }  // namespace

@@ -48,12 +48,13 @@ Tensor gather(const Given& given, const Members& members, int64_t slots, int64_t
   if (is_on_gpu(first) && batch_is_outermost) {
     Tensor calls = gpu.allocate(first.dtype(), shape, Memory::gpu);
     const int64_t size = calls.size() / std::max<int64_t>(shape[0] * slots, 1);
-    const auto flat_row = [&](const Tensor& x, int64_t rows, int64_t i) { return row(x.reshaped({rows, size}), i); };
+    std::vector<Tensor> sources;
     for (int64_t i = 0; i < shape[0] * slots; ++i) {
       const auto [tensor, position] = source_of(i / slots, i % slots);
       const Tensor& source = given.tensors[tensor];
-      gpu.copy(flat_row(source, source.shape()[given.axis], position), flat_row(calls, shape[0] * slots, i));
+      sources.push_back(gpu.moved_to(Memory::gpu, row(source.reshaped({source.shape()[given.axis], size}), position)));
     }
+    if (!sources.empty()) gpu.memory->gather(calls.mutable_bytes(), sources, gpu.stream);
     return calls;
   }
 

@@ -25,9 +25,11 @@ class GpuMemory {
   virtual void share(const TensorView& tensor, StreamHandle from, StreamHandle to) = 0;
   /// Either side may be on the host.
   virtual void copy(std::span<std::byte> to, std::span<const std::byte> from, StreamHandle stream) const = 0;
+  /// Fills `to` with `rows`, which are of one size. All are on the GPU.
+  virtual void gather(std::span<std::byte> to, std::span<const Tensor> rows, StreamHandle stream) = 0;
   virtual void wait(StreamHandle stream) const = 0;
 
-  /// Compiles what `resample` needs, so that an engine file holds it.
+  /// Compiles what `resample` and `gather` need, so that an engine file holds it.
   virtual void prepare_to_resample(const Listener& listener) = 0;
   /// The tensors are ready on return. No work on one may be pending when it is dropped.
   virtual std::vector<Tensor> resample(std::span<const Resampling> resamplings) = 0;

@@ -7,6 +7,7 @@
 
 #include "base/threads.hpp"
 #include "cuda/backend.hpp"
+#include "cuda/generate/gather.hpp"
 #include "cuda/generate/recipe.hpp"
 #include "cuda/generate/resample.hpp"
 #include "cuda/runtime/compiler.hpp"
@@ -79,10 +80,11 @@ TEST(CudaSourceTiers, CompileForAmpereAndForCudaCores) {
   }
 }
 
-TEST(CudaSourceTiers, CompileTheResamplingOfImages) {
+TEST(CudaSourceTiers, CompileResamplingAndGathering) {
   const char* asked_for = std::getenv("ANYBATCH_TEST_ARCHITECTURE");
   const Compiler compiler(asked_for != nullptr ? std::stoi(asked_for) : 90, any_version, false);
-  EXPECT_FALSE(compiler.compile(resampling_kernel().source).cubin.empty());
+  for (const Variant* kernel : {&resampling_kernel(), &gathering_kernel()})
+    EXPECT_FALSE(compiler.compile(kernel->source).cubin.empty()) << kernel->name;
 }
 
 TEST(CudaCompilerDeathTest, SaysHowToGetAnNvrtcThatTheDriverCanUse) {

@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.full, pytest.mark.skipif(not PROGRAM.exists(), reason=
 
 def compile_for(architecture, **environment):
     environment = os.environ | environment | {"ANYBATCH_TEST_ARCHITECTURE": str(architecture)}
-    command = [PROGRAM, "--gtest_filter=*ArchitectureAskedFor*:*ResamplingOfImages"]
+    command = [PROGRAM, "--gtest_filter=*ArchitectureAskedFor*:*ResamplingAndGathering"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout
     assert "SKIPPED" not in done.stdout

@@ -72,6 +72,15 @@ def test_tensors_as_people_have_them(torch, engine):
     assert_same_as_from_the_host(engine, x[:0], X[:0])
 
 
+@pytest.mark.parametrize("size", [1, 16, 37, 4096, 5000])
+def test_a_long_list_of_scattered_samples(torch, size):
+    engine = anybatch.build(parse_model(f"g (uint8[1,{size}] x) => (uint8[1,{size}] y) {{ y = Identity(x) }}"))
+    x = np.random.default_rng(size).integers(0, 256, (600, size + 1), np.uint8)
+    samples = [row[1:] for row in torch.tensor(x).cuda()][::-1]
+    samples[300] = samples[300].cpu()
+    np.testing.assert_array_equal(np.asarray(engine.run(samples)["y"]), x[::-1, 1:])
+
+
 MODELS = {
     "groups of two": "g (float[2,8] x) => (float[2,8] y) { y = Tanh(x) }",
     "ragged": "g (float[1,8] x) => (int64[2,N] y, float[1,8] z) { z = Relu(x) y = NonZero(z) }",
