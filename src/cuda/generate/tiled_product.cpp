@@ -24,7 +24,7 @@ std::vector<Tile> tiles_for(bool tensor_cores) {
   std::vector<Tile> tiles{{2, 2, 64, 32}, {2, 2, 32, 32}, {4, 1, 32, 32},
                           {4, 1, 16, 32}, {2, 2, 16, 16}, {4, 1, 16, 16}};
   if (tensor_cores) {
-    tiles.insert(tiles.end(), {{2, 2, 64, 64}, {4, 1, 64, 64}});
+    tiles.insert(tiles.end(), {{2, 2, 64, 64}, {4, 1, 64, 64}, {2, 2, 16, 32}});
   } else {
     tiles.insert(tiles.end(), {{1, 2, 32, 16}, {2, 2, 8, 16}, {2, 1, 8, 16}});
   }
@@ -84,6 +84,8 @@ std::vector<Variant> variants(const Printer& common, const Product& product) {
     const int64_t stage_bytes = (tile.rows() + tile.columns()) * step_bytes;
     const int64_t wanted = std::clamp<int64_t>((product.tensor_cores ? 64 : 32) * int64_t{1024} / stage_bytes, 3, 8);
     const int64_t stages = runs_ahead ? std::clamp<int64_t>(room / stage_bytes, 2, std::min(wanted, steps + 1)) : 2;
+    // Measured: reading ahead gains at every size but the middle one, which loses a tenth by it.
+    const bool reads_ahead = runs_ahead && product.tensor_cores && tile.sums() != 64;
     Printer out = common;
     out.constants({{"warps_down", tile.warps_down},
                    {"warps_across", tile.warps_across},
@@ -92,6 +94,7 @@ std::vector<Variant> variants(const Printer& common, const Product& product) {
                    {"blocks_per_sm", runs_ahead ? 2 : 1},
                    {"step_bytes", step_bytes},
                    {"stages", stages},
+                   {"reads_ahead", reads_ahead ? 1 : 0},
                    {"uses_tensor_cores", product.tensor_cores ? 1 : 0},
                    {"from_ampere", from_ampere ? 1 : 0}});
     out.include("tiled_product.cuh");

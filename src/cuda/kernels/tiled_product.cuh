@@ -65,6 +65,76 @@ struct Carrier {
   }
 };
 
+struct Ring {
+  char* start;
+  int full = 0, empty = (stages - 1) * stage_bytes;
+
+  /// After this one stage is full, and all threads have done with the one before it.
+  INLINE static void await() {
+    if (from_ampere) await_copies<stages - 2>();
+    __syncthreads();
+  }
+
+  INLINE void advance() {
+    empty = full;
+    full = full == (stages - 1) * stage_bytes ? 0 : full + stage_bytes;
+  }
+};
+
+/// `a_top` and `b_top` are the rows of a stage at which this warp's rows and columns begin.
+template <class A, class B>
+INLINE void multiply_by_stages(Sums& sums, Ring ring, A& a, B& b, int depth, int a_top, int b_top) {
+#pragma unroll 1
+  for (int first = 0; first < depth; first += step_elements, ring.advance()) {
+    ring.await();
+    const int ahead = first + (stages - 1) * step_elements;
+    if (ahead < depth) {
+      a.fetch(ring.start + ring.empty, ahead, depth);
+      b.fetch(ring.start + ring.empty, ahead, depth);
+    }
+    if (from_ampere) commit_copies();
+    if (uses_tensor_cores) {
+      multiply_on_tensor_cores(sums, ring.start + ring.full, a_top, b_top);
+    } else {
+      multiply_on_cuda_cores(sums, ring.start + ring.full, a_top, b_top);
+    }
+    if (ahead < depth) {
+      a.deliver(ring.start + ring.empty);
+      b.deliver(ring.start + ring.empty);
+    }
+  }
+}
+
+/// The same sums where both operands go by cp.async, with each slice read while the one before it is multiplied.
+template <class A, class B>
+INLINE void multiply_reading_ahead(Sums& sums, Ring ring, A& a, B& b, int depth, int a_top, int b_top) {
+  // The largest tiles fetch zeros past the depth: with no branch, their many copies are spread among the multiplies.
+  const bool runs_over = down * across >= 128 && (stages - 1) * step_elements < depth;
+  Slice slices[2];
+  ring.await();
+  slices[0].load(ring.start, a_top, b_top, 0);
+#pragma unroll 1
+  for (int first = 0; first < depth; first += step_elements) {
+    slices[1].load(ring.start + ring.full, a_top, b_top, 32);
+    if (const int ahead = first + (stages - 1) * step_elements; runs_over || ahead < depth) {
+      a.fetch(ring.start + ring.empty, ahead, depth);
+      b.fetch(ring.start + ring.empty, ahead, depth);
+    }
+    commit_copies();
+    slices[0].multiply(sums);
+#pragma unroll
+    for (int i = 2; i < step_bytes / 32; ++i) {
+      slices[i % 2].load(ring.start + ring.full, a_top, b_top, 32 * i);
+      slices[1 - i % 2].multiply(sums);
+    }
+    ring.await();
+    ring.advance();
+    if (runs_over || first + step_elements < depth) slices[0].load(ring.start + ring.full, a_top, b_top, 0);
+    slices[1].multiply(sums);
+  }
+  if (runs_over) await_copies<0>();
+}
+
 /// `row` and `column` are this thread's first.
 INLINE void finish_tile(const Frame& f, const Sums& sums, Offset matrix, Offset row, int column, const Sizes& sizes) {
   constexpr int groups = across / span;
@@ -114,28 +184,10 @@ extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm) run(const F
   const int warp_row = threadIdx.x / 32 / warps_across * warp_rows;
   const int warp_column = threadIdx.x / 32 % warps_across * warp_columns;
   Sums sums = {};
-  int full = 0, empty = (stages - 1) * stage_bytes;
-#pragma unroll 1
-  for (int first = 0; first < sizes.depth; first += step_elements) {
-    if (from_ampere) await_copies<stages - 2>();
-    __syncthreads();  // One stage is now full, and all have done with the one before it.
-    const int ahead = first + (stages - 1) * step_elements;
-    if (ahead < sizes.depth) {
-      a.fetch(ring + empty, ahead, sizes.depth);
-      b.fetch(ring + empty, ahead, sizes.depth);
-    }
-    if (from_ampere) commit_copies();
-    if (uses_tensor_cores) {
-      multiply_on_tensor_cores(sums, ring + full, warp_row, tile_rows + warp_column);
-    } else {
-      multiply_on_cuda_cores(sums, ring + full, warp_row, tile_rows + warp_column);
-    }
-    if (ahead < sizes.depth) {
-      a.deliver(ring + empty);
-      b.deliver(ring + empty);
-    }
-    empty = full;
-    full = full == (stages - 1) * stage_bytes ? 0 : full + stage_bytes;
+  if constexpr (reads_ahead) {
+    multiply_reading_ahead(sums, {ring}, a, b, sizes.depth, warp_row, tile_rows + warp_column);
+  } else {
+    multiply_by_stages(sums, {ring}, a, b, sizes.depth, warp_row, tile_rows + warp_column);
   }
   finish_tile(f, sums, matrix, first_row + warp_row + lane_row(), first_column + warp_column + lane_pair() * span,
               sizes);

@@ -100,26 +100,47 @@ INLINE void mma(const Fragment& a, const u32 (&b)[2], i32* upper, i32* lower) {
 #undef MMA_16_ROWS
 #undef MMA_8_ROWS
 
-INLINE void multiply_on_tensor_cores(Sums& sums, const char* stage, int a, int b) {
-  const int lane = threadIdx.x % 32;
-  const auto load = [&](Fragment& words, int first, int block, int byte) {
+/// A warp's operands for 32 bytes of depth. `a` and `b` are the stage's rows at which its rows and columns begin.
+struct Slice {
+  Fragment rows[ceil_div(down, 2)], columns[across / 4];
+
+  INLINE static void load(Fragment& words, const char* stage, int first, int block, int byte) {
+    const int lane = threadIdx.x % 32;
     load_fragment(words, __cvta_generic_to_shared(stage) + in_stage(first + lane % 16, block, byte + lane / 16 * 16));
-    if constexpr (same<Element, f32>) {  // To the nearest TF32, where the tensor cores would truncate.
+  }
+
+  /// To the nearest TF32, where the tensor cores would truncate.
+  INLINE static void round(Fragment& words) {
+    if constexpr (same<Element, f32>) {
       for (u32& word : words) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
     }
-  };
+  }
+
+  INLINE void load(const char* stage, int a, int b, int byte) {
 #pragma unroll
-  for (int byte = 0; byte < step_bytes; byte += 32) {
-    Fragment columns[across / 4];
+    for (int j = 0; j < across / 4; ++j) load(columns[j], stage, b, 2 * j, byte);
 #pragma unroll
-    for (int j = 0; j < across / 4; ++j) load(columns[j], b, 2 * j, byte);
+    for (int i = 0; i < down / 2; ++i) load(rows[i], stage, a, 2 * i, byte);
+  }
+
+  INLINE void multiply(Sums& sums) {
 #pragma unroll
-    for (int i = 0; i + 1 < down; i += 2) {
-      Fragment rows;
-      load(rows, a, i, byte);
+    for (Fragment& words : columns) round(words);
+#pragma unroll
+    for (int i = 0; i < down / 2; ++i) {
+      round(rows[i]);
 #pragma unroll
       for (int j = 0; j < across / 2; ++j)
-        mma(rows, {columns[j / 2][j % 2], columns[j / 2][j % 2 + 2]}, &sums[i][2 * j], &sums[i + 1][2 * j]);
+        mma(rows[i], {columns[j / 2][j % 2], columns[j / 2][j % 2 + 2]}, &sums[2 * i][2 * j], &sums[2 * i + 1][2 * j]);
     }
+  }
+};
+
+INLINE void multiply_on_tensor_cores(Sums& sums, const char* stage, int a, int b) {
+#pragma unroll
+  for (int byte = 0; byte < step_bytes; byte += 32) {
+    Slice slice;
+    slice.load(stage, a, b, byte);
+    slice.multiply(sums);
   }
 }
