@@ -1,6 +1,7 @@
 #include "device_tensors.hpp"
 
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 
 #include <bit>
@@ -33,21 +34,31 @@ DType dtype_of(const Foreign& array) {
   throw Error(ErrorKind::bad_input, "got a tensor of a type that no model takes", "pass booleans, integers or floats");
 }
 
-/// Nothing unless it is dense and row-major.
-std::optional<Tensor> tensor_from(const Foreign& array) {
-  const Shape shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
+bool is_dense(const Shape& shape, const Strides& strides) {
   const Strides dense = dense_strides(shape);
-  for (std::size_t axis = 0; axis < shape.size() && array.size() > 0; ++axis) {
-    if (shape[axis] > 1 && array.stride(axis) != dense[axis]) return std::nullopt;
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] > 1 && strides[axis] != dense[axis]) return false;
   }
-  const std::span bytes(static_cast<const std::byte*>(array.data()), array.nbytes());
-  return Tensor(TensorView(dtype_of(array), shape, bytes, Memory::gpu), std::make_shared<Foreign>(array));
+  return true;
 }
 
 StreamHandle handle_of(std::uintptr_t stream) { return std::bit_cast<StreamHandle>(stream); }
 
 struct Gpu {
   std::shared_ptr<GpuMemory> memory;
+
+  /// A strided array is copied in the order of `stream`. Either way, the tensor keeps the array alive.
+  Tensor tensor_from(const Foreign& array, std::uintptr_t stream) const {
+    const Shape shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
+    const Strides strides(array.stride_ptr(), array.stride_ptr() + array.ndim());
+    const auto* first = static_cast<const std::byte*>(array.data());
+    if (array.size() == 0 || is_dense(shape, strides)) {
+      return {TensorView(dtype_of(array), shape, {first, array.nbytes()}, Memory::gpu),
+              std::make_shared<Foreign>(array)};
+    }
+    const Tensor dense = memory->compact(dtype_of(array), shape, strides, first, handle_of(stream));
+    return {dense, std::make_shared<std::pair<Tensor, Foreign>>(dense, array)};
+  }
 
   /// For use on the stream `user`, of a tensor that was written on the stream `writer`.
   nb::ndarray<> capsule_of(nb::pointer_and_handle<Tensor> held, std::uintptr_t writer, std::uintptr_t user) const {
@@ -66,13 +77,14 @@ struct Gpu {
 }  // namespace
 
 void bind_device_tensors(nb::module_& module) {
-  module.def("tensor_from_dlpack", tensor_from);
   module.def("gpu_of", [](const Engine& engine) {
     const Gpu gpu{engine::Runtime::of(engine).backend().gpu_memory()};
     return gpu.memory ? std::optional(gpu) : std::nullopt;
   });
   nb::class_<Gpu>(module, "Gpu")
       .def_prop_ro("ordinal", [](const Gpu& self) { return self.memory->ordinal(); })
+      .def("tensor_from", &Gpu::tensor_from)
+      .def("fence", [](const Gpu& self, std::uintptr_t stream) { return self.memory->fence(handle_of(stream)); })
       .def("capsule_of", &Gpu::capsule_of, nb::rv_policy::reference)
       .def("to_host", &Gpu::to_host, nb::call_guard<nb::gil_scoped_release>());
 }

@@ -65,8 +65,9 @@ struct Options {
   /// Where to write the calibration in TensorRT's format.
   std::filesystem::path save_calib_cache;
 
-  /// Compiles afresh instead of running the kernels in an engine file, which are code.
-  bool ignore_cached_kernels = false;
+  /// The kernels in an engine file are code, so loading takes only its tuning choices. Set it to false for a file that
+  /// you trust, and loading compiles nothing.
+  bool ignore_cached_kernels = true;
 
   /// Sets an option from text as the command line takes it; '-' in `name` counts as '_'. Setting `calib`, `shapes`,
   /// `batch_axis` or `layer_precision` again adds to it.

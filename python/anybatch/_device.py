@@ -1,6 +1,11 @@
 """Tensors on a GPU, taken and given through DLPack."""
 
-from typing import Any
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -60,29 +65,72 @@ def _handle(stream: int | None) -> int:
     return 0 if stream in (None, _DEFAULT_STREAM) else stream or 0
 
 
+def _on_its_gpu(value: Any, ordinal: int) -> AbstractContextManager[Any]:
+    """PyTorch shares a tensor only while its GPU is the current one, and CuPy orders only that GPU's stream."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch is not None and isinstance(value, torch.Tensor) and torch.cuda.current_device() != ordinal:
+        return cast(AbstractContextManager[Any], torch.cuda.device(ordinal))
+    return value.device if cupy is not None and isinstance(value, cupy.ndarray) else nullcontext()
+
+
+class _Readers:
+    """Keeps the inputs of queued runs alive. Their library would give their memory to others as soon as they died."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._by_stream: dict[tuple[int, int], deque[tuple[Callable[[], bool], list[_core.Tensor]]]] = {}
+
+    def add(self, gpu: _core.Gpu, stream: int, inputs: list[_core.Tensor]) -> None:
+        with self._lock:
+            self._by_stream.setdefault((gpu.ordinal, stream), deque()).append((gpu.fence(stream), inputs))
+
+    def release_finished(self) -> None:
+        with self._lock:
+            for key, runs in list(self._by_stream.items()):
+                while runs and runs[0][0]():
+                    runs.popleft()
+                if not runs:
+                    del self._by_stream[key]
+
+
+_readers = _Readers()  # Not an engine's, since a queued run may outlive its engine.
+
+
 class GpuRun:
     """Takes one run's inputs wherever they lie, and gives its outputs on the GPU if any of them lay there."""
 
     def __init__(self, gpu: _core.Gpu, stream: int | None) -> None:
         self._gpu, self.stream = gpu, _handle(stream)
-        self.on_gpu = False
+        self._taken: list[_core.Tensor] = []
+        _readers.release_finished()
+
+    @property
+    def on_gpu(self) -> bool:
+        return bool(self._taken)
 
     def take(self, value: Any, dtype: str | None) -> _core.Tensor:
-        if not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] not in (_CUDA, _CUDA_MANAGED):
+        kind, ordinal = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (None, None)
+        if kind not in (_CUDA, _CUDA_MANAGED):
             return to_tensor(value, dtype)
-        self.on_gpu = True
-        tensor = self._view(value) or self._view(value.contiguous() if hasattr(value, "contiguous") else value.copy())
-        if tensor is None:
-            raise Error("got a tensor on a GPU that is not dense and row-major", "make a contiguous copy first")
+        if ordinal != self._gpu.ordinal:
+            raise Error(
+                f"it is on cuda:{ordinal}, but the engine runs on cuda:{self._gpu.ordinal}",
+                f"move it, or set device to cuda:{ordinal}",
+            )
+        try:
+            with _on_its_gpu(value, self._gpu.ordinal):
+                capsule = value.__dlpack__(stream=self.stream or _DEFAULT_STREAM)
+        except (BufferError, RuntimeError) as error:
+            raise Error(f"got a tensor that DLPack cannot share: {error}") from error
+        tensor = self._gpu.tensor_from(capsule, self.stream)
+        self._taken.append(tensor)
         if dtype is None or dtype == tensor.dtype:
             return tensor
         return self._gpu.to_host(tensor, self.stream).converted(dtype)  # The host checks that the values survive.
 
-    def _view(self, value: Any) -> _core.Tensor | None:
-        try:
-            return _core.tensor_from_dlpack(value.__dlpack__(stream=self.stream or _DEFAULT_STREAM))
-        except (BufferError, RuntimeError) as error:
-            raise Error(f"got a tensor that DLPack cannot share: {error}") from error
+    def keep_inputs_until_read(self) -> None:
+        if self._taken:
+            _readers.add(self._gpu, self.stream, self._taken)
 
     def give(self, tensor: _core.Tensor) -> NDArray[Any] | DeviceArray:
         return DeviceArray(tensor, self._gpu, self.stream) if self.on_gpu else to_array(tensor)

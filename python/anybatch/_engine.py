@@ -68,8 +68,12 @@ class Engine:
             outputs = self._core.run(to_inputs(inputs, self._dtypes), False, None)
             return {name: to_array(tensor) for name, tensor in outputs}
         run = GpuRun(self._gpu, stream)
-        given = to_inputs(inputs, self._dtypes, run.take)
-        outputs = self._core.run(given, run.on_gpu, None if stream is None else run.stream)
+        try:
+            given = to_inputs(inputs, self._dtypes, run.take)
+            outputs = self._core.run(given, run.on_gpu, None if stream is None else run.stream)
+        finally:
+            if stream is not None:
+                run.keep_inputs_until_read()
         return {name: run.give(tensor) for name, tensor in outputs}
 
     def save(self, file: Path) -> None:
@@ -95,7 +99,8 @@ class Engine:
 
 
 def _unpickle(file: bytes, placement: Options) -> Engine:
-    return load(file, **placement)
+    """A pickle is code already, so its kernels are trusted."""
+    return load(file, **(placement | {"ignore_cached_kernels": False}))
 
 
 @contextmanager

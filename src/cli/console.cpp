@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstdio>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <system_error>
 
 #include "base/dtype.hpp"
@@ -81,7 +82,10 @@ void tell(std::string_view label, std::string_view message) {
 }  // namespace
 
 Listener console_listener(bool quiet) {
-  Listener listener{.warning = [](std::string_view message) { tell("warning", message); }};
+  // Each batch of a long run may give the same warning.
+  Listener listener{.warning = [told = std::make_shared<std::set<std::string>>()](std::string_view message) {
+    if (told->emplace(message).second) tell("warning", message);
+  }};
   if (quiet) return listener;
   listener.note = [](std::string_view message) { tell("note", message); };
   listener.progress = [](std::string_view task, std::int64_t done, std::int64_t total) {

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <set>
 
 #include "base/error.hpp"
 #include "base/threads.hpp"
 #include "cpu/kernels/kernels.hpp"
+#include "cpu/overflow_check.hpp"
 #include "cpu/routine.hpp"
 
 namespace anybatch::cpu {
@@ -49,9 +51,11 @@ class CpuExecutable final : public Executable {
       parallel_for(std::ssize(routines_),
                    [&](int64_t i) { routines_[i] = make_routine(plan, plan.kernels[i], resources_->weights); });
     });
-    int64_t weights = 0;
-    for (const auto& routine : routines_) weights += routine->weight_bytes();
-    for (const Buffer& buffer : buffers_) weights += buffer.role == Buffer::Role::constant ? buffer.bytes() : 0;
+    for (const Kernel& kernel : plan.kernels) {
+      const LoopNest* nest = nest_of(kernel);
+      checks_.push_back(nest != nullptr && nest->overflow_check ? std::optional(OverflowCheck(*nest)) : std::nullopt);
+    }
+    const int64_t weights = held_weight_bytes();
     const int64_t available = resources_->max_memory > 0 ? resources_->max_memory : weights + free_memory();
     arena_limit_ = available - weights;
     if (arena_limit_ < arena_bytes_) {
@@ -109,6 +113,26 @@ class CpuExecutable final : public Executable {
   }
 
  private:
+  /// Tied weights are held once.
+  int64_t held_weight_bytes() const {
+    std::set<const void*> seen;
+    int64_t bytes = 0;
+    for (const auto& routine : routines_) {
+      if (routine->weights() != nullptr && seen.insert(routine->weights()).second) bytes += routine->weights()->bytes();
+    }
+    for (const Buffer& buffer : buffers_) {
+      if (seen.insert(buffer.constant.bytes().data()).second) bytes += std::ssize(buffer.constant.bytes());
+    }
+    return bytes;
+  }
+
+  void run_kernels(const Part& part, std::span<std::optional<int>> failed_checks) const {
+    for (std::size_t i = 0; i < routines_.size(); ++i) {
+      routines_[i]->run(part);
+      if (checks_[i] && !failed_checks.empty()) checks_[i]->run(part, failed_checks);
+    }
+  }
+
   /// Runs the samples [first, last) in parts, `workers` parts at a time, each of them on `threads` threads.
   void run_samples(const Bindings& bindings, int64_t first, int64_t last, int workers, int threads) const {
     const int64_t samples = last - first;
@@ -123,7 +147,7 @@ class CpuExecutable final : public Executable {
         const Share share(samples, parts, i);
         const std::vector<SampleArray> buffers =
             locate_buffers(bindings, first + share.first, share.size(), arena->data() + worker * worker_bytes);
-        for (const auto& routine : routines_) routine->run({buffers, share.size(), first + share.first, threads});
+        run_kernels({buffers, share.size(), first + share.first, threads}, bindings.failed_checks);
       }
     });
   }
@@ -152,7 +176,8 @@ class CpuExecutable final : public Executable {
   int64_t arena_bytes_;  ///< For one sample.
   int64_t cycles_;
   std::vector<std::unique_ptr<Routine>> routines_;
-  int64_t arena_limit_ = 0;  ///< For all runs together.
+  std::vector<std::optional<OverflowCheck>> checks_;  ///< For each routine.
+  int64_t arena_limit_ = 0;                           ///< For all runs together.
   int64_t samples_at_once_ = 1;
 };
 

@@ -64,7 +64,7 @@ class DepthwiseConv final : public Routine {
   }
 
   std::string name() const override { return "depthwise"; }
-  int64_t weight_bytes() const override { return weights_->bytes(); }
+  const Memory* weights() const override { return weights_.get(); }
 
  private:
   bool kernel_finishes() const { return epilogue_.is_short() && layer_.fills_a_vector(); }

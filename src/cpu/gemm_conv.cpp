@@ -148,7 +148,7 @@ class GemmConv final : public Routine {
     return "gemm " + gemm_.tile_name() + kinds.at(static_cast<std::size_t>(feed_.word));
   }
 
-  int64_t weight_bytes() const override { return weights_->bytes(); }
+  const Memory* weights() const override { return weights_.get(); }
 
  private:
   bool is_pointwise() const { return layer_.y.is_pointwise() && layer_.x.is_pointwise(); }

@@ -38,7 +38,8 @@ class Routine {
 
   virtual void run(const Part& part) const = 0;
   virtual std::string name() const = 0;
-  virtual int64_t weight_bytes() const { return 0; }
+  /// Its packed weights, which layers with tied weights share.
+  virtual const Memory* weights() const { return nullptr; }
 };
 
 /// The i-th of `parts` nearly equal parts of [0, size).

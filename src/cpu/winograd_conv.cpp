@@ -71,7 +71,7 @@ class WinogradConv final : public Routine {
   }
 
   std::string name() const override { return fmt::format("winograd {0}x{0}", side_); }
-  int64_t weight_bytes() const override { return weights_->bytes(); }
+  const Memory* weights() const override { return weights_.get(); }
 
  private:
   /// The first output pixel of a tile.

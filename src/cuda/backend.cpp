@@ -1,5 +1,7 @@
 #include "cuda/backend.hpp"
 
+#include <set>
+
 #include "base/error.hpp"
 #include "base/threads.hpp"
 #include "cuda/executable.hpp"
@@ -16,6 +18,7 @@ class CudaBackend final : public Backend {
 
   std::string device_name() const override { return fmt::format("cuda:{} ({})", ordinal_, resources_->device.name()); }
   Target target() const override { return target_for(resources_->gpu().tier); }
+  void require_compiler() const override { resources_->compiler.require_nvrtc(); }
   KernelCache cache() const override { return resources_->store.kept(); }
   std::shared_ptr<GpuMemory> gpu_memory() const override { return memory_; }
 
@@ -27,25 +30,27 @@ class CudaBackend final : public Backend {
                  [&] { parallel_for(std::ssize(recipes), [&](int64_t i) { recipes[i] = recipes_for(i, setting); }); });
 
     Program program(plan);
-    int64_t weight_bytes = 0;
     for (const Buffer& buffer : plan.buffers) {
       program.constants.push_back(buffer.role == Buffer::Role::constant ? resources_->upload(buffer.constant)
                                                                         : nullptr);
-      weight_bytes += std::ssize(buffer.constant.bytes());
     }
     for (std::vector<Recipe>& of_kernel : recipes) {
       const auto& weights =
           program.weights.emplace_back(resources_->upload(std::exchange(of_kernel.front().weights, {})));
       program.weight_addresses.push_back(weights->address());
-      weight_bytes += weights->size();
     }
-    limit_parts(program, weight_bytes, setting.largest_batch());
+    limit_parts(program, setting.largest_batch());
     choose_variants(program, recipes, sizes_vary, *resources_, listener);
+    if (!plan.checks.empty()) program.report.emplace(setting, *resources_);
     return make_executable(std::move(program), resources_);
   }
 
  private:
-  void limit_parts(Program& program, int64_t weight_bytes, int64_t largest_batch) const {
+  void limit_parts(Program& program, int64_t largest_batch) const {
+    std::set<std::shared_ptr<const DeviceMemory>> held(program.weights.begin(), program.weights.end());
+    held.insert(program.constants.begin(), program.constants.end());
+    int64_t weight_bytes = 0;  // Tied weights are on the GPU once.
+    for (const auto& memory : held) weight_bytes += memory ? memory->size() : 0;
     const int64_t budget = resources_->settings.max_memory;
     const int64_t one_sample = Layout(program.plan, 1).bytes;
     if (budget > 0 && weight_bytes + one_sample > budget) {

@@ -36,6 +36,10 @@ class CudaExecutable final : public Executable {
     });
   }
 
+  std::optional<int> take_late_failure() const override {
+    return program_.report ? take_failed_check(program_.report->late_word.words().front()) : std::nullopt;
+  }
+
   std::vector<double> time_runs(const Bindings& bindings, int repeats) const override {
     const Handle current = resources_->device.make_current();
     int64_t part = std::min(bindings.batch, program_.largest_part);
@@ -43,11 +47,13 @@ class CudaExecutable final : public Executable {
     const auto run_all = [&](int /*repeat*/) {
       for (int64_t first = 0; first < bindings.batch; first += part) {
         const Layout layout(plan(), std::min(part, bindings.batch - first));
-        Launcher(program_, layout, *lane).replay(lane->stream());
+        Launcher(program_, layout, *lane).replay(lane->stream(), true);
       }
     };
     run_all(0);  // Keeps the GPU busy while the timed runs are queued.
-    return lane->stream().time(repeats, run_all);
+    std::vector<double> seconds = lane->stream().time(repeats, run_all);
+    std::ranges::fill(lane->report(), 0);
+    return seconds;
   }
 
   std::vector<double> time_kernels(const Bindings& bindings) const override {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <mutex>
 
 #include "base/error.hpp"
 #include "cuda/generate/gather.hpp"
@@ -58,8 +57,24 @@ class CudaMemory final : public GpuMemory {
     const Handle current = device().make_current();
     std::vector<Address> from(rows.size());
     std::ranges::transform(rows, from.begin(), [](const Tensor& row) { return address_of(row.bytes().data()); });
+    const Function function = resources_->function_of(gathering_kernel(), false);
     for (const Launch& launch : gather_rows(from, std::ssize(rows.front().bytes()), address_of(to.data())))
-      Stream(device(), stream).launch({gathering_function(), launch});
+      Stream(device(), stream).launch({function, launch});
+  }
+
+  Tensor compact(DType dtype, const Shape& shape, const Strides& strides, const std::byte* first,
+                 StreamHandle stream) override {
+    if (shape.size() > most_strided_axes) {
+      throw Error(ErrorKind::bad_input, fmt::format("it has {} axes", shape.size()), "check its shape");
+    }
+    Tensor dense = allocate(dtype, shape, stream);
+    if (dense.size() == 0) return dense;
+    check({first, 1});
+    const Handle current = device().make_current();
+    Stream(device(), stream)
+        .launch({resources_->function_of(compacting_kernel(), false),
+                 compact_array(dtype, shape, strides, address_of(first), address_of(dense.bytes().data()))});
+    return dense;
   }
 
   void wait(StreamHandle stream) const override {
@@ -67,10 +82,20 @@ class CudaMemory final : public GpuMemory {
     Stream(device(), stream).wait();
   }
 
+  std::function<bool()> fence(StreamHandle stream) const override {
+    const Handle current = device().make_current();
+    const Event queued(device());
+    Stream(device(), stream).record(queued);
+    return [queued, device = device()] {
+      const Handle current_then = device.make_current();
+      return queued.is_reached();
+    };
+  }
+
   void prepare_to_resample(const Listener& listener) override {
     const Handle current = device().make_current();
     resources_->compile({&resampling_kernel(), &gathering_kernel()}, listener);
-    gather_ = resources_->function_of(gathering_kernel(), true);
+    resources_->function_of(gathering_kernel(), true);
     resample_ = resources_->function_of(resampling_kernel(), true);
   }
 
@@ -94,21 +119,10 @@ class CudaMemory final : public GpuMemory {
  private:
   const Device& device() const { return resources_->device; }
 
-  const Function& gathering_function() {
-    const std::scoped_lock lock(mutex_);
-    if (!gather_) {
-      resources_->compile({&gathering_kernel()}, {});
-      gather_ = resources_->function_of(gathering_kernel(), false);
-    }
-    return *gather_;
-  }
-
   int ordinal_;
   std::shared_ptr<Resources> resources_;
   LanePool image_lanes_{resources_->device};
   std::optional<Function> resample_;
-  std::mutex mutex_;
-  std::optional<Function> gather_;
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "cuda/lane.hpp"
 
 #include <algorithm>
+#include <bit>
 
 #include "base/error.hpp"
 
@@ -8,6 +9,7 @@ namespace anybatch::cuda {
 namespace {
 
 constexpr std::size_t most_graphs = 32;
+constexpr int64_t fewest_check_words = 1024;
 
 }  // namespace
 
@@ -39,6 +41,16 @@ void Lane::reserve(int64_t bytes, int64_t staged_bytes) {
     staging_ = {};
     staging_ = PinnedMemory(device_, staged_bytes);
   }
+}
+
+void Lane::reserve_checks(int64_t samples) {
+  if (samples <= std::ssize(report())) return;
+  const auto bytes =
+      static_cast<int64_t>(sizeof(std::uint32_t) * std::bit_ceil<std::uint64_t>(std::max(samples, fewest_check_words)));
+  recordings_.clear();
+  failed_checks_ = DeviceMemory(device_, bytes);
+  report_ = PinnedMemory(device_, bytes);
+  std::ranges::fill(report(), 0);
 }
 
 void Lane::leave_on(const Stream& stream) {

@@ -25,6 +25,7 @@ struct Recording {
   int64_t batch;
   CudaGraph graph;
   std::vector<Address> buffers;
+  bool is_awaited;  ///< Whether its checks were last reported to the lane.
 };
 
 /// All that one part of a batch needs to itself while it runs: a stream, memory, and the graphs bound to that memory.
@@ -32,10 +33,16 @@ class Lane {
  public:
   explicit Lane(const Device& device) : device_(device), stream_(device), last_use_(device) {}
 
+  const Device& device() const { return device_; }
   const Stream& stream() const { return stream_; }
   Address address() const { return memory_.address(); }
   std::span<std::byte> staging() const { return staging_.bytes(); }
   void reserve(int64_t bytes, int64_t staged_bytes);
+
+  /// A word for each sample on the GPU, and another on the host. Both are 0 between runs.
+  void reserve_checks(int64_t samples);
+  const DeviceMemory& failed_checks() const { return failed_checks_; }
+  std::span<std::uint32_t> report() const { return report_.words(); }
 
   /// A run on a caller's stream gives the lane back with work still queued, which the next user must follow.
   void leave_on(const Stream& stream);
@@ -52,6 +59,8 @@ class Lane {
   bool is_left_ = false;
   DeviceMemory memory_;
   PinnedMemory staging_;
+  DeviceMemory failed_checks_;
+  PinnedMemory report_;
   std::list<Recording> recordings_;
 };
 

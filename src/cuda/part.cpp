@@ -42,6 +42,10 @@ Part::Part(const Program& program, const Bindings& bindings, int64_t first, int6
   for (std::size_t i = 0; i < plan.outputs.size(); ++i) {
     outputs_.push_back(crossing(plan.outputs[i], bindings.outputs[i]));
   }
+  failed_checks_ = bindings.failed_checks;
+  const bool awaits_checks = program.report && (!bindings.may_check_later || program.report->spoiled_outputs.empty());
+  is_awaited_ = awaits_checks || std::ranges::count(inputs_, Memory::host, &Crossing::memory) > 0 ||
+                std::ranges::count(outputs_, Memory::host, &Crossing::memory) > 0;
 }
 
 void Part::copy(std::span<const Crossing> crossings, Way way) const {
@@ -70,18 +74,20 @@ void Part::start() const {
   }
   lane_.take_up_on(stream_);
   copy(inputs_, Way::in);
-  launcher.replay(stream_);
+  launcher.replay(stream_, is_awaited_);
   copy(outputs_, Way::out);
 }
 
 void Part::finish() const {
-  const auto is_staged = [](const Crossing& each) { return each.memory == Memory::host; };
-  if (std::ranges::none_of(inputs_, is_staged) && std::ranges::none_of(outputs_, is_staged)) {
-    return lane_.leave_on(stream_);
-  }
+  if (!is_awaited_) return lane_.leave_on(stream_);
   stream_.wait();
+  for (int64_t sample = 0; program_.report && sample < layout_.batch; ++sample) {
+    const std::optional<int> failed = take_failed_check(lane_.report()[sample]);
+    if (failed && !failed_checks_.empty()) failed_checks_[first_ + sample] = failed;
+  }
   for (const Crossing& output : outputs_) {
-    if (is_staged(output)) copy_in_parallel(output.outside, lane_.staging().data() + output.offset, output.bytes);
+    if (output.memory == Memory::host)
+      copy_in_parallel(output.outside, lane_.staging().data() + output.offset, output.bytes);
     if (!error_word_ || *error_word_ == no_error) continue;
     throw IndexError(program_.plan.kernels.at(*error_word_ >> 32).checks_indices_of,
                      first_ + static_cast<std::uint32_t>(*error_word_));

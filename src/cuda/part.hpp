@@ -13,7 +13,7 @@ class Part {
 
   /// Queues the copies and the kernels.
   void start() const;
-  /// Waits if anything comes back to the host, and hands it over.
+  /// Waits if anything comes back to the host, a verdict of the checks too, and hands it over.
   void finish() const;
 
  private:
@@ -39,6 +39,8 @@ class Part {
   std::vector<Crossing> inputs_;
   std::vector<Crossing> outputs_;
   std::unique_ptr<std::uint64_t> error_word_;
+  std::span<std::optional<int>> failed_checks_;  ///< Of the whole run.
+  bool is_awaited_ = false;
 };
 
 }  // namespace anybatch::cuda

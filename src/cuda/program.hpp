@@ -4,6 +4,19 @@
 
 namespace anybatch::cuda {
 
+/// A word of pinned memory in which kernels/report.cuh leaves a failed check. Taking the check clears it.
+std::optional<int> take_failed_check(std::uint32_t& word);
+
+/// What a plan with checks needs beside its own kernels.
+struct CheckReport {
+  CheckReport(const Setting& setting, Resources& resources);
+
+  Variant variant;
+  Function function;
+  std::vector<int> spoiled_outputs;  ///< If there are none, each run must wait for its checks.
+  PinnedMemory late_word;            ///< For the runs that did not.
+};
+
 /// A plan with its constants on the GPU and a choice of code for each kernel.
 struct Program {
   /// One launch, which does the work of `kernels` kernels from number `first` on.
@@ -24,6 +37,7 @@ struct Program {
   Plan plan;
   std::map<int, std::vector<std::size_t>> users;  ///< The kernels that touch each input and output.
   bool checks_indices = false;
+  std::optional<CheckReport> report;
   std::vector<std::shared_ptr<const DeviceMemory>> constants;  ///< For each buffer.
   std::vector<std::shared_ptr<const DeviceMemory>> weights;    ///< For each kernel, like the next.
   std::vector<Address> weight_addresses;
@@ -41,15 +55,18 @@ class Launcher {
 
   /// Has a buffer used at an address outside the lane.
   void move(int buffer, Address address) { buffers_[buffer] = address; }
-  /// All the kernels. A CUDA graph is captured once for a batch; where a buffer has moved, only its users change.
-  void replay(const Stream& stream) const;
+  /// All the kernels. A CUDA graph is built once for a batch; where a buffer has moved, only its users change.
+  /// `is_awaited` says that the lane's report will be read.
+  void replay(const Stream& stream, bool is_awaited) const;
   /// The seconds that a launch takes within a CUDA graph.
   double time(const Program::Choice& choice) const;
 
  private:
   /// `place` counts the launches before it.
   KernelCall call_of(const Program::Choice& choice, std::size_t place) const;
-  Recording record(const Program::Schedule& schedule) const;
+  KernelCall call_of_report(bool is_awaited) const;
+  Addresses addresses(std::size_t kernel, bool backwards) const;
+  Recording record(const Program::Schedule& schedule, bool is_awaited) const;
 
   const Program& program_;
   const Layout& layout_;

@@ -8,9 +8,19 @@
 #include "base/threads.hpp"
 
 namespace anybatch::cuda {
+namespace {
+
+KernelCache usable_entries(const BackendSettings& settings) {
+  KernelCache entries = settings.cache;
+  std::erase_if(entries,
+                [&](const auto& entry) { return !settings.runs_cached_code && !entry.first.ends_with(timing_suffix); });
+  return entries;
+}
+
+}  // namespace
 
 Resources::Resources(int ordinal, BackendSettings settings)
-    : device(ordinal), settings(std::move(settings)), store(this->settings.cache, Store::usual_folder()) {}
+    : device(ordinal), settings(std::move(settings)), store(usable_entries(this->settings), Store::usual_folder()) {}
 
 Gpu Resources::gpu() const {
   Gpu gpu = device.gpu();
@@ -20,7 +30,7 @@ Gpu Resources::gpu() const {
 
 void Resources::compile(const std::vector<const Variant*>& variants, const Listener& listener) {
   std::map<std::string, const Variant*> by_key;
-  for (const Variant* variant : variants) by_key.emplace(compiler_.key_of(variant->source), variant);
+  for (const Variant* variant : variants) by_key.emplace(compiler.key_of(variant->source), variant);
   std::erase_if(by_key, [&](const auto& entry) { return store.find(entry.first).has_value(); });
   const std::vector<std::pair<std::string, const Variant*>> missing(by_key.begin(), by_key.end());
   if (missing.empty()) return;
@@ -30,7 +40,7 @@ void Resources::compile(const std::vector<const Variant*>& variants, const Liste
   with_threads(settings.threads, [&] {
     parallel_for(std::ssize(missing), [&](int64_t i) {
       if (std::this_thread::get_id() == caller) listener.progress("compiling kernels", done, std::ssize(missing));
-      store.put(missing[i].first, compiler_.compile(missing[i].second->source).cubin);
+      store.put(missing[i].first, compiler.compile(missing[i].second->source).cubin);
       ++done;
     });
   });
@@ -38,16 +48,18 @@ void Resources::compile(const std::vector<const Variant*>& variants, const Liste
 }
 
 Function Resources::function_of(const Variant& variant, bool for_good) {
-  const std::string key = compiler_.key_of(variant.source);
+  const std::string key = compiler.key_of(variant.source);
   const std::lock_guard lock(mutex_);
   if (!functions_.contains(key)) {
     try {
-      functions_.emplace(key, Function(device, store.find(key).value_or(""), variant.shared_bytes));
-    } catch (const Error&) {
-      // Stored code from a compiler that is newer than this driver.
-      store.put(key, compiler_.compile(variant.source).cubin);
-      functions_.emplace(key, Function(device, store.find(key).value_or(""), variant.shared_bytes));
+      if (const auto stored = store.find(key)) functions_.emplace(key, Function(device, *stored, variant.shared_bytes));
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): its compiler was newer than this driver.
     }
+  }
+  if (!functions_.contains(key)) {
+    const std::string cubin = compiler.compile(variant.source).cubin;
+    store.put(key, cubin);
+    functions_.emplace(key, Function(device, cubin, variant.shared_bytes));
   }
   if (for_good) store.keep(key);
   return functions_.at(key);

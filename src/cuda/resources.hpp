@@ -18,6 +18,7 @@ class Resources {
   const Device device;
   const Switches switches = Switches::from_environment();
   const BackendSettings settings;
+  const Compiler compiler{device.gpu().architecture, device.driver_version() / 1000, switches.debug};
   Store store;
   LanePool lanes{device};
   const std::shared_ptr<TensorPool> tensors = std::make_shared<TensorPool>(device);
@@ -27,13 +28,12 @@ class Resources {
 
   /// Compiles, in parallel, those that are neither loaded nor stored.
   void compile(const std::vector<const Variant*>& variants, const Listener& listener);
-  /// `for_good` puts its code in the engine file too.
+  /// Compiles it if need be. `for_good` puts its code in the engine file too.
   Function function_of(const Variant& variant, bool for_good);
   /// Equal contents are on the GPU once, for as long as a plan holds them.
   std::shared_ptr<const DeviceMemory> upload(const Tensor& tensor);
 
  private:
-  const Compiler compiler_{device.gpu().architecture, device.driver_major(), switches.debug};
   std::mutex mutex_;
   std::map<std::string, Function> functions_;
   std::map<std::pair<std::uint64_t, std::size_t>, std::weak_ptr<const DeviceMemory>> uploads_;

@@ -50,7 +50,7 @@ class Tuner {
     for (auto& [batch, contests] : by_batch) {
       contests = contests_at(batch);
       const auto untimed = std::ranges::count_if(contests, [](const Contest& contest) { return !contest.key.empty(); });
-      if (untimed == 0) contests = fastest_series(contests);  // An engine file holds no other kernels.
+      if (untimed == 0) contests = fastest_series(contests);  // So a load compiles only the winners.
       to_time += untimed;
       for (const Contest& contest : contests) {
         for (const std::size_t i : contest.contenders) needed.push_back(&contest.recipe->variants[i]);
@@ -94,8 +94,8 @@ class Tuner {
 
   /// Where sizes vary they stay out of the key, so that a new one costs no tuning.
   std::string key_of(const Contest& contest) const {
-    return fmt::format("{:016x}-{}-{}.timing", fingerprints_.at(contest.recipe),
-                       sizes_vary_ ? 0 : work_of(contest.kernel, *contest.recipe), contest.batch);
+    return fmt::format("{:016x}-{}-{}{}", fingerprints_.at(contest.recipe),
+                       sizes_vary_ ? 0 : work_of(contest.kernel, *contest.recipe), contest.batch, timing_suffix);
   }
 
   /// Variant number `n`, counting through all the recipes that start with a kernel.
@@ -151,14 +151,15 @@ class Tuner {
     return {contest.kernel, contest.recipe->kernels, variant, resources_.function_of(variant, for_good)};
   }
 
-  /// Settles a contest by its stored result, if there is one.
+  /// Settles a contest by its stored result, if there is a valid one. It may come from a stranger's file.
   bool recall(Contest& contest) const {
     const std::optional<std::string> stored = resources_.store.find(contest.key);
     if (!stored) return false;
     std::size_t winner = 0;
     int64_t nanoseconds = 0;
-    std::istringstream(*stored) >> winner >> nanoseconds;
-    contest.contenders = {winner % contest.recipe->variants.size()};
+    const bool is_read = static_cast<bool>(std::istringstream(*stored) >> winner >> nanoseconds);
+    if (!is_read || winner >= contest.recipe->variants.size() || nanoseconds < 0) return false;
+    contest.contenders = {winner};
     contest.seconds = 1e-9 * static_cast<double>(nanoseconds);
     resources_.store.keep(contest.key);
     return true;

@@ -20,6 +20,8 @@ struct Group {
   GpuAccess gpu;
   /// If not empty, where the model's only stage writes its outputs.
   std::vector<Tensor> outputs;
+  /// Whether the caller only wants that stage queued on the stream, so that no call of it can be run again.
+  bool is_only_queued = false;
 };
 
 /// What some calls gave for one result: a row each.

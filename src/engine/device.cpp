@@ -37,6 +37,13 @@ std::unique_ptr<Backend> open_device(const std::string& device, const BackendSet
     backend = cpu::make_backend(settings);
     reason = ", because " + error.message();
   }
+  try {
+    if (!settings.runs_cached_code || settings.cache.empty()) backend->require_compiler();
+  } catch (const Error& error) {
+    listener.warning(
+        fmt::format("using the CPU and not {}, because {}; {}", backend->device_name(), error.message(), error.hint()));
+    return cpu::make_backend(settings);
+  }
   listener.note(fmt::format("using {}{}", backend->device_name(), reason));
   return backend;
 }

@@ -34,8 +34,8 @@ std::string settled_preprocess(const Options& options) {
   return preprocess ? to_string(*preprocess) : "";
 }
 
-BackendSettings settings_for(const Options& options, const BatchRule& rule, KernelCache cache = {}) {
-  BackendSettings settings{threads_of(options), options.max_memory, {}, std::move(cache)};
+BackendSettings settings_for(const Options& options, const BatchRule& rule) {
+  BackendSettings settings{threads_of(options), options.max_memory};
   for (const int64_t samples : options.tune_batch) {
     const int64_t calls = rule.batching == Batching::single_call ? 1 : ceil_div(samples, rule.samples_per_call());
     if (std::ranges::count(settings.tune_batches, calls) == 0) settings.tune_batches.push_back(calls);
@@ -55,6 +55,7 @@ std::shared_ptr<const Runtime> build(const onnx::Model& model, const Options& op
     // Only this verdict changes how tensors are read.
     if (rule.batching == Batching::whole) rule = read_batch_rule(model, options, rule.batching);
     std::shared_ptr<Backend> backend = open_device(options.device, settings_for(options, rule), listener);
+    if (!backend->gpu_memory()) blueprint.options.device = "cpu";  // So that calibration does not choose again.
     blueprint.batching = rule.batching;
     choose_recipe(blueprint, rule, options.calib, listener);
     runtime = std::make_shared<Runtime>(std::move(blueprint), std::move(rule), std::move(backend), listener);
@@ -95,12 +96,14 @@ std::shared_ptr<const Runtime> load(EngineFile file, const Options& given, const
   SavedKernels& saved = file.saved;
   blueprint.options = options_for_loading(std::move(blueprint.options), given);
   const Options& options = blueprint.options;
-  if (given.ignore_cached_kernels || saved.release != release) saved.kernels.clear();
+  if (saved.release != release) saved.kernels.clear();
   std::shared_ptr<const Runtime> runtime;
   with_threads(threads_of(options), [&] {
     BatchRule rule = read_batch_rule(blueprint.model, options, blueprint.batching);
-    std::shared_ptr<Backend> backend =
-        open_device(options.device, settings_for(options, rule, std::move(saved.kernels)), listener);
+    BackendSettings settings = settings_for(options, rule);
+    settings.cache = std::move(saved.kernels);
+    settings.runs_cached_code = !given.ignore_cached_kernels;
+    std::shared_ptr<Backend> backend = open_device(options.device, settings, listener);
     const std::string device = device_kind(*backend);
     if (saved.device != device || (saved.release != release && device != "cpu")) {
       listener.warning(fmt::format("the engine was saved by anybatch {} for {}, so it is recompiled for {}",

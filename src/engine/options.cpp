@@ -150,7 +150,7 @@ constexpr auto all_options = std::to_array<Option>({
      add_pins},
     {{"save_calib_cache", "PATH", "Writes the INT8 ranges as a TensorRT calibration cache"},
      [](Options& o, Text text) { o.save_calib_cache = text; }},
-    {{"ignore_cached_kernels", "", "Compiles afresh instead of running the kernels in an engine file"},
+    {{"ignore_cached_kernels", "", "true unless set to false: the kernels in an engine file are code, and are not run"},
      [](Options& o, Text text) { o.ignore_cached_kernels = choice<bool>(text, switch_names); }},
 });
 

@@ -83,6 +83,27 @@ std::vector<onnx::HostStep> run_host_steps(const onnx::Stage& stage, const Group
   return steps;
 }
 
+/// Runs `count` calls of a group from number `first` on. `outputs` has rows for all of its calls.
+void execute(const CompiledStage& compiled, const Group& group, std::span<Tensor> outputs, int64_t first, int64_t count,
+             std::span<std::optional<int>> failed_checks) {
+  Bindings bindings = bind(count, group.inputs, outputs);
+  if (std::ranges::any_of(group.inputs, is_on_gpu) || std::ranges::any_of(outputs, is_on_gpu)) {
+    bindings.stream = group.gpu.stream;
+  }
+  bindings.failed_checks = failed_checks;
+  bindings.may_check_later = group.is_only_queued;
+  const auto offset = [&](const Tensor& x) { return std::ssize(x.bytes()) / std::ssize(group.calls) * first; };
+  for (std::size_t i = 0; i < group.inputs.size(); ++i) {
+    if (!group.signature[i].shared) bindings.inputs[i].data += offset(group.inputs[i]);
+  }
+  for (std::size_t i = 0; i < outputs.size(); ++i) bindings.outputs[i].data += offset(outputs[i]);
+  try {
+    compiled.executable->run(bindings);
+  } catch (const IndexError& error) {
+    throw IndexError(error.node, group.calls.at(first + error.sample));
+  }
+}
+
 std::vector<LayerInfo> layers_of(const Plan& plan) {
   std::vector<LayerInfo> layers;
   layers.reserve(plan.kernels.size());
@@ -110,11 +131,16 @@ Bindings bind(int64_t count, std::span<const Tensor> inputs, std::span<Tensor> o
 }
 
 struct Runner::Entry {
-  Entry(int64_t id, int64_t parent, std::string key) : id(id), parent(parent), key(std::move(key)) {}
+  Entry(int64_t id, const Source& source) : id(id), parent(source.parent), key(source.key), is_wider(source.is_wider) {}
+
+  bool is_of(const Source& source) const {
+    return parent == source.parent && is_wider == source.is_wider && key == source.key;
+  }
 
   int64_t id = 0;
   int64_t parent = no_parent;
   std::string key;
+  bool is_wider = false;
   std::mutex compiling;
   std::atomic<bool> ready = false;
   CompiledStage compiled;
@@ -128,23 +154,27 @@ class Runner::Run {
   Run(const Runner& runner, const Listener& listener, const Watcher& watcher)
       : runner_(runner), listener_(listener), watcher_(watcher) {}
 
-  void run(const Entry& entry, const Group& group) {
+  void run(const Source& source, const Group& group) {
+    const std::shared_ptr<const Entry> entry = runner_.compiled(source, listener_);
     const int64_t count = std::ssize(group.calls);
-    const int64_t step = calls_per_part(entry.compiled, count);
-    if (count <= step) return run_part(entry, group);
+    const int64_t step = calls_per_part(entry->compiled, count);
+    if (count <= step) return run_part(source, *entry, group);
     for (int64_t first = 0; first < count; first += step) {
-      run_part(entry, part_of(group, first, std::min(step, count - first)));
+      run_part(source, *entry, part_of(group, first, std::min(step, count - first)));
     }
   }
 
   Results take_results() { return std::move(results_); }
+  Layers& overflowed() { return overflowed_; }
 
  private:
-  void run_part(const Entry& entry, const Group& group) {
+  void run_part(const Source& source, const Entry& entry, const Group& group) {
     const CompiledStage& compiled = entry.compiled;
     const int64_t count = std::ssize(group.calls);
     std::vector<Tensor> outputs = group.outputs.empty() ? compiled.allocate(count) : group.outputs;
-    execute(entry, group, outputs);
+    execute_in_strides(entry, count, [&](int64_t first, int64_t stride) {
+      execute_or_widen(source, entry, group, outputs, first, stride);
+    });
     for (std::size_t i = 0; i < compiled.stage.results.size(); ++i) {
       keep(compiled.stage.results[i], {group.calls, outputs[i]});
     }
@@ -156,29 +186,53 @@ class Runner::Run {
   }
 
   /// In strides of a second or so, between which the listener may cancel.
-  void execute(const Entry& entry, const Group& group, std::span<Tensor> outputs) const {
+  void execute_in_strides(const Entry& entry, int64_t count, const std::function<void(int64_t, int64_t)>& work) const {
     using Clock = std::chrono::steady_clock;
-    const int64_t count = std::ssize(group.calls);
     for (int64_t first = 0; first < count;) {
       const int64_t stride = std::min(entry.stride.load(), count - first);
-      Bindings bindings = bind(stride, group.inputs, outputs);
-      if (std::ranges::any_of(group.inputs, is_on_gpu) || std::ranges::any_of(outputs, is_on_gpu)) {
-        bindings.stream = group.gpu.stream;
-      }
-      const auto offset = [&](const Tensor& tensor) { return std::ssize(tensor.bytes()) / count * first; };
-      for (std::size_t i = 0; i < group.inputs.size(); ++i) {
-        if (!group.signature[i].shared) bindings.inputs[i].data += offset(group.inputs[i]);
-      }
-      for (std::size_t i = 0; i < outputs.size(); ++i) bindings.outputs[i].data += offset(outputs[i]);
       const Clock::time_point start = Clock::now();
-      try {
-        entry.compiled.executable->run(bindings);
-      } catch (const IndexError& error) {
-        throw IndexError(error.node, group.calls.at(first + error.sample));
-      }
+      work(first, stride);
       if (stride == entry.stride && Clock::now() - start < std::chrono::milliseconds(500)) entry.stride = 4 * stride;
       first += stride;
       if (stride < count) listener_.progress("running", first, count);
+    }
+  }
+
+  /// Executes some calls of a group, and those that overflow f16 again by the wider plan, over their first results.
+  void execute_or_widen(const Source& source, const Entry& entry, const Group& group, std::span<Tensor> outputs,
+                        int64_t first, int64_t count) {
+    const CompiledStage& compiled = entry.compiled;
+    const bool can_widen = !compiled.checks.empty() && runner_.setup_.wider_planner;
+    std::vector<std::optional<int>> failed(can_widen ? count : 0);
+    try {
+      execute(compiled, group, outputs, first, count, failed);
+    } catch (const IndexError& error) {
+      const int64_t at = std::ranges::find(group.calls, error.sample) - group.calls.begin() - first;
+      if (!can_widen || !failed.at(at)) throw;
+      // The overflow made that index. The error has cut the run short, so each half is tried anew.
+      if (count > 1) {
+        execute_or_widen(source, entry, group, outputs, first, count / 2);
+        return execute_or_widen(source, entry, group, outputs, first + count / 2, count - count / 2);
+      }
+    }
+    const auto has_failed = [](const std::optional<int>& check) { return check.has_value(); };
+    for (auto start = failed.begin(); (start = std::find_if(start, failed.end(), has_failed)) != failed.end();) {
+      const auto end = std::find_if_not(start, failed.end(), has_failed);
+      const int64_t call = first + (start - failed.begin());
+      execute(wider_stage(source, group.calls[call])->compiled, group, outputs, call, end - start, {});
+      for (; start != end; ++start) {
+        const std::vector<std::string>& layers = compiled.checks.at(**start).layers;
+        overflowed_.insert(layers.begin(), layers.end());
+      }
+    }
+  }
+
+  std::shared_ptr<const Entry> wider_stage(Source source, int64_t sample) const {
+    source.is_wider = true;
+    try {
+      return runner_.compiled(source, listener_);
+    } catch (const Error& error) {
+      throw error.within(fmt::format("sample {} overflows FP16 and must run in FP32", sample));
     }
   }
 
@@ -193,8 +247,7 @@ class Runner::Run {
     }
     for (const auto& [key, members] : unfinished) {
       const onnx::HostStep& step = steps[members.front()];
-      const Lower lower = [&] { return onnx::lower(step); };
-      run(*runner_.compiled(entry.id, step.key, lower, listener_), next_group(group, steps, members));
+      run({entry.id, step.key, [&] { return onnx::lower(step); }}, next_group(group, steps, members));
     }
   }
 
@@ -208,17 +261,30 @@ class Runner::Run {
   const Listener& listener_;
   const Watcher& watcher_;
   Results results_;
+  Layers overflowed_;
 };
 
-Results Runner::run(std::span<const Group> groups, const Listener& listener, const Watcher& watcher) const {
+Results Runner::run(std::span<const Group> groups, const Listener& listener, const Watcher& watcher,
+                    Layers* overflowed) const {
   Run run(*this, listener, watcher);
-  for (const Group& group : groups) run.run(*first_entry(group.signature, listener), group);
+  for (const Group& group : groups) run.run(first_source(group.signature), group);
+  if (overflowed != nullptr) overflowed->merge(run.overflowed());
   return run.take_results();
+}
+
+std::vector<Check> Runner::take_late_failures() const {
+  const std::scoped_lock lock(mutex_);
+  std::vector<Check> failures;
+  for (const std::shared_ptr<Entry>& entry : entries_) {
+    const std::optional<int> check = entry->ready ? entry->compiled.executable->take_late_failure() : std::nullopt;
+    if (check) failures.push_back(entry->compiled.checks.at(*check));
+  }
+  return failures;
 }
 
 std::shared_ptr<const CompiledStage> Runner::first_stage(std::span<const onnx::StageInput> signature,
                                                          const Listener& listener) const {
-  const std::shared_ptr<const Entry> entry = first_entry(signature, listener);
+  const std::shared_ptr<const Entry> entry = compiled(first_source(signature), listener);
   return {entry, &entry->compiled};
 }
 
@@ -229,16 +295,15 @@ std::vector<std::shared_ptr<const CompiledStage>> Runner::oldest_stages() const 
   std::vector<std::shared_ptr<const CompiledStage>> stages;
   int64_t parent = no_parent;
   for (const std::shared_ptr<Entry>& entry : by_age) {
-    if (entry->parent != parent || !entry->ready) continue;
+    if (entry->parent != parent || entry->is_wider || !entry->ready) continue;
     stages.emplace_back(entry, &entry->compiled);
     parent = entry->id;
   }
   return stages;
 }
 
-std::shared_ptr<const Runner::Entry> Runner::first_entry(std::span<const onnx::StageInput> signature,
-                                                         const Listener& listener) const {
-  const Lower lower = [&] {
+Runner::Source Runner::first_source(std::span<const onnx::StageInput> signature) const {
+  const auto lower = [this, signature] {
     try {
       return onnx::lower(setup_.model, signature, setup_.taps);
     } catch (const Error& error) {
@@ -252,17 +317,17 @@ std::shared_ptr<const Runner::Entry> Runner::first_entry(std::span<const onnx::S
                   "give the sizes that the model was made for; if an axis 0 holds no samples, say so with batch_axis");
     }
   };
-  return compiled(no_parent, key_of(signature), lower, listener);
+  return {no_parent, key_of(signature), lower};
 }
 
-std::shared_ptr<const Runner::Entry> Runner::compiled(int64_t parent, const std::string& key, const Lower& lower,
-                                                      const Listener& listener) const {
+std::shared_ptr<const Runner::Entry> Runner::compiled(const Source& source, const Listener& listener) const {
+  const int64_t parent = source.parent;
   std::shared_ptr<Entry> entry;
   {
     const std::scoped_lock lock(mutex_);
-    const auto found = std::ranges::find_if(entries_, [&](auto& e) { return e->parent == parent && e->key == key; });
+    const auto found = std::ranges::find_if(entries_, [&](auto& e) { return e->is_of(source); });
     if (found == entries_.end()) {
-      entries_.push_front(std::make_shared<Entry>(entries_made_++, parent, key));
+      entries_.push_front(std::make_shared<Entry>(entries_made_++, source));
       int64_t alike = 0;
       std::erase_if(entries_, [&](auto& e) {
         return (e->parent == no_parent) == (parent == no_parent) && ++alike > most_stages_kept;
@@ -277,12 +342,14 @@ std::shared_ptr<const Runner::Entry> Runner::compiled(int64_t parent, const std:
   // Only the threads that want this same stage wait for it. After a failure the next one tries again.
   const std::scoped_lock lock(entry->compiling);
   if (entry->ready) return entry;
-  CompiledStage compiled{lower()};
+  CompiledStage compiled{source.lower()};
   for (const Value& output : compiled.stage.graph.outputs) compiled.outputs.push_back(output.type());
-  StagePlan planned = setup_.planner(compiled.stage.graph, setup_.backend->target());
+  const Planner& planner = source.is_wider ? setup_.wider_planner : setup_.planner;
+  StagePlan planned = planner(compiled.stage.graph, setup_.backend->target());
   if (!compiled.stage.rest) compiled.stage.graph = {};
   compiled.watched = std::move(planned.watched);
   compiled.executable = setup_.backend->compile(planned.plan, setup_.sizes_vary || parent != no_parent, listener);
+  compiled.checks = planned.plan.checks;
   compiled.layers = layers_of(planned.plan);
   compiled.weight_bytes = weight_bytes(planned.plan);
   compiled.bytes_per_call = bytes_per_sample(planned.plan);

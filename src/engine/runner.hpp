@@ -4,6 +4,7 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -29,6 +30,7 @@ struct CompiledStage {
   std::vector<Type> outputs;
   std::vector<std::pair<std::string, Type>> watched;
   std::unique_ptr<Executable> executable;
+  std::vector<Check> checks;
   std::vector<LayerInfo> layers;
   int64_t weight_bytes = 0;
   int64_t bytes_per_call = 0;
@@ -38,6 +40,8 @@ struct CompiledStage {
 };
 
 Bindings bind(int64_t count, std::span<const Tensor> inputs, std::span<Tensor> outputs);
+
+using Layers = std::set<std::string>;
 
 /// Runs calls through the stages of a model, compiling each when its input types are first met. Thread-safe.
 class Runner {
@@ -49,10 +53,16 @@ class Runner {
     bool sizes_vary = false;
     /// Tensors of the model to give as results beside its outputs.
     std::vector<std::string> taps;
+    /// Plans a stage for the calls that overflow f16 in it. Without it, they give what they give.
+    Planner wider_planner;
   };
   explicit Runner(Setup setup) : setup_(std::move(setup)) {}
 
-  Results run(std::span<const Group> groups, const Listener& listener, const Watcher& watcher = {}) const;
+  /// Adds to `overflowed` the layers for whose sake a call was run again.
+  Results run(std::span<const Group> groups, const Listener& listener, const Watcher& watcher = {},
+              Layers* overflowed = nullptr) const;
+  /// The checks that calls which were only queued have failed since the last time of asking.
+  std::vector<Check> take_late_failures() const;
 
   std::shared_ptr<const CompiledStage> first_stage(std::span<const onnx::StageInput> signature,
                                                    const Listener& listener) const;
@@ -64,9 +74,17 @@ class Runner {
   struct Entry;
   using Lower = std::function<onnx::Stage()>;
 
-  std::shared_ptr<const Entry> compiled(int64_t parent, const std::string& key, const Lower& lower,
-                                        const Listener& listener) const;
-  std::shared_ptr<const Entry> first_entry(std::span<const onnx::StageInput> signature, const Listener& listener) const;
+  /// Says which stage is meant, and how to make it if it is not kept.
+  struct Source {
+    int64_t parent;
+    std::string key;
+    Lower lower;
+    bool is_wider = false;
+  };
+
+  /// It refers to `signature`.
+  Source first_source(std::span<const onnx::StageInput> signature) const;
+  std::shared_ptr<const Entry> compiled(const Source& source, const Listener& listener) const;
 
   Setup setup_;
   mutable std::mutex mutex_;

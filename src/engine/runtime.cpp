@@ -9,7 +9,7 @@
 #include "base/threads.hpp"
 #include "engine/destination.hpp"
 #include "engine/feed.hpp"
-#include "engine/rows.hpp"
+#include "engine/text.hpp"
 
 namespace anybatch::engine {
 namespace {
@@ -17,19 +17,10 @@ namespace {
 /// The tensors of a batch's images all exist before it runs. Past this size, the rest of them stay on the host.
 constexpr int64_t most_image_bytes_on_gpu = int64_t{1} << 30;
 
-void warn_of_overflow(const Batch& batch, const Outputs& outputs, const Listener& listener) {
-  const auto finite = [&](const Given& given) {
-    return std::ranges::all_of(given.tensors,
-                               [&](const Tensor& x) { return is_finite(batch.gpu.moved_to(Memory::host, x)); });
-  };
-  for (const auto& [name, tensor] : outputs) {
-    if (is_on_gpu(tensor) || is_finite(tensor)) continue;
-    if (!std::ranges::all_of(batch.inputs, finite)) return;
-    return listener.warning(fmt::format(
-        "output '{}' holds NaN or Inf though the inputs are finite, so a layer may overflow FP16. `anybatch verify` "
-        "names it; build with calib samples, or pin it to fp32 with layer_precision",
-        name));
-  }
+std::string overflow_warning(const Layers& layers, std::string_view outcome) {
+  return fmt::format(
+      "a sample overflowed FP16 at {}, {}. Pin {} to fp32 with layer_precision, or build with calib samples",
+      quoted_list(layers), outcome, layers.size() > 1 ? "those layers" : "that layer");
 }
 
 }  // namespace
@@ -50,7 +41,7 @@ Runtime::Runtime(Blueprint blueprint, BatchRule rule, std::shared_ptr<Backend> b
       preprocess_(preprocess_from(blueprint_.options.preprocess)),
       backend_(std::move(backend)),
       gpu_(backend_->gpu_memory()),
-      runner_({blueprint_.model, backend_, planner_for(blueprint_.recipe), rule_.sizes_vary()}),
+      runner_({blueprint_.model, backend_, planner_for(blueprint_.recipe), rule_.sizes_vary(), {}, planner_for({})}),
       inputs_(rule_.inputs.begin(), rule_.inputs.end()),
       outputs_(rule_.outputs.begin(), rule_.outputs.end()),
       threads_(threads_of(blueprint_.options)) {
@@ -84,29 +75,52 @@ Outputs Runtime::run(const Inputs& inputs, const Destination& destination, const
   const GpuAccess gpu{gpu_.get(), destination.stream.value_or(nullptr)};
   const auto is_images = [](const auto& entry) { return std::holds_alternative<std::vector<Image>>(entry.second); };
   const bool has_images = std::ranges::any_of(inputs, is_images);
+  const bool is_queued = destination.stream && !has_images;
+  warn_of_late_failures(listener);
   Outputs outputs;
   with_own_threads([&] {
     const Batch batch = check_inputs(rule_, inputs, preprocess_, gpu, has_images ? resampler() : resample);
     check_destination(destination, rule_, batch);
-    outputs = deliver(run(batch, listener, destination), destination, gpu);
+    outputs = deliver(run(batch, listener, destination, is_queued), destination, gpu);
     // An output on the host has been waited for already.
     const bool pending = std::ranges::any_of(outputs, is_on_gpu, &Outputs::Entry::second);
-    if (pending && (!destination.stream || has_images)) gpu_->wait(gpu.stream);
+    if (pending && !is_queued) gpu_->wait(gpu.stream);
   });
+  if (!is_queued) warn_of_late_failures(listener);
   return outputs;
 }
 
-Outputs Runtime::run(const Batch& batch, const Listener& listener, const Destination& destination) const {
+Outputs Runtime::run(const Batch& batch, const Listener& listener, const Destination& destination,
+                     bool is_queued) const {
   Calls calls = split(rule_, batch);
+  const bool shares_calls = rule_.samples_per_call() > 1;
   if ((destination.memory == Memory::gpu || !destination.buffers.empty()) && joins_in_place(rule_, batch, calls)) {
     Group& group = calls.groups.front();
     const auto stage = runner_.first_stage(group.signature, listener);
-    if (!stage->stage.rest) group.outputs = outputs_in_place(destination, *stage, std::ssize(group.calls), batch.gpu);
+    if (!stage->stage.rest) {
+      group.outputs = outputs_in_place(destination, *stage, std::ssize(group.calls), batch.gpu);
+      group.is_only_queued = is_queued && !shares_calls;
+    }
   }
-  Outputs outputs = join(rule_, batch, calls, runner_.run(calls.groups, listener));
-  const Precision precision = blueprint_.recipe.precision;
-  if (precision == Precision::fp16 || precision == Precision::int8) warn_of_overflow(batch, outputs, listener);
-  return outputs;
+  Layers overflowed;
+  const Results results = runner_.run(calls.groups, listener, {}, &overflowed);
+  if (overflowed.empty()) return join(rule_, batch, calls, results);
+  listener.warning(overflow_warning(overflowed, "so it was run again in FP32, which is slower"));
+  if (!shares_calls) return join(rule_, batch, calls, results);
+
+  // A whole call is run again, which would change the bits of the other samples in it. So each gets a call to itself.
+  BatchRule apart = rule_;
+  apart.batching = Batching::copies;
+  calls = split(apart, batch);
+  return join(apart, batch, calls, runner_.run(calls.groups, listener));
+}
+
+void Runtime::warn_of_late_failures(const Listener& listener) const {
+  if (!gpu_) return;
+  for (const Check& check : runner_.take_late_failures()) {
+    listener.warning(overflow_warning({check.layers.begin(), check.layers.end()},
+                                      "in an earlier run that was only queued on a stream, so its floats are NaN"));
+  }
 }
 
 Report Runtime::report() const {

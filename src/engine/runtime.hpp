@@ -19,7 +19,9 @@ class Runtime {
   static const Runtime& of(const Engine& engine) { return *engine.runtime_; }
 
   Outputs run(const Inputs& inputs, const Destination& destination, const Listener& listener) const;
-  Outputs run(const Batch& batch, const Listener& listener, const Destination& destination = {}) const;
+  /// `is_queued` says that the caller will not wait for the destination's stream.
+  Outputs run(const Batch& batch, const Listener& listener, const Destination& destination = {},
+              bool is_queued = false) const;
   Report report() const;
 
   /// For the images of one batch or stream of batches. It uses the GPU while their tensors leave room there.
@@ -38,6 +40,7 @@ class Runtime {
 
  private:
   void compile(const CallShapes& shapes, const Listener& listener) const;
+  void warn_of_late_failures(const Listener& listener) const;
 
   Blueprint blueprint_;
   BatchRule rule_;

@@ -54,7 +54,7 @@ class Verifier {
       : engine_(engine),
         runtime_(Runtime::of(engine)),
         rule_(runtime_.rule()),
-        quiet_{[](std::string_view) {}},
+        quiet_{bench.listener.warning},
         reference_(bench.runner({})),
         reference_layers_(bench.runner({}, named_values)),
         own_layers_(bench.runner(runtime_.blueprint().recipe, named_values)),

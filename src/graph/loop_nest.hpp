@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -82,6 +83,8 @@ struct LoopNest {
   int inner_loops = 0;  ///< How many of the last loops a step::Reduce runs over; 0 if there is none.
   std::vector<Step> steps;
   Access store;
+  /// Which of its plan's checks a sample fails if a result is too large for f16.
+  std::optional<int> overflow_check;
 
   int outer_loops() const { return static_cast<int>(loops.size()) - inner_loops; }
 };

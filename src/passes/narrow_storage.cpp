@@ -118,6 +118,7 @@ void widen_loads(LoopNest& nest, const std::vector<bool>& narrow) {
 
 Plan with_narrow_storage(Plan plan, const Target& target) {
   const std::vector<bool> narrow = narrow_buffers(plan);
+  plan = with_overflow_checks(std::move(plan), narrow);
   for (Kernel& kernel : plan.kernels) {
     LoopNest* nest = nest_of(kernel);
     if (nest == nullptr) continue;

@@ -38,8 +38,11 @@ Graph with_aligned_channels(const Graph& graph, const Target& target);
 /// Chooses the values that get a buffer, and writes one kernel for each with all else fused in.
 Plan fuse(const Graph& graph, const Target& target);
 
-/// Stores in f16 what f16 products read, and those of their results that are safe there.
+/// Stores in f16 what f16 products read, and those of their results that are safe there. Checks what may overflow.
 Plan with_narrow_storage(Plan plan, const Target& target);
+
+/// Has each kernel watch for results that are too large for the f16 that they become, unless none can be.
+Plan with_overflow_checks(Plan plan, const std::vector<bool>& narrow);
 
 /// Makes one kernel of a product, a softmax of its rows, and the product of that, if the target has such a kernel.
 Plan with_attention_fused(Plan plan, const Target& target);

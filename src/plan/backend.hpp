@@ -27,7 +27,7 @@ struct Target {
   std::size_t longest_joint = 1;
 };
 
-/// Compiled kernels and tuning results by key. Disposable: a back end makes again whatever is missing.
+/// Compiled kernels and tuning results by key. Disposable: a back end makes again whatever is missing or invalid.
 using KernelCache = std::map<std::string, std::string>;
 
 struct BackendSettings {
@@ -36,6 +36,7 @@ struct BackendSettings {
   int64_t max_memory = 0;
   std::vector<int64_t> tune_batches;  ///< If empty, nothing is timed and kernels are chosen by estimate.
   KernelCache cache;
+  bool runs_cached_code = false;  ///< If not, only the tuning results of `cache` are used.
 };
 
 /// A dense [batch, ...] array. Only a back end that has a GPU is given memory there.
@@ -52,6 +53,11 @@ struct Bindings {
   std::vector<Port<std::byte>> outputs;
   /// Set if any port is on the GPU. Those are used in this stream's order, and the run may return before that is done.
   std::optional<StreamHandle> stream;
+  /// If not empty, a sample that fails any of the plan's checks has the number of the first written here. That is so
+  /// even if the run throws an IndexError for it.
+  std::span<std::optional<int>> failed_checks;
+  /// Lets a run on a stream return before its checks are known, if it can mark a failed sample by NaN in its outputs.
+  bool may_check_later = false;
 };
 
 /// Thrown by a run in which an index was out of range. `sample` counts within that run.
@@ -70,6 +76,8 @@ class Executable {
 
   /// Takes any batch, in parts if memory or speed call for it. A row's bits never depend on the rest of the batch.
   virtual void run(const Bindings& bindings) const = 0;
+  /// A check that a sample has failed since the last time of asking, in a run that had returned by then.
+  virtual std::optional<int> take_late_failure() const { return std::nullopt; }
   /// The seconds that each of `repeats` runs takes with its inputs and outputs staying on the device.
   virtual std::vector<double> time_runs(const Bindings& bindings, int repeats) const = 0;
   /// The seconds that each kernel of the plan takes.
@@ -88,6 +96,8 @@ class Backend {
   virtual Target target() const = 0;
   /// `sizes_vary` says that plans like this one will follow for other input sizes, so kernels should not bake them in.
   virtual std::unique_ptr<Executable> compile(const Plan& plan, bool sizes_vary, const Listener& listener) = 0;
+  /// Throws a `device` Error if it lacks the means to compile a kernel that no cache has.
+  virtual void require_compiler() const {}
   /// What another process needs to compile the same plans without a compiler or a tuner.
   virtual KernelCache cache() const = 0;
   /// Null if it has no GPU.

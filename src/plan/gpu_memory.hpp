@@ -1,9 +1,11 @@
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "anybatch/listener.hpp"
 #include "base/resampling.hpp"
+#include "base/shape.hpp"
 
 namespace anybatch {
 
@@ -27,7 +29,12 @@ class GpuMemory {
   virtual void copy(std::span<std::byte> to, std::span<const std::byte> from, StreamHandle stream) const = 0;
   /// Fills `to` with `rows`, which are of one size. All are on the GPU.
   virtual void gather(std::span<std::byte> to, std::span<const Tensor> rows, StreamHandle stream) = 0;
+  /// A dense copy of the array whose element i lies i . strides elements from `first`, on this GPU.
+  virtual Tensor compact(DType dtype, const Shape& shape, const Strides& strides, const std::byte* first,
+                         StreamHandle stream) = 0;
   virtual void wait(StreamHandle stream) const = 0;
+  /// Gives a test, which never waits, of whether the work that is now queued on `stream` is done.
+  virtual std::function<bool()> fence(StreamHandle stream) const = 0;
 
   /// Compiles what `resample` and `gather` need, so that an engine file holds it.
   virtual void prepare_to_resample(const Listener& listener) = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 
 #include "base/error.hpp"
 #include "plan/backend.hpp"
@@ -120,14 +121,19 @@ std::string precision_of(const Plan& plan, const Kernel& kernel) {
 }
 
 int64_t weight_bytes(const Plan& plan) {
+  // By content, since each use of a tied weight may have folded into a copy of its own.
+  std::set<std::pair<std::size_t, std::string_view>> seen;
   int64_t bytes = 0;
+  const auto count = [&](const Tensor& weights, DType stored) {
+    const std::string_view content(reinterpret_cast<const char*>(weights.bytes().data()), weights.bytes().size());
+    if (seen.emplace(size_of(stored), content).second) bytes += weights.size() * static_cast<int64_t>(size_of(stored));
+  };
   for (const Buffer& buffer : plan.buffers) {
-    if (buffer.role == Buffer::Role::constant) bytes += buffer.bytes();
+    if (buffer.role == Buffer::Role::constant) count(buffer.constant, buffer.dtype);
   }
   for (const Kernel& kernel : plan.kernels) {
-    const auto* conv = std::get_if<kernel::Conv>(&kernel.work);
-    if (conv == nullptr) continue;
-    bytes += conv->weights.size() * static_cast<int64_t>(size_of(plan.buffers[conv->input.buffer].dtype));
+    if (const auto* conv = std::get_if<kernel::Conv>(&kernel.work))
+      count(conv->weights, plan.buffers[conv->input.buffer].dtype);
   }
   return bytes;
 }

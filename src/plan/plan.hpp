@@ -90,12 +90,19 @@ struct Kernel {
   std::string checks_indices_of;
 };
 
+/// Something that the kernels watch for in each sample, because it would spoil that sample's results.
+struct Check {
+  /// A value overflows f16. In f32 these products would not round it.
+  std::vector<std::string> layers;
+};
+
 struct Plan {
   std::vector<Buffer> buffers;
   std::vector<Kernel> kernels;  ///< In an order in which they can run.
   std::vector<int> inputs;      ///< A buffer for each input of the graph, never written.
   std::vector<int> outputs;     ///< A buffer of its own for each output of the graph.
   int64_t arena_bytes = 0;      ///< Scratch memory for one sample.
+  std::vector<Check> checks;    ///< In the order of their kernels.
 };
 
 /// Scratch buffers start at multiples of this many bytes.
@@ -120,7 +127,7 @@ int64_t multiply_adds(const Kernel& kernel);
 std::string summary_of(const Kernel& kernel);
 /// "fp32", "tf32", "fp16" or "int8" for a product; else the type that the kernel stores.
 std::string precision_of(const Plan& plan, const Kernel& kernel);
-/// Of weights and other constants, as the plan's precisions store them.
+/// Of weights and other constants, as the plan's precisions store them. Tied weights count once.
 int64_t weight_bytes(const Plan& plan);
 /// Scratch memory, inputs and outputs for one sample.
 int64_t bytes_per_sample(const Plan& plan);

@@ -9,6 +9,7 @@
 #include "cuda/backend.hpp"
 #include "cuda/generate/gather.hpp"
 #include "cuda/generate/recipe.hpp"
+#include "cuda/generate/report.hpp"
 #include "cuda/generate/resample.hpp"
 #include "cuda/runtime/compiler.hpp"
 #include "eval/build.hpp"
@@ -55,6 +56,9 @@ void expect_to_compile(const Graph& graph, Arithmetic arithmetic, int architectu
   const Plan plan = samples::plan_of(graph, arithmetic, target_for(best_tier(architecture)));
   const Setting setting(plan, gpu_of(architecture), sizes_vary);
   const Compiler compiler(architecture, any_version, false);
+  if (!plan.checks.empty()) {
+    EXPECT_FALSE(compiler.compile(report_kernel(setting).source).cubin.empty());
+  }
   parallel_for(std::ssize(plan.kernels), [&](int64_t i) {
     for (const Recipe& recipe : recipes_for(i, setting)) {
       const Variant& variant = recipe.variants.at(i * 7 % recipe.variants.size());
@@ -80,10 +84,10 @@ TEST(CudaSourceTiers, CompileForAmpereAndForCudaCores) {
   }
 }
 
-TEST(CudaSourceTiers, CompileResamplingAndGathering) {
+TEST(CudaSourceTiers, CompileWhatMovesCallersTensors) {
   const char* asked_for = std::getenv("ANYBATCH_TEST_ARCHITECTURE");
   const Compiler compiler(asked_for != nullptr ? std::stoi(asked_for) : 90, any_version, false);
-  for (const Variant* kernel : {&resampling_kernel(), &gathering_kernel()})
+  for (const Variant* kernel : {&resampling_kernel(), &gathering_kernel(), &compacting_kernel()})
     EXPECT_FALSE(compiler.compile(kernel->source).cubin.empty()) << kernel->name;
 }
 
@@ -235,10 +239,13 @@ TEST_P(OnGpu, EveryVariantThatTheTunerMayChooseGivesTheSameBits) {
     std::vector<std::unique_ptr<Executable>> executables(backends.size());
     parallel_for(std::ssize(backends), [&](int64_t i) { executables[i] = backends[i]->compile(plan, false, {}); });
     const samples::Rows rows = samples::run(*executables.front(), graph, 0, large_batch);
+    const std::vector<bool> failures = samples::failures_among_loud_samples(*executables.front(), graph, large_batch);
+    for (int quiet = 0; quiet < large_batch; ++quiet) EXPECT_TRUE(quiet % 3 == 1 || !failures[quiet]) << quiet;
     for (const auto& executable : executables) {
       SCOPED_TRACE(testing::PrintToString(executable->kernel_names(1)));
       samples::expect_same_bits(samples::run(*executable, graph, 0, large_batch), rows);
       samples::expect_same_bits(samples::run(*executable, graph, 9, 1), rows, 9);
+      EXPECT_EQ(samples::failures_among_loud_samples(*executable, graph, large_batch), failures);
     }
   }
 }

@@ -41,6 +41,24 @@ TEST(Passes, LeaveAResidualNetworkOnlyItsConvolutionsAndPools) {
   EXPECT_EQ(count_kernels(plan, "map"), 1);  // The image, from planes of f32 to blocks of f16.
 }
 
+TEST(Passes, CheckForOverflowOnlyWhatHasNoBound) {
+  const Value x = input({DType::f32, {1, 6, 6, 8}});
+  const auto layer = [](const Value& image, unsigned seed) {
+    return conv(image, constant(samples::random_tensor(DType::f32, {8, 3, 3, 8}, seed)), {});
+  };
+  const auto checks = [&](const Value& between, Arithmetic arithmetic = Arithmetic::f16) {
+    return samples::plan_of({{x}, {layer(between, 2)}}, arithmetic, hopper).checks.size();
+  };
+  const Value sums = layer(x, 1);
+  const Value zero = constant(to_tensor(literal(DType::f32, 0)));
+  const Value relu = map(ScalarOp::max, {sums, zero});
+  EXPECT_EQ(checks(relu), 2);  // The input, and what lies between the layers.
+  EXPECT_EQ(checks(relu, Arithmetic::tf32), 0);
+  EXPECT_EQ(checks(map(ScalarOp::min, {relu, zero + 6})), 1);
+  EXPECT_EQ(checks(map(ScalarOp::tanh, {sums})), 1);
+  EXPECT_EQ(checks(map(ScalarOp::tanh, {sums}) * 1e5), 2);
+}
+
 TEST(Passes, JoinAShortcutToItsBranchUnlessEitherResultIsNeeded) {
   const Value x = input({DType::f32, {2, 7, 5, 8}});
   const Value y = input({DType::f32, {2, 4, 3, 4}});

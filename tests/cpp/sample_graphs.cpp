@@ -398,4 +398,25 @@ void expect_isolation(const Executable& executable, const Graph& graph) {
       outer_rows({}));
 }
 
+std::vector<bool> failures_among_loud_samples(const Executable& executable, const Graph& graph, int count) {
+  std::vector<std::optional<int>> failed(count);
+  Bindings bindings{.batch = count, .failed_checks = failed};
+  std::vector<Tensor> tensors;
+  for (const Value& x : graph.inputs) {
+    Tensor batch = tensors.emplace_back(random_tensor(x.dtype(), {count, x.size()}, tensors.size()));
+    bindings.inputs.push_back({batch.bytes().data()});
+    if (x.dtype() != DType::f32 || x.as<op::Input>()->shared) continue;
+    for (int64_t i = 0; i < batch.size(); ++i) {
+      float& value = batch.mutable_values<float>()[i];
+      if (i / x.size() % 3 == 1) value = std::copysign(std::min(std::abs(value), 2.F) * largest_f16 / 2, value);
+    }
+  }
+  for (const Value& y : graph.outputs)
+    bindings.outputs.push_back({tensors.emplace_back(y.dtype(), Shape{count, y.size()}).mutable_bytes().data()});
+  executable.run(bindings);
+  std::vector<bool> failures(count);
+  for (int i = 0; i < count; ++i) failures[i] = failed[i].has_value();
+  return failures;
+}
+
 }  // namespace anybatch::samples

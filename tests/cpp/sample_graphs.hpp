@@ -35,5 +35,7 @@ void expect_same_bits(const Rows& got, const Rows& expected, int first_expected 
 double tolerance_of(Arithmetic arithmetic);
 /// NaN, infinities and extreme values in one sample leave the bits of its neighbours as they were.
 void expect_isolation(const Executable& executable, const Graph& graph);
+/// Which samples fail a check, where every third has floats nearly as large as f16 holds.
+std::vector<bool> failures_among_loud_samples(const Executable& executable, const Graph& graph, int count);
 
 }  // namespace anybatch::samples

@@ -244,9 +244,7 @@ def overflowing():
     )
 
 
-def test_fp16_overflow_gets_a_warning_and_calib_mends_it(device):
-    with pytest.warns(UserWarning, match="output 'y' holds NaN or Inf"):
-        anybatch.build(overflowing(), device=device, precision="fp16").run(X)
+def test_calib_raises_the_layers_that_overflow_fp16(device):
     engine = anybatch.build(overflowing(), device=device, precision="fp16", calib=CALIB)
     assert precisions(engine)["first"] == "fp16"
     assert relative_error(engine.run(X)["y"], ort_per_sample(overflowing(), X)["y"]) < 0.01
@@ -306,11 +304,11 @@ def test_verify_reports_outputs_layers_and_expected_results(device, tmp_path):
     assert "differs from the expected" in run_command(*command, "--expect", tmp_path / "wrong.npz", status=1).stderr
 
 
-def test_verify_names_the_first_layer_that_overflows(device, tmp_path):
+def test_verify_names_the_layer_that_overflows(device, tmp_path):
     onnx.save(overflowing(), tmp_path / "m.onnx")
-    assert "batch rule: holds" in run_command("verify", tmp_path / "m.onnx", "--device", device).stdout
-    done = run_command("verify", tmp_path / "m.onnx", "--device", device, "--precision", "fp16", status=1)
-    assert "first in 'b'" in done.stderr or "first in 'y'" in done.stderr
+    done = run_command("verify", tmp_path / "m.onnx", "--device", device, "--precision", "fp16")
+    assert "batch rule: holds" in done.stdout
+    assert done.stderr.count("overflowed FP16 at 'third'") == 1
 
 
 def test_several_inputs_and_free_sizes(device):

@@ -211,3 +211,12 @@ def test_ctrl_c_ends_a_long_run_and_the_engine_lives_on(tmp_path):
             assert child.communicate(timeout=60)[0] == "(2, 1)\n"
         finally:
             child.kill()
+
+
+def test_tied_weights_count_once(device):
+    steps = " ".join(f"m{i} = MatMul(h{i}, w) h{i + 1} = Tanh(m{i})" for i in range(40))
+    model = parse_model(f"g (float[1,512] h0) => (float[1,512] h40) {{ {steps} }}", w=random_array(512, 512) / 30)
+    engine = anybatch.build(model, device=device, max_memory="3M")  # The weights are 1 MiB.
+    assert engine.report["weight_bytes"] == 512 * 512 * 4
+    x = random_array(3, 512, seed=1)
+    assert relative_error(engine.run(x)["h40"], ort_per_sample(model, x)["h40"]) < 1e-4

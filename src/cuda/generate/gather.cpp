@@ -35,4 +35,22 @@ std::vector<Launch> gather_rows(std::span<const Address> rows, int64_t row_bytes
   return launches;
 }
 
+const Variant& compacting_kernel() {
+  static const Variant kernel{"compact", fmt::format("using Offset = long long;\nconstexpr int frame_words = {};\n"
+                                                     "#include \"compact.cuh\"\n",
+                                                     most_strided_axes)};
+  return kernel;
+}
+
+Launch compact_array(DType dtype, const Shape& shape, const Strides& strides, Address from, Address to) {
+  const int64_t elements = element_count(shape);
+  // The fields of Strided, in kernels/compact.cuh.
+  std::vector<std::uint64_t> words{to, from, static_cast<std::uint64_t>(elements), size_of(dtype), shape.size()};
+  const std::size_t size = words.size() + 2 * most_strided_axes;
+  for (std::size_t axis = shape.size(); axis-- > 0;)
+    words.insert(words.end(), {static_cast<std::uint64_t>(shape[axis]), static_cast<std::uint64_t>(strides[axis])});
+  words.resize(size);
+  return {ceil_div(elements, threads), threads, std::move(words)};
+}
+
 }  // namespace anybatch::cuda

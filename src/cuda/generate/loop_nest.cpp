@@ -234,6 +234,7 @@ class NestPrinter {
                                         nest_.store.at.strides.end(), [](int64_t stride) { return stride != 0; });
     const Shape lanes = division_.along_rows && !fills_rows ? Shape(depth(), 1) : division_.lanes;
     out_.line("if (!has_work{}) return;", fills_rows ? "" : " || member > 0");
+    if (nest_.overflow_check) out_.line("OverflowWatch watch;");
     if (fills_rows) {
       open_inner_loops();
     } else {
@@ -244,6 +245,7 @@ class NestPrinter {
     open_computation(result, lanes);
     out_.line("  results[lane] = s{};\n}}", result);
     out_.line("const auto pack = narrow_pack<{}>(results);", stored_name(nest_.steps.back().dtype));
+    if (nest_.overflow_check) out_.line("watch.take(pack);");
     if (is_pack(nest_.store, lanes)) {
       out_.line("store_pack({}, pack);", out_.address(nest_.store, counters("i")));
     } else {
@@ -251,6 +253,7 @@ class NestPrinter {
       out_.line("  *({}) = pack[lane];\n}}", out_.address(nest_.store, counters("j")));
     }
     if (fills_rows) out_.line("}}");
+    if (nest_.overflow_check) out_.line("if (watch.overflows() != 0) {}", out_.failure_of(*nest_.overflow_check));
   }
 
   const LoopNest& nest_;

@@ -106,6 +106,10 @@ std::string Printer::number(const Literal& value) {
                      word({std::bit_cast<std::uint32_t>(static_cast<float>(value.real)), false}));
 }
 
+std::string Printer::failure_of(int check) {
+  return fmt::format("fail_check(f, sample, {});", word({static_cast<std::uint64_t>(check), false}));
+}
+
 std::string Printer::expression(const Step& step, const Counters& counters) {
   if (const auto* value = std::get_if<Literal>(&step.action)) return number(*value);
   if (const auto* inside = std::get_if<step::Inside>(&step.action)) return all_hold(inside->bounds, counters);
@@ -140,8 +144,8 @@ Variant Printer::finish(std::string name, std::function<Launch(const Addresses&)
                                    setting_->wide_offsets ? "long long" : "int", word_count, text_);
   auto launch = [words = words_, word_count, shape = std::move(shape)](const Addresses& at) {
     Launch launch = shape(at);
-    launch.frame = {at.weights.front(), at.first_bad_index, static_cast<std::uint64_t>(at.batch) << 32 | at.kernel,
-                    at.backwards ? 1U : 0U};
+    launch.frame = {at.weights.front(), at.first_bad_index, at.failed_checks,
+                    static_cast<std::uint64_t>(at.batch) << 32 | at.kernel, at.backwards ? 1U : 0U};
     const std::size_t size = launch.frame.size() + word_count;
     for (const Word& word : words) launch.frame.push_back(word.is_buffer ? at.buffers->at(word.value) : word.value);
     launch.frame.resize(size);

@@ -52,6 +52,8 @@ class Printer {
   std::string position(const Affine& at, const std::vector<std::string>& counters);
   std::string address(const Access& access, const Counters& counters);
   std::string all_hold(const std::vector<Bound>& bounds, const Counters& counters);
+  /// The statement by which `sample` fails a check of the plan. Its number is a word, so equal layers share code.
+  std::string failure_of(int check);
 
   /// Prints `const T s<i> = ...;` for each step that `result` needs.
   void program(const LoopNest& nest, int result, const Counters& counters, const KnownSteps& known);

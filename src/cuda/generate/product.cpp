@@ -112,8 +112,13 @@ void print_epilogue(Printer& out, const LoopNest& epilogue, const EpilogueLayout
   const int result = step_to_store(epilogue);
   out.line("using Element = {};\nusing Sum = {};\nusing Stored = {};", stored_name(element),
            is_byte(element) ? "i32" : "f32", stored_name(epilogue.steps.back().dtype));
-  out.constants({{"result_alignment", column_alignment(out, epilogue.store, layout.columns)}});
+  out.constants({{"result_alignment", column_alignment(out, epilogue.store, layout.columns)},
+                 {"checks_overflow", epilogue.overflow_check ? 1 : 0}});
   out.include("results.cuh");
+  out.line("INLINE void fail_overflow_check(const Frame& f, Offset matrix, Offset row) {{");
+  if (epilogue.overflow_check)
+    out.line("  constexpr int column = 0;\n  {}\n  {}", layout.preamble, out.failure_of(*epilogue.overflow_check));
+  out.line("}}");
   out.line(
       "INLINE Stored* result_address(const Frame& f, Offset matrix, Offset row, int column) {{\n  {}\n  return {};\n}}",
       layout.preamble, out.address(epilogue.store, layout.counters));

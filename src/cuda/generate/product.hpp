@@ -37,7 +37,7 @@ EpilogueLayout matmul_layout(Printer& out, const Shape& loops);
 /// The steps of an epilogue that are the product's sum.
 KnownSteps sums_in(const LoopNest& epilogue);
 
-/// Prints the types Sum and Stored, results.cuh, `result_address`, and `epilogue<n>(f, sums, matrix, row, column,
+/// Prints the types Sum and Stored, results.cuh with what it declares, and `epilogue<n>(f, sums, matrix, row, column,
 /// end)`, which finishes n sums from a multiple of n on, repeating the last column before `end` for those past it.
 /// `more_parameters` are added to the epilogue's, for the expressions in `known`, which are those of sum number `i`.
 void print_epilogue(Printer& out, const LoopNest& epilogue, const EpilogueLayout& layout, DType element,

@@ -31,6 +31,7 @@ struct Addresses {
   const std::vector<Address>* buffers = nullptr;
   std::span<const Address> weights;  ///< Of each kernel of the plan, from this one on.
   Address first_bad_index = 0;
+  Address failed_checks = 0;  ///< A word for each sample.
   std::uint32_t kernel = 0;
   bool backwards = false;
 };

@@ -81,7 +81,7 @@ std::optional<Borrowed> as_borrowed(const LoopNest& nest, const Layer& layer, co
     return step.action == decltype(Step::action)(ScalarOp::cast) &&
            (step.dtype == layer.element || step.dtype == DType::f32);
   };
-  if (load == nullptr || nest.steps.front().dtype != layer.element ||
+  if (load == nullptr || nest.overflow_check || nest.steps.front().dtype != layer.element ||
       !std::all_of(nest.steps.begin() + 1, nest.steps.end(), keeps_value) || image[0] != 1 ||
       nest.loops != Shape{image[1], image[2], nest.loops.back()} ||
       nest.store.at.strides != Strides{layer.row_pitch, input.pitch, 1}) {

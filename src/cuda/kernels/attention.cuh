@@ -104,14 +104,16 @@ struct QueryBlock {
     const f32 whole = across_row(total[half], [](f32 a, f32 b) { return a + b; });
     const f32 factor = 1 / whole;
     if (row >= row_count) return;
+    OverflowWatch watch;
 #pragma unroll
     for (int i = 0; i < width / 8; ++i) {
       const int column = 8 * i + threadIdx.x % 4 * 2;
       f32 mixed[2];
 #pragma unroll
       for (int j = 0; j < 2; ++j) mixed[j] = zero_for_nan && !(whole > 0) ? 0 : sums[i / 2][i % 2][half][j] * factor;
-      store_results(f, matrix, row, column, width, epilogue<2>(f, mixed, matrix, row, column, width));
+      store_results(f, matrix, row, column, width, epilogue<2>(f, mixed, matrix, row, column, width), watch);
     }
+    report_overflow(f, watch, matrix, row);
   }
 };
 

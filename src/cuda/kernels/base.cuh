@@ -50,6 +50,7 @@ INLINE constexpr T ceil_div(T a, int b) {
 struct Frame {
   u64 weights;
   u64 first_bad_index;
+  u64 failed_checks;
   u32 kernel;
   int batch;
   u64 backwards;  ///< Every other launch starts where the one before it ended, on data that is still in L2.

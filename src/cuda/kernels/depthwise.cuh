@@ -65,9 +65,11 @@ extern "C" __global__ void __launch_bounds__(threads) run(const Frame f) {
 #pragma unroll
   for (int i = 0; i < patch_height * patch_width; ++i)
     packs[i] = epilogue<lanes>(f, sums[i / patch_width][i % patch_width], 0, pixel(i), channel, channels);
+  OverflowWatch watch;
 #pragma unroll
   for (int i = 0; i < patch_height * patch_width; ++i) {
     if (out_y + i / patch_width < extent.out_height && out_x + i % patch_width < extent.out_width)
-      store_results(f, 0, pixel(i), channel, channels, packs[i]);
+      store_results(f, 0, pixel(i), channel, channels, packs[i], watch);
   }
+  report_overflow(f, watch, 0, pixel(0));
 }

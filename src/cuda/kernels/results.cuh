@@ -1,7 +1,21 @@
-// What stands around each product's printed epilogue. The generator has defined Stored and result_alignment.
+// What stands around each product's printed epilogue. The generator has defined Stored, result_alignment and
+// checks_overflow.
 // Included once for each epilogue of a kernel, in that one's namespace.
 
 INLINE Stored* result_address(const Frame& f, Offset matrix, Offset row, int column);
+INLINE void fail_overflow_check(const Frame& f, Offset matrix, Offset row);
+
+/// Shows the watch neighbouring results of one row, but none from column `end` on: those are not the same in all
+/// tilings.
+template <int n>
+INLINE void watch_results(OverflowWatch& watch, int column, int end, const Pack<Stored, n>& results) {
+  if constexpr (checks_overflow) watch.take(results, column >= end ? 0 : result_alignment % n == 0 ? n : end - column);
+}
+
+/// After all results that a watch has seen, which are of one sample.
+INLINE void report_overflow(const Frame& f, const OverflowWatch& watch, Offset matrix, Offset row) {
+  if (checks_overflow && watch.overflows() != 0) fail_overflow_check(f, matrix, row);
+}
 
 /// An operand of the epilogue for n neighbouring columns, of which those up to lane `last` exist.
 template <int n, int alignment, class T>
@@ -19,7 +33,8 @@ INLINE Pack<T, n> load_lanes(const T* from, int last) {
 /// Stores neighbouring results of one row, but none from column `end` on.
 template <int n>
 INLINE void store_results(const Frame& f, Offset matrix, Offset row, int column, int end,
-                          const Pack<Stored, n>& results) {
+                          const Pack<Stored, n>& results, OverflowWatch& watch) {
+  watch_results(watch, column, end, results);
   if constexpr (result_alignment % n == 0) {
     if (column < end) store_pack(result_address(f, matrix, row, column), results);
   } else {

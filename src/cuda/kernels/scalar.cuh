@@ -2,7 +2,7 @@
 // rounds as written whichever kernel it lands in.
 #pragma once
 
-#include "base.cuh"
+#include "checks.cuh"
 
 namespace op {
 

@@ -146,10 +146,13 @@ INLINE void finish_tile(const Frame& f, const Sums& sums, Offset matrix, Offset 
                        column + i % groups * 4 * span, sizes.columns);
   }
 #pragma unroll
-  for (int i = 0; i < down * groups; ++i) {
-    if (row + i / groups * 8 >= sizes.rows) continue;
-    store_results(f, matrix, row + i / groups * 8, column + i % groups * 4 * span, sizes.columns,
-                  packs[i / groups][i % groups]);
+  for (int i = 0; i < down; ++i) {
+    if (row + i * 8 >= sizes.rows) continue;
+    OverflowWatch watch;
+#pragma unroll
+    for (int group = 0; group < groups; ++group)
+      store_results(f, matrix, row + i * 8, column + group * 4 * span, sizes.columns, packs[i][group], watch);
+    report_overflow(f, watch, matrix, row + i * 8);
   }
 }
 

@@ -16,6 +16,23 @@ using Sums = Sum[tile_columns / 2];
 /// A block's results in the registers, where they lie just as wgmma takes its left operand.
 using Block = Fragment[ceil_div(block_groups, 2)];
 
+/// For a thread's upper and lower row of 16, which may belong to two samples.
+using RowWatches = OverflowWatch[2];
+
+/// Calls `fail(pixel)` for this thread's rows that overflowed. A row with no pixel mixes samples, and is passed over.
+template <class Fail>
+INLINE void report_rows(const RowWatches (&watches)[row_blocks], const Rows& rows, u32 first_row, Fail fail) {
+  u32 overflowed = 0;
+#pragma unroll
+  for (int i = 0; i < 2 * row_blocks; ++i) overflowed |= watches[i / 2][i % 2].overflows();
+  if (overflowed == 0) return;
+#pragma unroll
+  for (int i = 0; i < 2 * row_blocks; ++i) {
+    const int pixel = rows.pixel(first_row + i / 2 * 64 + i % 2 * 8 + threadIdx.x % 32 / 4);
+    if (pixel >= 0 && watches[i / 2][i % 2].overflows() != 0) fail(pixel);
+  }
+}
+
 /// Copies the per-channel constants of this block's columns to shared memory, as [column / span][value][span].
 INLINE void stage_channel_values(const Frame& f, const Shared& shared) {
   constexpr int count = fixed_columns ? tile_columns : column_tiles * tile_columns;
@@ -62,16 +79,19 @@ class WarpEpilogue {
   /// Leaves staged results in `blocks` too.
   INLINE void finish_tile(const Sums (&sums)[row_blocks], u32 round, Block (&blocks)[row_blocks * blocks_across]) {
     if (staged_residual) residual_loaded_.wait(round % 2);
+    RowWatches watches[row_blocks];
 #pragma unroll
     for (int i = 0; i < row_blocks * blocks_across; ++i) {
-      const u32 row = row_ + i / blocks_across * 64;
+      const int down = i / blocks_across;
       if constexpr (staged_result) {
         const u32 slot = staged_residual ? i : blocks_sent_++ % staging_blocks;
-        send_block(sums[i / blocks_across], row, i % blocks_across, staging_ + slot * block_bytes, blocks[i]);
+        send_block(sums[down], row_ + down * 64, i % blocks_across, staging_ + slot * block_bytes, blocks[i],
+                   watches[down]);
       } else {
-        write_block(sums[i / blocks_across], row, i % blocks_across);
+        write_block(sums[down], row_ + down * 64, i % blocks_across, watches[down]);
       }
     }
+    if (checks_overflow) report_rows(watches, rows_, row_, [&](int pixel) { fail_overflow_check(f_, 0, pixel); });
   }
 
   INLINE void finish_tile(const Sums (&sums)[row_blocks], u32 round) {
@@ -103,7 +123,7 @@ class WarpEpilogue {
   }
 
   /// Through shared memory, so that whole rows of the block leave together.
-  INLINE void send_block(const Sums& sums, u32 row, int block, u32 staging, Block& words) const {
+  INLINE void send_block(const Sums& sums, u32 row, int block, u32 staging, Block& words, RowWatches& watches) const {
     const auto fragment = [&](int i) {
       return shared_.address + staging +
              swizzled<block_row_bytes>(lane_ % 16 * block_row_bytes + lane_ / 16 * 16 + i * 32);
@@ -114,8 +134,11 @@ class WarpEpilogue {
     for (int i = 0; i < 2 * block_groups; ++i) {
       u32& word = words[i / 4][i % 4];
       const int pixel = rows_.pixel(row + i % 2 * 8 + lane_ / 4);
-      word = bit_cast<u32>(results(sums, block * block_groups + i / 2, i % 2, pixel,
-                                   bit_cast<Pack<Residual, span>>(staged_residual ? word : 0)));
+      const int group = block * block_groups + i / 2;
+      const auto pack = results(sums, group, i % 2, pixel, bit_cast<Pack<Residual, span>>(staged_residual ? word : 0));
+      // Where the tiles cover just the columns, the test is known to hold.
+      watch_results(watches[i % 2], columns % tile_columns == 0 ? 0 : column_ + column_in_tile(group), columns, pack);
+      word = bit_cast<u32>(pack);
     }
     if (!staged_residual) {
       if (!halo && is_leader()) await_stores<staging_blocks - 1>();
@@ -147,7 +170,7 @@ class WarpEpilogue {
   }
 
   /// Straight from the registers, for results that are wide or lie off the copy engine's 16-byte grid.
-  INLINE void write_block(const Sums& sums, u32 row, int block) const {
+  INLINE void write_block(const Sums& sums, u32 row, int block, RowWatches& watches) const {
     const int pixels[2] = {rows_.pixel(row + lane_ / 4), rows_.pixel(row + 8 + lane_ / 4)};
     Pack<Stored, span> packs[2 * block_groups];  // All before any store, so that the epilogue's loads overlap.
 #pragma unroll
@@ -155,8 +178,8 @@ class WarpEpilogue {
       packs[i] = results(sums, block * block_groups + i / 2, i % 2, pixels[i % 2], {});
 #pragma unroll
     for (int i = 0; i < 2 * block_groups; ++i) {
-      if (pixels[i % 2] >= 0)
-        store_results(f_, 0, pixels[i % 2], column_ + column_in_tile(block * block_groups + i / 2), columns, packs[i]);
+      const int column = column_ + column_in_tile(block * block_groups + i / 2);
+      if (pixels[i % 2] >= 0) store_results(f_, 0, pixels[i % 2], column, columns, packs[i], watches[i % 2]);
     }
   }
 

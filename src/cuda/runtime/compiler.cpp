@@ -52,11 +52,12 @@ std::vector<fs::path> nvrtc_folders() {
   return folders;
 }
 
+constexpr std::array<std::pair<int, const char*>, 3> nvrtc_files{
+    {{13, "libnvrtc.so.13"}, {12, "libnvrtc.so.12"}, {11, "libnvrtc.so.11.2"}}};
+
 Nvrtc open_nvrtc(int newest_major) {
-  constexpr std::array<std::pair<int, const char*>, 3> versions{
-      {{13, "libnvrtc.so.13"}, {12, "libnvrtc.so.12"}, {11, "libnvrtc.so.11.2"}}};
   for (const fs::path& folder : nvrtc_folders()) {
-    for (const auto& [major, file] : versions) {
+    for (const auto& [major, file] : nvrtc_files) {
       void* library = major <= newest_major ? dlopen((folder / file).c_str(), RTLD_NOW) : nullptr;
       if (library == nullptr) continue;
       // NVRTC opens its builtins by name alone, which finds them outside the system's folders only if they are loaded.
@@ -85,9 +86,18 @@ std::string Compiler::key_of(const std::string& source) const {
                      hash_of(source, of_headers), hash_of(source));
 }
 
+void Compiler::require_nvrtc() const {
+  std::error_code unreadable;
+  for (const fs::path& folder : nvrtc_folders()) {
+    for (const auto& [major, file] : nvrtc_files) {
+      if (!folder.empty() && major <= usable_major() && fs::exists(folder / file, unreadable)) return;
+    }
+  }
+  open_nvrtc(usable_major());
+}
+
 Compiled Compiler::compile(const std::string& source) const {
-  // CUDA 13 compiles for nothing before Turing.
-  static const Nvrtc nvrtc = open_nvrtc(architecture_ < 75 ? std::min(newest_major_, 12) : newest_major_);
+  static const Nvrtc nvrtc = open_nvrtc(usable_major());
   std::vector<const char*> names;
   std::vector<const char*> texts;
   for (const Header& header : headers()) {

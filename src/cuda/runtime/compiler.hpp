@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <string>
 
 namespace anybatch::cuda {
@@ -20,8 +21,13 @@ class Compiler {
   /// Changes with everything that the compiled code depends on, but for NVRTC's version.
   std::string key_of(const std::string& source) const;
   Compiled compile(const std::string& source) const;
+  /// Throws as `compile` would if there is no NVRTC. It opens none whose file it can see, since that is slow.
+  void require_nvrtc() const;
 
  private:
+  /// CUDA 13 compiles for nothing before Turing.
+  int usable_major() const { return architecture_ < 75 ? std::min(newest_major_, 12) : newest_major_; }
+
   int architecture_;
   int newest_major_;
   bool bounded_waits_;

@@ -8,6 +8,7 @@ namespace anybatch::cuda {
 namespace {
 
 constexpr int oldest_architecture = 70;
+constexpr int programmatic_edges_since = 12030;
 /// The stream of calls that name none. Other streams here do not wait for it.
 constexpr void* default_stream = nullptr;
 
@@ -132,8 +133,7 @@ Device::Device(int ordinal) {
   }
   gpu_ = {architecture, attribute(api::multiprocessor_count), attribute(api::shared_bytes_per_multiprocessor),
           best_tier(architecture)};
-  call(&api::Driver::version, &driver_major_);
-  driver_major_ /= 1000;
+  call(&api::Driver::version, &driver_version_);
   // Never released: the next engine would pay a third of a second to make it again.
   call(&api::Driver::retain_context, &context_, device);
 }
@@ -195,6 +195,24 @@ Function::Function(const Device& device, const std::string& cubin, int64_t share
   call(&api::Driver::set_function_attribute, function_, api::preferred_shared_carveout, 100);
 }
 
+CudaGraph::CudaGraph(const Device& device, std::span<const KernelCall> calls)
+    : graph_(create(device, &api::Driver::create_graph, &api::Driver::destroy_graph, 0)) {
+  const bool starts_early = device.gpu().architecture >= 90 && device.driver_version() >= programmatic_edges_since;
+  for (const KernelCall& kernel : calls) {
+    Arguments arguments(kernel);
+    const api::KernelNode node = arguments.node();
+    void* const* const previous = nodes_.empty() ? nullptr : &nodes_.back();
+    const bool follows_in_full = previous != nullptr && !starts_early;
+    void* added = nullptr;
+    call(&api::Driver::add_node, &added, graph_.get(), follows_in_full ? previous : nullptr, follows_in_full ? 1 : 0,
+         &node);
+    const api::ProgrammaticEdge edge;
+    if (previous != nullptr && starts_early) call(&api::Driver::add_edges, graph_.get(), previous, &added, &edge, 1);
+    nodes_.push_back(added);
+  }
+  instance_ = create(device, &api::Driver::instantiate, &api::Driver::destroy_instance, graph_.get(), 0);
+}
+
 void CudaGraph::replace(std::size_t place, const KernelCall& kernel) {
   Arguments arguments(kernel);
   const api::KernelNode node = arguments.node();
@@ -204,6 +222,8 @@ void CudaGraph::replace(std::size_t place, const KernelCall& kernel) {
 Event::Event(const Device& device, bool timed)
     : event_(create(device, &api::Driver::create_event, &api::Driver::destroy_event,
                     timed ? 0 : api::event_without_timing)) {}
+
+bool Event::is_reached() const { return driver().query_event(event_.get()) != api::not_ready; }
 
 Stream::Stream(const Device& device)
     : device_(device),
@@ -226,37 +246,16 @@ void Stream::copy(Address to, Address from, int64_t bytes) const {
   if (bytes > 0) call(&api::Driver::copy, to, from, bytes, stream_.get());
 }
 
+void Stream::fill_with_zeros(const DeviceMemory& memory) const {
+  if (memory.size() > 0) call(&api::Driver::fill, memory.address(), 0, memory.size(), stream_.get());
+}
+
 void Stream::wait() const { call(&api::Driver::synchronize, stream_.get()); }
 
 void Stream::record(const Event& event) const { call(&api::Driver::record_event, event.event_.get(), stream_.get()); }
 
 void Stream::follow(const Event& event) const {
   call(&api::Driver::wait_for_event, stream_.get(), event.event_.get(), 0);
-}
-
-CudaGraph Stream::capture(std::span<const KernelCall> calls) const {
-  CudaGraph graph;
-  void* captured = nullptr;
-  call(&api::Driver::begin_capture, stream_.get(), api::relaxed_capture);
-  try {
-    for (const KernelCall& kernel : calls) {
-      launch(kernel);
-      int status = 0;
-      void* const* last = nullptr;
-      std::size_t count = 0;
-      call(&api::Driver::capture_info, stream_.get(), &status, nullptr, nullptr, &last, &count);
-      ensure(count == 1, "a captured stream ends in its last kernel");
-      graph.nodes_.push_back(*last);
-    }
-  } catch (...) {
-    // Ended all the same, so that the stream can be used again.
-    if (driver().end_capture(stream_.get(), &captured) == api::success) driver().destroy_graph(captured);
-    throw;
-  }
-  call(&api::Driver::end_capture, stream_.get(), &captured);
-  graph.captured_ = device_.own(captured, [](void* owned) { driver().destroy_graph(owned); });
-  graph.instance_ = create(device_, &api::Driver::instantiate, &api::Driver::destroy_instance, captured, 0);
-  return graph;
 }
 
 void Stream::replay(const CudaGraph& graph) const {

@@ -24,8 +24,8 @@ class Device {
 
   const std::string& name() const { return name_; }
   const Gpu& gpu() const { return gpu_; }
-  /// The CUDA version that the driver supports, such as 12.
-  int driver_major() const { return driver_major_; }
+  /// The CUDA version that the driver supports, such as 12030 for 12.3.
+  int driver_version() const { return driver_version_; }
   static int64_t free_bytes();
   /// The number of the GPU that has this address, if any has.
   static std::optional<int> holder_of(Address address);
@@ -37,7 +37,7 @@ class Device {
   void* context_ = nullptr;
   std::string name_;
   Gpu gpu_;
-  int driver_major_ = 0;
+  int driver_version_ = 0;
 };
 
 /// Freeing it waits for all work on the GPU.
@@ -60,13 +60,14 @@ class DeviceMemory {
   int64_t size_ = 0;
 };
 
-/// Host memory that the GPU copies from and to by itself.
+/// Host memory that the GPU reads and writes by itself.
 class PinnedMemory {
  public:
   PinnedMemory() = default;
   PinnedMemory(const Device& device, int64_t bytes);
 
   std::span<std::byte> bytes() const { return {static_cast<std::byte*>(memory_.get()), size_}; }
+  std::span<std::uint32_t> words() const { return {static_cast<std::uint32_t*>(memory_.get()), size_ / 4}; }
 
  private:
   Handle memory_;
@@ -93,12 +94,15 @@ struct KernelCall {
 /// Calls in a row, as a CUDA graph to replay.
 class CudaGraph {
  public:
+  /// Built node by node. Capturing a stream would fail any other thread that synchronizes the device meanwhile.
+  CudaGraph(const Device& device, std::span<const KernelCall> calls);
+
   /// Replays that are already queued stay as they were.
   void replace(std::size_t place, const KernelCall& kernel);
 
  private:
   friend class Stream;
-  Handle captured_;
+  Handle graph_;
   Handle instance_;
   std::vector<void*> nodes_;
 };
@@ -107,6 +111,9 @@ class CudaGraph {
 class Event {
  public:
   explicit Event(const Device& device, bool timed = false);
+
+  /// Whether the work before it is done, or can never be.
+  bool is_reached() const;
 
  private:
   friend class Stream;
@@ -122,13 +129,13 @@ class Stream {
 
   void launch(const KernelCall& kernel) const;
   void copy(Address to, Address from, int64_t bytes) const;
+  void fill_with_zeros(const DeviceMemory& memory) const;
   void wait() const;
 
   void record(const Event& event) const;
   /// Later work waits for the point where the event was last recorded.
   void follow(const Event& event) const;
 
-  CudaGraph capture(std::span<const KernelCall> calls) const;
   void replay(const CudaGraph& graph) const;
 
   /// Calls `enqueue(i)` for each i below `count`, and gives the seconds that the GPU spent on each.

@@ -11,6 +11,7 @@ namespace anybatch::cuda::api {
 using Status = int;
 constexpr Status success = 0;
 constexpr Status out_of_memory = 2;
+constexpr Status not_ready = 600;
 
 // NOLINTBEGIN(performance-enum-size): the sizes are the driver's.
 enum DeviceAttribute : int {
@@ -21,7 +22,6 @@ enum DeviceAttribute : int {
 };
 enum FunctionAttribute : int { max_dynamic_shared_bytes = 8, preferred_shared_carveout = 9 };
 constexpr unsigned non_blocking_stream = 1;
-constexpr int relaxed_capture = 2;
 constexpr unsigned event_without_timing = 2;
 constexpr int pointer_device_ordinal = 9;
 
@@ -46,6 +46,14 @@ struct KernelNode {
   unsigned shared_bytes;
   const void** arguments;
   void** extra;
+};
+
+/// An edge of a graph along which a kernel may start once the one before it has released it.
+struct ProgrammaticEdge {
+  std::uint8_t from_port = 1;
+  std::uint8_t to_port = 0;
+  std::uint8_t type = 1;
+  std::array<std::uint8_t, 5> reserved{};
 };
 
 struct alignas(64) TensorMap {
@@ -98,13 +106,14 @@ struct Driver {
   Entry<Status(void**, unsigned)> create_event{library, "cuEventCreate"};
   Entry<Status(void*)> destroy_event{library, "cuEventDestroy_v2"};
   Entry<Status(void*, void*)> record_event{library, "cuEventRecord"};
+  Entry<Status(void*)> query_event{library, "cuEventQuery"};
   Entry<Status(void*, void*, unsigned)> wait_for_event{library, "cuStreamWaitEvent"};
   Entry<Status(float*, void*, void*)> elapsed_milliseconds{library, "cuEventElapsedTime"};
 
-  Entry<Status(void*, int)> begin_capture{library, "cuStreamBeginCapture_v2"};
-  Entry<Status(void*, int*, u64*, void**, void* const**, std::size_t*)> capture_info{library,
-                                                                                     "cuStreamGetCaptureInfo_v2"};
-  Entry<Status(void*, void**)> end_capture{library, "cuStreamEndCapture"};
+  Entry<Status(void**, unsigned)> create_graph{library, "cuGraphCreate"};
+  Entry<Status(void**, void*, void* const*, std::size_t, const KernelNode*)> add_node{library, "cuGraphAddKernelNode"};
+  Entry<Status(void*, void* const*, void* const*, const ProgrammaticEdge*, std::size_t)> add_edges{
+      library, "cuGraphAddDependencies_v2"};
   Entry<Status(void*)> destroy_graph{library, "cuGraphDestroy"};
   Entry<Status(void**, void*, u64)> instantiate{library, "cuGraphInstantiateWithFlags"};
   Entry<Status(void*)> destroy_instance{library, "cuGraphExecDestroy"};

@@ -8,6 +8,9 @@
 
 namespace anybatch::cuda {
 
+/// Ends the key of a tuning result, which is data. All other entries are code.
+constexpr std::string_view timing_suffix = ".timing";
+
 /// Compiled kernels and tuning results: those that came with an engine file, and those in the user's cache folder.
 /// Threads and processes may share it. A damaged entry counts as missing, and is written anew.
 class Store {

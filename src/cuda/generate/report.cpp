@@ -1,0 +1,37 @@
+#include "cuda/generate/report.hpp"
+
+#include "cuda/generate/printer.hpp"
+
+namespace anybatch::cuda {
+namespace {
+
+constexpr int64_t threads = 128;
+/// Each takes up to three words of the kernel's argument, which may have 4 KB.
+constexpr std::size_t most_spoiled_outputs = 160;
+
+}  // namespace
+
+std::vector<int> outputs_to_spoil(const Plan& plan) {
+  std::vector<int> outputs = plan.outputs;
+  std::erase_if(outputs, [&](int i) { return !is_float(plan.buffers[i].dtype) || plan.buffers[i].elements == 0; });
+  return outputs.size() <= most_spoiled_outputs ? outputs : std::vector<int>();
+}
+
+Variant report_kernel(const Setting& setting) {
+  Printer out(setting);
+  out.constants({{"threads", threads}});
+  out.include("report.cuh");
+  out.line("INLINE void spoil_outputs(const Frame& f, Offset sample) {{");
+  for (const int output : outputs_to_spoil(setting.plan)) {
+    const std::string row = out.address({output}, {"sample"});
+    out.line("  fill_with_nan({}, {});", row, out.size(out.buffer(output).elements));
+  }
+  out.line("}}");
+  return out.finish("report", [](const Addresses& at) { return Launch{ceil_div(at.batch, threads), threads}; });
+}
+
+void send_report_to(Launch& launch, Address words, bool is_awaited) {
+  launch.frame.insert(launch.frame.end(), {words, is_awaited ? 1U : 0U});  // The fields of Report, after the Frame.
+}
+
+}  // namespace anybatch::cuda
