@@ -38,7 +38,7 @@ class OverflowWatch {
     asm("{.reg .b32 size; abs.f16x2 size, %1; max.f16x2 %0, %0, size;}" : "+r"(largest_) : "r"(pair));
 #else
     constexpr u32 infinities = 0x7C007C00;
-    asm("set.eq.u32.f16x2 %0, %0, %1;" : "+r"(pair &= 0x7FFF7FFF) : "r"(infinities));
+    asm("set.eq.u32.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(pair & 0x7FFF7FFF), "r"(infinities));
     largest_ |= pair & infinities;
 #endif
   }
