@@ -7,9 +7,15 @@
 #include <algorithm>
 #include <map>
 
+#include "base/cgroup.hpp"
+
 namespace anybatch {
 
-int available_threads() { return tbb::info::default_concurrency(); }
+int available_threads() {
+  static const std::optional<int> quota = Cgroup().cpus();
+  const int cpus = tbb::info::default_concurrency();
+  return std::min(cpus, quota.value_or(cpus));
+}
 
 int current_threads() { return tbb::this_task_arena::max_concurrency(); }
 

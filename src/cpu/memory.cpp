@@ -2,19 +2,22 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <fstream>
 #include <limits>
 
+#include "base/cgroup.hpp"
 #include "base/error.hpp"
 #include "base/hash.hpp"
 #include "base/pages.hpp"
 #include "cpu/kernels/kernels.hpp"
 
 namespace anybatch::cpu {
+namespace {
 
-int64_t free_memory() {
+int64_t free_on_machine() {
   std::ifstream figures("/proc/meminfo");
   std::string name;
   int64_t kilobytes = 0;
@@ -23,6 +26,14 @@ int64_t free_memory() {
     figures.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
   }
   return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+}
+
+}  // namespace
+
+int64_t free_memory() {
+  static const Cgroup container;
+  const int64_t bytes = free_on_machine();
+  return std::min(bytes, container.free_memory().value_or(bytes));
 }
 
 Memory::Memory(int64_t bytes) : bytes_(bytes) {
