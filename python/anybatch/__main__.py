@@ -18,6 +18,7 @@ def run_converted(place: int, model: Path) -> int:
         words[place + 1 : place + 1] = ["--output", str(Path(words[place]).resolve().with_suffix(".engine"))]
     if not {"-q", "--quiet"} & set(words):
         print("converting the model with tf2onnx; `anybatch build` keeps the result", file=sys.stderr)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that the converted model is removed.
     try:
         with _tensorflow.as_onnx(model) as converted:
             words[place] = str(converted)

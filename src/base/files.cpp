@@ -1,16 +1,18 @@
 #include "base/files.hpp"
 
+#include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
-#include <cstdio>
 #include <fstream>
-#include <memory>
+#include <optional>
 #include <random>
 #include <system_error>
 #include <tuple>
 
 #include "base/error.hpp"
 #include "base/pages.hpp"
+#include "base/signals.hpp"
 
 namespace anybatch {
 namespace fs = std::filesystem;
@@ -20,6 +22,52 @@ Error file_error(std::string_view verb, const fs::path& path,
                  std::error_code cause = {errno, std::generic_category()}) {
   return {ErrorKind::bad_file, fmt::format("cannot {} '{}': {}", verb, path.string(), cause.message())};
 }
+
+/// A file that is being written beside the one that it will replace. It has no name until it is whole, so it vanishes
+/// however the process ends. While it has one, as it must on NFS, signals wait.
+class Draft {
+ public:
+  explicit Draft(const fs::path& target)
+      : target_(target), name_(target.parent_path() / fmt::format(".anybatch-{:08x}.tmp", std::random_device{}())) {
+    if (access(descriptors, X_OK) == 0) {
+      descriptor_ = open((target.parent_path() / ".").c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0666);
+    }
+    if (descriptor_ >= 0) return;
+    while_named_.emplace();
+    descriptor_ = open(name_.c_str(), O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0666);
+  }
+  Draft(const Draft&) = delete;
+  Draft& operator=(const Draft&) = delete;
+  ~Draft() {
+    if (!is_open()) return;
+    if (while_named_) unlink(name_.c_str());
+    close(descriptor_);
+  }
+
+  bool is_open() const { return descriptor_ >= 0; }
+  fs::path path() const { return while_named_ ? name_ : fs::path(descriptors) / std::to_string(descriptor_); }
+
+  /// If it fails, errno says why.
+  bool replace_target() {
+    // Or a power cut could keep the new name but lose the content, and some file systems tell of a full disk only now.
+    if (fsync(descriptor_) != 0) return false;
+    if (struct stat old{}; stat(target_.c_str(), &old) == 0) fchmod(descriptor_, old.st_mode & ALLPERMS);
+    if (!while_named_) {
+      const fs::path nameless = path();
+      while_named_.emplace();
+      if (linkat(AT_FDCWD, nameless.c_str(), AT_FDCWD, name_.c_str(), AT_SYMLINK_FOLLOW) != 0) return false;
+    }
+    return rename(name_.c_str(), target_.c_str()) == 0;
+  }
+
+ private:
+  static constexpr const char* descriptors = "/proc/self/fd";
+
+  fs::path target_;
+  fs::path name_;
+  std::optional<HeldSignals> while_named_;
+  int descriptor_ = -1;
+};
 
 }  // namespace
 
@@ -50,20 +98,10 @@ void write_atomically(const fs::path& path, const std::function<void(const fs::p
   std::error_code failure;
   const fs::file_status old = fs::status(path, failure);
   if (fs::is_other(old)) return write(path);  // A pipe or a device must not be replaced by a file.
-  const fs::path target = fs::exists(old) ? fs::canonical(path, failure) : path;
-  const fs::path temporary = target.parent_path() / fmt::format(".anybatch-{:08x}.tmp", std::random_device{}());
-  try {
-    write(temporary);
-    // Or a power cut could keep the new name but lose the content, and some file systems tell of a full disk only now.
-    const std::unique_ptr<std::FILE, int (*)(std::FILE*)> written(std::fopen(temporary.c_str(), "re"), std::fclose);
-    if (!written || fsync(fileno(written.get())) != 0) throw file_error("write", path);
-    if (fs::exists(old)) fs::permissions(temporary, old.permissions(), failure);
-    fs::rename(temporary, target, failure);
-    if (failure) throw file_error("write", path, failure);
-  } catch (...) {
-    fs::remove(temporary, failure);
-    throw;
-  }
+  Draft draft(fs::exists(old) ? fs::canonical(path, failure) : path);
+  if (!draft.is_open()) throw file_error("write", path);
+  write(draft.path());
+  if (!draft.replace_target()) throw file_error("write", path);
 }
 
 void write_atomically(const fs::path& path, std::string_view bytes) {

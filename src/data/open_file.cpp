@@ -8,6 +8,7 @@
 #include <system_error>
 
 #include "base/error.hpp"
+#include "base/signals.hpp"
 
 namespace anybatch {
 namespace {
@@ -21,6 +22,7 @@ Error failure(std::string_view verb, const std::filesystem::path& path) {
 
 OpenFile::OpenFile(const std::filesystem::path& path, Mode mode) : path_(path) {
   if (mode == Mode::scratch) {
+    const HeldSignals while_named;
     std::string name = path / ".anybatch-XXXXXX";
     descriptor_ = mkostemp(name.data(), O_CLOEXEC);
     if (descriptor_ >= 0) unlink(name.c_str());
