@@ -118,6 +118,15 @@ def test_resize_of_a_constant_as_in_a_host_step(scales):
     assert_same(run_once(make_model(nodes, inputs, {"x": x, "scales": scales}, ["y"], 21), inputs), expected)
 
 
+@pytest.mark.parametrize("rounding", ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])
+@pytest.mark.parametrize("transform", ["half_pixel", "asymmetric"])
+def test_nearest_resize_at_exact_halves(device, transform, rounding):
+    settings = {"coordinate_transformation_mode": transform, "nearest_mode": rounding}
+    for size, target in [(14, 19), (14, 9), (7, 18), (26, 11), (13, 22), (15, 26), (27, 14), (28, 23)]:
+        x = np.arange(size, dtype=np.float32).reshape(1, 1, 1, size)
+        assert_matches_ort(*one_node("Resize", x, None, None, np.int64([1, 1, 1, target]), **settings), device)
+
+
 @pytest.mark.parametrize(("op", "opset"), [("Upsample", 9), ("Resize", 10)])
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
 def test_resize_of_early_opsets(device, op, opset, mode):

@@ -94,7 +94,10 @@ Value nearest(const Value& x, const Axis& axis, const std::vector<float>& source
   const int64_t times = axis.to / axis.from;
   bool repeats = axis.to == times * axis.from;
   std::vector<int64_t> taken;
-  for (const double source : sources) {
+  for (const double computed : sources) {
+    // An exact half may have come out a little to either side. This is ONNX Runtime's margin.
+    const double half = std::floor(computed) + 0.5;
+    const double source = std::abs(computed - half) <= 1e-6 ? half : computed;
     const double rounded = rounding == "floor"               ? std::floor(source)
                            : rounding == "ceil"              ? std::ceil(source)
                            : rounding == "round_prefer_ceil" ? std::floor(source + 0.5)
