@@ -74,6 +74,19 @@ bool is_within(const fs::path& file, const fs::path& folder) {
   return std::ranges::mismatch(folder, file).in1 == folder.end();
 }
 
+/// Hugging Face's cache links each file under REPOSITORY/snapshots to one in REPOSITORY/blobs. That is the file itself,
+/// or a link to a store that all repositories share: blobs/XX/HASH, beside them.
+bool is_cached_blob(const fs::path& link, const fs::path& file, const fs::path& folder) {
+  fs::path snapshots = folder;
+  while (snapshots.has_relative_path() && snapshots.filename() != "snapshots") snapshots = snapshots.parent_path();
+  const fs::path repository = snapshots.parent_path();
+  std::error_code failure;
+  const fs::path blob = link.parent_path() / fs::read_symlink(link, failure);
+  if (failure || !snapshots.has_relative_path()) return false;
+  if (fs::canonical(blob.parent_path(), failure) != repository / "blobs") return false;
+  return is_within(file, repository / "blobs") || is_within(file, repository.parent_path() / "blobs");
+}
+
 /// Links are followed. They may lead to the folder of the model's own real file, as those of download caches do.
 Bytes read_external(const fs::path& model, const std::string& location) {
   std::error_code failure;
@@ -89,7 +102,9 @@ Bytes read_external(const fs::path& model, const std::string& location) {
     throw Error(ErrorKind::bad_file, fmt::format("its weights file '{}' is not in '{}'", location, folder.string()),
                 "copy it there from where the model was exported");
   }
-  if (!is_within(file, folder) && file.parent_path() != fs::canonical(model, failure).parent_path()) throw outside();
+  const bool beside_model =
+      is_within(file, folder) || file.parent_path() == fs::canonical(model, failure).parent_path();
+  if (!beside_model && !is_cached_blob(folder / relative, file, folder)) throw outside();
   Bytes bytes = Bytes::owning(read_file(file));
   refuse_lfs_pointer(bytes.view, fmt::format("its weights file '{}'", location));
   return bytes;

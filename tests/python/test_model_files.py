@@ -75,6 +75,40 @@ def test_download_cache_that_links_both_files_to_one_folder(tmp_path):
     assert_is_layer(tmp_path / "snapshot" / "model.onnx")
 
 
+def in_hub_cache(folder, shared):
+    """A model as Hugging Face keeps it. The files in `shared` lie in the store of all repositories."""
+    snapshot = folder / "hub/models--a--b/snapshots/0123/onnx"
+    snapshot.mkdir(parents=True)
+    for file, digest in zip(
+        sorted(save_with_weights_file(folder / "saved").parent.iterdir()), ["ab12", "cd34"], strict=True
+    ):
+        blob = folder / "hub/models--a--b/blobs" / digest
+        stored = folder / "hub/blobs" / digest[:2] / digest if file.name in shared else blob
+        for place in (blob, stored):
+            place.parent.mkdir(parents=True, exist_ok=True)
+        file.rename(stored)
+        if stored != blob:
+            blob.symlink_to(f"../../blobs/{digest[:2]}/{digest}")
+        (snapshot / file.name).symlink_to(f"../../../blobs/{digest}")
+    return snapshot / "model.onnx"
+
+
+@pytest.mark.parametrize("shared", [[], ["weights.bin"], ["model.onnx"], ["model.onnx", "weights.bin"]], ids=str)
+def test_a_model_in_the_hugging_face_cache(tmp_path, shared):
+    assert_is_layer(in_hub_cache(tmp_path, shared))
+
+
+@pytest.mark.parametrize("link", ["snapshots/0123/onnx/weights.bin", "blobs/cd34"])
+@pytest.mark.parametrize("target", ["other.bin", "hub/token", "hub/models--c--d/blobs/ef56"])
+def test_other_links_out_of_the_hugging_face_cache_are_refused(tmp_path, link, target):
+    path = in_hub_cache(tmp_path, ["weights.bin"])
+    (tmp_path / target).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / target).write_bytes(W.tobytes())
+    (tmp_path / "hub/models--a--b" / link).unlink()
+    (tmp_path / "hub/models--a--b" / link).symlink_to(tmp_path / target)
+    assert "outside the model's folder" in refusal(path)
+
+
 @pytest.mark.parametrize("location", ["../other.bin", "sub/../../other.bin", "{folder}/other.bin", "link.bin"])
 def test_weights_cannot_come_from_outside_the_folder(tmp_path, location):
     (tmp_path / "other.bin").write_bytes(W.tobytes())
