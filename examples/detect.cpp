@@ -14,7 +14,7 @@ int main(int argc, char** argv) {
     // The pixels of a cv::Mat need no copy: anybatch::Image({mat.data, mat.dataend}, mat.cols, mat.rows,
     // anybatch::PixelFormat::bgr, mat.step).
     std::vector<anybatch::Image> images;
-    for (int i = 3; i < argc; ++i) images.push_back(anybatch::Image::read(argv[i]));
+    for (int i = 3; i < argc; ++i) images.push_back(anybatch::Image::deferred(argv[i]));
 
     const auto objects = anybatch::detect(engine, images);
     for (std::size_t i = 0; i < images.size(); ++i) {

@@ -17,7 +17,6 @@
 
 #include "anybatch/anybatch.hpp"
 #include "base/error.hpp"
-#include "base/threads.hpp"
 #include "data/convert.hpp"
 #include "device_tensors.hpp"
 
@@ -29,6 +28,7 @@ namespace fs = std::filesystem;
 
 using Bytes = nb::ndarray<const std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Pixels = nb::ndarray<const std::uint8_t, nb::ndim<3>, nb::device::cpu>;
+using Levels = nb::ndarray<const std::uint16_t, nb::c_contig, nb::device::cpu>;
 using Given = std::map<std::string, std::variant<Tensor, std::vector<Tensor>, std::vector<Image>>>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
@@ -136,15 +136,19 @@ void bind_image(nb::module_& module) {
                 self.row(0), {size(self.height()), size(self.width()), size(self.channels())}, {},
                 {self.row_stride(), self.channels(), 1});
           },
-          nb::rv_policy::reference_internal);
-  module.def(
-      "read_images",
-      [](const std::vector<fs::path>& files) {
-        std::vector<std::optional<Image>> images(files.size());
-        parallel_for(std::ssize(files), [&](std::int64_t i) { images[i] = Image::read(files[i]); });
-        return images;
-      },
-      Unlocked());
+          nb::rv_policy::reference_internal)
+      .def(
+          "levels",
+          [](const Image& self) {
+            return nb::ndarray<nb::numpy, const std::uint16_t>(self.levels().data(), {self.levels().size()});
+          },
+          nb::rv_policy::reference_internal)
+      .def_static("from_levels",
+                  [](const Levels& levels, int width, int height, PixelFormat format) {
+                    return Image::from_levels({levels.data(), levels.size()}, width, height, format);
+                  })
+      .def_static("read", &Image::read, Unlocked())
+      .def_static("deferred", &Image::deferred);
 }
 
 void bind_options(nb::module_& module) {

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <memory>
 #include <span>
+#include <vector>
 
 namespace anybatch {
 
@@ -18,8 +19,17 @@ class Image {
   Image(std::span<const std::uint8_t> pixels, int width, int height, PixelFormat format, std::int64_t row_stride = 0,
         std::shared_ptr<const void> owner = {});
 
-  /// Decodes a JPEG, PNG or BMP file, whatever its name, and turns it upright as its EXIF orientation says.
+  /// A copy of 16-bit pixels, in rows without gaps. A float input gets these `levels`, and any other 8 bits of them.
+  static Image from_levels(std::span<const std::uint16_t> levels, int width, int height, PixelFormat format);
+
+  /// Decodes a JPEG, PNG, BMP, GIF, WebP or TIFF file, whatever its name, and turns it upright as its orientation says.
   static Image read(const std::filesystem::path& file);
+  /// Stands for a file that a run reads when it gets to it, so that a list of any length takes little memory. It has no
+  /// pixels of its own, and its size is 0.
+  static Image deferred(const std::filesystem::path& file);
+  bool is_deferred() const { return file_ != nullptr; }
+  /// This image or, if it is deferred, what its file holds.
+  Image decoded() const { return is_deferred() ? read(*file_) : *this; }
 
   int width() const { return width_; }
   int height() const { return height_; }
@@ -28,14 +38,20 @@ class Image {
   std::int64_t row_stride() const { return row_stride_; }
   /// The `width() * channels()` bytes of row `y`.
   const std::uint8_t* row(std::int64_t y) const { return pixels_ + y * row_stride_; }
+  /// All pixels in 16 bits. Empty if the image has only 8.
+  std::span<const std::uint16_t> levels() const { return levels_ ? *levels_ : std::span<const std::uint16_t>(); }
 
  private:
-  const std::uint8_t* pixels_;
-  int width_;
-  int height_;
-  PixelFormat format_;
-  std::int64_t row_stride_;
+  Image() = default;
+
+  const std::uint8_t* pixels_ = nullptr;
+  int width_ = 0;
+  int height_ = 0;
+  PixelFormat format_ = PixelFormat::rgb;
+  std::int64_t row_stride_ = 0;
   std::shared_ptr<const void> owner_;
+  std::shared_ptr<const std::vector<std::uint16_t>> levels_;
+  std::shared_ptr<const std::filesystem::path> file_;
 };
 
 }  // namespace anybatch

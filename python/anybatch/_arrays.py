@@ -49,8 +49,7 @@ def to_tensor(value: Any, dtype: str | None) -> _core.Tensor:
 
 
 def to_images(items: Sequence[Image | Path]) -> list[_core.Image]:
-    decoded = iter(_core.read_images([item for item in items if is_path(item)]))
-    return [item._core if isinstance(item, Image) else next(decoded) for item in items]
+    return [item._core if isinstance(item, Image) else _core.Image.deferred(item) for item in items]
 
 
 def _is_list_of_samples(items: Sequence[Any]) -> bool:

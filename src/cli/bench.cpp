@@ -89,6 +89,7 @@ std::string to_json(const Result& result) {
 }  // namespace
 
 void bench(const Job& job, const BenchSettings& settings) {
+  check_outputs(job);
   const Engine engine = Engine::load(job.model, job.options, job.listener);
   const Report report = engine.report();
   std::vector<Result> results;

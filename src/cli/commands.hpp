@@ -9,6 +9,7 @@
 #include "anybatch/listener.hpp"
 #include "anybatch/options.hpp"
 #include "anybatch/report.hpp"
+#include "engine/output_files.hpp"
 
 // The subcommands, as plain functions. Only main.cpp knows how a command line is parsed.
 namespace anybatch::cli {
@@ -23,8 +24,10 @@ struct Job {
   Listener listener;
 };
 
-/// Throws, before any long work, if `output` cannot be written or would replace one of the job's own files.
-void check_output(const std::filesystem::path& output, const Job& job);
+/// Throws, before any long work, if one of `outputs` or the job's calibration cache cannot be written, or would replace
+/// a file of another kind, one of the job's own, or `also_read`.
+void check_outputs(const Job& job, std::vector<engine::OutputFile> outputs = {},
+                   const std::filesystem::path& also_read = {});
 /// A layer's main node, and how many more it computes.
 std::string title_of(const LayerInfo& layer);
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <charconv>
-#include <map>
 
 #include "base/error.hpp"
 #include "base/files.hpp"
@@ -37,7 +36,11 @@ std::string coco_image_id(const fs::path& file) {
 class DetectionSink final : public Sink {
  public:
   DetectionSink(const Job& job, const RunSettings& settings)
-      : job_(job), settings_(settings), labels_(read_labels(settings.labels)), printer_(job.json) {
+      : job_(job),
+        settings_(settings),
+        labels_(read_labels(settings.labels)),
+        printer_(job.json),
+        drawings_(settings.draw) {
     check(settings.detect_options);
     std::error_code failure;
     if (!settings.draw.empty()) fs::create_directories(settings.draw, failure);
@@ -110,10 +113,7 @@ class DetectionSink final : public Sink {
       canvas.draw_box({o.left, o.top, o.right, o.bottom}, fmt::format("{} {:.2f}", label_of(o), o.score),
                       o.class_index);
     }
-    const std::string stem = file.stem();
-    const int earlier = drawn_[stem]++;
-    canvas.save_jpeg(settings_.draw /
-                     fmt::format("{}.boxes{}.jpg", stem, earlier > 0 ? std::to_string(earlier + 1) : ""));
+    canvas.save_jpeg(drawings_.next(file));
   }
 
   const Job& job_;
@@ -121,10 +121,16 @@ class DetectionSink final : public Sink {
   std::vector<std::string> labels_;
   RowPrinter printer_;
   std::string coco_;
-  std::map<std::string, int> drawn_;  ///< Files in different folders may share a name.
+  DrawingNames drawings_;
 };
 
 }  // namespace
+
+fs::path DrawingNames::next(const fs::path& image) {
+  const std::string stem = image.stem();
+  const int count = ++counts_[stem];
+  return folder_ / fmt::format("{}.boxes{}.jpg", stem, count > 1 ? std::to_string(count) : "");
+}
 
 std::unique_ptr<Sink> detection_sink(const Job& job, const RunSettings& settings) {
   return std::make_unique<DetectionSink>(job, settings);

@@ -3,10 +3,8 @@
 #include <map>
 
 #include "anybatch/engine.hpp"
-#include "base/error.hpp"
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
-#include "data/dataset.hpp"
 
 // `anybatch inspect`, and `anybatch build`, which ends by showing what it made.
 namespace anybatch::cli {
@@ -112,34 +110,20 @@ std::string title_of(const LayerInfo& layer) {
 }
 
 void inspect(const Job& job) {
+  check_outputs(job);
   print_report(Engine::load(job.model, job.options, job.listener).report(), job.json, true);
 }
 
 void build(const Job& job) {
   namespace fs = std::filesystem;
   const fs::path output = job.output.empty() ? fs::path(job.model).replace_extension(".engine") : job.output;
-  check_output(output, job);
+  check_outputs(job, {{output, engine::OutputKind::engine}});
   const Stopwatch watch;
   const Engine engine = Engine::build(job.model, job.options, job.listener);
   engine.save(output);
   print_report(engine.report(), job.json, false);
   job.listener.note(fmt::format("wrote '{}' ({}) in {:.1f} s", output.string(),
                                 byte_size(static_cast<std::int64_t>(fs::file_size(output))), watch.seconds()));
-}
-
-void check_output(const std::filesystem::path& output, const Job& job) {
-  namespace fs = std::filesystem;
-  const auto refuse = [&](std::string_view cause) {
-    throw Error(ErrorKind::bad_file, fmt::format("cannot write '{}': {}", output.string(), cause),
-                "choose another path");
-  };
-  std::error_code absent;
-  if (fs::is_directory(output, absent)) refuse("it is a folder");
-  if (!fs::is_directory(fs::absolute(output).parent_path(), absent)) refuse("its folder does not exist");
-  if (fs::equivalent(output, job.model, absent)) refuse("it is the model itself");
-  for (const DataSource& source : parse_sources(job.data)) {
-    if (fs::equivalent(output, source.path, absent)) refuse("it is one of the inputs");
-  }
 }
 
 }  // namespace anybatch::cli

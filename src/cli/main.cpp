@@ -32,12 +32,10 @@ void add_engine_options(CLI::App& command, Options& options) {
       }
     };
     const std::string help(option.help);
-    CLI::Option* added =
-        option.syntax.empty()
-            ? command.add_flag_callback(
-                  flag, [set] { set("true"); }, help)
-            : command.add_option(flag, help)->each(set)->take_all()->type_name(std::string(option.syntax));
-    added->group("Engine options");
+    // A switch that stands alone has the value "true".
+    CLI::Option* added = option.syntax.empty() ? command.add_flag(flag, help)
+                                               : command.add_option(flag, help)->type_name(std::string(option.syntax));
+    added->each(set)->take_all()->group("Engine options");
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -51,6 +52,18 @@ class RowPrinter {
 std::unique_ptr<Sink> array_sink(const Job& job, const Engine& engine, bool with_files);
 /// Prints each sample's values, or its top classes, as text or JSON.
 std::unique_ptr<Sink> printing_sink(const Job& job, const RunSettings& settings);
+
+/// Where --draw puts each image in turn.
+class DrawingNames {
+ public:
+  explicit DrawingNames(std::filesystem::path folder) : folder_(std::move(folder)) {}
+
+  std::filesystem::path next(const std::filesystem::path& image);
+
+ private:
+  std::filesystem::path folder_;
+  std::map<std::string, int> counts_;  ///< Files in different folders may share a name.
+};
 
 /// Prints each image's objects, writes them to `job.output` as COCO JSON, and draws them.
 std::unique_ptr<Sink> detection_sink(const Job& job, const RunSettings& settings);

@@ -7,6 +7,7 @@
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
 #include "cli/results.hpp"
+#include "data/array_writer.hpp"
 #include "engine/feed.hpp"
 #include "engine/rows.hpp"
 #include "engine/runtime.hpp"
@@ -74,15 +75,33 @@ std::vector<std::unique_ptr<Sink>> sinks_for(const Job& job, const RunSettings& 
     sinks.push_back(detection_sink(job, settings));
     return sinks;
   }
-  if (!job.output.empty()) sinks.push_back(array_sink(job, engine, dataset.has_images()));
+  if (!job.output.empty()) sinks.push_back(array_sink(job, engine, dataset.needs_names()));
   if (job.output.empty() || job.json || settings.top > 0) sinks.push_back(printing_sink(job, settings));
   return sinks;
 }
 
+std::vector<engine::OutputFile> outputs_of(const Job& job, const RunSettings& settings) {
+  using Kind = engine::OutputKind;
+  std::vector<engine::OutputFile> outputs = {{job.output, settings.detect ? Kind::json : Kind::arrays}};
+  if (job.output.extension() == ".npy") outputs.push_back({ArrayWriter::text_beside(job.output, "files"), Kind::names});
+  if (std::error_code absent; std::filesystem::is_directory(settings.draw, absent)) {
+    DrawingNames names(settings.draw);
+    for (const std::string& file : files_of(parse_sources(job.data)))
+      outputs.push_back({names.next(file), Kind::drawing});
+  }
+  return outputs;
+}
+
 }  // namespace
 
+void check_outputs(const Job& job, std::vector<engine::OutputFile> outputs, const std::filesystem::path& also_read) {
+  std::vector<DataSource> data = parse_sources(job.data);
+  data.push_back({also_read});
+  engine::check_outputs(std::move(outputs), job.options, job.model, std::move(data));
+}
+
 void run(const Job& job, const RunSettings& settings) {
-  if (!job.output.empty()) check_output(job.output, job);
+  check_outputs(job, outputs_of(job, settings), settings.labels);
   const Engine engine = Engine::load(job.model, job.options, job.listener);
   const Dataset dataset = engine::open_dataset(job.data, engine.inputs(), engine.report().preprocess, job.listener,
                                                engine::Runtime::of(engine).resampler());

@@ -10,14 +10,16 @@
 #include "cli/console.hpp"
 #include "cli/timing.hpp"
 #include "cli/trtexec_flags.hpp"
+#include "cli/trtexec_inputs.hpp"
 #include "engine/measure.hpp"
-#include "engine/runtime.hpp"
-#include "engine/survey.hpp"
+#include "engine/nodes.hpp"
 
 namespace anybatch::cli {
 namespace {
 
 using Tensors = std::map<std::string, Tensor>;
+
+constexpr std::array flags_that_name_tensors = {"shapes", "minShapes", "optShapes", "maxShapes", "layerPrecisions"};
 
 /// `level` is I, W or E.
 void log(char level, std::string_view message) {
@@ -36,30 +38,27 @@ void export_list(const std::string& file, const std::vector<std::string>& entrie
   if (!file.empty()) write_atomically(file, fmt::format("[\n{}\n]\n", fmt::join(entries, ",\n")));
 }
 
-/// The shapes for the inputs that they name, with wildcards resolved.
-std::map<std::string, Shape> resolved(const std::map<std::string, Shape>& shapes,
-                                      const std::vector<std::string>& names) {
-  std::map<std::string, Shape> result;
-  for (const auto& [pattern, shape] : shapes) {
-    bool used = false;
-    for (const std::string& name : names) {
-      if (!name_matches(pattern, name)) continue;
-      used = true;
-      if (pattern == name || !shapes.contains(name)) result[name] = shape;
-    }
-    if (used) continue;
-    throw Error(ErrorKind::bad_option,
-                fmt::format("a shape is given for '{}', but the model has no such input", pattern),
-                fmt::format("its inputs are '{}'", fmt::join(names, "', '")));
+void check_outputs(const TrtexecFlags& flags, const std::filesystem::path& model, const Options& options) {
+  std::vector<engine::OutputFile> outputs = {{flags.text("saveEngine"), engine::OutputKind::engine}};
+  for (const char* flag : {"exportOutput", "exportTimes", "exportProfile", "exportLayerInfo"}) {
+    outputs.push_back({flags.text(flag), engine::OutputKind::json});
   }
-  return result;
+  std::vector<DataSource> data;
+  for (const auto& [name, file] : flags.named_values("loadInputs")) data.push_back({file});
+  engine::check_outputs(outputs, options, model, data);
 }
 
-template <class Named>
-std::vector<std::string> names_of(const std::vector<Named>& tensors) {
-  std::vector<std::string> names(tensors.size());
-  std::ranges::transform(tensors, names.begin(), &Named::name);
-  return names;
+/// trtexec may name any layer, but only products have a precision to choose.
+void add_pins(const TrtexecFlags& flags, const onnx::Model& model, Options& options, const Listener& listener) {
+  for (const auto& pin : flags.pins(listener)) {
+    try {
+      engine::pinned_layers(model, {.layer_precision = {pin}});
+      options.layer_precision.push_back(pin);
+    } catch (const Error&) {
+      listener.warning(fmt::format(
+          "--layerPrecisions: '{}' is ignored, since it matches no convolution or matrix product", pin.first));
+    }
+  }
 }
 
 /// Tensors keep the model's types and plain layout, so a format that asks for another cannot be honoured.
@@ -95,7 +94,7 @@ class Trtexec {
     describe();
     if (flags_.has("skipInference") || flags_.has("buildOnly")) return;
 
-    const Tensors tensors = make_inputs(engine_);
+    const Tensors tensors = make_inputs(flags_, engine_, listener_);
     const Inputs inputs(tensors.begin(), tensors.end());
     const Outputs outputs = engine_.run(inputs, listener_);
     const Trace trace = time(inputs, transfer_share(tensors, outputs));
@@ -107,24 +106,25 @@ class Trtexec {
 
  private:
   Engine open() const {
-    if (flags_.has("onnx") == flags_.has("loadEngine")) {
-      throw Error(ErrorKind::bad_option, "exactly one of --onnx and --loadEngine is needed",
-                  "see anybatch trtexec --help");
+    const bool loads = flags_.has("loadEngine");
+    if (!loads && !flags_.has("onnx")) {
+      throw Error(ErrorKind::bad_option, "--onnx or --loadEngine is needed", "see anybatch trtexec --help");
     }
+    if (loads && flags_.has("onnx")) listener_.note("--onnx is ignored, since --loadEngine gives the engine");
+    const std::filesystem::path model = flags_.text(loads ? "loadEngine" : "onnx");
+    const Options options = flags_.options(listener_);
+    check_outputs(flags_, model, options);
     const Stopwatch watch;
-    Engine engine =
-        flags_.has("onnx") ? build() : Engine::load(flags_.text("loadEngine"), flags_.options(listener_), listener_);
-    log('I', fmt::format("Engine {} in {:.6g} sec.", flags_.has("onnx") ? "built" : "loaded", watch.seconds()));
+    Engine engine = loads ? Engine::load(model, options, listener_) : build(model, options);
+    log('I', fmt::format("Engine {} in {:.6g} sec.", loads ? "loaded" : "built", watch.seconds()));
     return engine;
   }
 
-  Engine build() const {
-    const std::filesystem::path model = flags_.text("onnx");
-    if (flags_.has("saveEngine")) check_output(flags_.text("saveEngine"), {.model = model});
-    Options options = flags_.options(listener_);
-    for (const char* flag : {"optShapes", "shapes", "minShapes", "maxShapes"}) {
-      if (!flags_.has(flag)) continue;
-      options.shapes.push_back(resolved(flags_.shapes(flag), names_of(onnx::Model::read(model).inputs())));
+  Engine build(const std::filesystem::path& model, Options options) const {
+    if (std::ranges::any_of(flags_that_name_tensors, [&](const char* flag) { return flags_.has(flag); })) {
+      const onnx::Model read = onnx::Model::read(model);
+      std::ranges::copy(shapes_to_compile(flags_, read), std::back_inserter(options.shapes));
+      add_pins(flags_, read, options, listener_);
     }
     try {
       return Engine::build(model, options, listener_);
@@ -134,7 +134,8 @@ class Trtexec {
       if (!lacks_scales || flags_.has("saveEngine")) throw;
     }
     const Tensors made_up = make_inputs(
-        Engine::build(model, {.device = "cpu", .shapes = options.shapes, .batch_axis = options.batch_axis}));
+        flags_, Engine::build(model, {.device = "cpu", .shapes = options.shapes, .batch_axis = options.batch_axis}),
+        listener_);
     options.calib = Inputs(made_up.begin(), made_up.end());
     options.min_similarity = 0;
     Engine engine = Engine::build(
@@ -165,38 +166,6 @@ class Trtexec {
     }
     write_atomically(flags_.text("exportLayerInfo"), fmt::format("{{\"Layers\": [{}],\n\"Bindings\": [{}]}}\n",
                                                                  fmt::join(layers, ", "), fmt::join(bindings, ", ")));
-  }
-
-  /// In the shapes of --shapes, else those that the engine was built for, else those that the model declares.
-  Tensors make_inputs(const Engine& engine) const {
-    const auto& built_for = engine::Runtime::of(engine).blueprint().options.shapes;
-    std::map<std::string, Shape> shapes = resolved(flags_.shapes("shapes"), names_of(engine.inputs()));
-    if (!built_for.empty()) shapes.insert(built_for.front().begin(), built_for.front().end());
-    Tensors tensors;
-    for (const TensorInfo& input : engine.inputs()) {
-      Shape shape = input.shape;
-      if (flags_.has("batch") && input.batch_axis.kind == BatchAxis::Kind::declared && !shape.empty()) {
-        shape[input.batch_axis.axis] = static_cast<int64_t>(flags_.number("batch", 1));
-      }
-      if (shapes.contains(input.name)) shape = shapes.at(input.name);
-      if (std::ranges::count(shape, -1) > 0) {
-        std::ranges::replace(shape, -1, 1);
-        log('W', fmt::format("No shape was given for {}, so it is {}", input.name, fmt::join(shape, "x")));
-      }
-      tensors[input.name] = engine::example_tensor({input.dtype, shape}, std::ssize(tensors));
-    }
-    for (const auto& [name, file] : flags_.named_values("loadInputs")) {
-      if (!tensors.contains(name))
-        throw Error(ErrorKind::bad_option, fmt::format("--loadInputs: the model has no input '{}'", name));
-      const std::string bytes = read_file(file);
-      try {
-        tensors[name] =
-            Tensor::copy_of({tensors[name].dtype(), tensors[name].shape(), std::as_bytes(std::span(bytes))});
-      } catch (const Error& error) {
-        throw error.within(fmt::format("--loadInputs: '{}'", file));
-      }
-    }
-    return tensors;
   }
 
   /// The inputs' share of the bytes that cross to and from the device.

@@ -40,12 +40,12 @@ constexpr std::string_view without_meaning =
     "errorOnTimingCacheMiss excludeLeanRuntime explicitBatch explicitPrecision exposeDMA fp8 getPlanVersionOnly "
     "hardwareCompatibilityLevel heuristic idleTime ignoreParsedPluginLibs infStreams int4 l2LimitForTiling "
     "layerOutputTypes leanDLLPath maxAuxStreams maxBatch maxShapesCalib maxTactics memPoolSize minShapesCalib "
-    "minTiming monitorMemory noBuilderCache noCompilationCache noCudaGraph noSpinWait nvtxMode optShapesCalib "
-    "persistentCacheRatio pluginInstanceNorm preview profile profilingVerbosity refit runtimePlatform "
-    "separateProfileRun sleepTime streams strictTypes stripAllWeights stripWeights stronglyTyped "
-    "tacticSources tempdir tempfileControls threads tilingOptimizationLevel timingCacheFile useCudaGraph "
-    "useManagedMemory useProfile useRuntime useSpinWait vc versionCompatible weightless weightStreamingBudget "
-    "workspace";
+    "minTiming monitorMemory nativeInstanceNorm noBuilderCache noCompilationCache noCudaGraph noSpinWait "
+    "nvtxMode optShapesCalib persistentCacheRatio pluginInstanceNorm preview profile profilingVerbosity refit "
+    "runtimePlatform separateProfileRun sleepTime streams strictTypes stripAllWeights stripWeights stronglyTyped "
+    "tacticSources tempdir tempfileControls threads tilingOptimizationLevel timeDeserialize timeRefit timingCacheFile "
+    "useCudaGraph useManagedMemory useProfile useRuntime useSpinWait vc versionCompatible weightless "
+    "weightStreamingBudget workspace";
 
 constexpr std::string_view plugin_flags = "plugins staticPlugins dynamicPlugins setPluginsToSerialize";
 
@@ -181,14 +181,22 @@ Options TrtexecFlags::options(const Listener& listener) const {
   } else if (has("calib")) {
     options.set("calib", text("calib"));
   }
+  return options;
+}
 
+std::vector<std::pair<std::string, Precision>> TrtexecFlags::pins(const Listener& listener) const {
   const bool constrained = has("precisionConstraints") && text("precisionConstraints") != "none";
   if (has("layerPrecisions") && !constrained)
     listener.warning("--layerPrecisions has no effect without --precisionConstraints");
+  Options options;
   for (const auto& [pattern, type] : named_values(constrained ? "layerPrecisions" : "")) {
-    if (type != "int32") options.set("layer_precision", fmt::format("{}:{}", pattern, type == "bf16" ? "fp32" : type));
+    if (among("int32 int64 uint8 bool", type)) continue;
+    options.set("layer_precision", fmt::format("{}:{}", pattern, type == "bf16" ? "fp32" : type));
   }
-  return options;
+  // In trtexec an exact name beats a wildcard, wherever it stands.
+  std::ranges::stable_partition(options.layer_precision,
+                                [](const auto& pin) { return pin.first.find('*') != std::string::npos; });
+  return options.layer_precision;
 }
 
 }  // namespace anybatch::cli

@@ -30,8 +30,10 @@ class TrtexecFlags {
   std::vector<std::pair<std::string, std::string>> named_values(std::string_view flag) const;
   std::map<std::string, Shape> shapes(std::string_view flag) const;
 
-  /// What the flags ask of the engine.
+  /// What the flags ask of the engine, but for the shapes and the pins, which need the model.
   Options options(const Listener& listener) const;
+  /// Of --layerPrecisions, ordered so that the last match wins.
+  std::vector<std::pair<std::string, Precision>> pins(const Listener& listener) const;
 
  private:
   std::map<std::string, std::string, std::less<>> values_;

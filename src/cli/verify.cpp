@@ -69,7 +69,7 @@ void write_page(const std::filesystem::path& file, const Job& job, const Engine&
 
 void verify(const Job& job, const VerifySettings& settings) {
   const bool with_page = !settings.html.empty();
-  if (with_page) check_output(settings.html, job);
+  check_outputs(job, {{settings.html, engine::OutputKind::page}}, settings.expect);
   const Engine engine = Engine::load(job.model, job.options, job.listener);
   const Verification found =
       engine::verify(engine, job.data.empty() ? Samples() : job.data, {settings.expect, with_page}, job.listener);

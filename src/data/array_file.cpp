@@ -52,9 +52,27 @@ void read_runs(const OpenFile& file, int64_t offset, int64_t run, int64_t step, 
   }
 }
 
-/// The .npy that takes up `length` bytes of `file` from `offset` on; nothing if it holds text.
-std::optional<StoredArray> array_in(const std::shared_ptr<const OpenFile>& file, int64_t offset, int64_t length) {
-  std::optional<StoredArray> array = parse_npy_header(file->read_text(offset, std::min(length, max_npy_header_bytes)));
+using Opener = decltype(StoredArray::open);
+
+std::string quoted(const fs::path& path) { return fmt::format("'{}'", path.string()); }
+
+/// What was learnt from a header holds only as long as the file stays the same.
+Opener opener_of(const fs::path& path) {
+  const auto last_change = [path] {
+    std::error_code absent;  // Opening it will say so.
+    return fs::last_write_time(path, absent);
+  };
+  return [path, last_change, known = last_change()] {
+    auto file = std::make_shared<const OpenFile>(path, OpenFile::Mode::read);
+    if (last_change() != known) throw Error(ErrorKind::bad_file, quoted(path) + " changed while it was read");
+    return file;
+  };
+}
+
+/// The .npy that takes up `length` bytes of a file from `offset` on; nothing if it holds text.
+std::optional<StoredArray> array_in(const Opener& open, int64_t offset, int64_t length) {
+  std::optional<StoredArray> array =
+      parse_npy_header(open()->read_text(offset, std::min(length, max_npy_header_bytes)));
   if (!array) return array;
   const int64_t needed = element_count(array->shape) * static_cast<int64_t>(size_of(array->dtype));
   if (length - array->offset != needed) {
@@ -64,14 +82,15 @@ std::optional<StoredArray> array_in(const std::shared_ptr<const OpenFile>& file,
                 length - array->offset < needed ? "the file is cut short; save or copy it again"
                                                 : "save one array in each .npy file");
   }
-  array->file = file;
+  array->open = open;
   array->offset += offset;
   return array;
 }
 
-std::map<std::string, StoredArray> arrays_in(const fs::path& path) {
-  const auto archive = std::make_shared<const OpenFile>(path, OpenFile::Mode::read);
-  std::shared_ptr<const OpenFile> unpacked;
+std::map<std::string, StoredArray> arrays_in(const fs::path& path, std::shared_ptr<const OpenFile>& unpacked) {
+  const Opener open_archive = opener_of(path);
+  const std::shared_ptr<const OpenFile> archive = open_archive();
+  int64_t room = max_unpacked_bytes;
   std::map<std::string, StoredArray> arrays;
   for (const ZipEntry& entry : zip_entries(*archive)) {
     if (!entry.name.ends_with(".npy")) continue;
@@ -79,22 +98,21 @@ std::map<std::string, StoredArray> arrays_in(const fs::path& path) {
       unpacked = std::make_shared<const OpenFile>(fs::temp_directory_path(), OpenFile::Mode::scratch);
     }
     const int64_t offset = entry.compressed ? unpacked->size() : entry.offset;
-    if (entry.compressed && entry.size > max_unpacked_bytes - offset) {
+    if (entry.compressed && (room -= entry.size) < 0) {
       throw Error(ErrorKind::bad_file, "it unpacks to more than the limit of 16 GiB",
                   "save it without compression, which has no limit");
     }
     check_zip_entry(*archive, entry, entry.compressed ? unpacked.get() : nullptr);
     const std::string name = entry.name.substr(0, entry.name.size() - 4);
+    const Opener open = entry.compressed ? Opener([unpacked] { return unpacked; }) : open_archive;
     try {
-      if (const auto array = array_in(entry.compressed ? unpacked : archive, offset, entry.size)) arrays[name] = *array;
+      if (const auto array = array_in(open, offset, entry.size)) arrays[name] = *array;
     } catch (const Error& error) {
       throw error.within(fmt::format("array '{}'", name));
     }
   }
   return arrays;
 }
-
-std::string quoted(const fs::path& path) { return fmt::format("'{}'", path.string()); }
 
 }  // namespace
 
@@ -107,7 +125,7 @@ Tensor StoredArray::read(int axis, int64_t first, int64_t count) const {
   const int64_t position = width * element_count(fortran_order ? Shape(shape.begin(), shape.begin() + axis)
                                                                : Shape(shape.begin() + axis + 1, shape.end()));
   const std::span<std::byte> bytes = tensor.mutable_bytes();
-  read_runs(*file, offset + first * position, count * position, shape[axis] * position, bytes);
+  read_runs(*open(), offset + first * position, count * position, shape[axis] * position, bytes);
   if (big_endian) {
     for (int64_t i = 0; i < tensor.size(); ++i) std::ranges::reverse(bytes.subspan(i * width, width));
   }
@@ -134,26 +152,31 @@ FileKind kind_of(const fs::path& path) {
 }
 
 StoredArray open_npy(const fs::path& path) {
-  const auto file = std::make_shared<const OpenFile>(path, OpenFile::Mode::read);
+  const StoredArray bytes = open_raw(path);
   try {
-    if (const auto array = array_in(file, 0, file->size())) return *array;
+    if (const auto array = array_in(bytes.open, 0, bytes.shape[0])) return *array;
     throw Error(ErrorKind::bad_file, "the array holds text, not numbers");
   } catch (const Error& error) {
     throw error.within(quoted(path));
   }
 }
 
-std::map<std::string, StoredArray> open_npz(const fs::path& path) {
+std::map<std::string, StoredArray> open_npz(const fs::path& path, std::shared_ptr<const OpenFile>& scratch) {
   try {
-    return arrays_in(path);
+    return arrays_in(path, scratch);
   } catch (const Error& error) {
     throw error.within(quoted(path));
   }
 }
 
+std::map<std::string, StoredArray> open_npz(const fs::path& path) {
+  std::shared_ptr<const OpenFile> scratch;
+  return open_npz(path, scratch);
+}
+
 StoredArray open_raw(const fs::path& path) {
-  const auto file = std::make_shared<const OpenFile>(path, OpenFile::Mode::read);
-  return {.dtype = DType::u8, .shape = {file->size()}, .file = file};
+  const Opener open = opener_of(path);
+  return {.dtype = DType::u8, .shape = {open()->size()}, .open = open};
 }
 
 }  // namespace anybatch

@@ -123,12 +123,22 @@ void ArrayWriter::write_npz(const fs::path& file) const {
 
 void ArrayWriter::finish() const {
   if (path_.extension() != ".npy") return write_atomically(path_, [&](const fs::path& file) { write_npz(file); });
-  write_atomically(path_, [&](const fs::path& file) { write_npy(arrays_.at(0), {file, OpenFile::Mode::create}); });
+  write_atomically(path_, [&](const fs::path& file) {
+    try {
+      write_npy(arrays_.at(0), {file, OpenFile::Mode::create});
+    } catch (const Error& error) {
+      throw error.within(fmt::format("'{}'", path_.string()));
+    }
+  });
   for (const auto& [name, lines] : texts_) {
     std::string text;
     for (const std::string& line : lines) text += line + '\n';
-    write_atomically(fmt::format("{}.{}.txt", path_.string(), name), text);
+    write_atomically(text_beside(path_, name), text);
   }
+}
+
+fs::path ArrayWriter::text_beside(const fs::path& path, const std::string& name) {
+  return fmt::format("{}.{}.txt", path.string(), name);
 }
 
 }  // namespace anybatch

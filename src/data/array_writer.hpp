@@ -22,6 +22,8 @@ class ArrayWriter {
   void add_text(std::string name, std::vector<std::string> lines);
   void finish() const;
 
+  static std::filesystem::path text_beside(const std::filesystem::path& path, const std::string& name);
+
  private:
   struct Piece {
     Shape shape;

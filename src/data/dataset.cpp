@@ -12,6 +12,8 @@
 #include "base/shape.hpp"
 #include "data/array_file.hpp"
 #include "data/convert.hpp"
+#include "data/folder.hpp"
+#include "data/formats.hpp"
 #include "data/slice.hpp"
 
 namespace anybatch {
@@ -22,19 +24,6 @@ using Part = Dataset::Part;
 using Names = std::vector<std::string>;
 
 std::string listed(const Names& names) { return fmt::format("'{}'", fmt::join(names, "', '")); }
-
-std::string extension_of(const fs::path& path) {
-  std::string extension = path.extension();
-  for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return extension;
-}
-
-/// Formats that we cannot decode count too, so that such a picture is named and not passed over.
-bool named_as_image(const fs::path& path) {
-  static const std::set<std::string> extensions = {".jpg", ".jpeg", ".png",  ".bmp",  ".gif",
-                                                   ".tif", ".tiff", ".webp", ".heic", ".avif"};
-  return extensions.contains(extension_of(path));
-}
 
 /// The content decides. The name only keeps a damaged file from passing for raw numbers.
 FileKind intended_kind(const fs::path& path) {
@@ -48,41 +37,6 @@ FileKind intended_kind(const fs::path& path) {
   return kind;
 }
 
-/// A folder's images or, if it has none, its .npy and .npz files. Hidden files and folders are left out.
-Names files_in(const fs::path& folder, const Listener& listener) {
-  Names images;
-  Names arrays;
-  int64_t count = 0;
-  try {
-    for (auto at = fs::recursive_directory_iterator(folder); at != fs::end(at); ++at) {
-      const fs::path& path = at->path();
-      if (path.filename().string().starts_with('.')) {
-        at.disable_recursion_pending();
-      } else if (!at->is_directory()) {
-        ++count;
-        const FileKind kind = named_as_image(path)    ? FileKind::image
-                              : at->is_regular_file() ? kind_of(path)
-                                                      : FileKind::other;
-        if (kind == FileKind::image) images.push_back(path);
-        if (kind == FileKind::npy || extension_of(path) == ".npz") arrays.push_back(path);
-      }
-    }
-  } catch (const fs::filesystem_error& error) {
-    throw Error(ErrorKind::bad_file, fmt::format("cannot list '{}': {}", folder.string(), error.code().message()));
-  }
-  Names files = std::move(images.empty() ? arrays : images);
-  if (files.empty()) {
-    throw Error(ErrorKind::bad_input,
-                fmt::format("the folder '{}' {}", folder.string(), count == 0 ? "is empty" : "holds no images"),
-                "give a folder with JPEG, PNG or BMP files, or with .npy or .npz files");
-  }
-  if (const int64_t others = count - std::ssize(files); others > 0) {
-    listener.note(fmt::format("skipped {} of the {} files in '{}': not images", others, count, folder.string()));
-  }
-  std::ranges::sort(files);
-  return files;
-}
-
 Part image_part(Names files, const InputSlot& slot, const std::optional<Preprocess>& preprocess,
                 const Resampler& resampler) {
   if (!preprocess) {
@@ -93,17 +47,17 @@ Part image_part(Names files, const InputSlot& slot, const std::optional<Preproce
   const auto fill = [files = std::make_shared<const Names>(std::move(files)),
                      preprocessor = Preprocessor(*preprocess, slot.dtype, slot.sample),
                      resampler](int64_t first, std::span<Sample> samples, std::size_t index) {
-    const auto decode = [&](int64_t i) -> std::optional<Resampling> {
+    const auto decode = [&](int64_t i) -> Prepared {
       Sample& sample = samples[i];
       const std::string& file = (*files)[first + i];
       if (!sample.placement) sample.origin = file;
       try {
         const Image image = Image::read(file);
         if (!sample.placement) sample.placement = preprocessor.place(image);
-        return preprocessor.resampling(image);
+        return preprocessor.prepare(image);
       } catch (const Error& error) {
         sample.failure = error;
-        return std::nullopt;
+        return Tensor();
       }
     };
     const std::vector<Tensor> tensors = resample_in_parallel(std::ssize(samples), decode, resampler);
@@ -160,6 +114,7 @@ Part array_part(const StoredArray& array, const InputSlot& slot, const std::stri
 
 /// Samples back to back, in the input's type.
 Part raw_part(const fs::path& path, const InputSlot& slot) {
+  require_raw(path, slot.dtype);
   if (slot.any_rank || std::ranges::count(slot.sample, -1) > 0) {
     throw Error(ErrorKind::bad_input,
                 fmt::format("the raw file '{}' does not tell the sizes that the model leaves free", path.string()),
@@ -179,6 +134,8 @@ Part raw_part(const fs::path& path, const InputSlot& slot) {
   array.shape.insert(array.shape.begin(), bytes / each);
   return batch_part(array, 0, slot, path);
 }
+
+int64_t samples_in(const std::vector<Part>& parts) { return parts.empty() ? 0 : parts.back().end(); }
 
 /// Works out which input each source fills.
 class Gatherer {
@@ -241,7 +198,7 @@ class Gatherer {
   }
 
   void add_archive(const DataSource& source) {
-    const std::map<std::string, StoredArray> arrays = open_npz(source.path);
+    const std::map<std::string, StoredArray> arrays = open_npz(source.path, unpacked_);
     const Names wanted = source.input.empty() ? unclaimed_ : Names{names_[slot_for(source)]};
     Names unused;
     for (const auto& [name, array] : arrays) {
@@ -261,8 +218,9 @@ class Gatherer {
                               unused.empty() ? "no arrays" : listed(unused), listed(names_)),
                   "name the arrays as the inputs; one with a single array can also be given as NAME=FILE");
     }
-    if (!unused.empty())
+    if (!unused.empty() && warned_of_.insert(unused).second) {
       listener_.warning(fmt::format("'{}': no input takes {}", source.path.string(), listed(unused)));
+    }
   }
 
   /// Images that follow each other make one part, so that they are decoded in parallel.
@@ -275,7 +233,9 @@ class Gatherer {
 
   void add(std::size_t slot, const std::function<Part(const InputSlot&)>& make) {
     try {
-      parts_[slot].push_back(make(slots_[slot]));
+      Part part = make(slots_[slot]);
+      part.first = samples_in(parts_[slot]);
+      parts_[slot].push_back(std::move(part));
     } catch (const Error& error) {
       throw error.within(fmt::format("input '{}'", names_[slot]));
     }
@@ -289,13 +249,9 @@ class Gatherer {
   Names unclaimed_;  ///< The inputs that no source names.
   std::vector<std::vector<Part>> parts_;
   std::vector<Names> images_;
+  std::shared_ptr<const OpenFile> unpacked_;
+  std::set<Names> warned_of_;
 };
-
-int64_t samples_in(const std::vector<Part>& parts) {
-  int64_t count = 0;
-  for (const Part& part : parts) count += part.size;
-  return count;
-}
 
 Tensor only_tensor(const std::vector<Part>& parts) {
   Sample sample{.tensors = {Tensor()}};
@@ -320,10 +276,21 @@ std::vector<DataSource> parse_sources(const std::vector<std::string>& arguments)
   return sources;
 }
 
+std::vector<std::string> files_of(const std::vector<DataSource>& sources) {
+  Names files;
+  for (const DataSource& source : sources) {
+    std::error_code absent;
+    const Names more = fs::is_directory(source.path, absent) ? files_in(source.path) : Names{source.path};
+    files.insert(files.end(), more.begin(), more.end());
+  }
+  return files;
+}
+
 Dataset::Dataset(const std::vector<DataSource>& sources, std::vector<InputSlot> slots,
                  const std::optional<Preprocess>& preprocess, const Listener& listener, const Resampler& resampler)
     : slots_(std::move(slots)), parts_(Gatherer(slots_, preprocess, listener, resampler).gather(sources)) {
   blank_.tensors.resize(slots_.size());
+  from_folder_ = std::ranges::any_of(sources, [](const DataSource& source) { return fs::is_directory(source.path); });
   const InputSlot* counted = nullptr;
   for (std::size_t slot = 0; slot < slots_.size(); ++slot) {
     const int64_t count = samples_in(parts_[slot]);
@@ -370,12 +337,12 @@ std::vector<Sample> Dataset::try_read(int64_t first, int64_t count) const {
   std::vector<Sample> samples(last - first, blank_);
   for (std::size_t slot = 0; slot < slots_.size(); ++slot) {
     if (!slots_[slot].batch_axis) continue;
-    int64_t part_first = 0;
-    for (const Part& part : parts_[slot]) {
-      const int64_t begin = std::max(first, part_first);
-      const int64_t end = std::min(last, part_first + part.size);
-      if (begin < end) part.fill(begin - part_first, std::span(samples).subspan(begin - first, end - begin), slot);
-      part_first += part.size;
+    const std::vector<Part>& parts = parts_[slot];
+    auto part = std::ranges::upper_bound(parts, first, {}, &Part::end);
+    for (; part != parts.end() && part->first < last; ++part) {
+      const int64_t begin = std::max(first, part->first);
+      const int64_t end = std::min(last, part->end());
+      if (begin < end) part->fill(begin - part->first, std::span(samples).subspan(begin - first, end - begin), slot);
     }
   }
   return samples;

@@ -33,6 +33,8 @@ struct DataSource {
 
 /// From PATH or NAME=PATH. A file whose name has a '=' in it is taken for the file.
 std::vector<DataSource> parse_sources(const std::vector<std::string>& arguments);
+/// Each file that a Dataset of these sources reads.
+std::vector<std::string> files_of(const std::vector<DataSource>& sources);
 
 struct Sample {
   std::vector<Tensor>
@@ -57,7 +59,8 @@ class Dataset {
   bool bare() const;
   /// Whether each input comes from one array, so that all samples have one size.
   bool uniform() const;
-  bool has_images() const;
+  /// Whether a row's place does not tell its file: the samples are images, or come from a folder or from several files.
+  bool needs_names() const { return from_folder_ || !uniform(); }
   const std::vector<InputSlot>& slots() const { return slots_; }
 
   /// Samples [first, first + count), cut off at the end; images are decoded in parallel. Throws on an unreadable image.
@@ -75,13 +78,19 @@ class Dataset {
     std::int64_t size = 0;
     /// Fills in input `slot` of `samples`, from the part's sample `first` on.
     std::function<void(std::int64_t first, std::span<Sample> samples, std::size_t slot)> fill;
+    std::int64_t first = 0;  ///< Among all the samples of the input.
+
+    std::int64_t end() const { return first + size; }
   };
 
  private:
+  bool has_images() const;
+
   std::vector<InputSlot> slots_;
   std::vector<std::vector<Part>> parts_;  ///< By slot.
   Sample blank_;                          ///< Holds only the shared inputs.
   std::int64_t size_ = 1;
+  bool from_folder_ = false;
 };
 
 }  // namespace anybatch

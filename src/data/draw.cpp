@@ -9,6 +9,18 @@
 #include "base/files.hpp"
 
 namespace anybatch {
+namespace {
+
+std::string jpeg_of(const Bitmap& rgb) {
+  std::string bytes;
+  const auto append = [](void* to, void* data, int size) {
+    static_cast<std::string*>(to)->append(static_cast<const char*>(data), size);
+  };
+  stbi_write_jpg_to_func(append, &bytes, rgb.width, rgb.height, 3, rgb.row(0), 92);
+  return bytes;
+}
+
+}  // namespace
 
 Canvas::Canvas(const Image& image) : bitmap_(image.width(), image.height(), 3) {
   const bool reversed = image.format() == PixelFormat::bgr;
@@ -56,13 +68,11 @@ void Canvas::draw_box(const std::array<float, 4>& left_top_right_bottom, std::st
   }
 }
 
-void Canvas::save_jpeg(const std::filesystem::path& file) const {
-  std::string bytes;
-  const auto append = [](void* to, void* data, int size) {
-    static_cast<std::string*>(to)->append(static_cast<const char*>(data), size);
-  };
-  stbi_write_jpg_to_func(append, &bytes, bitmap_.width, bitmap_.height, 3, bitmap_.row(0), 92);
-  write_atomically(file, bytes);
+void Canvas::save_jpeg(const std::filesystem::path& file) const { write_atomically(file, jpeg_of(bitmap_)); }
+
+bool is_drawing(std::string_view start) {
+  constexpr std::size_t before_the_size = 154;
+  return start.starts_with(jpeg_of({1, 1, 3}).substr(0, before_the_size));
 }
 
 }  // namespace anybatch

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <string>
 
-#include "data/codecs.hpp"
+#include "data/bitmap.hpp"
 
 namespace anybatch {
 
@@ -23,5 +23,8 @@ class Canvas {
 
   Bitmap bitmap_;
 };
+
+/// Whether a file begins as those of `save_jpeg` do, with tables that a camera or an editor would not write.
+bool is_drawing(std::string_view start);
 
 }  // namespace anybatch

@@ -12,7 +12,7 @@ namespace anybatch {
 constexpr std::string_view npy_magic = "\x93NUMPY";
 constexpr int64_t max_npy_header_bytes = 1 << 16;
 
-/// From the first bytes of a file. `offset` is the header's length and `file` is unset. Nothing for an array of text.
+/// From the first bytes of a file. `offset` is the header's length and `open` is unset. Nothing for an array of text.
 std::optional<StoredArray> parse_npy_header(std::string_view start);
 
 /// NumPy's code for a type, such as "<f4".

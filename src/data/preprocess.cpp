@@ -4,9 +4,11 @@
 #include <cmath>
 #include <utility>
 
+#include "base/dtype.hpp"
 #include "base/error.hpp"
 #include "base/shape.hpp"
 #include "data/convert.hpp"
+#include "data/levels.hpp"
 #include "data/resize.hpp"
 
 namespace anybatch {
@@ -66,16 +68,19 @@ void place_letterboxed(Placement& at, Anchor anchor) {
 
 float average(const std::array<float, 3>& v) { return v[0] == v[1] && v[1] == v[2] ? v[0] : (v[0] + v[1] + v[2]) / 3; }
 
+float normalise(float byte, const Preprocess& settings, int64_t channel, int channels) {
+  const float mean = channels == 1 ? average(settings.mean) : settings.mean[channel];
+  const float deviation = channels == 1 ? average(settings.std) : settings.std[channel];
+  return (byte * settings.scale - mean) / deviation;
+}
+
 /// What each byte becomes in each channel: [channels, 256].
 Tensor levels_of(const Preprocess& settings, int channels, DType dtype) {
   Tensor levels(DType::f64, {channels, 256});
   const std::span<double> values = levels.mutable_values<double>();
   for (int c = 0; c < channels; ++c) {
-    const float mean = channels == 1 ? average(settings.mean) : settings.mean[c];
-    const float deviation = channels == 1 ? average(settings.std) : settings.std[c];
-    for (int byte = 0; byte < 256; ++byte) {
-      values[c * 256 + byte] = (static_cast<float>(byte) * settings.scale - mean) / deviation;
-    }
+    for (int byte = 0; byte < 256; ++byte)
+      values[c * 256 + byte] = normalise(static_cast<float>(byte), settings, c, channels);
   }
   try {
     return convert_input(levels, dtype);
@@ -146,32 +151,48 @@ Placement Preprocessor::place(const Image& image) const {
   return at;
 }
 
-Resampling Preprocessor::resampling(const Image& image) const {
+Prepared Preprocessor::prepare(const Image& given) const {
+  const Image image = given.decoded();
+  const bool keeps_levels = !image.levels().empty() && is_float(levels_.dtype());
+  const bool like_opencv = settings_.filter == Filter::linear && !keeps_levels;
   const Placement at = place(image);
   const auto visible_taps = [&](int Extent::*side, int origin) {
-    const int begin = std::max(origin, 0);
-    const int end = std::min(at.tensor.*side, origin + at.resized.*side);
-    return taps_of(at.image.*side, at.resized.*side, begin - origin, end - begin, settings_.filter);
+    const int first = std::max(-origin, 0);
+    const int count = std::min(at.tensor.*side - origin, at.resized.*side) - first;
+    return like_opencv ? opencv_taps(at.image.*side, at.resized.*side, first, count)
+                       : pillow_taps(at.image.*side, at.resized.*side, first, count, settings_.filter);
   };
-  Taps across = visible_taps(&Extent::width, at.left);
-  Taps down = visible_taps(&Extent::height, at.top);
-  const Image read = crop_to_taps(image, across, down);
   Shape shape = sample_;
   shape[height_axis_] = at.tensor.height;
   shape[height_axis_ + 1] = at.tensor.width;
-  return {.image = channels_ == 1 || settings_.color == PixelFormat::grey ? to_grey(read) : read,
-          .across = std::move(across),
-          .down = std::move(down),
-          .like_opencv = settings_.filter == Filter::linear,
-          .shape = std::move(shape),
-          .height = at.tensor.height,
-          .width = at.tensor.width,
-          .top = std::max(at.top, 0),
-          .left = std::max(at.left, 0),
-          .pad = settings_.pad,
-          .channels_last = channels_last_,
-          .reversed = image.format() != settings_.color.value_or(PixelFormat::rgb),
-          .levels = levels_};
+  Resampling resampling{.image = image,
+                        .across = visible_taps(&Extent::width, at.left),
+                        .down = visible_taps(&Extent::height, at.top),
+                        .like_opencv = like_opencv,
+                        .shape = std::move(shape),
+                        .height = at.tensor.height,
+                        .width = at.tensor.width,
+                        .top = std::max(at.top, 0),
+                        .left = std::max(at.left, 0),
+                        .pad = settings_.pad,
+                        .channels_last = channels_last_,
+                        .reversed = image.format() != settings_.color.value_or(PixelFormat::rgb),
+                        .levels = levels_};
+  const bool grey = channels_ == 1 || settings_.color == PixelFormat::grey;
+  if (keeps_levels) return normalised(resample_levels(resampling, grey), resampling.shape);
+  const Image read = crop_to_taps(image, resampling.across, resampling.down);
+  resampling.image = grey ? to_grey(read) : read;
+  return resampling;
+}
+
+Tensor Preprocessor::normalised(std::span<const float> values, const Shape& shape) const {
+  Tensor tensor(DType::f32, shape);
+  const std::span<float> to = tensor.mutable_values<float>();
+  const int64_t area = tensor.size() / channels_;
+  for (int64_t i = 0; i < tensor.size(); ++i) {
+    to[i] = normalise(values[i], settings_, channels_last_ ? i % channels_ : i / area, channels_);
+  }
+  return convert_input(tensor, levels_.dtype());
 }
 
 }  // namespace anybatch

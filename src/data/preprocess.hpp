@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <variant>
 
 #include "base/resampling.hpp"
 
@@ -59,6 +60,9 @@ struct Placement {
   double scale_y() const { return static_cast<double>(resized.height) / image.height; }
 };
 
+/// One sample, without a batch axis, or what a Resampler makes it from.
+using Prepared = std::variant<Tensor, Resampling>;
+
 /// Says how images become samples of one input. Immutable, so threads may share it.
 class Preprocessor {
  public:
@@ -66,11 +70,14 @@ class Preprocessor {
   /// if it contradicts the settings.
   Preprocessor(const Preprocess& settings, DType dtype, Shape sample);
 
+  /// `image` is not a deferred one.
   Placement place(const Image& image) const;
-  /// What makes one sample, without a batch axis.
-  Resampling resampling(const Image& image) const;
+  Prepared prepare(const Image& given) const;
 
  private:
+  /// `values` count in bytes, and are in the order of a sample of this `shape`.
+  Tensor normalised(std::span<const float> values, const Shape& shape) const;
+
   Preprocess settings_;
   Shape sample_;         ///< Only the height and the width can still be free.
   int height_axis_ = 0;  ///< The width follows it.

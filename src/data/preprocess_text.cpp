@@ -199,8 +199,7 @@ Preprocess parse_preprocess(std::string_view text) {
     if (!given.contains("std")) std::ranges::reverse(result.std);
   }
   // Nobody subtracts 0.5 from a byte or 127.5 from a fraction, so statistics without a scale tell their own unit.
-  const bool normalises = result.mean != Preprocess{}.mean || result.std != Preprocess{}.std;
-  if (normalises && !given.contains("scale")) {
+  if ((given.contains("mean") || given.contains("std")) && !given.contains("scale")) {
     result.scale = std::max(std::ranges::max(result.mean), std::ranges::max(result.std)) > 1 ? 1 : 1.0F / 255;
   }
   return result;

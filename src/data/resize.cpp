@@ -15,10 +15,9 @@ namespace {
 
 using Pixels = std::vector<std::uint8_t>;
 
-constexpr int fraction_bits = 22;
-constexpr std::int32_t one_half = 1 << (fraction_bits - 1);
+constexpr std::int32_t one_half = 1 << (tap_fraction_bits - 1);
 
-std::uint8_t to_byte(std::int32_t sum) { return std::clamp(sum >> fraction_bits, 0, 255); }
+std::uint8_t to_byte(std::int32_t sum) { return std::clamp(sum >> tap_fraction_bits, 0, 255); }
 
 double triangle(double x) { return std::max(1 - std::abs(x), 0.0); }
 
@@ -94,21 +93,6 @@ Image resample_like_opencv(const Image& image, const Taps& across, const Taps& d
   return {*pixels, static_cast<int>(across.runs.size()), static_cast<int>(down.runs.size()), image.format(), 0, pixels};
 }
 
-Taps opencv_taps(int from_size, int to_size, int first, int count) {
-  const double step = 1 / (static_cast<double>(to_size) / from_size);
-  Taps taps;
-  for (int i = first; i < first + count; ++i) {
-    const auto position = static_cast<float>((i + 0.5) * step - 0.5);
-    const float share = position - std::floor(position);
-    const int begin = std::clamp(static_cast<int>(std::floor(position)), 0, from_size - 1);
-    const int last = std::clamp(static_cast<int>(std::ceil(position)), 0, from_size - 1);
-    taps.runs.push_back({begin, last - begin + 1, static_cast<std::int32_t>(taps.weights.size())});
-    for (const float weight : {1 - share, share})
-      taps.weights.push_back(static_cast<std::int32_t>(std::lrint(weight * 2048)));
-  }
-  return taps;
-}
-
 bool only_copies(const Taps& taps, int from_size) {
   const auto takes_one = [](const Taps::Run& run) { return run.count == 1; };
   const auto skips = [](const Taps::Run& a, const Taps::Run& b) { return b.first != a.first + 1; };
@@ -158,10 +142,24 @@ Tensor tensor_of(const Resampling& resampling) {
 
 }  // namespace
 
-Taps taps_of(int from_size, int to_size, int first, int count, Filter filter) {
-  if (filter == Filter::linear) return opencv_taps(from_size, to_size, first, count);
+Taps opencv_taps(int from_size, int to_size, int first, int count) {
+  const double step = 1 / (static_cast<double>(to_size) / from_size);
+  Taps taps;
+  for (int i = first; i < first + count; ++i) {
+    const auto position = static_cast<float>((i + 0.5) * step - 0.5);
+    const float share = position - std::floor(position);
+    const int begin = std::clamp(static_cast<int>(std::floor(position)), 0, from_size - 1);
+    const int last = std::clamp(static_cast<int>(std::ceil(position)), 0, from_size - 1);
+    taps.runs.push_back({begin, last - begin + 1, static_cast<std::int32_t>(taps.weights.size())});
+    for (const float weight : {1 - share, share})
+      taps.weights.push_back(static_cast<std::int32_t>(std::lrint(weight * 2048)));
+  }
+  return taps;
+}
+
+Taps pillow_taps(int from_size, int to_size, int first, int count, Filter filter) {
   const double step = static_cast<double>(from_size) / to_size;
-  const double width = std::max(step, 1.0);
+  const double width = filter == Filter::linear ? 1 : std::max(step, 1.0);
   const double reach = from_size == to_size ? 0.5 : (filter == Filter::bicubic ? 2 : 1) * width;
   const auto kernel = filter == Filter::bicubic ? cubic : triangle;
   Taps taps;
@@ -174,7 +172,7 @@ Taps taps_of(int from_size, int to_size, int first, int count, Filter filter) {
     for (int at = begin; at < end; ++at) total += weight(at);
     taps.runs.push_back({begin, end - begin, static_cast<std::int32_t>(taps.weights.size())});
     for (int at = begin; at < end; ++at) {
-      taps.weights.push_back(static_cast<std::int32_t>(std::lround(weight(at) / total * (1 << fraction_bits))));
+      taps.weights.push_back(static_cast<std::int32_t>(std::lround(weight(at) / total * (1 << tap_fraction_bits))));
     }
   }
   return taps;
@@ -194,7 +192,7 @@ std::vector<Tensor> resample(std::span<const Resampling> resamplings) {
   return tensors;
 }
 
-std::vector<Tensor> resample_in_parallel(int64_t count, const std::function<std::optional<Resampling>(int64_t)>& nth,
+std::vector<Tensor> resample_in_parallel(int64_t count, const std::function<Prepared(int64_t)>& nth,
                                          const Resampler& resampler) {
   constexpr int64_t enough_pixels = 1 << 20;
   const int64_t share = std::clamp<int64_t>(count / current_threads(), 1, 8);
@@ -204,8 +202,12 @@ std::vector<Tensor> resample_in_parallel(int64_t count, const std::function<std:
       std::vector<Resampling> group;
       std::vector<int64_t> places;
       for (int64_t pixels = 0; next < end && pixels < enough_pixels; ++next) {
-        std::optional<Resampling> resampling = nth(next);
-        if (!resampling) continue;
+        Prepared prepared = nth(next);
+        auto* resampling = std::get_if<Resampling>(&prepared);
+        if (resampling == nullptr) {
+          tensors[next] = std::get<Tensor>(prepared);
+          continue;
+        }
         pixels += int64_t{resampling->image.width()} * resampling->image.height();
         group.push_back(std::move(*resampling));
         places.push_back(next);

@@ -9,6 +9,7 @@
 #include "base/threads.hpp"
 #include "detect/heads.hpp"
 #include "engine/feed.hpp"
+#include "engine/image_list.hpp"
 #include "engine/runtime.hpp"
 
 namespace anybatch {
@@ -33,6 +34,25 @@ Detection in_image(Detection box, const Placement& at) {
   for (float* x : {&box.left, &box.right}) move(*x, at.left, at.scale_x(), at.image.width);
   for (float* y : {&box.top, &box.bottom}) move(*y, at.top, at.scale_y(), at.image.height);
   return box;
+}
+
+Preprocessor preprocessor_of(const Engine& engine) {
+  const std::optional<Preprocess>& preprocess = engine::Runtime::of(engine).preprocess();
+  if (engine.inputs().size() != 1) {
+    throw Error(ErrorKind::bad_input,
+                fmt::format("detect gives only images, but the model has {} inputs", engine.inputs().size()),
+                "run it with each input by name");
+  }
+  if (!preprocess) {
+    throw Error(ErrorKind::bad_input, "detect: the engine does not know how the model wants its images",
+                "set preprocess, such as to yolo");
+  }
+  const InputSlot slot = engine::slot_of(engine.inputs().front());
+  try {
+    return {*preprocess, slot.dtype, slot.sample};
+  } catch (const Error& error) {
+    throw error.within(fmt::format("input '{}'", slot.name));
+  }
 }
 
 }  // namespace
@@ -69,18 +89,30 @@ std::vector<std::vector<Detection>> detect(const Engine& engine, const std::vect
                                            const DetectOptions& options, const Listener& listener) {
   check(options);
   if (images.empty()) return {};
-  const Outputs outputs = engine.run({{"", images}}, listener);
-  // The run has refused an engine with more inputs, or with no preprocess.
   const engine::Runtime& runtime = engine::Runtime::of(engine);
-  const InputSlot slot = engine::slot_of(engine.inputs().at(0));
-  const Preprocessor preprocessor(runtime.preprocess().value(), slot.dtype, slot.sample);
+  const Preprocessor preprocessor = preprocessor_of(engine);
+  const std::int64_t each = engine::images_at_a_time(engine.inputs().front(), *runtime.preprocess());
   std::vector<std::vector<Detection>> objects(images.size());
-  runtime.with_own_threads([&] {
-    parallel_for(std::ssize(images), [&](std::int64_t i) {
-      const Placement at = preprocessor.place(images[i]);
-      objects[i] = select_boxes(read_head(engine::row_of(engine, outputs, i), at.tensor, options), at, options);
+  for (std::int64_t first = 0; first < std::ssize(images); first += each) {
+    listener.progress("detecting", first, std::ssize(images));
+    std::vector<Placement> placements(std::min(each, std::ssize(images) - first));
+    const auto prepare = [&](std::int64_t i) {
+      const Image image = images[first + i].decoded();
+      placements[i] = preprocessor.place(image);
+      return preprocessor.prepare(image);
+    };
+    std::vector<Tensor> tensors;
+    runtime.with_own_threads(
+        [&] { tensors = resample_in_parallel(std::ssize(placements), prepare, runtime.resampler()); });
+    const Outputs outputs = engine.run({{"", std::vector<TensorView>(tensors.begin(), tensors.end())}}, listener);
+    runtime.with_own_threads([&] {
+      parallel_for(std::ssize(placements), [&](std::int64_t i) {
+        const Placement& at = placements[i];
+        objects[first + i] =
+            select_boxes(read_head(engine::row_of(engine, outputs, i), at.tensor, options), at, options);
+      });
     });
-  });
+  }
   return objects;
 }
 

@@ -68,7 +68,7 @@ std::vector<Tensor> tensors_of(const InputRule& input, const std::vector<Image>&
   }
   const Preprocessor preprocessor(*preprocess, input.dtype, sample_shape(input));
   std::vector<Tensor> tensors = resample_in_parallel(
-      std::ssize(images), [&](int64_t i) { return preprocessor.resampling(images[i]); }, resampler);
+      std::ssize(images), [&](int64_t i) { return preprocessor.prepare(images[i]); }, resampler);
   for (Tensor& tensor : tensors) tensor = tensor.reshaped(with_axis(tensor.shape(), input.batch_axis.axis, 1));
   return tensors;
 }

@@ -8,6 +8,8 @@
 #include "engine/calibrate.hpp"
 #include "engine/device.hpp"
 #include "engine/feed.hpp"
+#include "engine/image_list.hpp"
+#include "engine/output_files.hpp"
 #include "engine/probe.hpp"
 #include "engine/runtime.hpp"
 
@@ -45,6 +47,7 @@ BackendSettings settings_for(const Options& options, const BatchRule& rule) {
 
 std::shared_ptr<const Runtime> build(const onnx::Model& model, const Options& options, const Listener& listener) {
   check_numbers(options);
+  check_outputs({}, options);
   Blueprint blueprint{model, options};
   blueprint.options.calib = {};
   blueprint.options.preprocess = settled_preprocess(options);
@@ -167,7 +170,10 @@ Engine Engine::load(std::span<const std::byte> file, const Options& options, con
       [&] { return engine::load(engine::parse_engine_file(engine::copy_of(file)), options, listener); }));
 }
 
-void Engine::save(const std::filesystem::path& file) const { write_atomically(file, serialize()); }
+void Engine::save(const std::filesystem::path& file) const {
+  engine::check_outputs({{file, engine::OutputKind::engine}});
+  write_atomically(file, serialize());
+}
 
 std::string Engine::serialize() const {
   const Backend& backend = runtime_->backend();
@@ -178,7 +184,12 @@ std::string Engine::serialize() const {
 Outputs Engine::run(const Inputs& inputs, const Listener& listener) const { return run_into(inputs, {}, listener); }
 
 Outputs Engine::run_into(const Inputs& inputs, const Destination& destination, const Listener& listener) const {
-  return engine::within_memory([&] { return runtime_->run(inputs, destination, listener); });
+  return engine::within_memory([&] {
+    const bool to_host = destination.buffers.empty() && destination.memory == Memory::host && !destination.stream;
+    const auto parts =
+        to_host ? engine::parts_of(inputs, this->inputs(), runtime_->preprocess()) : std::vector<Inputs>();
+    return parts.empty() ? runtime_->run(inputs, destination, listener) : engine::run_parts(*this, parts, listener);
+  });
 }
 
 const std::vector<TensorInfo>& Engine::inputs() const { return runtime_->inputs(); }

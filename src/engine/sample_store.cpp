@@ -8,6 +8,7 @@
 #include "data/open_file.hpp"
 #include "data/slice.hpp"
 #include "engine/feed.hpp"
+#include "engine/image_list.hpp"
 #include "engine/rows.hpp"
 
 namespace anybatch::engine {
@@ -100,7 +101,8 @@ void SampleStore::spool(const NextBatch& next_batch, BatchRule rule, const std::
   if (rule.batching == Batching::one_only) rule.batching = Batching::alone;
   const auto file = std::make_shared<Spool>(rule);
   const std::optional<Preprocess> settings = preprocess_from(preprocess);
-  while (const std::optional<Inputs> inputs = next_batch()) {
+  const NextBatch next_part = in_parts(next_batch, {rule.inputs.begin(), rule.inputs.end()}, settings);
+  while (const std::optional<Inputs> inputs = next_part()) {
     std::list<Tensor> converted;
     const Batch batch = check_inputs(rule, in_model_types(rule, *inputs, converted), settings);
     for (int64_t sample = 0; sample < batch.samples; ++sample) {

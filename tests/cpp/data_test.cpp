@@ -20,7 +20,8 @@ TEST(Image, RowsMayHaveGaps) {
   std::vector<std::uint8_t> pixels(14);  // Two rows of two pixels, and no gap after the last.
   std::iota(pixels.begin(), pixels.end(), 0);
   const Image image(pixels, 2, 2, PixelFormat::bgr, 8);
-  const Tensor tensor = resample(std::vector{Preprocessor({}, DType::u8, {3, 2, 2}).resampling(image)}).front();
+  const Prepared prepared = Preprocessor({}, DType::u8, {3, 2, 2}).prepare(image);
+  const Tensor tensor = resample(std::vector{std::get<Resampling>(prepared)}).front();
   const std::span values = tensor.values<std::uint8_t>();
   EXPECT_EQ(std::vector<int>(values.begin(), values.end()), (std::vector{2, 5, 10, 13, 1, 4, 9, 12, 0, 3, 8, 11}));
 }

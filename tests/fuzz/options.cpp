@@ -18,6 +18,7 @@ Options from_flags(std::string_view lines) {
   may_refuse([&] { flags.numbers("percentile", {}); });
   may_refuse([&] { flags.named_values("loadInputs"); });
   Options options = flags.options(silence());
+  may_refuse([&] { std::ranges::copy(flags.pins(silence()), std::back_inserter(options.layer_precision)); });
   options.calib = {};  // It would name a file of this machine.
   static const std::vector<float> samples = {1, -2, 3, 0.5F, 0, 7};
   if (options.precision == Precision::int8) options.calib = Inputs{{"x", TensorView(std::span(samples), {2, 3, 1, 1})}};

@@ -57,9 +57,24 @@ def data():
     picture = PIL.Image.fromarray(np.arange(72, dtype=np.uint8).reshape(4, 6, 3))
     turned = PIL.Image.Exif()
     turned[0x0112] = 6
-    for kind, modes in {"JPEG": ["RGB", "L", "CMYK"], "PNG": ["RGBA", "P", "1"], "BMP": ["RGB", "P"]}.items():
-        for mode in modes:
+    kinds = {
+        "JPEG": "RGB L CMYK",
+        "PNG": "RGBA P 1",
+        "BMP": "RGB P",
+        "GIF": "P",
+        "WEBP": "RGBA",
+        "TIFF": "RGBA P 1 CMYK",
+    }
+    for kind, modes in kinds.items():
+        for mode in modes.split():
             yield saved(picture.convert(mode).save, kind, exif=turned, progressive=mode == "L")
+    for kind in ["GIF", "WEBP", "TIFF"]:
+        yield saved(picture.save, kind, save_all=True, append_images=[picture.rotate(90)], lossless=True)
+    for compression in ["tiff_lzw", "tiff_adobe_deflate", "packbits", "jpeg"]:
+        yield saved(picture.save, "TIFF", compression=compression)
+    for kind in ["PNG", "TIFF"]:
+        yield saved(PIL.Image.fromarray(np.arange(24, dtype=np.uint16).reshape(4, 6) * 2700).save, kind)
+    yield b"a,b\r\n1.5,2\r\n"
 
 
 def options():

@@ -56,6 +56,7 @@ def test_bench_times_each_batch_and_layer(device):
         ("build", "MODEL"),
         ("build model.onnx --fp16", "--fp16"),
         ("build model.onnx --precision fp17", "fp32|tf32|fp16|int8"),
+        ("build model.onnx --ignore-cached-kernels=perhaps", "true|false"),
         ("run model.onnx", "DATA"),
         ("run model.onnx x.npy -o result.csv", ".npz"),
         ("run model.onnx x.npy --labels names.txt", "--top"),
@@ -86,6 +87,11 @@ def test_a_refusal_exits_with_1_and_writes_nothing(arguments, cause):
     assert done.stderr.startswith("error: ")
     assert cause.lower() in done.stderr.lower()
     assert [file.name for file in Path().iterdir()] == ["model.onnx"]
+
+
+@pytest.mark.parametrize("value", ["", "=true", "=false"])
+def test_a_switch_may_have_a_value_but_never_takes_the_next_word(value):
+    assert "logits" in run_command("inspect", f"--ignore-cached-kernels{value}", "model.onnx").stdout
 
 
 def test_a_tensorflow_model_gets_the_command_that_converts_it():

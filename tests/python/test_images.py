@@ -76,6 +76,8 @@ def test_yolox_puts_bgr_bytes_at_the_top_left():
         ("mean=127 std=128", lambda x: (x - 127) / 128),
         ("Mean = [0.5, 0.5, 0.5]; Std = 0.25", lambda x: (x / 255 - 0.5) / 0.25),
         ("mean=0.5 scale=1", lambda x: x - 0.5),
+        ("mean=0,0,0 std=1,1,1", lambda x: x / 255),
+        ("mean=0 std=1 scale=1", lambda x: x),
         ("scale=1/255", lambda x: x / 255),
         ("bgr imagenet stretch", lambda x: ((x / 255 - MEAN) / STD)[..., ::-1]),
         ("imagenet stretch mean=127.5 std=127.5", lambda x: x / 127.5 - 1),

@@ -89,6 +89,31 @@ def test_flags_choose_the_precision(flags, precision):
     assert anybatch.load("m.engine").report["precision"] == precision
 
 
+def test_wildcards_and_flags_of_other_releases():
+    x = random_array(1, 3, 32, 32)
+    x.tofile("x.bin")
+    trtexec("--onnx=m.onnx --noTF32 --saveEngine=m.engine --nativeInstanceNorm --skipInference")
+    trtexec("--onnx=absent.onnx --loadEngine=m.engine --timeDeserialize --loadInputs=*:x.bin --exportOutput=o.json")
+    np.testing.assert_allclose(exported("o.json")[0]["values"], ort_per_sample("m.onnx", x)["logits"][0], atol=1e-4)
+    assert "the model itself" in trtexec("--loadEngine=m.engine --saveEngine=m.engine", status=1).stderr
+
+
+@pytest.mark.parametrize("pins", ["conv:fp32,*:fp16,active:fp32", "*:fp16,active:fp32,conv:fp32,flat:int64"])
+def test_an_exact_name_beats_a_wildcard_and_any_layer_may_be_named(pins):
+    done = trtexec(f"--onnx=m.onnx --fp16 --precisionConstraints=obey --layerPrecisions={pins} --saveEngine=m.engine")
+    assert "'active' is ignored" in done.stderr
+    layers = anybatch.load("m.engine").report["layers"]
+    assert [layer["precision"] for layer in layers if layer["multiply_adds"]] == ["fp32", "fp16"]
+
+
+@pytest.mark.parametrize("flag", ["shapes", "optShapes"])
+def test_the_shape_of_a_shape_tensor_is_its_values(flag):
+    text = "g (float[1,3,4,4] x, int64[4] sizes) => (float[1,3,H,W] y) { y = Resize(x, , , sizes) }"
+    onnx.save(parse_model(text), "m.onnx")
+    trtexec(f"--onnx=m.onnx --{flag}=sizes:1x3x8x6 --exportOutput=o.json")
+    assert exported("o.json")[0]["dimensions"].endswith("1x3x8x6")
+
+
 def test_raw_floats_as_calib_give_an_accurate_int8_engine(device):
     onnx.save(classifier(batch=5, channels=1, size=224), "m.onnx")
     brightness = np.float32([*np.linspace(-2, 2, 23), *np.linspace(-1.9, 1.9, 7)])

@@ -1,0 +1,159 @@
+#include "data/formats.hpp"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "base/error.hpp"
+#include "data/codecs.hpp"
+#include "data/npy.hpp"
+#include "data/open_file.hpp"
+
+namespace anybatch {
+namespace fs = std::filesystem;
+namespace {
+
+using namespace std::string_view_literals;
+
+struct Signature {
+  std::string_view format;
+  std::string_view bytes;
+  std::size_t offset = 0;
+};
+
+/// None is shorter than three bytes, or raw numbers would often begin with it.
+constexpr auto signatures = std::to_array<Signature>({
+    {"a NumPy array", npy_magic},
+    {"a zip archive or an .npz", "PK\3\4"},
+    {"a gzip archive", "\x1f\x8b\x08"},
+    {"a bzip2 archive", "1AY&SY", 4},
+    {"an xz archive", "\xfd\x37zXZ"},
+    {"a Zstandard archive", "\x28\xb5\x2f\xfd"},
+    {"a 7z archive", "7z\xbc\xaf"},
+    {"a RAR archive", "Rar!\x1a"},
+    {"a tar archive", "ustar", 257},
+    {"an HDF5 file", "\x89HDF"},
+    {"a MATLAB file", "MATLAB "},
+    {"a Parquet file", "PAR1"},
+    {"an Arrow file", "ARROW1"},
+    {"an SQLite database", "SQLite format"},
+    {"an Office document", "\xd0\xcf\x11\xe0"},
+    {"a PDF document", "%PDF-"},
+    {"a Python pickle", "\x80\x04\x95"},
+    {"a Python pickle", "\x80\x05\x95"},
+    {"a Python pickle", "cnumpy", 2},
+    {"a PyTorch checkpoint", "\x80\x02\x8a\x0a"},
+    {"a safetensors file", "\0\0\0\0{\""sv, 4},
+    {"a GGUF model", "GGUF"},
+    {"a TensorFlow Lite model", "TFL3", 4},
+    {"a TensorRT plan", "ftrt"},
+    {"a TensorRT plan", "ptrt"},
+    {"an anybatch engine", "ANYBATCH"},
+    {"a WAV recording", "WAVE", 8},
+    {"an AIFF recording", "AIFF", 8},
+    {"a FLAC recording", "fLaC"},
+    {"an Ogg recording", "OggS"},
+    {"an MP3 recording", "ID3\3"},
+    {"an MP3 recording", "ID3\4"},
+    {"an AVI video", "AVI ", 8},
+    {"a Matroska video", "\x1a\x45\xdf\xa3"},
+    {"an MP4, HEIC or AVIF file", "ftyp", 4},
+    {"a JPEG 2000 image", "jP  ", 4},
+    {"a JPEG XL image", "JXL ", 4},
+    {"an OpenEXR image", "\x76\x2f\x31\x01"},
+    {"a Netpbm image", "P5\n"},
+    {"a Netpbm image", "P6\n"},
+    {"a DICOM image", "DICM", 128},
+    {"a NIfTI image", "n+1\0"sv, 344},
+    {"a FITS image", "SIMPLE  ="},
+    {"a program", "\177ELF"},
+});
+
+/// Formats that have no signature.
+constexpr auto formats_by_extension = std::to_array<std::pair<std::string_view, std::string_view>>({
+    {".onnx", "an ONNX model"},
+    {".pb", "a protobuf message"},
+    {".tfrecord", "a TFRecord file"},
+    {".pkl", "a Python pickle"},
+    {".pickle", "a Python pickle"},
+    {".mp3", "an MP3 recording"},
+    {".tga", "a TGA image"},
+    {".pfm", "a Netpbm image"},
+});
+
+bool is_one_of(std::string_view word, std::initializer_list<std::string_view> words) {
+  return std::ranges::count(words, word) > 0;
+}
+
+/// Numbers with something between them, and nothing else.
+bool is_list_of_numbers(std::string_view text) {
+  return text.find_first_not_of("0123456789+-.eE,; \t\r\n\"[]") == std::string_view::npos &&
+         text.find_first_of("0123456789") != std::string_view::npos &&
+         text.find_first_of(",; \t\r\n") != std::string_view::npos;
+}
+
+/// Raw numbers can be printable too, as 0.7F is "333?", so text must also have a name or a content that speaks for it.
+bool is_text(const fs::path& path, std::string start, DType dtype) {
+  const std::string extension = extension_of(path);
+  if (is_one_of(extension, {".csv", ".tsv"})) return true;
+  const bool utf16 = start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff");
+  if (utf16) std::erase(start, '\0');
+  start.erase(0, utf16 ? 2 : start.starts_with("\xef\xbb\xbf") ? 3 : 0);
+  if (start.empty() || !is_printable(start)) return false;
+  if (is_one_of(extension, {".txt", ".json", ".jsonl", ".yaml", ".yml", ".xml", ".html", ".md"})) return true;
+
+  const bool of_bytes = size_of(dtype) == 1;
+  const std::size_t line_end = start.find_first_of("\r\n");
+  const bool has_lines = line_end != std::string::npos;
+  constexpr std::size_t longer_than_chance = 8;
+  const std::string_view rows = has_lines ? std::string_view(start).substr(line_end) : start;  // Less a header.
+  if (start.size() >= longer_than_chance && (is_list_of_numbers(start) || is_list_of_numbers(rows))) return true;
+  // Any bytes may be pixels, or what a model of text reads.
+  if (of_bytes && (!has_lines || is_one_of(extension, {".bin", ".raw"}))) return false;
+  constexpr std::size_t varied = 12;
+  const auto ascii = std::ranges::count_if(start, [](unsigned char c) { return c < 0x80; });
+  const bool long_lines = has_lines && start.size() >= 256;
+  return std::set(start.begin(), start.end()).size() >= varied && (long_lines || 10 * ascii >= 9 * std::ssize(start));
+}
+
+}  // namespace
+
+std::string extension_of(const fs::path& path) {
+  std::string extension = path.extension();
+  for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return extension;
+}
+
+std::string_view binary_format_of(const fs::path& path, std::string_view start) {
+  if (is_image(start)) return "an image";
+  for (const auto& [format, bytes, offset] : signatures) {
+    if (start.substr(std::min(offset, start.size())).starts_with(bytes)) return format;
+  }
+  for (const auto& [extension, format] : formats_by_extension) {
+    if (extension == extension_of(path)) return format;
+  }
+  return {};
+}
+
+bool is_printable(std::string_view start) {
+  return std::ranges::all_of(start, [](unsigned char c) { return c >= ' ' || c == '\t' || c == '\n' || c == '\r'; });
+}
+
+void require_raw(const fs::path& path, DType dtype) {
+  const std::string start = OpenFile(path, OpenFile::Mode::read).read_text(0, telling_bytes);
+  const auto refusal = [&](std::string_view format, std::string remedy) {
+    return Error(ErrorKind::bad_file, fmt::format("'{}' is {}, not raw {}", path.string(), format, name_of(dtype)),
+                 std::move(remedy));
+  };
+  if (start.starts_with("version https://git-lfs")) throw refusal("a Git LFS pointer", "run `git lfs pull`");
+  if (const std::string_view format = binary_format_of(path, start); !format.empty()) {
+    throw refusal(format, "load it with a library for that format, and save the samples with numpy's save or tofile");
+  }
+  if (is_text(path, start, dtype)) {
+    throw refusal("text", fmt::format("read a table such as CSV with numpy.loadtxt(FILE, '{}', delimiter=','), and "
+                                      "save the samples with numpy's save or tofile",
+                                      name_of(dtype)));
+  }
+}
+
+}  // namespace anybatch
