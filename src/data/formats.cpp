@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <set>
 
 #include "base/error.hpp"
@@ -85,11 +86,33 @@ bool is_one_of(std::string_view word, std::initializer_list<std::string_view> wo
   return std::ranges::count(words, word) > 0;
 }
 
-/// Numbers with something between them, and nothing else.
+/// Numbers with something between them and nothing else, and more of them than chance would give.
 bool is_list_of_numbers(std::string_view text) {
-  return text.find_first_not_of("0123456789+-.eE,; \t\r\n\"[]") == std::string_view::npos &&
+  return text.size() >= 8 && text.find_first_not_of("0123456789+-.eE,; \t\r\n\"[]") == std::string_view::npos &&
          text.find_first_of("0123456789") != std::string_view::npos &&
          text.find_first_of(",; \t\r\n") != std::string_view::npos;
+}
+
+/// Lines that are dense with numbers beside delimiters. The other columns may hold words in any encoding.
+bool is_table(std::string_view text) {
+  const auto is_delimiter = [](char c) { return c == ',' || c == ';' || c == '\t' || c == '"'; };
+  const auto is_digit = [](char c) { return c >= '0' && c <= '9'; };
+  std::size_t bounds = 0;
+  for (std::size_t i = 1; i < text.size(); ++i) {
+    if (is_digit(text[i]) ? is_delimiter(text[i - 1]) : is_delimiter(text[i]) && is_digit(text[i - 1])) ++bounds;
+  }
+  return bounds >= std::max<std::size_t>(3, text.size() / 32) && text.find_first_of("\r\n") != std::string_view::npos;
+}
+
+/// It may end within a character.
+bool is_utf8(std::string_view text) {
+  int to_follow = 0;
+  for (const unsigned char byte : text) {
+    const int ones = std::countl_one(byte);
+    if ((ones == 1) != (to_follow > 0) || ones > 4) return false;
+    to_follow = ones == 1 ? to_follow - 1 : std::max(ones - 1, 0);
+  }
+  return true;
 }
 
 /// Raw numbers can be printable too, as 0.7F is "333?", so text must also have a name or a content that speaks for it.
@@ -102,18 +125,16 @@ bool is_text(const fs::path& path, std::string start, DType dtype) {
   if (start.empty() || !is_printable(start)) return false;
   if (is_one_of(extension, {".txt", ".json", ".jsonl", ".yaml", ".yml", ".xml", ".html", ".md"})) return true;
 
-  const bool of_bytes = size_of(dtype) == 1;
-  const std::size_t line_end = start.find_first_of("\r\n");
-  const bool has_lines = line_end != std::string::npos;
-  constexpr std::size_t longer_than_chance = 8;
-  const std::string_view rows = has_lines ? std::string_view(start).substr(line_end) : start;  // Less a header.
-  if (start.size() >= longer_than_chance && (is_list_of_numbers(start) || is_list_of_numbers(rows))) return true;
-  // Any bytes may be pixels, or what a model of text reads.
-  if (of_bytes && (!has_lines || is_one_of(extension, {".bin", ".raw"}))) return false;
-  constexpr std::size_t varied = 12;
-  const auto ascii = std::ranges::count_if(start, [](unsigned char c) { return c < 0x80; });
-  const bool long_lines = has_lines && start.size() >= 256;
-  return std::set(start.begin(), start.end()).size() >= varied && (long_lines || 10 * ascii >= 9 * std::ssize(start));
+  const std::size_t header_end = std::min(start.find_first_of("\r\n"), start.size());
+  if (is_list_of_numbers(start) || is_list_of_numbers(start.substr(header_end)) || is_table(start)) return true;
+
+  // Any other bytes may be pixels, or what a model of text reads.
+  const bool has_lines = header_end < start.size();
+  if (size_of(dtype) == 1 && (!has_lines || is_one_of(extension, {".bin", ".raw"}))) return false;
+  // Wider numbers that vary are hardly ever printable for long, or spaced and in UTF-8.
+  if (std::set(start.begin(), start.end()).size() < 10) return false;
+  const bool spaced = has_lines || start.find(' ') != std::string::npos;
+  return spaced && (start.size() >= 256 || (start.size() >= 16 && is_utf8(start)));
 }
 
 }  // namespace

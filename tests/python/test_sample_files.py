@@ -55,6 +55,8 @@ def wav_bytes():
         ("rows.bin", TABLE.encode(), "text"),
         ("rows", ("Länge;Größe\r\n" + "5,1;3,5\r\n" * 3).encode("latin-1"), "text"),
         ("rows.dat", ("\ufeffname,size\n" + "setosa,5.1\n" * 3).encode(), "text"),
+        ("rows.raw", ("name,size\n" + "虹彩,5.1\n" * 3).encode("shift_jis"), "text"),
+        ("notes", "Первая строка\nи ещё одна\n".encode(), "text"),
         ("rows.txt", TABLE.replace(",", "\t").encode("utf-16"), "text"),
         ("rows.data", b"[[5.1, 3.5, 1.4, 0.2]]", "text"),
         ("rows.bin", b"version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),
@@ -67,7 +69,7 @@ def wav_bytes():
 )
 def test_other_formats_are_not_taken_for_raw_samples(name, content, format, dtype):
     save_identity(dtype)
-    Path(name).write_bytes(content + content[-2:] * (len(content) % 4 // 2))
+    Path(name).write_bytes(content)
     assert f"'{name}' is {format}" in run_command("run", "same.onnx", name, status=1).stderr
 
 
