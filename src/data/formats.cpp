@@ -101,7 +101,8 @@ bool is_table(std::string_view text) {
   for (std::size_t i = 1; i < text.size(); ++i) {
     if (is_digit(text[i]) ? is_delimiter(text[i - 1]) : is_delimiter(text[i]) && is_digit(text[i - 1])) ++bounds;
   }
-  return bounds >= std::max<std::size_t>(3, text.size() / 32) && text.find_first_of("\r\n") != std::string_view::npos;
+  const bool has_lines = text.find_first_of("\r\n") != text.find_last_of("\r\n");
+  return has_lines && bounds >= std::max<std::size_t>(3, text.size() / 32);
 }
 
 /// It may end within a character.

@@ -13,7 +13,7 @@ namespace fs = std::filesystem;
 
 class Container : public testing::Test {
  protected:
-  ~Container() override { fs::remove_all(root_); }
+  void TearDown() override { fs::remove_all(root_); }
 
   Cgroup with(const std::map<std::string, std::string>& files) const {
     for (const auto& [name, text] : files) {
