@@ -33,11 +33,15 @@ struct LayerInfo {
   std::int64_t multiply_adds = 0;
 };
 
-/// The cosine between a tensor and the same tensor in FP32, averaged over samples, and that of the worst sample.
+/// How a tensor compares with the same tensor in FP32.
 struct Similarity {
   std::string tensor;
-  double mean = 1;
-  double lowest = 1;
+  double mean = 1;    ///< Of the samples' cosines.
+  double lowest = 1;  ///< The cosine of the worst sample.
+  /// What judged it beside that: "winners", "iou" or "centred_cosine". "cosine" in an engine file of format 1.
+  std::string measure;
+  double value = 1;     ///< Of the measure; 1 at best.
+  double required = 0;  ///< The value that `min_similarity` asks for.
 };
 
 /// What a build with `calib` did and measured.

@@ -83,8 +83,10 @@ void print_facts(const Report& report) {
     rows.push_back({"calibration", calibration->method.empty() ? source : source + ", method " + calibration->method});
     for (const Similarity& output : calibration->similarity) {
       rows.push_back(
-          {"similarity", fmt::format("{}: cosine with FP32 {:.5f}, lowest {:.5f}; min_similarity is {}", output.tensor,
-                                     output.mean, output.lowest, calibration->min_similarity)});
+          {"similarity",
+           fmt::format("{}: {} {:.4f}, required {:.4f}; cosine with FP32 {:.5f}, lowest {:.5f}; min_similarity is {}",
+                       output.tensor, output.measure, output.value, output.required, output.mean, output.lowest,
+                       calibration->min_similarity)});
     }
     if (!calibration->raised_layers.empty()) {
       rows.push_back({"raised layers", fmt::format("{}", fmt::join(calibration->raised_layers, ", "))});

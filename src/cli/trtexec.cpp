@@ -10,6 +10,7 @@
 #include "cli/console.hpp"
 #include "cli/timing.hpp"
 #include "cli/trtexec_flags.hpp"
+#include "engine/calibrated_inputs.hpp"
 #include "engine/measure.hpp"
 #include "engine/runtime.hpp"
 #include "engine/survey.hpp"
@@ -185,6 +186,7 @@ class Trtexec {
       }
       tensors[input.name] = engine::example_tensor({input.dtype, shape}, std::ssize(tensors));
     }
+    engine::shrink_into_range(tensors, engine::Runtime::of(engine).blueprint().recipe.calibration);
     for (const auto& [name, file] : flags_.named_values("loadInputs")) {
       if (!tensors.contains(name))
         throw Error(ErrorKind::bad_option, fmt::format("--loadInputs: the model has no input '{}'", name));

@@ -18,12 +18,16 @@ std::string json_number(double value) { return std::isfinite(value) ? fmt::forma
 
 std::string json_list(const std::vector<Comparison>& comparisons, bool with_errors) {
   std::string text;
-  for (const auto& [tensor, agreement] : comparisons) {
+  for (const auto& [tensor, agreement, fidelity] : comparisons) {
     text += fmt::format(R"({}{{"tensor": {}, "mean": {}, "lowest": {})", text.empty() ? "" : ", ", json_string(tensor),
                         json_number(agreement.mean_cosine()), json_number(agreement.lowest_cosine()));
     if (with_errors) {
       text += fmt::format(R"(, "relative_error": {}, "largest_error": {})", json_number(agreement.relative_error()),
                           json_number(agreement.largest_error()));
+    }
+    if (fidelity) {
+      text += fmt::format(R"(, "measure": {}, "value": {})", json_string(fidelity->measure()),
+                          json_number(fidelity->value()));
     }
     text += '}';
   }

@@ -145,12 +145,17 @@ std::string times_by_layer(const std::vector<engine::LayerTime>& times, std::int
 Rows comparison_rows(const std::string& title, const std::vector<engine::Comparison>& comparisons, bool with_errors) {
   Rows rows = {{title, ">mean cosine", ">lowest cosine"}};
   if (with_errors) rows.back().insert(rows.back().end(), {">relative error", ">largest error"});
-  for (const auto& [tensor, agreement] : comparisons) {
+  const bool measured = std::ranges::any_of(comparisons, [](const auto& each) { return each.fidelity.has_value(); });
+  if (measured) rows.back().insert(rows.back().end(), {"measure", ">value"});
+  for (const auto& [tensor, agreement, fidelity] : comparisons) {
     rows.push_back(
         {tensor, fmt::format("{:.6f}", agreement.mean_cosine()), fmt::format("{:.6f}", agreement.lowest_cosine())});
     if (!with_errors) continue;
     rows.back().push_back(fmt::format("{:.2e}", agreement.relative_error()));
     rows.back().push_back(fmt::format("{:.2e}", agreement.largest_error()));
+    if (!measured) continue;
+    rows.back().push_back(fidelity ? fidelity->measure() : "");
+    rows.back().push_back(fidelity ? fmt::format("{:.4f}", fidelity->value()) : "");
   }
   return rows;
 }

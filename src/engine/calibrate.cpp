@@ -2,17 +2,17 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <ranges>
-#include <set>
 
 #include "base/error.hpp"
 #include "base/files.hpp"
 #include "base/threads.hpp"
+#include "engine/calibrated_inputs.hpp"
+#include "engine/calibration_cache.hpp"
 #include "engine/device.hpp"
 #include "engine/guard.hpp"
 #include "engine/nodes.hpp"
-#include "engine/text.hpp"
-#include "passes/pipeline.hpp"
 #include "quant/cache_file.hpp"
 
 namespace anybatch::engine {
@@ -54,63 +54,19 @@ void check_options(const Blueprint& blueprint, const Samples& calib) {
   }
 }
 
-/// The names that quantizing the first stage asks for, as far as the model's sizes are known.
-std::set<std::string> names_needed(const onnx::Model& model, const BatchRule& rule) {
-  std::set<std::string> names;
-  if (!rule.example) return names;
-  const Graph graph = simplify(onnx::lower(model, rule.signature(*rule.example)).graph);
-  for (const auto& [name, value] : values_to_range(graph)) names.insert(name);
-  return names;
-}
-
-Calibration read_cache(const std::filesystem::path& path, const onnx::Model& model, const BatchRule& rule,
-                       const Listener& listener) {
-  const quant::Scales scales = quant::parse_cache(read_file(path));
-  const std::set<std::string> needed = names_needed(model, rule);
-  std::set<std::string> missing = needed;
-  std::erase_if(missing, [&](const std::string& name) { return scales.contains(name); });
-  // Unrelated models often share the names of their inputs and outputs, so a few matches prove nothing.
-  std::set<std::string> tensors = needed;
-  for (const onnx::Declaration& input : model.inputs()) tensors.insert(input.name);
-  for (const onnx::NodeOutline& node : model.outline()) tensors.insert(node.outputs.begin(), node.outputs.end());
-  std::vector<std::string> strangers;
-  std::size_t known = 0;
-  for (const std::string& name : std::views::keys(scales)) {
-    if (tensors.contains(name)) {
-      ++known;
-    } else if (!name.starts_with("(Unnamed Layer")) {
-      strangers.push_back(name);
-    }
-  }
-  const bool gives_nothing = known == 0 || (!needed.empty() && missing.size() == needed.size());
-  if (gives_nothing || (strangers.size() > known && 2 * missing.size() >= needed.size())) {
-    throw Error(ErrorKind::bad_input,
-                fmt::format("the names in the calibration cache '{}' do not match the model: it has {}, where the "
-                            "model needs {}",
-                            path.string(), scales.empty() ? "none" : quoted_list(std::views::keys(scales)),
-                            quoted_list(needed)),
-                "use the cache that was made for this model, or give calib the samples themselves");
-  }
-  if (!missing.empty()) {
-    listener.warning(fmt::format("the calibration cache has no scale for {}, so the layers that read them stay in FP16",
-                                 quoted_list(missing)));
-  }
-  Calibration calibration;
-  for (const auto& [name, scale] : scales) calibration.ranges[name] = {scale};
-  return calibration;
-}
-
 /// Leaves in `recipe` the ranges of the method that is asked for, or that gives the outputs most like FP32's.
 CalibMethod choose_ranges(Recipe& recipe, const Observations& seen, CalibMethod asked, const AccuracyGuard& guard,
                           const Listener& listener) {
   constexpr std::array methods = {CalibMethod::mse, CalibMethod::percentile, CalibMethod::minmax, CalibMethod::entropy};
   constexpr std::size_t samples_per_method = 32;
   CalibMethod best = asked;
-  double highest = -2;
+  double least = 0;
   for (int64_t i = 0; asked == CalibMethod::automatic && i < std::ssize(methods); ++i) {
     recipe.calibration = seen.calibration(methods.at(i));
-    if (const double similarity = worst_of(guard.measure(recipe, samples_per_method)).mean; similarity > highest) {
-      highest = similarity;
+    double noise = 0;  // Each tensor's has a unit of its own, which their product does not depend on.
+    for (const Finding& each : guard.measure(recipe, samples_per_method)) noise += std::log(each.noise + 1e-12);
+    if (i == 0 || noise < least) {
+      least = noise;
       best = methods.at(i);
     }
     listener.progress("comparing methods", i + 1, std::ssize(methods));
@@ -138,47 +94,41 @@ CalibrationInfo fit_to_samples(Recipe& recipe, Options& options, const Bench& be
   if (recipe.precision == Precision::int8 && options.min_similarity > 0) {
     for (const std::string& node : checkpoints.unchecked_layers) recipe.layers.try_emplace(node, Precision::fp16);
   }
-  const std::vector<SampleTensors> chosen = screen_samples(samples, bench.rule, listener);
+  const Screening screened = screen_samples(samples, bench.rule, listener);
   // The samples show which of the free sizes are worth compiling ahead.
   if (bench.rule.sizes_vary() && bench.rule.example && options.shapes.empty()) {
-    options.shapes.push_back(shapes_of(chosen.front(), bench.rule));
+    options.shapes.push_back(shapes_of(screened.chosen.front(), bench.rule));
   }
-  const AccuracyGuard guard(bench, chosen, checkpoints.tensors);
+  const AccuracyGuard guard(bench, screened.chosen, checkpoints.tensors, options.min_similarity);
   if (uses(recipe, Precision::int8)) {
     info.method = to_string(choose_ranges(recipe, observe(bench, samples), options.calib_method, guard, listener));
+    for (const auto& [name, largest] : screened.magnitudes) recipe.calibration.input_limits[name] = limits_for(largest);
   }
-  info.similarity = guard.measure(recipe);
-  if (worst_of(info.similarity).mean < options.min_similarity) {
-    recipe = guard.raised(recipe, options.min_similarity);
-    info.similarity = guard.measure(recipe);
+  Findings findings = guard.measure(recipe);
+  if (!guard.passes(findings)) {
+    recipe = guard.raised(recipe, findings);
+    findings = guard.measure(recipe);
   }
+  info.similarity.assign(findings.begin(), findings.end());
   std::erase_if(recipe.layers, [&](const auto& layer) { return layer.second == recipe.precision; });
   for (const std::string& node : std::views::keys(recipe.layers)) {
     if (!pins.contains(node)) info.raised_layers.push_back(node);
   }
 
-  const Similarity worst = worst_of(info.similarity);
-  if (worst.mean < options.min_similarity) {
-    listener.warning(fmt::format(
-        "could not reach min_similarity {}: '{}' has a cosine of {:.6f} with FP32, with every layer that is not pinned "
-        "raised; loosen layer_precision, or lower min_similarity",
-        options.min_similarity, worst.tensor, worst.mean));
-  } else if (!info.similarity.empty()) {
-    listener.note(fmt::format("on {} samples, '{}' has a cosine of {:.4f} with FP32; {} layers were raised for that",
-                              info.samples, worst.tensor, worst.mean, info.raised_layers.size()));
+  if (findings.empty()) return info;
+  const Finding worst = std::ranges::max(findings, {}, &Finding::excess);
+  const std::string found = fmt::format("against FP32, '{}' has {} {:.4f} and a cosine of {:.4f}", worst.tensor,
+                                        worst.measure, worst.value, worst.mean);
+  if (guard.passes(findings)) {
+    listener.note(fmt::format("on {} samples, {}; {} layers were raised for that", info.samples, found,
+                              info.raised_layers.size()));
+  } else {
+    listener.warning(
+        fmt::format("could not reach min_similarity {}, which asks for {} {:.4f}: {}, with every layer that is not "
+                    "pinned raised; loosen layer_precision, or lower min_similarity",
+                    options.min_similarity, worst.measure, worst.required, found));
   }
   return info;
-}
-
-void save_cache(const Blueprint& blueprint, const Listener& listener) {
-  quant::Scales scales;
-  for (const auto& [name, range] : blueprint.recipe.calibration.ranges) scales[name] = range.scale;
-  write_atomically(blueprint.options.save_calib_cache, quant::print_cache(scales, blueprint.options.calib_method));
-  if (blueprint.calibration->raised_layers.empty()) return;
-  listener.warning(
-      fmt::format("a calibration cache holds only scales, so an engine built from this one will be less "
-                  "accurate unless layer_precision pins the layers that were raised: {}",
-                  quoted_list(blueprint.calibration->raised_layers)));
 }
 
 }  // namespace
@@ -191,8 +141,14 @@ void choose_recipe(Blueprint& blueprint, const BatchRule& rule, const Samples& c
   if (std::holds_alternative<std::monostate>(calib)) return;
   try {
     if (const auto cache = cache_in(calib)) {
-      blueprint.recipe.calibration = read_cache(*cache, model, rule, listener);
+      const Recipe saved = read_cache(*cache, model, rule, listener);
+      check_preprocess(saved.calibration, options.preprocess);
+      blueprint.recipe.calibration = saved.calibration;
       blueprint.calibration = CalibrationInfo{.method = "cache"};
+      for (const auto& layer : saved.layers) {
+        const bool added = layer.second != options.precision && blueprint.recipe.layers.insert(layer).second;
+        if (added) blueprint.calibration->raised_layers.push_back(layer.first);
+      }
       listener.note("the ranges come from a cache, so accuracy was not measured; `anybatch verify` does that");
     } else {
       // A back end of its own, so that nothing is tuned for these runs and none of their weights stay in the engine.
@@ -204,7 +160,8 @@ void choose_recipe(Blueprint& blueprint, const BatchRule& rule, const Samples& c
   } catch (const Error& error) {
     throw error.within("calib");
   }
-  if (!options.save_calib_cache.empty()) save_cache(blueprint, listener);
+  settle_inputs(blueprint.recipe, model, options.preprocess);
+  if (!options.save_calib_cache.empty()) write_cache(options.save_calib_cache, blueprint.recipe, options.calib_method);
 }
 
 }  // namespace anybatch::engine

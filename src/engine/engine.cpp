@@ -6,6 +6,7 @@
 #include "base/files.hpp"
 #include "base/threads.hpp"
 #include "engine/calibrate.hpp"
+#include "engine/calibrated_inputs.hpp"
 #include "engine/device.hpp"
 #include "engine/feed.hpp"
 #include "engine/probe.hpp"
@@ -95,6 +96,7 @@ std::shared_ptr<const Runtime> load(EngineFile file, const Options& given, const
   SavedKernels& saved = file.saved;
   blueprint.options = options_for_loading(std::move(blueprint.options), given);
   const Options& options = blueprint.options;
+  check_preprocess(blueprint.recipe.calibration, options.preprocess);
   if (given.ignore_cached_kernels || saved.release != release) saved.kernels.clear();
   std::shared_ptr<const Runtime> runtime;
   with_threads(threads_of(options), [&] {

@@ -8,6 +8,7 @@
 
 #include "base/error.hpp"
 #include "base/hash.hpp"
+#include "engine/calibrated_inputs.hpp"
 
 namespace anybatch::engine {
 namespace {
@@ -17,7 +18,7 @@ using Json = nlohmann::json;
 static_assert(std::endian::native == std::endian::little, "engine files are little-endian");
 
 constexpr std::string_view magic = "ANYBATCH";
-constexpr std::uint64_t format_version = 1;
+constexpr std::uint64_t format_version = 2;
 constexpr int64_t blob_alignment = 64;
 constexpr std::array<std::string_view, 6> batching_names = {"alone",  "one_only", "groups",
                                                             "copies", "whole",    "single_call"};
@@ -97,19 +98,34 @@ Options parse_options(const Json& json) {
 }
 
 Json print_recipe(const Recipe& recipe) {
-  Json json = {{"layers", Json::object()}, {"ranges", Json::object()}, {"input_means", recipe.calibration.input_means}};
+  Json json = {{"layers", Json::object()},
+               {"ranges", Json::object()},
+               {"input_means", recipe.calibration.input_means},
+               {"input_limits", Json::object()},
+               {"preprocess", recipe.calibration.preprocess}};
   for (const auto& [node, precision] : recipe.layers) json["layers"][node] = to_string(precision);
   for (const auto& [name, range] : recipe.calibration.ranges) json["ranges"][name] = {range.scale, range.negative};
+  for (const auto& [name, limits] : recipe.calibration.input_limits) {
+    json["input_limits"][name] = {limits.lowest, limits.highest};
+  }
   return json;
 }
 
-Recipe parse_recipe(const Json& json, Precision precision) {
-  Recipe recipe{precision};
+Recipe parse_recipe(const Json& json, std::uint64_t version, const onnx::Model& model, const Options& options) {
+  Recipe recipe{options.precision};
   for (const auto& [node, own] : json.at("layers").items()) recipe.layers[node] = precision_from(own);
   for (const auto& [name, range] : json.at("ranges").items()) {
     recipe.calibration.ranges[name] = {range.at(0).get<float>(), range.at(1).get<bool>()};
   }
   json.at("input_means").get_to(recipe.calibration.input_means);
+  if (version == 1) {
+    settle_inputs(recipe, model, options.preprocess);
+    return recipe;
+  }
+  for (const auto& [name, limits] : json.at("input_limits").items()) {
+    recipe.calibration.input_limits[name] = {limits.at(0).get<float>(), limits.at(1).get<float>()};
+  }
+  recipe.calibration.preprocess = text_of(json.at("preprocess"));
   return recipe;
 }
 
@@ -120,16 +136,22 @@ Json print_calibration(const std::optional<CalibrationInfo>& info) {
                {"min_similarity", info->min_similarity},
                {"similarity", Json::array()},
                {"raised_layers", info->raised_layers}};
-  for (const Similarity& each : info->similarity) json["similarity"].push_back({each.tensor, each.mean, each.lowest});
+  for (const Similarity& each : info->similarity) {
+    json["similarity"].push_back({each.tensor, each.mean, each.lowest, each.measure, each.value, each.required});
+  }
   return json;
 }
 
-std::optional<CalibrationInfo> parse_calibration(const Json& json) {
+std::optional<CalibrationInfo> parse_calibration(const Json& json, std::uint64_t version) {
   if (json.is_null()) return std::nullopt;
   CalibrationInfo info{json.at("samples").get<int64_t>(), text_of(json.at("method")),
                        json.at("min_similarity").get<double>()};
   for (const Json& each : json.at("similarity")) {
-    info.similarity.push_back({text_of(each.at(0)), each.at(1).get<double>(), each.at(2).get<double>()});
+    const auto number = [&](std::size_t i) { return each.at(i).get<double>(); };
+    const std::string tensor = text_of(each.at(0));
+    info.similarity.push_back(
+        version == 1 ? Similarity{tensor, number(1), number(2), "cosine", number(1), info.min_similarity}
+                     : Similarity{tensor, number(1), number(2), text_of(each.at(3)), number(4), number(5)});
   }
   json.at("raised_layers").get_to(info.raised_layers);
   return info;
@@ -155,7 +177,7 @@ Header checked_header(std::string_view file) {
   return header;
 }
 
-EngineFile parse_manifest(const Json& manifest, const onnx::Bytes& bytes) {
+EngineFile parse_manifest(const Json& manifest, std::uint64_t version, const onnx::Bytes& bytes) {
   onnx::Files files{{blob_at(bytes.view, manifest.at("model")), bytes.owner}};
   for (const auto& [name, place] : manifest.at("external_data").items()) {
     files.external[name] = {blob_at(bytes.view, place), bytes.owner};
@@ -170,9 +192,11 @@ EngineFile parse_manifest(const Json& manifest, const onnx::Bytes& bytes) {
   for (const Json& entry : cache.at("entries")) {
     saved.kernels.emplace(blob_at(bytes.view, entry.at(0)), blob_at(bytes.view, entry.at(1)));
   }
-  return {{onnx::Model::parse(std::move(files)), options, static_cast<Batching>(batching),
-           parse_recipe(manifest.at("recipe"), options.precision), parse_calibration(manifest.at("calibration"))},
-          std::move(saved)};
+  const onnx::Model model = onnx::Model::parse(std::move(files));
+  return {
+      {model, options, static_cast<Batching>(batching), parse_recipe(manifest.at("recipe"), version, model, options),
+       parse_calibration(manifest.at("calibration"), version)},
+      std::move(saved)};
 }
 
 }  // namespace
@@ -208,7 +232,7 @@ std::string print_engine_file(const Blueprint& blueprint, const SavedKernels& sa
 EngineFile parse_engine_file(const onnx::Bytes& bytes) {
   const Header header = checked_header(bytes.view);
   try {
-    return parse_manifest(Json::parse(bytes.view.substr(header.manifest_offset)), bytes);
+    return parse_manifest(Json::parse(bytes.view.substr(header.manifest_offset)), header.version, bytes);
   } catch (const Json::exception& error) {
     throw damaged(fmt::format("its manifest cannot be read ({})", error.what()));
   }

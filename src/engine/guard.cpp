@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "base/dtype.hpp"
+#include "engine/clues.hpp"
 #include "engine/rows.hpp"
 #include "quant/accuracy.hpp"
 
@@ -12,9 +14,13 @@ namespace {
 
 constexpr int64_t samples_at_once = 8;
 constexpr std::size_t most_reference_bytes = std::size_t{512} << 20;
+/// These are enough, unless they have too few winners to tell how often one changes.
+constexpr std::size_t usual_samples = 64;
+constexpr int64_t enough_winners = 1024;
 /// Each trial costs a compilation, so the layers of a deep model are tried in runs of neighbours.
 constexpr int64_t most_trials = 64;
-constexpr std::size_t samples_per_trial = 8;
+/// A heavy model has many values in a sample, and so needs fewer samples for a trial.
+constexpr double multiply_adds_per_trial = 32e9;
 
 template <class Layers>
 Recipe with_precision(Recipe recipe, const Layers& layers, Precision precision) {
@@ -22,22 +28,49 @@ Recipe with_precision(Recipe recipe, const Layers& layers, Precision precision) 
   return recipe;
 }
 
-double total_error(const std::vector<Similarity>& similarities) {
-  double error = 0;
-  for (const Similarity& each : similarities) error += 1 - each.mean;
-  return error;
-}
+/// Compares the samples of one tensor with FP32's.
+class Comparer {
+ public:
+  explicit Comparer(quant::Fidelity fidelity) : fidelity_(std::move(fidelity)) {}
+
+  void add(const Tensor& tensor, const Tensor& reference) {
+    const std::vector<float> own = as_floats(tensor);
+    const std::vector<float> exact = as_floats(reference);
+    fidelity_.add(own, exact, reference.shape());
+    if (own.size() != 1 || exact.size() != 1) return cosines_.add(own, exact);
+    lone_numbers_.push_back(own.front());
+    exact_lone_numbers_.push_back(exact.front());
+  }
+
+  Finding finding(const std::string& name, double min_similarity) const {
+    quant::Agreement cosines = cosines_;
+    if (!lone_numbers_.empty()) cosines.add(lone_numbers_, exact_lone_numbers_);
+    const Similarity found{name,
+                           cosines.mean_cosine(),
+                           cosines.lowest_cosine(),
+                           fidelity_.measure(),
+                           fidelity_.expected(),
+                           fidelity_.required(min_similarity)};
+    const double cosine_excess = (1 - found.mean) / std::max(1 - min_similarity, 1e-12);
+    return {found, std::max(cosine_excess, fidelity_.excess(min_similarity)), fidelity_.noise()};
+  }
+
+ private:
+  quant::Fidelity fidelity_;
+  quant::Agreement cosines_;
+  /// The cosine of single numbers tells only their signs, so the samples of such a tensor count as one vector.
+  std::vector<float> lone_numbers_;
+  std::vector<float> exact_lone_numbers_;
+};
 
 }  // namespace
 
-Similarity worst_of(const std::vector<Similarity>& similarities) {
-  return similarities.empty() ? Similarity() : std::ranges::min(similarities, {}, &Similarity::mean);
-}
-
-AccuracyGuard::AccuracyGuard(const Bench& bench, std::vector<SampleTensors> samples, std::vector<std::string> tensors)
+AccuracyGuard::AccuracyGuard(const Bench& bench, std::vector<SampleTensors> samples, std::vector<std::string> tensors,
+                             double min_similarity)
     : bench_(bench),
       samples_(std::move(samples)),
       tensors_(std::move(tensors)),
+      min_similarity_(min_similarity),
       step_(batch_limit(bench.rule, samples_at_once)) {
   const Watch watch = [&](const Graph& graph) {
     note_layers(graph);
@@ -45,18 +78,28 @@ AccuracyGuard::AccuracyGuard(const Bench& bench, std::vector<SampleTensors> samp
   };
   const Runner runner = bench_.runner({}, watch, tensors_);
   std::size_t done = 0;
-  for (std::size_t bytes = 0; done < samples_.size() && bytes < most_reference_bytes;) {
-    const auto some = std::span(samples_).subspan(done, std::min(step_, samples_.size() - done));
-    const Results results = runner.run(calls_of(bench_.rule, some), bench_.quiet());
-    for (const std::string& name : tensors_) {
-      for (const Tensor& tensor : by_sample(results.at(name))) {
-        if (is_float(tensor.dtype())) reference_[name].push_back(tensor);
-        bytes += tensor.bytes().size();
+  std::size_t bytes = 0;
+  const auto run_up_to = [&](std::size_t count) {
+    while (done < count && bytes < most_reference_bytes) {
+      const auto some = std::span(samples_).subspan(done, std::min(step_, count - done));
+      const Results results = runner.run(calls_of(bench_.rule, some), bench_.quiet());
+      for (const std::string& name : tensors_) {
+        for (const Tensor& tensor : by_sample(results.at(name))) {
+          if (is_float(tensor.dtype())) references_[name].samples.push_back(tensor);
+          bytes += tensor.bytes().size();
+        }
       }
+      done += some.size();
+      bench_.listener.progress("running in FP32", static_cast<int64_t>(done), static_cast<int64_t>(count));
     }
-    done += some.size();
-    bench_.listener.progress("running in FP32", static_cast<int64_t>(done), std::ssize(samples_));
+  };
+  run_up_to(std::min(usual_samples, samples_.size()));
+  std::size_t wanted = 0;
+  for (auto& [name, reference] : references_) {
+    const int64_t winners = reference.fidelity.emplace(fidelity_for(bench_.model, name, reference.samples)).winners();
+    if (winners > 0 && min_similarity > 0) wanted = std::max<std::size_t>(wanted, ceil_div(enough_winners, winners));
   }
+  run_up_to(std::min(wanted, samples_.size()));
   samples_.resize(done);
 }
 
@@ -72,52 +115,57 @@ void AccuracyGuard::note_layers(const Graph& graph) {
   }
 }
 
-std::vector<Similarity> AccuracyGuard::measure(const Recipe& recipe, std::size_t most_samples) const {
+Findings AccuracyGuard::measure(const Recipe& recipe, std::size_t most_samples) const {
   const std::size_t count = most_samples == 0 ? samples_.size() : std::min(most_samples, samples_.size());
   const Runner runner = bench_.runner(recipe, {}, tensors_);
-  std::map<std::string, quant::Agreement> agreements;
-  // The cosine of single numbers tells only their signs, so the samples of such a tensor count as one vector.
-  std::map<std::string, std::pair<std::vector<float>, std::vector<float>>> lone_numbers;
+  std::map<std::string, Comparer> comparers;
+  for (const auto& [name, reference] : references_) comparers.emplace(name, *reference.fidelity);
   for (std::size_t first = 0; first < count; first += step_) {
     const auto some = std::span(samples_).subspan(first, std::min(step_, count - first));
     const Results results = runner.run(calls_of(bench_.rule, some), bench_.quiet());
-    for (const auto& [name, reference] : reference_) {
+    for (auto& [name, comparer] : comparers) {
       std::size_t sample = first;
-      for (const Tensor& tensor : by_sample(results.at(name))) {
-        const std::vector<float> own = as_floats(tensor);
-        const std::vector<float> exact = as_floats(reference.at(sample++));
-        if (own.size() == 1 && exact.size() == 1) {
-          lone_numbers[name].first.push_back(own.front());
-          lone_numbers[name].second.push_back(exact.front());
-        } else {
-          agreements[name].add(own, exact);
-        }
-      }
+      for (const Tensor& own : by_sample(results.at(name)))
+        comparer.add(own, references_.at(name).samples.at(sample++));
     }
   }
-  for (const auto& [name, numbers] : lone_numbers) agreements[name].add(numbers.first, numbers.second);
-  std::vector<Similarity> similarities;
+  Findings findings;
   for (const std::string& name : tensors_) {
-    const auto found = agreements.find(name);
-    if (found != agreements.end())
-      similarities.push_back({name, found->second.mean_cosine(), found->second.lowest_cosine()});
+    if (comparers.contains(name)) findings.push_back(comparers.at(name).finding(name, min_similarity_));
   }
-  return similarities;
+  return findings;
+}
+
+bool AccuracyGuard::passes(const Findings& findings) const {
+  return min_similarity_ == 0 || std::ranges::all_of(findings, [&](const Finding& each) {
+           return each.mean >= min_similarity_ && each.value >= each.required;
+         });
 }
 
 /// The most sensitive first: by the error that a layer causes when it alone is lowered, against the work that it does.
 std::vector<AccuracyGuard::Layer> AccuracyGuard::by_sensitivity(const Recipe& accurate, std::vector<Layer> layers,
-                                                                Precision lower) const {
+                                                                Precision lower, const Findings& all_lowered) const {
+  double work = 1;
+  for (const Layer& layer : layers_) work += layer.multiply_adds;
+  const auto samples = static_cast<std::size_t>(std::clamp(multiply_adds_per_trial / work, 2.0, 16.0));
+  // A trial is too short to count winners, so a tensor's noise stands in, at the rate that all the samples have shown.
+  const auto error_of = [&](const Recipe& recipe) {
+    const Findings findings = measure(recipe, samples);
+    double error = 0;
+    for (std::size_t i = 0; i < findings.size(); ++i) {
+      if (all_lowered[i].noise > 0) error += findings[i].noise / all_lowered[i].noise * all_lowered[i].excess;
+    }
+    return error;
+  };
   const int64_t count = std::ssize(layers);
   const int64_t run = ceil_div(count, most_trials);
-  const double floor = total_error(measure(accurate, samples_per_trial));
+  const double floor = error_of(accurate);
   // A small layer costs time beyond its arithmetic, so each counts as at least an average one.
-  double average_work = 1;
-  for (const Layer& layer : layers) average_work += layer.multiply_adds / static_cast<double>(count);
+  const double average_work = work / static_cast<double>(layers_.size());
   std::map<std::string, double> harm;
   for (int64_t first = 0; first < count; first += run) {
     const auto tried = std::span(layers).subspan(first, std::min(run, count - first));
-    const double error = total_error(measure(with_precision(accurate, tried, lower), samples_per_trial)) - floor;
+    const double error = error_of(with_precision(accurate, tried, lower)) - floor;
     for (const Layer& layer : tried) harm[layer.node] = error / (average_work + layer.multiply_adds);
     bench_.listener.progress("finding sensitive layers", first + std::ssize(tried), count);
   }
@@ -126,8 +174,8 @@ std::vector<AccuracyGuard::Layer> AccuracyGuard::by_sensitivity(const Recipe& ac
 }
 
 Recipe AccuracyGuard::lowered(const Recipe& accurate, const std::vector<Layer>& layers, Precision lower,
-                              double min_similarity) const {
-  const std::vector<Layer> ranked = by_sensitivity(accurate, layers, lower);
+                              const Findings& all_lowered) const {
+  const std::vector<Layer> ranked = by_sensitivity(accurate, layers, lower, all_lowered);
   const auto keeping = [&](std::size_t count) {
     return with_precision(accurate, std::span(ranked).subspan(count), lower);
   };
@@ -136,15 +184,18 @@ Recipe AccuracyGuard::lowered(const Recipe& accurate, const std::vector<Layer>& 
   const auto steps = static_cast<int64_t>(std::bit_width(enough));
   while (enough - too_few > 1) {
     const std::size_t middle = (too_few + enough) / 2;
-    (worst_of(measure(keeping(middle))).mean >= min_similarity ? enough : too_few) = middle;
+    if (passes(measure(keeping(middle)))) {
+      enough = middle;
+    } else {
+      too_few = middle;
+    }
     bench_.listener.progress("raising layers", steps + 1 - static_cast<int64_t>(std::bit_width(enough - too_few)),
                              steps);
   }
   return keeping(enough);
 }
 
-Recipe AccuracyGuard::raised(Recipe recipe, double min_similarity) const {
-  const auto suffices = [&](const Recipe& tried) { return worst_of(measure(tried)).mean >= min_similarity; };
+Recipe AccuracyGuard::raised(const Recipe& recipe, Findings findings) const {
   std::vector<Layer> free = layers_;
   std::erase_if(free, [&](const Layer& layer) { return recipe.layers.contains(layer.node); });
   if (free.empty()) return recipe;
@@ -153,17 +204,18 @@ Recipe AccuracyGuard::raised(Recipe recipe, double min_similarity) const {
   const bool int8 = recipe.precision == Precision::int8;
   const Precision narrow_float = int8 ? Precision::fp16 : recipe.precision;
   Recipe floats = with_precision(recipe, free, narrow_float);
-  if (!int8 || !suffices(floats)) {
+  if (const Findings narrow = int8 ? measure(floats) : findings; !passes(narrow)) {
     floats = with_precision(recipe, free, Precision::fp32);
-    if (!suffices(floats)) return floats;
-    floats = lowered(floats, free, narrow_float, min_similarity);
+    if (!passes(measure(floats))) return floats;
+    floats = lowered(floats, free, narrow_float, narrow);
   }
   if (!int8) return floats;
 
   const auto in_fp32 = [&](const Layer& layer) { return floats.precision_of(layer.node) == Precision::fp32; };
   if (std::erase_if(free, in_fp32) > 0) {
     Recipe bytes = with_precision(floats, free, Precision::int8);
-    if (suffices(bytes)) return bytes;
+    findings = measure(bytes);
+    if (passes(findings)) return bytes;
   }
   std::vector<Layer> weighted;
   for (const Layer& layer : free) {
@@ -173,7 +225,7 @@ Recipe AccuracyGuard::raised(Recipe recipe, double min_similarity) const {
       floats.layers.erase(layer.node);
     }
   }
-  return weighted.empty() ? floats : lowered(floats, weighted, Precision::int8, min_similarity);
+  return weighted.empty() ? floats : lowered(floats, weighted, Precision::int8, findings);
 }
 
 }  // namespace anybatch::engine

@@ -5,21 +5,32 @@
 #include <vector>
 
 #include "engine/observe.hpp"
+#include "quant/fidelity.hpp"
 
 namespace anybatch::engine {
+
+/// How one tensor compares with FP32.
+struct Finding : Similarity {
+  /// Its error over what `min_similarity` allows, by its measure or its cosine, as a ratio of variances.
+  double excess = 0;
+  double noise = 0;  ///< See quant/measures.hpp.
+};
+using Findings = std::vector<Finding>;
 
 /// Compares recipes with FP32 on some samples, and raises the precision of layers until a recipe is close enough.
 class AccuracyGuard {
  public:
-  /// `tensors` are the ONNX tensors to compare.
-  AccuracyGuard(const Bench& bench, std::vector<SampleTensors> samples, std::vector<std::string> tensors);
+  /// `tensors` are the ONNX tensors to compare. It keeps as many of the samples as their measures need.
+  AccuracyGuard(const Bench& bench, std::vector<SampleTensors> samples, std::vector<std::string> tensors,
+                double min_similarity);
 
   /// On the first `most_samples` samples, or all if that is 0.
-  std::vector<Similarity> measure(const Recipe& recipe, std::size_t most_samples = 0) const;
+  Findings measure(const Recipe& recipe, std::size_t most_samples = 0) const;
+  bool passes(const Findings& findings) const;
 
   /// Raises as few of the most sensitive layers as will do, or all if none will. It leaves alone those that
-  /// `recipe.layers` has already.
-  Recipe raised(Recipe recipe, double min_similarity) const;
+  /// `recipe.layers` has already. `findings` are the recipe's own, which do not pass.
+  Recipe raised(const Recipe& recipe, Findings findings) const;
 
  private:
   struct Layer {
@@ -27,22 +38,25 @@ class AccuracyGuard {
     bool has_weights = false;  ///< Only such a layer can be INT8.
     double multiply_adds = 0;
   };
+  struct Reference {
+    std::vector<Tensor> samples;
+    std::optional<quant::Fidelity> fidelity;  ///< With nothing added.
+  };
 
-  std::vector<Layer> by_sensitivity(const Recipe& accurate, std::vector<Layer> layers, Precision lower) const;
-  /// `accurate`, with all of `layers` that `min_similarity` allows in the precision `lower`.
-  Recipe lowered(const Recipe& accurate, const std::vector<Layer>& layers, Precision lower,
-                 double min_similarity) const;
   void note_layers(const Graph& graph);
+  std::vector<Layer> by_sensitivity(const Recipe& accurate, std::vector<Layer> layers, Precision lower,
+                                    const Findings& all_lowered) const;
+  /// `accurate`, with all of `layers` that can be in the precision `lower`.
+  Recipe lowered(const Recipe& accurate, const std::vector<Layer>& layers, Precision lower,
+                 const Findings& all_lowered) const;
 
   Bench bench_;
   std::vector<SampleTensors> samples_;
   std::vector<std::string> tensors_;
-  std::size_t step_;                                      ///< Samples in a run.
-  std::map<std::string, std::vector<Tensor>> reference_;  ///< By tensor and sample.
+  double min_similarity_;
+  std::size_t step_;  ///< Samples in a run.
+  std::map<std::string, Reference> references_;
   std::vector<Layer> layers_;
 };
-
-/// The tensor that is least like FP32's.
-Similarity worst_of(const std::vector<Similarity>& similarities);
 
 }  // namespace anybatch::engine

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "base/error.hpp"
+#include "engine/calibrated_inputs.hpp"
 #include "engine/rows.hpp"
 #include "engine/runtime.hpp"
 #include "engine/survey.hpp"
@@ -55,6 +56,7 @@ std::map<std::string, Tensor> example_inputs(const Engine& engine, int64_t batch
       shape = input.stacked() ? with_axis(shape, 0, batch) : resized(shape, input.batch_axis.axis, batch);
     inputs[input.name] = example_tensor({input.dtype, shape}, 3 * static_cast<int64_t>(i));
   }
+  shrink_into_range(inputs, Runtime::of(engine).blueprint().recipe.calibration);
   return inputs;
 }
 

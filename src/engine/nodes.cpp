@@ -91,6 +91,16 @@ std::map<std::string, Precision> pinned_layers(const onnx::Model& model, const O
   return pins;
 }
 
+Names tensors_feeding(const onnx::Model& model, const std::function<bool(const std::string&)>& wanted) {
+  const std::vector<Node> nodes = model.outline();
+  Names feeding;
+  for (const Node& node : std::views::reverse(nodes)) {
+    const bool feeds = any_in(node.outputs, feeding) && !is_one_of(node, {"Shape", "Size"});
+    if (feeds || (multiplies(node) && wanted(node.origin))) feeding.insert(node.inputs.begin(), node.inputs.end());
+  }
+  return feeding;
+}
+
 Checkpoints checkpoints_of(const onnx::Model& model) {
   const std::vector<Node> nodes = model.outline();
   Names inexact;  // Their values depend on the precision.

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -15,6 +17,9 @@ bool is_quantized(const onnx::Model& model);
 
 /// The `layer_precision` option by node. Throws for a pattern that matches no convolution or matrix product.
 std::map<std::string, Precision> pinned_layers(const onnx::Model& model, const Options& options);
+
+/// The tensors whose values reach a convolution or matrix product that is `wanted`.
+std::set<std::string> tensors_feeding(const onnx::Model& model, const std::function<bool(const std::string&)>& wanted);
 
 /// Where accuracy can be measured. Past a choice such as TopK, NMS or ArgMax, the smallest error may change everything.
 struct Checkpoints {

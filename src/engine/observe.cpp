@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "base/dtype.hpp"
 #include "base/error.hpp"
 #include "base/hash.hpp"
 #include "base/threads.hpp"
@@ -13,7 +14,7 @@ namespace {
 
 constexpr int64_t samples_at_once = 16;
 constexpr int64_t too_few_samples = 10;
-constexpr std::size_t most_samples_kept = 64;
+constexpr std::size_t most_samples_kept = 512;
 constexpr std::size_t most_bytes_kept = std::size_t{256} << 20;
 /// Tells the names of means from those of tensors.
 constexpr char mean_mark = '\0';
@@ -51,7 +52,8 @@ Runner Bench::runner(Recipe recipe, Watch watch, std::vector<std::string> taps) 
 
 Listener Bench::quiet() const { return {listener.warning, listener.note}; }
 
-std::vector<SampleTensors> screen_samples(const SampleStore& samples, const BatchRule& rule, const Listener& listener) {
+Screening screen_samples(const SampleStore& samples, const BatchRule& rule, const Listener& listener) {
+  std::map<std::string, quant::Extremes> extremes;
   std::map<std::uint64_t, SampleTensors> lowest_hashes;
   std::size_t largest_sample = 1;
   bool all_constant = true;
@@ -66,6 +68,7 @@ std::vector<SampleTensors> screen_samples(const SampleStore& samples, const Batc
                       fmt::format("sample {} of input '{}' holds NaN or Inf", first + at, rule.inputs[i].name),
                       "leave that sample out; if the file is raw binary, check that it has the input's type");
         }
+        if (is_float(tensor.dtype())) extremes[rule.inputs[i].name].add(as_floats(tensor));
         hash = hash_of(tensor.bytes(), hash_of(std::as_bytes(std::span(tensor.shape())), hash));
         bytes += tensor.bytes().size();
         all_constant = all_constant && is_constant(tensor);
@@ -85,10 +88,10 @@ std::vector<SampleTensors> screen_samples(const SampleStore& samples, const Batc
     listener.warning(fmt::format(
         "calib has only {} samples, too few to show the range of real data; give a few hundred", samples.size()));
   }
-  std::vector<SampleTensors> kept;
-  kept.reserve(lowest_hashes.size());
-  for (auto& [hash, sample] : lowest_hashes) kept.push_back(std::move(sample));
-  return kept;
+  Screening found;
+  for (auto& [hash, sample] : lowest_hashes) found.chosen.push_back(std::move(sample));
+  for (const auto& [name, seen] : extremes) found.magnitudes[name] = seen.magnitude;
+  return found;
 }
 
 Observations observe(const Bench& bench, const SampleStore& samples) {

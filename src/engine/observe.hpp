@@ -21,9 +21,13 @@ struct Bench {
   Listener quiet() const;
 };
 
-/// Refuses samples that hold NaN or Inf, and warns of those that cannot stand for real data. Gives some to measure
-/// accuracy on, chosen and ordered by their content alone.
-std::vector<SampleTensors> screen_samples(const SampleStore& samples, const BatchRule& rule, const Listener& listener);
+struct Screening {
+  std::vector<SampleTensors> chosen;        ///< To measure accuracy on, chosen and ordered by their content alone.
+  std::map<std::string, float> magnitudes;  ///< The largest of each float input, in all samples.
+};
+
+/// Refuses samples that hold NaN or Inf, and warns of those that cannot stand for real data.
+Screening screen_samples(const SampleStore& samples, const BatchRule& rule, const Listener& listener);
 
 /// What the model's tensors hold when it runs on some samples in FP32.
 struct Observations {

@@ -26,7 +26,8 @@ Json json_of(const LayerInfo& layer) {
 }
 
 Json json_of(const Similarity& similarity) {
-  return {{"tensor", similarity.tensor}, {"mean", similarity.mean}, {"lowest", similarity.lowest}};
+  return {{"tensor", similarity.tensor},   {"mean", similarity.mean},   {"lowest", similarity.lowest},
+          {"measure", similarity.measure}, {"value", similarity.value}, {"required", similarity.required}};
 }
 
 template <class T>

@@ -7,6 +7,7 @@
 
 #include "base/error.hpp"
 #include "base/threads.hpp"
+#include "engine/calibrated_inputs.hpp"
 #include "engine/destination.hpp"
 #include "engine/feed.hpp"
 #include "engine/rows.hpp"
@@ -88,6 +89,7 @@ Outputs Runtime::run(const Inputs& inputs, const Destination& destination, const
   with_own_threads([&] {
     const Batch batch = check_inputs(rule_, inputs, preprocess_, gpu, has_images ? resampler() : resample);
     check_destination(destination, rule_, batch);
+    check_ranges(blueprint_.recipe.calibration, rule_, batch);
     outputs = deliver(run(batch, listener, destination), destination, gpu);
     // An output on the host has been waited for already.
     const bool pending = std::ranges::any_of(outputs, is_on_gpu, &Outputs::Entry::second);

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <set>
 
+#include "base/dtype.hpp"
 #include "base/error.hpp"
 #include "base/threads.hpp"
 #include "data/array_file.hpp"
 #include "data/slice.hpp"
+#include "engine/clues.hpp"
 #include "engine/device.hpp"
 #include "engine/feed.hpp"
 #include "engine/measure.hpp"
@@ -64,13 +66,17 @@ class Verifier {
     const std::vector<Row> together = run(samples);
     check_batch_rule(first, samples, together);
     const std::vector<Row> exact = is_fp32() ? together : run_in_fp32(samples);
+    if (first == 0) choose_measures(exact);
     for (int64_t i = 0; i < std::ssize(samples); ++i) {
       const bool newly_non_finite = !non_finite_seen_ && !std::ranges::all_of(together[i], is_finite);
       if (newly_non_finite) find_non_finite(first + i, samples.subspan(i, 1), exact[i]);
       if (first + i < samples_for_layers && !is_fp32()) compare_layers(samples.subspan(i, 1));
       for (std::size_t k = 0; k < rule_.outputs.size(); ++k) {
         const std::vector<float> values = as_floats(together[i][k]);
-        agreement_for(found_.outputs, rule_.outputs[k].name).add(values, as_floats(exact[i][k]));
+        const std::vector<float> reference = as_floats(exact[i][k]);
+        Comparison& output = found_.outputs[k];
+        output.agreement.add(values, reference);
+        if (output.fidelity) output.fidelity->add(values, reference, declared_shape(k, exact[i][k]));
         compare_expected(rule_.outputs[k], first + i, together[i][k]);
       }
     }
@@ -79,7 +85,7 @@ class Verifier {
 
   Verification result() {
     const double allowed = tolerance(runtime_.blueprint().recipe.precision);
-    for (const auto& [tensor, agreement] : found_.expected) {
+    for (const auto& [tensor, agreement, fidelity] : found_.expected) {
       if (agreement.relative_error() <= allowed) continue;
       found_.failures.push_back(fmt::format("output '{}' differs from the expected one by {:.3g} of its norm, above {}",
                                             tensor, agreement.relative_error(), allowed));
@@ -91,6 +97,24 @@ class Verifier {
   bool is_fp32() const {
     const Recipe& recipe = runtime_.blueprint().recipe;
     return recipe.precision == Precision::fp32 && recipe.layers.empty();
+  }
+
+  /// Of a row of output `k`, as the model has it for one sample.
+  Shape declared_shape(std::size_t k, const Tensor& row) const {
+    const BatchAxis batch = rule_.outputs[k].batch_axis;
+    const bool dropped = batch.kind == BatchAxis::Kind::declared && rule_.batching != Batching::single_call;
+    return dropped ? with_axis(row.shape(), batch.axis, 1) : row.shape();
+  }
+
+  void choose_measures(const std::vector<Row>& exact) {
+    for (std::size_t k = 0; k < rule_.outputs.size(); ++k) {
+      Comparison& output = found_.outputs.emplace_back(Comparison{rule_.outputs[k].name});
+      if (!is_float(exact.front()[k].dtype())) continue;
+      std::vector<Tensor> references;
+      references.reserve(exact.size());
+      for (const Row& row : exact) references.push_back(row[k].reshaped(declared_shape(k, row[k])));
+      output.fidelity = fidelity_for(runtime_.blueprint().model, output.tensor, std::move(references));
+    }
   }
 
   std::vector<Row> rows_of(const Outputs& outputs, int64_t samples) const {

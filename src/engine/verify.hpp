@@ -7,6 +7,7 @@
 
 #include "anybatch/engine.hpp"
 #include "quant/accuracy.hpp"
+#include "quant/fidelity.hpp"
 #include "quant/statistics.hpp"
 
 namespace anybatch::engine {
@@ -14,6 +15,7 @@ namespace anybatch::engine {
 struct Comparison {
   std::string tensor;
   quant::Agreement agreement;
+  std::optional<quant::Fidelity> fidelity;  ///< For an output of floats, against FP32.
 };
 
 /// The magnitudes that a tensor takes in FP32, and the one at which INT8 saturates it.

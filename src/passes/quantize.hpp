@@ -16,10 +16,18 @@ struct Range {
   bool negative = true;  ///< False if it is known not to be.
 };
 
+/// Past these, the values of an input are far outside its calibrated range.
+struct Limits {
+  float lowest = 0;
+  float highest = 0;
+};
+
 /// What quantization needs to know of the data, by ONNX names.
 struct Calibration {
   std::map<std::string, Range> ranges;                    ///< By tensor.
   std::map<std::string, std::vector<float>> input_means;  ///< By node: the mean of each channel that it reads.
+  std::map<std::string, Limits> input_limits;             ///< By input, for those that feed an INT8 layer.
+  std::string preprocess;                                 ///< That of the engine that was calibrated, if it had one.
 };
 
 using NamedValues = std::vector<std::pair<std::string, Value>>;
