@@ -37,7 +37,7 @@ Clues clues_after(const Node& node, Clues clues, bool others_are_fixed) {
   if (is_one_of(node, {"Gemm", "MatMul", "Einsum"})) return {.holds = Holds::products};
   if (is_one_of(node, {"Softmax", "LogSoftmax"})) {
     const auto axis = static_cast<int>(attribute<int64_t>(node, "axis", -1));
-    return {Holds::scores, axis, axis == 1};
+    return {Holds::scores, axis, axis == 1 && clues.channels_first};
   }
   if (node.type == "Transpose" && moves_last_axis(node)) clues.channels_first = !clues.channels_first;
   if (is_one_of(node, {"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Gather"})) {

@@ -137,9 +137,7 @@ Findings AccuracyGuard::measure(const Recipe& recipe, std::size_t most_samples) 
 }
 
 bool AccuracyGuard::passes(const Findings& findings) const {
-  return min_similarity_ == 0 || std::ranges::all_of(findings, [&](const Finding& each) {
-           return each.mean >= min_similarity_ && each.value >= each.required;
-         });
+  return min_similarity_ == 0 || std::ranges::all_of(findings, [](const Finding& each) { return each.excess <= 1; });
 }
 
 /// The most sensitive first: by the error that a layer causes when it alone is lowered, against the work that it does.

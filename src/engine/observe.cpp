@@ -14,7 +14,7 @@ namespace {
 
 constexpr int64_t samples_at_once = 16;
 constexpr int64_t too_few_samples = 10;
-constexpr std::size_t most_samples_kept = 512;
+constexpr std::size_t most_samples_kept = 256;
 constexpr std::size_t most_bytes_kept = std::size_t{256} << 20;
 /// Tells the names of means from those of tensors.
 constexpr char mean_mark = '\0';

@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <limits>
 #include <numeric>
-#include <set>
+#include <utility>
 
 namespace anybatch::quant {
 namespace {
@@ -15,6 +16,8 @@ using References = std::span<const Tensor>;
 /// The share of winners, and of IoU, that may be lost for each part of relative error that a cosine allows.
 constexpr double winners_per_error = 0.2;
 constexpr double iou_per_error = 0.4;
+/// What only looks like scores is held to the centred cosine too, with twice the relative error allowed.
+constexpr double slack_in_doubt = 4;
 
 template <class Visit>
 void for_each_row(References references, int axis, const Visit& visit) {
@@ -61,6 +64,22 @@ std::optional<Overlap::Boxes> box_format(References references, int axis) {
   return std::nullopt;
 }
 
+/// Whether some row has another winner than the first row, or comes near to it. Offsets alone decide it otherwise.
+bool is_contested(References references, int axis) {
+  std::optional<int64_t> first_winner;
+  double narrowest = std::numeric_limits<double>::infinity();
+  double widest = -narrowest;
+  for_each_row(references, axis, [&](std::span<float> row) {
+    if (!first_winner) first_winner = std::ranges::max_element(row) - row.begin();
+    if (*first_winner >= std::ssize(row)) return;
+    const float own = std::exchange(row[*first_winner], -std::numeric_limits<float>::infinity());
+    const double margin = own - std::ranges::max(row);
+    narrowest = std::min(narrowest, margin);
+    widest = std::max(widest, margin);
+  });
+  return narrowest < widest / 2;
+}
+
 /// None unless the rows are scores whose winners tell something.
 std::optional<Winners::Scores> score_format(Holds holds, References references, int axis, int64_t width) {
   // A few columns may be colours or coordinates; if they are classes, the centred cosine leaves their winners little
@@ -69,16 +88,16 @@ std::optional<Winners::Scores> score_format(Holds holds, References references, 
   const bool round = width % 32 == 0 && width < 8192;
   const bool may_be = holds == Holds::scores || (holds == Holds::sigmoids && (many || width == 1)) ||
                       (holds == Holds::products && many && !round);
-  if (!may_be) return std::nullopt;
+  if (!may_be || (holds != Holds::scores && width > 1 && !is_contested(references, axis))) return std::nullopt;
   bool probabilities = true;
   bool sum_to_one = width > 1;
-  std::set<int64_t> winners;
+  std::array<bool, 2> sides{};
   for_each_row(references, axis, [&](std::span<const float> row) {
     probabilities = probabilities && std::ranges::all_of(row, [](float x) { return x >= 0 && x <= 1; });
     sum_to_one = sum_to_one && std::abs(std::accumulate(row.begin(), row.end(), 0.0) - 1) < 0.01;
-    winners.insert(width == 1 ? int64_t{row[0] > 0.5F} : std::ranges::max_element(row) - row.begin());
+    sides.at(row[0] > 0.5F ? 1 : 0) = true;
   });
-  if (winners.size() < 2 && (width == 1 || holds != Holds::scores)) return std::nullopt;
+  if (width == 1 && !(sides[0] && sides[1])) return std::nullopt;
   if (probabilities) return sum_to_one ? Winners::Scores::softmax : Winners::Scores::sigmoid;
   return width > 1 ? std::optional(Winners::Scores::logits) : std::nullopt;
 }
@@ -104,7 +123,10 @@ Fidelity::Fidelity(const Clues& clues, References references) : measure_(Centred
   axis_ = class_axis(clues, first.shape());
   const Rows rows(first.values<float>(), first.shape(), axis_);
   rows_ = rows.count();
-  if (const auto scores = score_format(clues.holds, references, axis_, rows.width())) measure_ = Winners(*scores);
+  if (const auto scores = score_format(clues.holds, references, axis_, rows.width())) {
+    if (clues.holds != Holds::scores) in_doubt_ = std::get<CentredCosine>(measure_);
+    measure_ = Winners(*scores);
+  }
 }
 
 std::string Fidelity::measure() const {
@@ -125,6 +147,7 @@ void Fidelity::add(std::span<const float> values, std::span<const float> referen
   ++samples_;
   if (std::ranges::equal(values, reference, comparable)) {
     std::visit([&](auto& measure) { measure.add({values, shape, axis_}, {reference, shape, axis_}); }, measure_);
+    if (in_doubt_) in_doubt_->add({values, shape, axis_}, {reference, shape, axis_});
   } else {
     ++broken_;
   }
@@ -145,7 +168,9 @@ double Fidelity::expected() const {
 
 double Fidelity::excess(double min_similarity) const {
   const double ratio = (1 - expected()) / std::max(1 - required(min_similarity), 1e-12);
-  return std::holds_alternative<CentredCosine>(measure_) ? ratio : ratio * ratio;
+  if (std::holds_alternative<CentredCosine>(measure_)) return ratio;
+  const double centred = in_doubt_ ? in_doubt_->noise() / std::max(1 - min_similarity, 1e-12) / slack_in_doubt : 0;
+  return std::max(ratio * ratio, centred);
 }
 
 double Fidelity::noise() const {

@@ -53,6 +53,7 @@ class Fidelity {
   double whole_share() const;
 
   std::variant<CentredCosine, Winners, Overlap> measure_;
+  std::optional<CentredCosine> in_doubt_;  ///< For scores that nothing but their looks calls so.
   int axis_ = -1;
   int64_t rows_ = 0;
   int64_t samples_ = 0;

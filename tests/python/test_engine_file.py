@@ -14,6 +14,7 @@ from helpers import ort_session, parse_model, random_array, relative_error
 
 pytestmark = pytest.mark.filterwarnings("error")
 X = random_array(20, 3, 8, 8)
+ENGINES = Path(__file__).parent / "engines"
 
 
 def model():
@@ -52,7 +53,7 @@ def test_a_loaded_engine_is_the_saved_one(options, ignore_cached_kernels, device
 
 def test_the_file_holds_the_model_as_it_was_given(saved):
     magic, version, _, size, manifest = struct.unpack_from("<8sQQQQ", saved)
-    assert (magic, version, size) == (b"ANYBATCH", 1, len(saved))
+    assert (magic, version, size) == (b"ANYBATCH", 2, len(saved))
     offset, length = json.loads(saved[manifest:])["model"]
     assert saved[offset : offset + length] == model().SerializeToString()
 
@@ -94,8 +95,8 @@ def test_any_damage_is_refused(saved):
 
 
 def test_a_newer_format_is_refused_by_name(saved):
-    with pytest.raises(anybatch.Error, match=r"format version 2.*\n.*upgrade"):
-        anybatch.load(saved[:8] + struct.pack("<Q", 2) + saved[16:])
+    with pytest.raises(anybatch.Error, match=r"format version 3.*\n.*upgrade"):
+        anybatch.load(saved[:8] + struct.pack("<Q", 3) + saved[16:])
 
 
 @pytest.mark.parametrize("options", [{"precision": "fp16"}, {"calib": X}, {"batch_axis": "new"}])
@@ -114,11 +115,38 @@ def test_a_failed_save_names_the_path(tmp_path):
         anybatch.build(model()).save(tmp_path / "missing" / "m.engine")
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("int8", 0.03)])
-def test_files_of_format_version_1_still_open(precision, tolerance, device):
-    """Release 0.1.0 wrote these from `model()`. They are never to be written again."""
+def released(version, precision, **options):
+    """A file that `write_engines` made when this version of the format was the newest. It is never written again."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*recompiled")
-        engine = anybatch.load(Path(__file__).parent / "engines" / f"version-1-{precision}.engine", device=device)
+        return anybatch.load(ENGINES / f"version-{version}-{precision}.engine", **options)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("int8", 0.03)])
+def test_files_of_every_format_open(version, precision, tolerance, device):
+    engine = released(version, precision, device=device)
     assert {layer["precision"] for layer in engine.report["layers"] if layer["multiply_adds"]} == {precision}
     assert relative_error(engine.run(X[:2])["y"], ort_session(model()).run(None, {"x": X[:2]})[0]) < tolerance
+
+
+@pytest.mark.parametrize(("version", "measure"), [(1, "cosine"), (2, "centred_cosine")])
+def test_files_of_every_format_keep_their_calibration(version, measure):
+    engine = released(version, "int8")
+    (similarity,) = engine.report["calibration"]["similarity"]
+    assert similarity["measure"] == measure
+    assert similarity["required"] == 0.995 < similarity["value"] < 1
+    with pytest.raises(anybatch.Error, match="calibrated range"):
+        engine.run(X * 255)
+
+
+def write_engines():
+    """For a new version of the format: PYTHONPATH=tests:examples python tests/python/test_engine_file.py"""
+    for precision, options in {"fp32": {}, "int8": {"calib": X, "preprocess": "imagenet"}}.items():
+        anybatch.build(model(), device="cpu", precision=precision, **options).save(ENGINES / "new")
+        (version,) = struct.unpack_from("<Q", (ENGINES / "new").read_bytes(), 8)
+        (ENGINES / "new").replace(ENGINES / f"version-{version}-{precision}.engine")
+
+
+if __name__ == "__main__":
+    write_engines()

@@ -73,7 +73,8 @@ def precisions(engine):
 
 
 def read_cache(path):
-    entries = (line.rsplit(": ", 1) for line in path.read_text().splitlines()[1:])
+    """The scales of tensors."""
+    entries = (line.rsplit(": ", 1) for line in path.read_text().splitlines()[1:] if not line.startswith("~"))
     return {name: struct.unpack(">f", bytes.fromhex(bits))[0] for name, bits in entries}
 
 
@@ -142,7 +143,8 @@ def test_a_folder_of_images_is_preprocessed_as_for_a_run(tmp_path):
 
 def test_a_tensorrt_cache_as_people_have_it(device, tmp_path):
     int8(device=device, save_calib_cache=tmp_path / "scales")
-    lines = [*(tmp_path / "scales").read_text().splitlines(), "", "(Unnamed Layer* 4) [Convolution]_output: 3c010a14"]
+    lines = [line for line in (tmp_path / "scales").read_text().splitlines() if not line.startswith("~")]
+    lines += ["", "(Unnamed Layer* 4) [Convolution]_output: 3c010a14"]
     (tmp_path / "data.npy").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     engine = int8(tmp_path / "data.npy", device=device)
     assert set(precisions(engine).values()) == {"int8"}
