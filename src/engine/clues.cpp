@@ -19,7 +19,7 @@ using Words = std::initializer_list<std::string_view>;
 bool is_one_of(const Node& node, Words types) { return std::ranges::count(types, node.type) > 0; }
 
 template <class T>
-T attribute(const Node& node, std::string_view name, T otherwise) {
+T attribute(const Node& node, std::string_view name, const T& otherwise) {
   const auto found = node.attributes.find(name);
   const T* value = found == node.attributes.end() ? nullptr : std::get_if<T>(&found->second->value);
   return value != nullptr ? *value : otherwise;
