@@ -9,6 +9,7 @@
 #include "base/files.hpp"
 #include "data/convert.hpp"
 #include "data/formats.hpp"
+#include "engine/calibrated_inputs.hpp"
 #include "engine/runtime.hpp"
 #include "engine/survey.hpp"
 
@@ -98,6 +99,7 @@ std::map<std::string, Tensor> make_inputs(const TrtexecFlags& flags, const Engin
     }
     tensors.try_emplace(input.name, engine::example_tensor({input.dtype, shape}, seed++));
   }
+  engine::shrink_into_range(tensors, built.recipe.calibration);
   const auto files = flags.named_values("loadInputs");
   for (const auto& [name, file] : resolved<std::string>({files.rbegin(), files.rend()}, "loadInputs", built.model)) {
     tensors[name] = loaded(file, name, tensors[name]);
