@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "anybatch/batch.hpp"
+#include "anybatch/error.hpp"
 #include "data/resize.hpp"
 #include "engine/batch_rule.hpp"
 #include "engine/calls.hpp"
@@ -24,7 +25,12 @@ struct Batch {
   std::vector<Given> inputs;  ///< In the model's order.
   bool bare = false;          ///< One sample without its new axis, whose outputs come bare too.
   GpuAccess gpu;
+  /// The rows can be nothing but samples: they are images, or an input that is fixed at one row has them too.
+  bool rows_are_samples = false;
 };
+
+/// The refusal of several rows that the model mixes, with the option for each reading.
+Error mixed_rows(const BatchRule& rule, int64_t rows);
 
 /// Throws an error that names the cause unless `inputs` fits the model.
 Batch check_inputs(const BatchRule& rule, const Inputs& inputs, const std::optional<Preprocess>& preprocess,

@@ -3,7 +3,6 @@
 #include <strings.h>
 
 #include <algorithm>
-#include <set>
 
 #include "base/error.hpp"
 #include "engine/survey.hpp"
@@ -34,7 +33,8 @@ std::optional<int> axis_named(const TensorInfo& tensor, const Test& test) {
 }
 
 bool means_batch(const std::string& name) {
-  return strcasecmp(name.c_str(), "batch") == 0 || strcasecmp(name.c_str(), "batch_size") == 0;
+  return strncasecmp(name.c_str(), "batch", 5) == 0 || strcasecmp(name.c_str(), "bs") == 0 ||
+         strcasecmp(name.c_str(), "b") == 0;
 }
 
 Error bad_choice(const TensorInfo& tensor, std::string_view problem) {
@@ -69,6 +69,7 @@ InputRule read_input(const onnx::Declaration& declared, const Choices& choices) 
   InputRule input{as_declared(declared), declared.dims.has_value(), declared.decides_shape};
   if (const std::optional<BatchAxis> choice = choice_for(input, input.rank_known, choices)) {
     input.batch_axis = *choice;
+    input.chosen = true;
   } else if (input.rank_known && input.shape.empty()) {
     input.batch_axis = {Kind::none};
   } else {
@@ -77,41 +78,29 @@ InputRule read_input(const onnx::Declaration& declared, const Choices& choices) 
   return input;
 }
 
-int64_t declared_batch(const InputRule& input) { return input.rank_known ? input.shape[input.batch_axis.axis] : -1; }
-
-/// Finds k, and shares each input that is fixed at another size.
-void settle_model_batch(BatchRule& rule, const Choices& choices) {
-  const InputRule* leader = nullptr;
-  for (const InputRule& input : rule.inputs) {
-    if (input.batch_axis.kind != Kind::declared || declared_batch(input) == 0) continue;
-    if (leader == nullptr || rank_of(input) > rank_of(*leader)) leader = &input;
-  }
-  if (leader != nullptr) {
-    rule.symbolic = declared_batch(*leader) < 0;
-    rule.model_batch = rule.symbolic ? 1 : declared_batch(*leader);
-  }
-  for (InputRule& input : rule.inputs) {
-    if (input.batch_axis.kind != Kind::declared) continue;
-    if (declared_batch(input) < 0 || declared_batch(input) == rule.model_batch) continue;
-    if (choices.contains(input.name)) {
-      throw bad_choice(input, fmt::format("axis {} has size {}, but the model's batch is {}", input.batch_axis.axis,
-                                          declared_batch(input), rule.model_batch));
-    }
-    input.batch_axis = {Kind::none};
-  }
+/// The axis that has the name of an input's batch axis.
+std::optional<int> axis_of_batch_symbol(const TensorInfo& output, const BatchRule& rule) {
+  return axis_named(output, [&](const std::string& name) {
+    return !name.empty() && std::ranges::any_of(rule.inputs, [&](const InputRule& input) {
+      return input.has_rows() && input.rank_known && input.dim_names[input.batch_axis.axis] == name;
+    });
+  });
 }
 
-std::set<std::string> batch_symbols(const BatchRule& rule) {
-  std::set<std::string> symbols;
+/// An output that has the shape of an input whose batch is not on axis 0 is that input's next state.
+std::optional<int> axis_of_state(const TensorInfo& output, const BatchRule& rule) {
+  const auto may_be_equal = [](int64_t a, int64_t b) { return a == b || a < 0 || b < 0; };
   for (const InputRule& input : rule.inputs) {
-    if (input.batch_axis.kind != Kind::declared || !input.rank_known) continue;
-    if (const std::string& symbol = input.dim_names[input.batch_axis.axis]; !symbol.empty()) symbols.insert(symbol);
+    if (!input.has_rows() || input.batch_axis.axis == 0 || !input.rank_known) continue;
+    if (std::ranges::equal(input.shape, output.shape, may_be_equal) && input.shape[0] == output.shape[0]) {
+      return input.batch_axis.axis;
+    }
   }
-  return symbols;
+  return std::nullopt;
 }
 
 OutputRule read_output(const onnx::Declaration& declared, const Survey::Output& surveyed, const BatchRule& rule,
-                       const Choices& choices) {
+                       const Choices& choices, const Verdict& verdict) {
   OutputRule output{as_declared(declared)};
   // Declared shapes go stale when a model is edited, so what lowering finds comes first.
   if (surveyed.type) {
@@ -128,15 +117,19 @@ OutputRule read_output(const onnx::Declaration& declared, const Survey::Output& 
   const bool by_name = choices.contains(output.name);
   if (by_name && choice && choice->kind == Kind::none) throw bad_choice(output, "an output has a row for each sample");
 
-  const std::set<std::string> symbols = batch_symbols(rule);
-  const std::optional<int> symbol_axis = axis_named(output, [&](auto& name) { return symbols.contains(name); });
-  const int axis = choice && choice->kind == Kind::declared
-                       ? choice->axis
-                       : axis_named(output, means_batch).value_or(symbol_axis.value_or(0));
+  const auto seen = verdict.outputs.find(output.name);
+  const bool was_seen = seen != verdict.outputs.end();
+  const std::optional<int> known_axis = was_seen ? seen->second : axis_of_batch_symbol(output, rule);
+  const int likely_axis = axis_named(output, means_batch).value_or(axis_of_state(output, rule).value_or(0));
+  const int axis = choice && choice->kind == Kind::declared ? choice->axis : known_axis.value_or(likely_axis);
   const bool has_axis = axis < rank_of(output);
+  // The rows were seen along it, whatever the model declares and however the free sizes were marked.
+  if (was_seen && has_axis && axis == known_axis && (!surveyed.type || output.shape[axis] < 0)) {
+    output.shape[axis] = surveyed.type || !rule.symbolic ? rule.model_batch : -1;
+  }
   const int64_t size = has_axis ? output.shape[axis] : -1;
   const bool unknown = size < 0 && !surveyed.type && (has_axis || !rank_known);
-  bool joined = size == rule.model_batch || (unknown && (by_name || axis == symbol_axis));
+  bool joined = size == rule.model_batch || (unknown && (by_name || axis == known_axis));
   if (choice && choice->kind == Kind::stacked) {
     joined = false;
   } else if (by_name && !joined) {
@@ -153,17 +146,19 @@ OutputRule read_output(const onnx::Declaration& declared, const Survey::Output& 
   return output;
 }
 
-void read_outputs(BatchRule& rule, const onnx::Model& model, const Options& options) {
+void read_outputs(BatchRule& rule, const onnx::Model& model, const Options& options, const Verdict& verdict) {
   Survey found = survey(model, rule, options);
   rule.example = std::move(found.example);
   for (std::size_t i = 0; i < model.outputs().size(); ++i) {
     const onnx::Declaration& declared = model.outputs()[i];
     if (std::ranges::count(rule.outputs, declared.name, &OutputRule::name) > 0) continue;
-    rule.outputs.push_back(read_output(declared, found.outputs[i], rule, options.batch_axis));
+    rule.outputs.push_back(read_output(declared, found.outputs[i], rule, options.batch_axis, verdict));
   }
 }
 
 }  // namespace
+
+bool InputRule::names_batch() const { return has_rows() && rank_known && means_batch(dim_names[batch_axis.axis]); }
 
 bool InputRule::has_free_size() const {
   if (!rank_known) return true;
@@ -172,6 +167,21 @@ bool InputRule::has_free_size() const {
 }
 
 bool BatchRule::sizes_vary() const { return std::ranges::any_of(inputs, &InputRule::has_free_size); }
+
+bool BatchRule::is_chosen() const {
+  return std::ranges::any_of(inputs, [](const InputRule& input) { return input.chosen && !input.shared(); });
+}
+
+bool BatchRule::is_guessed() const {
+  const auto is_unnamed = [](const InputRule& input) {
+    return input.has_rows() && input.rows() < 0 && !input.names_batch();
+  };
+  return symbolic && !is_chosen() && std::ranges::any_of(inputs, is_unnamed);
+}
+
+bool BatchRule::depends_on_values() const {
+  return is_guessed() && std::ranges::any_of(inputs, &InputRule::joins_plan_key);
+}
 
 bool BatchRule::can_share_calls() const {
   const auto has_k_rows = [](const OutputRule& output) {
@@ -218,8 +228,8 @@ CallShapes BatchRule::call_shapes(const std::map<std::string, Shape>& given) con
   return shapes;
 }
 
-std::vector<onnx::StageInput> BatchRule::signature(const CallShapes& shapes) const {
-  std::vector<onnx::StageInput> told(shapes.size());
+Signature BatchRule::signature(const CallShapes& shapes) const {
+  Signature told(shapes.size());
   for (std::size_t i = 0; i < shapes.size(); ++i) told[i] = stage_input(i, shapes[i]);
   return told;
 }
@@ -231,28 +241,46 @@ onnx::StageInput BatchRule::stage_input(std::size_t i, const Shape& shape, const
   return told;
 }
 
-BatchRule read_batch_rule(const onnx::Model& model, const Options& options, std::optional<Batching> probed) {
+std::vector<InputRule> declared_inputs(const onnx::Model& model, const Options& options) {
   check_names(model, options.batch_axis);
-  BatchRule rule;
-  for (const onnx::Declaration& input : model.inputs()) rule.inputs.push_back(read_input(input, options.batch_axis));
-  settle_model_batch(rule, options.batch_axis);
-  if (std::ranges::all_of(rule.inputs, &InputRule::shared)) {
-    rule.batching = Batching::single_call;
-  } else if (rule.model_batch == 1) {
-    rule.batching = probed == Batching::one_only ? Batching::one_only : Batching::alone;
-  } else if (probed == Batching::whole) {
-    rule.batching = Batching::whole;
-    for (InputRule& input : rule.inputs) {
-      if (input.batch_axis.kind != Kind::declared) continue;
-      if (input.rank_known) input.shape[input.batch_axis.axis] = rule.model_batch;
-      input.batch_axis = {Kind::stacked};
-    }
-    rule.model_batch = 1;
-  } else {
-    rule.batching = probed == Batching::groups ? Batching::groups : Batching::copies;
+  std::vector<InputRule> inputs;
+  for (const onnx::Declaration& input : model.inputs()) inputs.push_back(read_input(input, options.batch_axis));
+  return inputs;
+}
+
+BatchRule rule_for(std::vector<InputRule> inputs) {
+  BatchRule rule{.inputs = std::move(inputs)};
+  for (const InputRule& input : rule.inputs) {
+    if (!input.has_rows()) continue;
+    if (rule.model_batch == 1 && input.rows() > 1) rule.model_batch = input.rows();
+    rule.symbolic = rule.symbolic || input.rows() < 0;
   }
-  read_outputs(rule, model, options);
+  rule.symbolic = rule.symbolic && rule.model_batch == 1;
+  for (InputRule& input : rule.inputs) {
+    if (!input.has_rows() || input.rows() < 0) continue;
+    if (input.rows() != rule.model_batch) {
+      throw bad_choice(input, fmt::format("axis {} has size {}, but the model's batch is {}", input.batch_axis.axis,
+                                          input.rows(), rule.model_batch));
+    }
+    input.broadcasts = input.rows() == 1 && !input.chosen && (rule.symbolic || input.batch_axis.axis > 0);
+  }
+  rule.batching = std::ranges::all_of(rule.inputs, &InputRule::shared) ? Batching::single_call
+                  : rule.model_batch == 1                              ? Batching::alone
+                                                                       : Batching::copies;
+  return rule;
+}
+
+BatchRule read_batch_rule(const onnx::Model& model, const Options& options, const Verdict& verdict) {
+  std::vector<InputRule> inputs = declared_inputs(model, options);
+  for (std::size_t i = 0; i < inputs.size(); ++i) inputs[i].batch_axis = verdict.inputs.at(i);
+  BatchRule rule = rule_for(std::move(inputs));
+  rule.pending = verdict.pending;
   // A verdict may come from a file, and so is not trusted with where samples are copied.
+  const bool refines = rule.batching == Batching::alone
+                           ? verdict.batching == Batching::one_only || verdict.batching == Batching::whole
+                           : rule.batching == Batching::copies && verdict.batching == Batching::groups;
+  if (refines) rule.batching = verdict.batching;
+  read_outputs(rule, model, options, verdict);
   if (rule.batching == Batching::groups && !rule.can_share_calls()) rule.batching = Batching::copies;
   return rule;
 }
@@ -274,6 +302,7 @@ std::string expected_shape(const InputRule& input) {
 }
 
 std::string describe_batching(const BatchRule& rule) {
+  if (rule.pending) return "judged at the first run, with its sizes";
   switch (rule.batching) {
     case Batching::alone: break;
     case Batching::one_only: return "one sample at a time, until batch_axis is given";

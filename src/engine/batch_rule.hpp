@@ -10,22 +10,40 @@
 
 namespace anybatch::engine {
 
-/// How samples become calls of the model. It is settled when an engine is built, and kept in its file.
+/// How samples become calls of the model.
 enum class Batching : std::uint8_t {
   alone,        ///< A call for each sample.
-  one_only,     ///< Likewise, but the model makes no rows of several samples, so more than one is refused.
+  one_only,     ///< Likewise, but the model mixes rows that may not be samples, so more than one is refused.
   groups,       ///< A call for each k samples.
   copies,       ///< A call for each sample, which fills all k rows.
   whole,        ///< A call for each sample, which is the whole of each declared tensor.
   single_call,  ///< No input has a batch axis.
 };
 
+/// What judging a model has found. An engine file keeps it.
+struct Verdict {
+  Batching batching = Batching::alone;
+  std::vector<BatchAxis> inputs;
+  /// The batch axis of each output that the rows were seen to reach.
+  std::map<std::string, int> outputs;
+  /// No inputs were found that the model takes, so the first run is to be judged.
+  bool pending = false;
+};
+
 struct InputRule : TensorInfo {
   bool rank_known = true;
   bool decides_shape = false;
+  bool chosen = false;  ///< `batch_axis` says how to read it.
+  /// It is fixed at one row beside a batch that lies elsewhere, so that one row may serve all samples.
+  bool broadcasts = false;
 
   bool shared() const { return batch_axis.kind == BatchAxis::Kind::none; }
   bool stacked() const { return batch_axis.kind == BatchAxis::Kind::stacked; }
+  /// As declared, or -1 where it is free. For an input that is neither shared nor stacked.
+  int64_t rows() const { return rank_known ? shape[batch_axis.axis] : -1; }
+  bool has_rows() const { return batch_axis.kind == BatchAxis::Kind::declared; }
+  /// Whether the model itself calls the batch axis its batch.
+  bool names_batch() const;
   /// A value that differs between samples is left to a host step instead: it would cost a plan for each sample.
   bool joins_plan_key() const { return decides_shape && shared(); }
   /// Whether samples may have other sizes than one that the model fixes.
@@ -41,12 +59,14 @@ struct OutputRule : TensorInfo {
 
 /// A shape for each input of the model, as one call takes it.
 using CallShapes = std::vector<Shape>;
+using Signature = std::vector<onnx::StageInput>;
 
 /// How a model's tensors are read as batches.
 struct BatchRule {
   Batching batching = Batching::alone;
   int64_t model_batch = 1;  ///< k
   bool symbolic = false;    ///< The model leaves its batch free.
+  bool pending = false;     ///< As in a Verdict.
   std::vector<InputRule> inputs;
   std::vector<OutputRule> outputs;
   /// Sizes that the model takes, if any are known.
@@ -54,6 +74,12 @@ struct BatchRule {
 
   int64_t samples_per_call() const { return batching == Batching::groups ? model_batch : 1; }
   bool sizes_vary() const;
+  /// Whether `batch_axis` says what the samples are.
+  bool is_chosen() const;
+  /// Whether neither the model nor `batch_axis` says that the rows of a free axis are samples.
+  bool is_guessed() const;
+  /// Whether shared inputs steer such a model, so that its rows may mix for some of their values only.
+  bool depends_on_values() const;
   /// Whether each tensor that is not shared has a row for each of k samples.
   bool can_share_calls() const;
   /// Of the input that a user's `name` stands for.
@@ -61,14 +87,16 @@ struct BatchRule {
   /// One entry of the `shapes` option.
   CallShapes call_shapes(const std::map<std::string, Shape>& given) const;
   /// For calls whose values are not known yet.
-  std::vector<onnx::StageInput> signature(const CallShapes& shapes) const;
+  Signature signature(const CallShapes& shapes) const;
   /// What lowering is told about input `i`, given one call's tensor.
   onnx::StageInput stage_input(std::size_t i, const Shape& shape, const TensorView* value = nullptr) const;
 };
 
-/// The rule as the model's declarations, its inferred shapes and the verdict of a probe give it. Without a verdict,
-/// it is one that is right whether or not the model's rows mix.
-BatchRule read_batch_rule(const onnx::Model& model, const Options& options, std::optional<Batching> probed = {});
+/// Each input with the axis that `batch_axis` or the name of a size gives it, else axis 0.
+std::vector<InputRule> declared_inputs(const onnx::Model& model, const Options& options);
+/// A rule without outputs, for inputs whose axes are settled. It is right whether or not the model's rows mix.
+BatchRule rule_for(std::vector<InputRule> inputs);
+BatchRule read_batch_rule(const onnx::Model& model, const Options& options, const Verdict& verdict);
 
 /// Such as "[batch, 3, height, width]": what a caller gives for an input.
 std::string expected_shape(const InputRule& input);

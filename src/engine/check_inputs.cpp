@@ -116,13 +116,64 @@ std::vector<const Input*> in_model_order(const BatchRule& rule, const Inputs& in
               "the model takes " + quoted_list(rule.inputs, &InputRule::name));
 }
 
+Tensor repeated(const Tensor& one, int axis, int64_t count) {
+  Tensor all(one.dtype(), resized(one.shape(), axis, count));
+  for (int64_t i = 0; i < count; ++i) copy_row(one, 0, all, i, axis);
+  return all;
+}
+
+int64_t samples_in(const Given& given) {
+  return given.listed ? std::ssize(given.tensors) : given.tensors.front().shape()[given.axis];
+}
+
+/// Counts the samples, and gives each a copy of the inputs whose one row serves them all.
+void count_samples(const BatchRule& rule, Batch& batch) {
+  const auto serves_all = [&](std::size_t i) {
+    return rule.inputs[i].broadcasts && !batch.inputs[i].listed && samples_in(batch.inputs[i]) == 1;
+  };
+  const InputRule* counted = nullptr;
+  for (std::size_t i = 0; i < rule.inputs.size(); ++i) {
+    const InputRule& input = rule.inputs[i];
+    if (input.shared() || serves_all(i)) continue;
+    const int64_t samples = samples_in(batch.inputs[i]);
+    if (counted != nullptr && samples != batch.samples) {
+      throw Error(ErrorKind::bad_input,
+                  fmt::format("the inputs disagree on the batch: '{}' has {} samples, but '{}' has {}", counted->name,
+                              batch.samples, input.name, samples),
+                  "give each input one row for each sample, or set batch_axis: NAME:none for one that all share, or "
+                  "new if these are the whole tensors of one sample");
+    }
+    batch.samples = samples;
+    batch.rows_are_samples = batch.rows_are_samples || (input.has_rows() && input.rows() == 1);
+    counted = &input;
+  }
+  for (std::size_t i = 0; i < rule.inputs.size() && batch.samples != 1; ++i) {
+    if (!serves_all(i)) continue;
+    Tensor& tensor = batch.inputs[i].tensors.front();
+    tensor = repeated(batch.gpu.moved_to(Memory::host, tensor), batch.inputs[i].axis, batch.samples);
+  }
+}
+
 }  // namespace
+
+Error mixed_rows(const BatchRule& rule, int64_t rows) {
+  const auto is_free = [](const InputRule& input) { return input.has_rows() && input.rows() < 0; };
+  const auto found = std::ranges::find_if(rule.inputs, is_free);
+  const InputRule& input = found != rule.inputs.end() ? *found : rule.inputs.front();
+  return {ErrorKind::bad_input,
+          fmt::format("input '{}' has {} rows on axis {}, and the model does not keep them apart, so they may be "
+                      "samples or the parts of one",
+                      input.name, rows, input.batch_axis.axis),
+          fmt::format("set batch_axis when building: new if the tensors as given are one sample, such as the boxes of "
+                      "a picture or the tokens of a text; none to run the model once on them, as ONNX defines it; {} "
+                      "to run each row alone; or NAME:AXIS if the samples lie along another axis",
+                      input.batch_axis.axis)};
+}
 
 Batch check_inputs(const BatchRule& rule, const Inputs& inputs, const std::optional<Preprocess>& preprocess,
                    const GpuAccess& gpu, const Resampler& resampler) {
   const std::vector<const Input*> ordered = in_model_order(rule, inputs);
   Batch batch{.samples = 1, .gpu = gpu};
-  const InputRule* counted = nullptr;
   for (std::size_t i = 0; i < ordered.size(); ++i) {
     const InputRule& input = rule.inputs[i];
     try {
@@ -131,27 +182,13 @@ Batch check_inputs(const BatchRule& rule, const Inputs& inputs, const std::optio
     } catch (const Error& error) {
       throw error.within(fmt::format("input '{}'", input.name));
     }
-    if (input.shared()) continue;
-    const Given& given = batch.inputs.back();
-    const int64_t samples = given.listed ? std::ssize(given.tensors) : given.tensors.front().shape()[given.axis];
-    if (counted != nullptr && samples != batch.samples) {
-      throw Error(ErrorKind::bad_input,
-                  fmt::format("the inputs disagree on the batch: '{}' has {} samples, but '{}' has {}", counted->name,
-                              batch.samples, input.name, samples),
-                  "give each input one row for each sample, or set batch_axis to NAME:none for one that all share");
-    }
     const auto* whole = std::get_if<TensorView>(ordered[i]);
-    batch.bare = batch.bare || (whole != nullptr && whole->shape().size() < given.tensors.front().shape().size());
-    batch.samples = samples;
-    counted = &input;
+    batch.bare = batch.bare || (whole != nullptr && whole->shape().size() < batch.inputs[i].tensors[0].shape().size());
+    batch.rows_are_samples = batch.rows_are_samples || std::holds_alternative<std::vector<Image>>(*ordered[i]);
   }
-  if (rule.batching == Batching::one_only && batch.samples > 1) {
-    throw Error(ErrorKind::bad_input,
-                fmt::format("got {} samples, but the model's outputs do not have a row for each: it combines the rows "
-                            "of its inputs",
-                            batch.samples),
-                "set batch_axis when building: none runs the model once on all rows, 0 runs each row alone, and new "
-                "takes whole tensors as samples");
+  count_samples(rule, batch);
+  if (rule.batching == Batching::one_only && batch.samples > 1 && !batch.rows_are_samples) {
+    throw mixed_rows(rule, batch.samples);
   }
   return batch;
 }

@@ -8,7 +8,7 @@
 #include "engine/calibrate.hpp"
 #include "engine/device.hpp"
 #include "engine/feed.hpp"
-#include "engine/probe.hpp"
+#include "engine/judge.hpp"
 #include "engine/runtime.hpp"
 
 namespace anybatch {
@@ -50,14 +50,11 @@ std::shared_ptr<const Runtime> build(const onnx::Model& model, const Options& op
   blueprint.options.preprocess = settled_preprocess(options);
   std::shared_ptr<const Runtime> runtime;
   with_threads(threads_of(options), [&] {
-    BatchRule rule = read_batch_rule(model, options);
-    rule.batching = probe(model, rule, options, listener);
-    // Only this verdict changes how tensors are read.
-    if (rule.batching == Batching::whole) rule = read_batch_rule(model, options, rule.batching);
+    blueprint.verdict = judge(model, options, listener);
+    const BatchRule rule = read_batch_rule(model, options, *blueprint.verdict);
     std::shared_ptr<Backend> backend = open_device(options.device, settings_for(options, rule), listener);
-    blueprint.batching = rule.batching;
     choose_recipe(blueprint, rule, options.calib, listener);
-    runtime = std::make_shared<Runtime>(std::move(blueprint), std::move(rule), std::move(backend), listener);
+    runtime = std::make_shared<Runtime>(std::move(blueprint), rule, std::move(backend), listener);
   });
   return runtime;
 }
@@ -98,7 +95,8 @@ std::shared_ptr<const Runtime> load(EngineFile file, const Options& given, const
   if (given.ignore_cached_kernels || saved.release != release) saved.kernels.clear();
   std::shared_ptr<const Runtime> runtime;
   with_threads(threads_of(options), [&] {
-    BatchRule rule = read_batch_rule(blueprint.model, options, blueprint.batching);
+    if (!blueprint.verdict) blueprint.verdict = judge(blueprint.model, options, listener);
+    const BatchRule rule = read_batch_rule(blueprint.model, options, *blueprint.verdict);
     std::shared_ptr<Backend> backend =
         open_device(options.device, settings_for(options, rule, std::move(saved.kernels)), listener);
     const std::string device = device_kind(*backend);
@@ -106,7 +104,7 @@ std::shared_ptr<const Runtime> load(EngineFile file, const Options& given, const
       listener.warning(fmt::format("the engine was saved by anybatch {} for {}, so it is recompiled for {}",
                                    saved.release, saved.device, device));
     }
-    runtime = std::make_shared<Runtime>(std::move(blueprint), std::move(rule), std::move(backend), listener);
+    runtime = std::make_shared<Runtime>(std::move(blueprint), rule, std::move(backend), listener);
   });
   return runtime;
 }

@@ -8,6 +8,7 @@
 
 #include "base/error.hpp"
 #include "base/hash.hpp"
+#include "engine/verdict_file.hpp"
 
 namespace anybatch::engine {
 namespace {
@@ -19,8 +20,6 @@ static_assert(std::endian::native == std::endian::little, "engine files are litt
 constexpr std::string_view magic = "ANYBATCH";
 constexpr std::uint64_t format_version = 1;
 constexpr int64_t blob_alignment = 64;
-constexpr std::array<std::string_view, 6> batching_names = {"alone",  "one_only", "groups",
-                                                            "copies", "whole",    "single_call"};
 
 struct Header {
   std::array<char, magic.size()> start{};
@@ -161,16 +160,14 @@ EngineFile parse_manifest(const Json& manifest, const onnx::Bytes& bytes) {
     files.external[name] = {blob_at(bytes.view, place), bytes.owner};
   }
   const Options options = parse_options(manifest.at("options"));
-  const std::ptrdiff_t batching =
-      std::ranges::find(batching_names, text_of(manifest.at("batching"))) - batching_names.begin();
-  if (batching == std::ssize(batching_names)) throw damaged("it names no known way of batching");
+  const onnx::Model model = onnx::Model::parse(std::move(files));
 
   const Json& cache = manifest.at("cache");
   SavedKernels saved{text_of(cache.at("release")), text_of(cache.at("device"))};
   for (const Json& entry : cache.at("entries")) {
     saved.kernels.emplace(blob_at(bytes.view, entry.at(0)), blob_at(bytes.view, entry.at(1)));
   }
-  return {{onnx::Model::parse(std::move(files)), options, static_cast<Batching>(batching),
+  return {{model, options, parse_verdict(manifest.value("verdict", Json()), model),
            parse_recipe(manifest.at("recipe"), options.precision), parse_calibration(manifest.at("calibration"))},
           std::move(saved)};
 }
@@ -184,7 +181,7 @@ std::string print_engine_file(const Blueprint& blueprint, const SavedKernels& sa
   Json manifest = {{"model", append_blob(file, blueprint.model.files().model.view)},
                    {"external_data", Json::object()},
                    {"options", print_options(blueprint.options)},
-                   {"batching", batching_names.at(static_cast<int>(blueprint.batching))},
+                   {"verdict", print_verdict(blueprint.verdict)},
                    {"recipe", print_recipe(blueprint.recipe)},
                    {"calibration", print_calibration(blueprint.calibration)},
                    {"cache", {{"release", saved.release}, {"device", saved.device}, {"entries", Json::array()}}}};

@@ -15,7 +15,7 @@ namespace anybatch::engine {
 struct Blueprint {
   onnx::Model model;
   Options options;  ///< Without `calib`.
-  Batching batching = Batching::alone;
+  std::optional<Verdict> verdict;  ///< None in a file from before the present batch rule.
   Recipe recipe;
   std::optional<CalibrationInfo> calibration;
 };

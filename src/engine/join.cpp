@@ -29,6 +29,7 @@ class Joiner {
     for (const Piece& piece : pieces) {
       const Shape shape = without_axis(piece.values.shape(), 0);
       if (!joined_ || (axis() < std::ssize(shape) && shape[axis()] == rule.model_batch)) continue;
+      if (!output.tentative && shape.size() > 1 && axis() < std::ssize(shape) && shape[axis()] == 0) continue;
       if (!output.tentative) throw unjoinable(shape, rule.model_batch);
       joined_ = false;
     }
@@ -69,7 +70,9 @@ class Joiner {
 
   Shape row_shape(const Piece& piece) const {
     const Shape call = without_axis(piece.values.shape(), 0);
-    return joined_ ? without_axis(call, axis()) : call;
+    if (!joined_) return call;
+    // A branch that has nothing to give leaves even the batch axis empty, where each sample needs a row.
+    return call[axis()] == 0 ? resized(without_axis(call, axis()), 0, 0) : without_axis(call, axis());
   }
 
   /// For a batch of no samples.

@@ -53,7 +53,7 @@ std::map<std::string, Tensor> example_inputs(const Engine& engine, int64_t batch
     Shape shape = rule.example->at(i);
     if (!input.shared())
       shape = input.stacked() ? with_axis(shape, 0, batch) : resized(shape, input.batch_axis.axis, batch);
-    inputs[input.name] = example_tensor({input.dtype, shape}, 3 * static_cast<int64_t>(i));
+    inputs[input.name] = example_tensor({input.dtype, shape}, static_cast<int64_t>(i));
   }
   return inputs;
 }

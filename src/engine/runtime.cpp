@@ -44,25 +44,23 @@ std::vector<LayerInfo> describe_layers(const CompiledStage& compiled, int64_t ca
   return layers;
 }
 
-Runtime::Runtime(Blueprint blueprint, BatchRule rule, std::shared_ptr<Backend> backend, const Listener& listener)
+Runtime::Runtime(Blueprint blueprint, const BatchRule& rule, std::shared_ptr<Backend> backend, const Listener& listener)
     : blueprint_(std::move(blueprint)),
-      rule_(std::move(rule)),
+      rules_(blueprint_.model, blueprint_.options, rule),
       preprocess_(preprocess_from(blueprint_.options.preprocess)),
       backend_(std::move(backend)),
       gpu_(backend_->gpu_memory()),
-      runner_({blueprint_.model, backend_, planner_for(blueprint_.recipe), rule_.sizes_vary()}),
-      inputs_(rule_.inputs.begin(), rule_.inputs.end()),
-      outputs_(rule_.outputs.begin(), rule_.outputs.end()),
+      runner_({blueprint_.model, backend_, planner_for(blueprint_.recipe), rule.sizes_vary()}),
       threads_(threads_of(blueprint_.options)) {
-  for (const auto& shapes : blueprint_.options.shapes) compile(rule_.call_shapes(shapes), listener);
-  if (!rule_.sizes_vary()) compile(rule_.call_shapes({}), listener);
+  for (const auto& shapes : blueprint_.options.shapes) compile(rule.call_shapes(shapes), listener);
+  if (!rule.sizes_vary()) compile(rule.call_shapes({}), listener);
   if (gpu_ && preprocess_) gpu_->prepare_to_resample(listener);
   malloc_trim(0);  // Compiling leaves freed copies of the weights in the heap, where they would count as memory in use.
 }
 
 void Runtime::compile(const CallShapes& shapes, const Listener& listener) const {
-  if (std::ranges::any_of(rule_.inputs, &InputRule::joins_plan_key)) return;
-  runner_.first_stage(rule_.signature(shapes), listener);
+  if (std::ranges::any_of(rule().inputs, &InputRule::joins_plan_key)) return;
+  runner_.first_stage(rule().signature(shapes), listener);
 }
 
 void Runtime::with_own_threads(const std::function<void()>& work) const { with_threads(threads_, work); }
@@ -86,8 +84,8 @@ Outputs Runtime::run(const Inputs& inputs, const Destination& destination, const
   const bool has_images = std::ranges::any_of(inputs, is_images);
   Outputs outputs;
   with_own_threads([&] {
-    const Batch batch = check_inputs(rule_, inputs, preprocess_, gpu, has_images ? resampler() : resample);
-    check_destination(destination, rule_, batch);
+    const Batch batch = rules_.check(inputs, preprocess_, gpu, has_images ? resampler() : resample, listener);
+    check_destination(destination, rule(), batch);
     outputs = deliver(run(batch, listener, destination), destination, gpu);
     // An output on the host has been waited for already.
     const bool pending = std::ranges::any_of(outputs, is_on_gpu, &Outputs::Entry::second);
@@ -97,13 +95,13 @@ Outputs Runtime::run(const Inputs& inputs, const Destination& destination, const
 }
 
 Outputs Runtime::run(const Batch& batch, const Listener& listener, const Destination& destination) const {
-  Calls calls = split(rule_, batch);
-  if ((destination.memory == Memory::gpu || !destination.buffers.empty()) && joins_in_place(rule_, batch, calls)) {
+  Calls calls = split(rule(), batch);
+  if ((destination.memory == Memory::gpu || !destination.buffers.empty()) && joins_in_place(rule(), batch, calls)) {
     Group& group = calls.groups.front();
     const auto stage = runner_.first_stage(group.signature, listener);
     if (!stage->stage.rest) group.outputs = outputs_in_place(destination, *stage, std::ssize(group.calls), batch.gpu);
   }
-  Outputs outputs = join(rule_, batch, calls, runner_.run(calls.groups, listener));
+  Outputs outputs = join(rule(), batch, calls, runner_.run(calls.groups, listener));
   const Precision precision = blueprint_.recipe.precision;
   if (precision == Precision::fp16 || precision == Precision::int8) warn_of_overflow(batch, outputs, listener);
   return outputs;
@@ -111,16 +109,16 @@ Outputs Runtime::run(const Batch& batch, const Listener& listener, const Destina
 
 Report Runtime::report() const {
   const Options& options = blueprint_.options;
-  Report report{backend_->device_name(), options.precision, options.preprocess, inputs_, outputs_,
-                describe_batching(rule_)};
+  Report report{backend_->device_name(), options.precision, options.preprocess, inputs(), outputs(),
+                describe_batching(rule())};
   const int64_t samples = options.tune_batch.empty() ? 1 : std::ranges::max(options.tune_batch);
   for (const auto& stage : runner_.oldest_stages()) {
-    for (LayerInfo& layer : describe_layers(*stage, ceil_div(samples, rule_.samples_per_call()))) {
-      layer.multiply_adds /= rule_.samples_per_call();
+    for (LayerInfo& layer : describe_layers(*stage, ceil_div(samples, rule().samples_per_call()))) {
+      layer.multiply_adds /= rule().samples_per_call();
       report.layers.push_back(std::move(layer));
     }
     report.weight_bytes += stage->weight_bytes;
-    report.bytes_per_sample += ceil_div(stage->bytes_per_call, rule_.samples_per_call());
+    report.bytes_per_sample += ceil_div(stage->bytes_per_call, rule().samples_per_call());
   }
   report.calibration = blueprint_.calibration;
   return report;

@@ -6,6 +6,7 @@
 #include "anybatch/engine.hpp"
 #include "engine/batch.hpp"
 #include "engine/engine_file.hpp"
+#include "engine/rule_keeper.hpp"
 #include "engine/runner.hpp"
 
 namespace anybatch::engine {
@@ -14,7 +15,7 @@ namespace anybatch::engine {
 class Runtime {
  public:
   /// Compiles for all the input sizes that are known.
-  Runtime(Blueprint blueprint, BatchRule rule, std::shared_ptr<Backend> backend, const Listener& listener);
+  Runtime(Blueprint blueprint, const BatchRule& rule, std::shared_ptr<Backend> backend, const Listener& listener);
 
   static const Runtime& of(const Engine& engine) { return *engine.runtime_; }
 
@@ -29,24 +30,22 @@ class Runtime {
   void with_own_threads(const std::function<void()>& work) const;
 
   const Blueprint& blueprint() const { return blueprint_; }
-  const BatchRule& rule() const { return rule_; }
+  const BatchRule& rule() const { return rules_.rule(); }
   const std::optional<Preprocess>& preprocess() const { return preprocess_; }
   const Backend& backend() const { return *backend_; }
   const Runner& runner() const { return runner_; }
-  const std::vector<TensorInfo>& inputs() const { return inputs_; }
-  const std::vector<TensorInfo>& outputs() const { return outputs_; }
+  const std::vector<TensorInfo>& inputs() const { return rules_.inputs(); }
+  const std::vector<TensorInfo>& outputs() const { return rules_.outputs(); }
 
  private:
   void compile(const CallShapes& shapes, const Listener& listener) const;
 
   Blueprint blueprint_;
-  BatchRule rule_;
+  RuleKeeper rules_;
   std::optional<Preprocess> preprocess_;
   std::shared_ptr<Backend> backend_;
   std::shared_ptr<GpuMemory> gpu_;
   Runner runner_;
-  std::vector<TensorInfo> inputs_;
-  std::vector<TensorInfo> outputs_;
   int threads_;
 };
 

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/error.hpp"
+#include "onnx/free_sizes.hpp"
 
 namespace anybatch::engine {
 namespace {
@@ -41,16 +42,55 @@ Tensor filled(const Type& type, int64_t value) {
 
 using OutputTypes = std::vector<Survey::Output>;
 
-/// Inputs whose value decides a shape are filled with `value`, or are left unknown.
-OutputTypes lower_at(const onnx::Model& model, const BatchRule& rule, const CallShapes& shapes,
-                     std::optional<int64_t> value = std::nullopt) {
-  std::vector<onnx::StageInput> signature = rule.signature(shapes);
-  for (std::size_t i = 0; value && i < shapes.size(); ++i) {
+/// With each shared input that decides a shape filled with `value`.
+Signature filled_with(Signature signature, const BatchRule& rule, int64_t value) {
+  for (std::size_t i = 0; i < signature.size(); ++i) {
     const Type& type = signature[i].type;
-    if (rule.inputs[i].joins_plan_key())
-      signature[i].value = filled(type, type.dtype == DType::boolean ? *value % 2 : *value);
+    if (!rule.inputs[i].joins_plan_key()) continue;
+    signature[i].value = filled(type, type.dtype == DType::boolean ? value % 2 : value);
   }
-  const onnx::Stage stage = onnx::lower(model, signature);
+  return signature;
+}
+
+/// The sizes that are given or fixed, else all that are worth trying.
+std::vector<CallShapes> sizes_to_try(const BatchRule& rule, const Options& options) {
+  if (!options.shapes.empty()) return {rule.call_shapes(options.shapes.front())};
+  if (!rule.sizes_vary()) return {rule.call_shapes({})};
+  std::vector<CallShapes> all;
+  for (const int64_t channels : {3, 1, 0}) {
+    for (const int64_t size : likely_sizes) {
+      std::optional<CallShapes> shapes = guess(rule, size, channels);
+      if (shapes && std::ranges::count(all, *shapes) == 0) all.push_back(std::move(*shapes));
+    }
+  }
+  return all;
+}
+
+/// Gives the size -1 to each axis that follows a free size. Where that is in doubt, the model's own word counts.
+void mark_free_sizes(OutputTypes& types, const onnx::Model& model, const BatchRule& rule, const Signature& signature) {
+  std::vector<std::vector<onnx::Follows>> free_axes;
+  for (std::size_t i = 0; i < signature.size(); ++i) {
+    const InputRule& input = rule.inputs[i];
+    std::vector<onnx::Follows>& axes = free_axes.emplace_back();
+    for (int axis = 0; axis < std::ssize(signature[i].type.shape); ++axis) {
+      const bool is_batch = input.has_rows() && input.batch_axis.axis == axis;
+      axes.push_back(!is_batch && (!input.rank_known || input.shape[axis] < 0) ? onnx::Follows::yes : onnx::Follows::no);
+    }
+  }
+  const auto marks = onnx::follow_free_sizes(model, signature, free_axes);
+  for (std::size_t i = 0; i < types.size(); ++i) {
+    std::optional<Type>& type = types[i].type;
+    const std::vector<onnx::Dim> declared = model.outputs()[i].dims.value_or(std::vector<onnx::Dim>());
+    for (std::size_t axis = 0; type && axis < type->shape.size(); ++axis) {
+      const onnx::Follows follows = axis < marks[i].size() ? marks[i][axis] : onnx::Follows::perhaps;
+      const bool as_declared = declared.size() == type->shape.size() && declared[axis].size == type->shape[axis];
+      if (follows == onnx::Follows::yes || (follows == onnx::Follows::perhaps && !as_declared)) type->shape[axis] = -1;
+    }
+  }
+}
+
+OutputTypes types_of(const onnx::Model& model, const BatchRule& rule, const Signature& signature,
+                     const onnx::Stage& stage) {
   OutputTypes types;
   for (const onnx::Declaration& output : model.outputs()) {
     const auto found = std::ranges::find(stage.results, output.name);
@@ -62,18 +102,8 @@ OutputTypes lower_at(const onnx::Model& model, const BatchRule& rule, const Call
       types.push_back({.late = true});
     }
   }
+  if (rule.sizes_vary()) mark_free_sizes(types, model, rule, signature);
   return types;
-}
-
-/// Nothing if the model does not take these sizes or values.
-template <class Lower>
-std::optional<OutputTypes> attempt(const Lower& lower) {
-  try {
-    return lower();
-  } catch (const Error& error) {
-    if (error.kind() == ErrorKind::unsupported || error.kind() == ErrorKind::internal) throw;
-    return std::nullopt;
-  }
 }
 
 /// Leaves in `types` only what `others` agrees with.
@@ -91,26 +121,29 @@ void keep_common(OutputTypes& types, const OutputTypes& others) {
   }
 }
 
-OutputTypes types_at(const onnx::Model& model, const BatchRule& rule, const CallShapes& shapes) {
-  if (std::ranges::any_of(rule.inputs, &InputRule::joins_plan_key)) {
-    std::optional<OutputTypes> ones = attempt([&] { return lower_at(model, rule, shapes, 1); });
-    const std::optional<OutputTypes> twos = attempt([&] { return lower_at(model, rule, shapes, 2); });
-    if (ones && twos) {
-      keep_common(*ones, *twos);
-      return *ones;
-    }
+/// What holds whichever of two values the shared inputs that decide shapes have. Nothing unless the model takes both.
+std::optional<OutputTypes> types_for_any_values(const onnx::Model& model, const BatchRule& rule,
+                                                const CallShapes& shapes) {
+  std::vector<OutputTypes> found;
+  for (const int64_t value : {1, 2}) {
+    const Signature signature = filled_with(rule.signature(shapes), rule, value);
+    const std::optional<onnx::Stage> stage = try_lowering(model, signature);
+    if (!stage) return std::nullopt;
+    found.push_back(types_of(model, rule, signature, *stage));
   }
-  return lower_at(model, rule, shapes);
+  keep_common(found.front(), found.back());
+  return found.front();
 }
 
-bool uses_size(const BatchRule& rule, const CallShapes& shapes, int64_t size) {
-  for (std::size_t i = 0; i < shapes.size(); ++i) {
-    const Shape& declared = rule.inputs[i].shape;
-    for (std::size_t axis = 0; axis < declared.size(); ++axis) {
-      if (declared[axis] < 0 && shapes[i][axis] == size) return true;
-    }
+/// A failure may mean that the free axis is no batch, and says so.
+onnx::Stage lower_one_call(const onnx::Model& model, const BatchRule& rule, const Signature& signature) {
+  try {
+    return onnx::lower(model, signature);
+  } catch (const Error& error) {
+    if (!rule.is_guessed() || (error.kind() != ErrorKind::bad_model && error.kind() != ErrorKind::bad_input)) throw;
+    throw Error(error.kind(), "with one row on its free axis, " + error.message(),
+                "if that axis holds no samples, set batch_axis to new, or to the axis that does");
   }
-  return false;
 }
 
 /// SplitMix64, whose numbers are the same with every standard library.
@@ -123,51 +156,70 @@ std::uint64_t next_random(std::uint64_t& state) {
 
 }  // namespace
 
-Survey survey(const onnx::Model& model, const BatchRule& rule, const Options& options) {
-  Survey found{.outputs = OutputTypes(model.outputs().size())};
-  if (!rule.sizes_vary() || !options.shapes.empty()) {
-    const CallShapes shapes = options.shapes.empty() ? rule.call_shapes({}) : rule.call_shapes(options.shapes.front());
-    found = {shapes, types_at(model, rule, shapes)};
-    if (!rule.sizes_vary()) return found;
+std::optional<onnx::Stage> try_lowering(const onnx::Model& model, const Signature& signature) {
+  try {
+    return onnx::lower(model, signature);
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::internal) throw;
+    return std::nullopt;
   }
-  std::vector<CallShapes> tried;
-  for (const int64_t channels : {3, 1, 0}) {
-    for (const int64_t size : likely_sizes) {
-      const std::optional<CallShapes> shapes = guess(rule, size, channels);
-      if (!shapes || std::ranges::count(tried, *shapes) > 0) continue;
-      if (found.example && uses_size(rule, *found.example, size)) continue;
-      tried.push_back(*shapes);
-      const std::optional<OutputTypes> types = attempt([&] { return types_at(model, rule, *shapes); });
-      if (!types) continue;
-      if (found.example) {
-        keep_common(found.outputs, *types);
-        return found;
-      }
-      found = {shapes, *types};
-    }
-  }
-  return found;
 }
 
-Tensor example_tensor(const Type& type, int64_t sample) {
-  // Floats come in several ranges, so that a statistic taken across samples shows. Wider integers may be indices.
-  constexpr std::array<std::pair<float, float>, 3> ranges = {{{0, 1}, {-2, 2}, {0, 8}}};
-  const float low = ranges.at(sample % ranges.size()).first;
-  const float width = ranges.at(sample % ranges.size()).second - low;
+Survey survey(const onnx::Model& model, const BatchRule& rule, const Options& options) {
+  const std::vector<CallShapes> sizes = sizes_to_try(rule, options);
+  if (std::ranges::any_of(rule.inputs, &InputRule::joins_plan_key)) {
+    for (const CallShapes& shapes : sizes) {
+      if (std::optional<OutputTypes> types = types_for_any_values(model, rule, shapes)) return {shapes, *types};
+    }
+  }
+  const bool guessing = rule.sizes_vary() && options.shapes.empty();
+  for (const CallShapes& shapes : sizes) {
+    const Signature signature = rule.signature(shapes);
+    try {
+      return {shapes, types_of(model, rule, signature, lower_one_call(model, rule, signature))};
+    } catch (const Error& error) {
+      if (!guessing || error.kind() == ErrorKind::unsupported || error.kind() == ErrorKind::internal) throw;
+    }
+  }
+  return {.outputs = OutputTypes(model.outputs().size())};
+}
+
+std::vector<Signature> examples_for(const onnx::Model& model, const BatchRule& rule, const Options& options) {
+  const std::vector<CallShapes> sizes = sizes_to_try(rule, options);
+  std::vector<Signature> examples;
+  if (std::ranges::any_of(rule.inputs, &InputRule::joins_plan_key)) {
+    for (const CallShapes& shapes : sizes) {
+      for (const int64_t value : {1, 2, 0}) {
+        Signature signature = filled_with(rule.signature(shapes), rule, value);
+        if (try_lowering(model, signature)) examples.push_back(std::move(signature));
+      }
+      if (!examples.empty()) return examples;
+    }
+  }
+  for (const CallShapes& shapes : sizes) {
+    if (sizes.size() == 1 || try_lowering(model, rule.signature(shapes))) return {rule.signature(shapes)};
+  }
+  return examples;
+}
+
+Tensor example_tensor(const Type& type, int64_t seed, const ValueRange& range) {
   Tensor tensor(type.dtype, type.shape);
-  std::uint64_t state = sample;
+  std::uint64_t state = seed;
   visit_dtype(type.dtype, [&]<class T>(std::type_identity<T>) {
     for (T& element : tensor.mutable_values<T>()) {
       const std::uint64_t bits = next_random(state);
-      const float real = low + width * static_cast<float>(bits >> 40) / (1 << 24);
+      const float real = range.low + (range.high - range.low) * static_cast<float>(bits >> 40) / (1 << 24);
       if constexpr (std::is_same_v<T, Float16>) {
         element = to_f16(real);
       } else if constexpr (std::is_same_v<T, BFloat16>) {
         element = to_bf16(real);
       } else if constexpr (std::is_floating_point_v<T>) {
         element = real;
+      } else if constexpr (std::is_same_v<T, bool>) {
+        element = (bits & 1) != 0;
       } else {
-        element = static_cast<T>(is_byte(type.dtype) ? bits & 0xFF : bits & 1);
+        const auto index = range.first + static_cast<int64_t>(bits % (range.last - range.first + 1));
+        element = static_cast<T>(is_byte(type.dtype) ? static_cast<int64_t>(bits & 0xFF) : index);
       }
     }
   });

@@ -4,7 +4,6 @@
 #include <cstdlib>
 
 namespace anybatch {
-namespace {
 
 op::View with_fewest_axes(const op::View& view) {
   op::View joined{.offset = view.offset};
@@ -21,8 +20,6 @@ op::View with_fewest_axes(const op::View& view) {
   }
   return joined;
 }
-
-}  // namespace
 
 op::View dense_view(const Shape& shape) { return {shape, dense_strides(shape)}; }
 

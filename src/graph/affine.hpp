@@ -8,6 +8,8 @@
 // Data movement as arithmetic on positions, which is what lets it fuse. `loops` gives the range of each counter.
 namespace anybatch {
 
+/// The same elements in the same order, with neighbouring axes joined wherever their strides allow.
+op::View with_fewest_axes(const op::View& view);
 /// All of a tensor, in order.
 op::View dense_view(const Shape& shape);
 /// Whether the view steps through consecutive elements from the first.

@@ -91,15 +91,6 @@ def test_rows_that_only_hear_earlier_rows_are_not_grouped(device):
     assert_batch_rule(forced, random_array(9, 3))
 
 
-def test_values_that_mix_get_a_warning_and_run_alone(device):
-    model = parse_model("g (float[N,3] x) => (float[N,3] y) { m = ReduceMax<keepdims=0>(x) y = Sub(x, m) }")
-    with pytest.warns(UserWarning, match="output 'y'.*batch_axis"):
-        engine = anybatch.build(model, device=device)
-    x = random_array(5, 3)
-    np.testing.assert_array_equal(engine.run(x)["y"], x - x.max(1, keepdims=True))
-    np.testing.assert_array_equal(anybatch.build(model, device=device, batch_axis="none").run(x)["y"], x - x.max())
-
-
 @pytest.mark.parametrize(
     "graph",
     [

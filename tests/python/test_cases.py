@@ -48,6 +48,41 @@ def test_case(name, shared, device):
     assert_batch_rule(engine, inputs)
 
 
+@pytest.mark.parametrize("name", ["fixed-layer-count-taken-for-batch", "state-of-higher-rank-unnamed-batch"])
+def test_case_whose_axes_are_found(name, shared, device):
+    folder = shared / "cases-axes" / name
+    outputs = anybatch.build(folder / "model.onnx", device=device).run(dict(np.load(folder / "inputs.npz")))
+    for key, want in np.load(folder / "expected.npz").items():
+        np.testing.assert_allclose(outputs[key], want, rtol=1e-3, atol=1e-4, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_refused"),
+    [
+        ("fixed-pair-standardised", False),
+        ("graph-network-scatter-sum", False),
+        ("lstm-over-free-first-axis", True),
+        ("nms-over-free-first-axis", True),
+    ],
+)
+def test_case_whose_first_axis_is_no_batch(name, is_refused, shared, device):
+    folder = shared / "cases-axes" / name
+    axes = json.loads((folder / "case.json").read_text())["batch_axis"]
+    inputs, expected = dict(np.load(folder / "inputs.npz")), dict(np.load(folder / "expected.npz"))
+
+    def first_sample(tensors):
+        return {key: x[0] if axes[key] == "new" else x.take([0], axes[key]) for key, x in tensors.items()}
+
+    engine = anybatch.build(folder / "model.onnx", device=device)
+    if is_refused:
+        with pytest.raises(anybatch.Error, match="batch_axis"):
+            engine.run(first_sample(inputs))
+        engine = anybatch.build(folder / "model.onnx", device=device, batch_axis=axes)
+    outputs = engine.run(first_sample(inputs))
+    for key, want in first_sample(expected).items():
+        np.testing.assert_allclose(outputs[key], want, rtol=1e-3, atol=1e-4, strict=True)
+
+
 # The width and height that a model takes, and what its pixels are shifted and then divided by.
 MODELS = {
     "yolox_nano": ((416, 416), 0, 1),

@@ -77,7 +77,7 @@ def test_an_engine_for_another_device_is_recompiled_and_says_so(device, tmp_path
 
 
 def test_the_probe_is_not_repeated(tmp_path):
-    mixing = parse_model("g (float[N,3] x) => (float[N,3] y) { y = Softmax<axis=0>(x) }")
+    mixing = parse_model("g (float[batch,3] x) => (float[batch,3] y) { y = Softmax<axis=0>(x) }")
     with pytest.warns(UserWarning, match="rows"):
         anybatch.build(mixing).save(tmp_path / "m.engine")
     assert (anybatch.load(tmp_path / "m.engine").run(X[:, :, 0, 0])["y"] == 1).all()

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "base/shape.hpp"
+
+namespace anybatch::engine {
+
+/// A way in which an output for a batch can be made of what its rows give alone.
+struct RowLayout {
+  enum class Kind : std::uint8_t {
+    joined,      ///< One position along `axis` for each row. Ragged rows are padded to the largest.
+    end_to_end,  ///< As many positions along `axis` as each row gives.
+    stacked,     ///< Along a new axis 0, which one row lacks.
+    common,      ///< All rows and the batch give the same.
+  };
+  Kind kind = Kind::common;
+  int axis = 0;
+  /// Where a row alone gives 0, the batch may give the row's number, as a list of detections does.
+  bool numbered = false;
+
+  /// Equal in every element, but for rounding.
+  bool fits(const Tensor& batch, std::span<const Tensor> rows) const;
+  /// What the first of `count` equal rows gave, if the batch has this layout.
+  std::optional<Tensor> first_row(const Tensor& batch, int64_t count) const;
+};
+
+/// Part `index` of `count` equal parts along `axis`.
+Tensor part(const Tensor& tensor, int axis, int64_t index, int64_t count);
+/// Of one shape, and equal in every element but for rounding.
+bool close(const Tensor& a, const Tensor& b);
+
+}  // namespace anybatch::engine
