@@ -52,9 +52,12 @@ Tensor joined(const std::vector<TensorView>& batches_of_one, int axis) {
 /// What came as one array goes to the engine as one, so that the outputs are those that a program would get for it.
 Results run_samples(const Engine& engine, const Dataset& dataset, std::span<const Sample> samples,
                     const Listener& listener) {
-  const bool bare = dataset.bare() && std::ranges::none_of(engine.inputs(), [](const TensorInfo& input) {
-                      return input.batch_axis.kind == BatchAxis::Kind::declared;
-                    });
+  const auto has_rows = [&] {
+    return std::ranges::any_of(
+        engine.inputs(), [](const TensorInfo& input) { return input.batch_axis.kind == BatchAxis::Kind::declared; });
+  };
+  const bool had_rows = has_rows();
+  const bool bare = dataset.bare() && !had_rows;
   Inputs inputs = engine::inputs_of(dataset, samples);
   std::vector<Tensor> arrays;
   for (std::size_t i = 0; i < inputs.size() && dataset.uniform() && !samples.empty(); ++i) {
@@ -64,7 +67,10 @@ Results run_samples(const Engine& engine, const Dataset& dataset, std::span<cons
     arrays.push_back(bare ? samples[0].tensors[i] : joined(std::get<std::vector<TensorView>>(input), *slot.batch_axis));
     input = TensorView(arrays.back());
   }
-  return {engine, samples, engine.run(inputs, listener), bare};
+  Outputs outputs = engine.run(inputs, listener);
+  // A model that is judged at its first run may have found that the rows are all one sample.
+  const bool is_one_sample = had_rows && !has_rows();
+  return {engine, is_one_sample ? samples.first(1) : samples, std::move(outputs), bare || is_one_sample};
 }
 
 std::vector<std::unique_ptr<Sink>> sinks_for(const Job& job, const RunSettings& settings, const Engine& engine,

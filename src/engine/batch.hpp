@@ -25,7 +25,7 @@ struct Batch {
   std::vector<Given> inputs;  ///< In the model's order.
   bool bare = false;          ///< One sample without its new axis, whose outputs come bare too.
   GpuAccess gpu;
-  /// The rows can be nothing but samples: they are images, or an input that is fixed at one row has them too.
+  /// The rows can be nothing but samples: an input that is fixed at one row has them too.
   bool rows_are_samples = false;
 };
 

@@ -184,7 +184,6 @@ Batch check_inputs(const BatchRule& rule, const Inputs& inputs, const std::optio
     }
     const auto* whole = std::get_if<TensorView>(ordered[i]);
     batch.bare = batch.bare || (whole != nullptr && whole->shape().size() < batch.inputs[i].tensors[0].shape().size());
-    batch.rows_are_samples = batch.rows_are_samples || std::holds_alternative<std::vector<Image>>(*ordered[i]);
   }
   count_samples(rule, batch);
   if (rule.batching == Batching::one_only && batch.samples > 1 && !batch.rows_are_samples) {

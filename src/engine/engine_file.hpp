@@ -14,7 +14,7 @@ namespace anybatch::engine {
 /// The durable part of an engine: enough to compile it again, for any device and in any later release.
 struct Blueprint {
   onnx::Model model;
-  Options options;  ///< Without `calib`.
+  Options options;                 ///< Without `calib`.
   std::optional<Verdict> verdict;  ///< None in a file from before the present batch rule.
   Recipe recipe;
   std::optional<CalibrationInfo> calibration;

@@ -14,7 +14,8 @@ using Kind = BatchAxis::Kind;
 bool comes_back(const onnx::Model& model, const InputRule& input) {
   const auto fits = [](const onnx::Dim& dim, int64_t size) { return !dim.size || size < 0 || dim.size == size; };
   return std::ranges::any_of(model.outputs(), [&](const onnx::Declaration& output) {
-    return output.dims && std::ranges::equal(*output.dims, input.shape, fits) && output.dims->at(0).size == input.shape[0];
+    return output.dims && std::ranges::equal(*output.dims, input.shape, fits) &&
+           output.dims->at(0).size == input.shape[0];
   });
 }
 
@@ -38,7 +39,7 @@ int claim_of(const onnx::Model& model, const std::vector<InputRule>& inputs, con
   return leads_an_output(model, input.rows()) ? 3 : 2;
 }
 
-/// Inputs of one declared shape that do not have the batch on axis 0, and where else they could have it.
+/// Inputs of one declared shape whose batch may not be on axis 0, and where they could have it.
 struct Followers {
   std::vector<std::size_t> members;
   Axes candidates;
@@ -71,7 +72,7 @@ class AxisFinder {
 
   /// For an input none of whose other axes is the batch.
   BatchAxis on_first_axis(const InputRule& input) const {
-    return {input.shape[0] == model_batch() ? Kind::declared : Kind::none};
+    return {input.shape[0] < 0 || input.shape[0] == model_batch() ? Kind::declared : Kind::none};
   }
 
   /// Settles the input's axis if the declarations do. If not, gives the axes to try.
@@ -87,14 +88,14 @@ class AxisFinder {
       input.batch_axis.axis = static_cast<int>(named - input.dim_names.begin());
       return {};
     }
-    if (input.rows() < 0 || (!is_free() && input.rows() == model_batch())) return {};
+    if (input.name == leader_.name || (!is_free() && (input.rows() < 0 || input.rows() == model_batch()))) return {};
     input.batch_axis = on_first_axis(input);
-    Axes candidates = axis_range(1, static_cast<int>(input.shape.size()));
+    Axes candidates = axis_range(0, static_cast<int>(input.shape.size()));
     std::erase_if(candidates, [&](int axis) {
       const std::string& name = input.dim_names[axis];
       return input.shape[axis] != leader_.rows() || (!name.empty() && std::ranges::count(leader_.dim_names, name) > 0);
     });
-    return candidates;
+    return candidates == Axes{0} ? Axes() : candidates;
   }
 
   void place(const Followers& group, BatchAxis axis) {
@@ -109,7 +110,8 @@ class AxisFinder {
       const BatchRule rule = rule_for(inputs_);
       const std::vector<Signature> examples = examples_for(model_, rule, options_);
       if (examples.empty()) continue;
-      const auto followed = follow_rows(model_, rule, examples.front(), std::max<int64_t>(model_batch(), 2), group.members);
+      const auto followed =
+          follow_rows(model_, rule, examples.front(), std::max<int64_t>(model_batch(), 2), group.members);
       if (!followed) continue;
       if (followed->axes_meet) return {Kind::declared, axis};
       const auto has = [&](Rows rows) {
@@ -121,7 +123,8 @@ class AxisFinder {
     // No axis was seen to meet the batch, as in a model that takes only one row. A state shows by its shape.
     const InputRule& input = inputs_[group.members.front()];
     const int axis = group.candidates.front();
-    const bool is_inner = std::any_of(input.shape.begin() + axis + 1, input.shape.end(), [](int64_t n) { return n != 1; });
+    const bool is_inner =
+        std::any_of(input.shape.begin() + axis + 1, input.shape.end(), [](int64_t n) { return n != 1; });
     const bool is_state = is_free() ? is_inner && !mixes && comes_back(model_, input)
                                     : model_batch() == 1 && (comes_back(model_, input) || (is_inner && !was_followed));
     return is_state ? BatchAxis{Kind::declared, axis} : on_first_axis(input);

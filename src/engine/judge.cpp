@@ -23,7 +23,7 @@ Finding finding_of(const Followed& followed, bool folds) {
       if (place && shape->at(place->axis) == trace.axis.count) {
         finding.axes[name] = place->axis;
       } else {
-        mixed = !folds || trace.axis.stride * trace.axis.count != element_count(*shape);
+        mixed = !folds || !place || trace.axis.stride * trace.axis.count != element_count(*shape);
       }
     }
     if (mixed) finding.mixed_output = name;
@@ -56,15 +56,16 @@ class FreeAxisJudge {
     // One row may have been broadcast against a constant that has a row for each position.
     const Shape first_shape = one->outputs.front().shape.value_or(Shape());
     const std::optional<Followed> few = follow_first({2, 3, 7, first_shape.empty() ? 0 : first_shape.front()});
-    if (!few) return {Outcome::apart};
+    if (!few) return examine_equal_sizes();
     Finding finding = finding_of(*few, true);
     finding.shares_scale = few->shares_scale;
 
     // A slice of the first hundred rows shows only where there are more, and the walk costs little for any number.
-    const int64_t plenty = std::clamp<int64_t>((1 << 20) / one->largest_value, 7, 100'003);
+    const int64_t plenty = std::clamp<int64_t>((1 << 20) / one->largest_value, 7, 4099);
     const bool goes_on = finding.outcome == Outcome::apart && rule_.is_guessed();
-    if (const std::optional<Followed> many = goes_on ? follow_first({plenty, 1009, 101, 7}, plenty) : std::nullopt) {
-      if (const Followed::Output* output = changed_output(*few, *many, Rows::apart)) return {Outcome::mixed, output->name};
+    if (const std::optional<Followed> many = goes_on ? follow_first({plenty, 101, 7}, plenty) : std::nullopt) {
+      if (const Followed::Output* output = changed_output(*few, *many, Rows::apart))
+        return {Outcome::mixed, output->name};
       const Finding of_many = finding_of(*many, true);
       if (of_many.outcome == Outcome::mixed) return of_many;
       if (changed_output(*few, *many, Rows::common) != nullptr) finding.outcome = Outcome::untold;
@@ -84,6 +85,20 @@ class FreeAxisJudge {
   }
 
  private:
+  /// The model may have refused more rows only because another free size must be their number, as in a square matrix.
+  Finding examine_equal_sizes() const {
+    Signature call = call_;
+    for (std::size_t i = 0; i < call.size(); ++i) {
+      const Shape& declared = rule_.inputs[i].shape;
+      for (std::size_t axis = 0; axis < declared.size(); ++axis) {
+        if (declared[axis] < 0 && !call[i].value) call[i].type.shape[axis] = 2;
+      }
+    }
+    const std::optional<Followed> two = rule_.sizes_vary() ? follow_rows(model_, rule_, call, 2) : std::nullopt;
+    const Finding finding = two ? finding_of(*two, true) : Finding();
+    return finding.outcome == Outcome::mixed ? finding : Finding{Outcome::apart};
+  }
+
   /// For the first of `counts` that the model takes, among those above the last one followed.
   std::optional<Followed> follow_first(std::initializer_list<int64_t> counts, int64_t most = 1 << 12) {
     for (const int64_t count : counts) {
@@ -147,8 +162,8 @@ Verdict judge_fixed_axis(const onnx::Model& model, const BatchRule& rule, std::s
         rule.model_batch));
   } else {
     verdict.batching = Batching::whole;
-    std::ranges::replace_if(verdict.inputs, [](BatchAxis axis) { return axis.kind == Kind::declared; },
-                            BatchAxis{Kind::stacked});
+    std::ranges::replace_if(
+        verdict.inputs, [](BatchAxis axis) { return axis.kind == Kind::declared; }, BatchAxis{Kind::stacked});
   }
   return verdict;
 }
@@ -207,13 +222,17 @@ Verdict judge(const onnx::Model& model, const Options& options, const Listener& 
   const BatchRule rule = find_input_axes(model, options, declared, *leader);
   Verdict verdict = judge_rows(model, rule, options, listener);
 
-  // The free axis of the boxes that come with a [3, H, W] image is no batch, so the fixed axis is judged in its place.
-  if (!rule.is_guessed() || (verdict.batching != Batching::one_only && !verdict.pending)) return verdict;
-  for (std::size_t i = 0; i < declared.size(); ++i) {
+  const bool has_failed = verdict.batching == Batching::one_only || verdict.batching == Batching::whole ||
+                          (verdict.pending && rule.is_guessed());
+  // Another input may have the batch, or be the one sample that a free axis belongs to, as [3, H, W] is to its boxes.
+  for (std::size_t i = 0; has_failed && i < declared.size(); ++i) {
     const InputRule& input = rule.inputs[i];
-    if (!input.shared() || !declared[i].has_rows() || declared[i].rows() < 2 || (i > 0 && !input.has_free_size())) continue;
-    Verdict other = judge_rows(model, find_input_axes(model, options, declared, i), options, listener);
-    return other.pending ? verdict : other;
+    if (!input.shared() || !declared[i].has_rows() || declared[i].rows() < 2) continue;
+    if (rule.symbolic && i > 0 && !input.has_free_size()) continue;
+    const BatchRule other = find_input_axes(model, options, declared, i);
+    if (!other.inputs[*leader].has_rows()) continue;
+    Verdict second = judge_rows(model, other, options, listener);
+    return second.batching == Batching::groups || (rule.symbolic && !second.pending) ? second : verdict;
   }
   return verdict;
 }

@@ -25,6 +25,7 @@ using CallOutputs = std::map<std::string, Tensor>;
 
 constexpr int64_t largest_fixed_batch = 1 << 16;
 constexpr int64_t samples_in_a_round = 4;
+constexpr int64_t long_batch = 131;
 
 /// Samples take these in turn, so that a statistic or a threshold across rows shows.
 constexpr std::array<ValueRange, 7> ranges = {{{0, 1, 0, 1},
@@ -35,7 +36,8 @@ constexpr std::array<ValueRange, 7> ranges = {{{0, 1, 0, 1},
                                                {-1, 0, 1, 3},
                                                {0, 1e-3F, -7, 7}}};
 /// Integers may be indices, lengths or divisors. These are tried in turn where the model refuses wider ones.
-constexpr std::array<std::array<int64_t, 2>, 6> integer_limits = {{{-999, 999}, {0, 99}, {0, 7}, {0, 1}, {1, 1}, {0, 0}}};
+constexpr std::array<std::array<int64_t, 2>, 6> integer_limits = {
+    {{-999, 999}, {0, 99}, {0, 7}, {0, 1}, {1, 1}, {0, 0}}};
 
 /// Runs the model as it is written, for calls whose rows hold chosen samples.
 class Prober {
@@ -67,7 +69,9 @@ class Prober {
         limit_ = limit;
         return true;
       }
-      const auto takes_integers = [](const InputRule& input) { return is_integer(input.dtype) && !is_byte(input.dtype); };
+      const auto takes_integers = [](const InputRule& input) {
+        return is_integer(input.dtype) && !is_byte(input.dtype);
+      };
       if (std::ranges::none_of(rule_.inputs, takes_integers)) break;
     }
     made_ += count;
@@ -156,13 +160,16 @@ class FreeAxisProbe {
         if (const std::optional<std::string> mixed = try_batch(count)) return {Outcome::mixed, *mixed};
       }
     }
-    return finding();
+    // Rows that mix only at a distance show in a longer batch, where the model is small enough.
+    const bool goes_further =
+        counts.size() > 1 && prober_.affordable_rounds() > 1 && prober_.make_up(samples_in_a_round, run_alone);
+    const std::optional<std::string> mixed = goes_further ? try_batch(long_batch) : std::nullopt;
+    return mixed ? Finding{Outcome::mixed, *mixed} : finding();
   }
 
  private:
   struct Evidence {
     std::vector<RowLayout> layouts;  ///< The likeliest first.
-    int64_t most_elements = 0;       ///< That one row gave.
     Shape fewest;                    ///< Positions along each axis that one row gave, and the most.
     Shape most;
   };
@@ -194,6 +201,8 @@ class FreeAxisProbe {
     for (const auto& [name, together] : batch.value_or(CallOutputs())) {
       std::vector<Tensor> rows;
       for (const int64_t sample : seating) rows.push_back(alone_[sample].at(name));
+      const auto is_empty = [](const Tensor& tensor) { return tensor.size() == 0; };
+      if (is_empty(together) && std::ranges::all_of(rows, is_empty)) continue;
       Evidence& evidence = evidence_for(name, together, rows);
       std::vector<RowLayout> left;
       std::ranges::copy_if(evidence.layouts, std::back_inserter(left),
@@ -210,7 +219,8 @@ class FreeAxisProbe {
   /// A row may differ from its sample alone where the rows share a quantization scale, or where kernels for more rows
   /// round otherwise and a near tie falls the other way. It must then agree with that sample in a call of the same
   /// size and the same scale, but among other neighbours.
-  bool fits_in_company(const RowLayout& layout, const std::string& name, const Tensor& together, const Seating& seating) {
+  bool fits_in_company(const RowLayout& layout, const std::string& name, const Tensor& together,
+                       const Seating& seating) {
     if (layout.kind == Layout::common || (quantizes_ && seating.size() == 2)) return false;
     const int64_t count = std::ssize(seating);
     std::vector<Tensor> rows;
@@ -249,7 +259,6 @@ class FreeAxisProbe {
       evidence.fewest = evidence.most = rows.front().shape();
     }
     for (const Tensor& own : rows) {
-      evidence.most_elements = std::max(evidence.most_elements, own.size());
       if (own.shape().size() != evidence.most.size()) continue;
       std::ranges::transform(own.shape(), evidence.fewest, evidence.fewest.begin(), std::ranges::min);
       std::ranges::transform(own.shape(), evidence.most, evidence.most.begin(), std::ranges::max);
@@ -262,8 +271,9 @@ class FreeAxisProbe {
     for (const auto& [name, evidence] : evidence_) {
       const RowLayout& layout = evidence.layouts.front();
       if (layout.kind == Layout::joined) found.axes[name] = layout.axis;
-      if (layout.kind != Layout::end_to_end || evidence.most_elements == 0) continue;
+      if (layout.kind != Layout::end_to_end) continue;
       // Samples would be stacked, which gives neither a choice among the rows nor rows folded into an inner axis.
+      if (layout.axis >= std::ssize(evidence.most)) return {Outcome::mixed, name};
       const bool is_ragged = evidence.fewest != evidence.most;
       const bool picks_rows = evidence.most[layout.axis] == 1 && !detects_;
       const bool is_inner = element_count({evidence.most.begin(), evidence.most.begin() + layout.axis}) > 1;

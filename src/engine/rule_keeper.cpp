@@ -18,7 +18,8 @@ struct FirstSamples {
   FirstSamples(const BatchRule& rule, const Batch& batch) {
     for (int64_t sample = 0; sample < std::min(batch.samples, most_samples_probed); ++sample) {
       ProbeSample tensors;
-      for (std::size_t i = 0; i < rule.inputs.size(); ++i) tensors.push_back(tensor_of(rule.inputs[i], batch, i, sample));
+      for (std::size_t i = 0; i < rule.inputs.size(); ++i)
+        tensors.push_back(tensor_of(rule.inputs[i], batch, i, sample));
       if (sample == 0 || std::ranges::equal(tensors, samples.front(), {}, &Tensor::shape, &Tensor::shape)) {
         samples.push_back(std::move(tensors));
       }
@@ -26,7 +27,8 @@ struct FirstSamples {
     for (std::size_t i = 0; i < rule.inputs.size(); ++i) {
       const InputRule& input = rule.inputs[i];
       const Tensor& tensor = samples.front()[i];
-      const Shape shape = input.has_rows() ? resized(tensor.shape(), input.batch_axis.axis, rule.model_batch) : tensor.shape();
+      const Shape shape =
+          input.has_rows() ? resized(tensor.shape(), input.batch_axis.axis, rule.model_batch) : tensor.shape();
       call.push_back(rule.stage_input(i, shape, &tensor));
     }
   }

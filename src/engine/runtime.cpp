@@ -109,7 +109,7 @@ Outputs Runtime::run(const Batch& batch, const Listener& listener, const Destina
 
 Report Runtime::report() const {
   const Options& options = blueprint_.options;
-  Report report{backend_->device_name(), options.precision, options.preprocess, inputs(), outputs(),
+  Report report{backend_->device_name(),  options.precision, options.preprocess, inputs(), outputs(),
                 describe_batching(rule())};
   const int64_t samples = options.tune_batch.empty() ? 1 : std::ranges::max(options.tune_batch);
   for (const auto& stage : runner_.oldest_stages()) {

@@ -74,7 +74,8 @@ void mark_free_sizes(OutputTypes& types, const onnx::Model& model, const BatchRu
     std::vector<onnx::Follows>& axes = free_axes.emplace_back();
     for (int axis = 0; axis < std::ssize(signature[i].type.shape); ++axis) {
       const bool is_batch = input.has_rows() && input.batch_axis.axis == axis;
-      axes.push_back(!is_batch && (!input.rank_known || input.shape[axis] < 0) ? onnx::Follows::yes : onnx::Follows::no);
+      axes.push_back(!is_batch && (!input.rank_known || input.shape[axis] < 0) ? onnx::Follows::yes
+                                                                               : onnx::Follows::no);
     }
   }
   const auto marks = onnx::follow_free_sizes(model, signature, free_axes);

@@ -17,8 +17,8 @@ struct Survey {
   std::vector<Output> outputs;
 };
 
-/// Lowers the model for its fixed sizes, else the first of `shapes`, else the first usual ones that it takes. Needs only
-/// the rule's inputs.
+/// Lowers the model for its fixed sizes, else the first of `shapes`, else the first usual ones that it takes. Needs
+/// only the rule's inputs.
 Survey survey(const onnx::Model& model, const BatchRule& rule, const Options& options);
 
 /// Calls to judge the model by, at such sizes: one, or one for each made-up value that it takes for the shared inputs

@@ -35,8 +35,8 @@ int64_t element_viewed(const op::View& view, int64_t element) {
   return viewed;
 }
 
-/// What an operator does that the number of rows could have decided.
-Words settings_of(const Value& value) {
+/// What an operator does that the number of rows could have decided. A scale is taken over all axes longer than 1.
+Words settings_of(const Value& value, bool takes_scale) {
   Words words{value.op().index(), static_cast<std::uint64_t>(value.dtype())};
   const auto add = [&](const auto& numbers) { words.insert(words.end(), numbers.begin(), numbers.end()); };
   if (const auto* map = value.as<op::Map>()) words.push_back(static_cast<std::uint64_t>(map->function));
@@ -44,7 +44,7 @@ Words settings_of(const Value& value) {
   if (const auto* gather = value.as<op::Gather>()) words.push_back(gather->axis);
   if (const auto* reduce = value.as<op::Reduce>()) {
     words.push_back(static_cast<std::uint64_t>(reduce->function));
-    add(reduce->axes);
+    if (!takes_scale) add(reduce->axes);
   }
   if (const auto* pad = value.as<op::Pad>()) {
     words.push_back(hash_of(to_tensor(pad->fill).bytes()));
@@ -252,12 +252,12 @@ class Walker {
                      RowAxis::at(value.shape(), scatters ? part : Place{part.axis + own->axis, own->run}, count_));
   }
 
-  static Track result_of(const Value& value, std::span<const Track> x, const RowAxis& axis) {
+  Track result_of(const Value& value, std::span<const Track> x, const RowAxis& axis) const {
     const Rows worst = std::ranges::max(x, {}, &Track::rows).rows;
     const std::optional<int64_t> step = step_of(value, x);
     if (worst > Rows::apart || !step) return ending_as(std::max(worst, Rows::placed));
     Track track{{axis.count > 1 ? Rows::apart : Rows::common, axis}, *step};
-    Words words = settings_of(value);
+    Words words = settings_of(value, quantizers_.contains(value.origin()));
     words.push_back(value.size() / axis.count);
     std::vector<Bounds> bounds;
     for (const Track& operand : x) {

@@ -56,7 +56,8 @@ class SizeFollower {
 
   /// Passes over the nodes that a stage puts off, and all that hangs on them.
   void lower(const Node& node) {
-    if (!std::ranges::all_of(node.reads, [&](Slot slot) { return frame_[slot].tensor || frame_[slot].sequence; })) return;
+    if (!std::ranges::all_of(node.reads, [&](Slot slot) { return frame_[slot].tensor || frame_[slot].sequence; }))
+      return;
     try {
       frame_.run(node);
     } catch (const NeedsValue& need) {
@@ -177,7 +178,8 @@ class SizeFollower {
         trial_[slot] = x + (x + 1) * cast(min(marks_as_tensor(slot), 1), x.dtype());
       } else if (worst_of(found.axes) != Follows::no) {
         Shape shape = x.shape();
-        for (int axis = 0; axis < x.rank(); ++axis) shape[axis] += found.axes[axis] == Follows::no ? 0 : shape[axis] + 1;
+        for (int axis = 0; axis < x.rank(); ++axis)
+          shape[axis] += found.axes[axis] == Follows::no ? 0 : shape[axis] + 1;
         trial_[slot] = input({x.dtype(), shape});
       }
     }
@@ -222,7 +224,8 @@ class SizeFollower {
   void follow_elements(const Node& node, Follows any) {
     const auto is_small = [&](Slot slot) {
       const Value& x = frame_[slot].tensor;
-      return x && x.constant() != nullptr && x.size() <= most_marked_elements && worst_of(found_[slot].axes) == Follows::no;
+      return x && x.constant() != nullptr && x.size() <= most_marked_elements &&
+             worst_of(found_[slot].axes) == Follows::no;
     };
     const bool by_element = std::ranges::all_of(node.reads, is_small);
     const bool moved = by_element && moves_elements(node) && try_moving_marks(node);
@@ -233,7 +236,8 @@ class SizeFollower {
         elements = of_operand(node, 0).axes;
         const int64_t rank = std::ssize(elements);
         const int64_t start = Call(node, {}, frame_).integer("start", 0);
-        elements.erase(elements.begin(), elements.begin() + std::clamp<int64_t>(start < 0 ? start + rank : start, 0, rank));
+        elements.erase(elements.begin(),
+                       elements.begin() + std::clamp<int64_t>(start < 0 ? start + rank : start, 0, rank));
         elements.resize(frame_[slot].tensor.size());
       } else if (moved) {
         elements = marks_in(trial_[slot].tensor);

@@ -1,10 +1,13 @@
 """What a sample is when no option says so: free and fixed axes, states, and outputs' axes and sizes."""
 
+from pathlib import Path
+
 import numpy as np
+import onnx
 import pytest
 
 import anybatch
-from helpers import ort_session, parse_model, random_array
+from helpers import ort_session, parse_model, random_array, run_command
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -55,7 +58,17 @@ def test_any_other_free_axis_that_mixes_runs_one_row_and_each_reading_on_request
 def test_a_free_axis_whose_model_takes_only_one_row_holds_samples():
     model = parse_model("g (float[N,2,3] x) => (float[N,6] y) { r = Reshape(x, to) y = Softmax(r) }", to=ints(1, 6))
     x = random_array(5, 2, 3)
-    np.testing.assert_allclose(anybatch.build(model).run(x)["y"].ravel(), (np.exp(x).T / np.exp(x).sum((1, 2))).T.ravel(), 1e-5)
+    np.testing.assert_allclose(
+        anybatch.build(model).run(x)["y"].ravel(), (np.exp(x).T / np.exp(x).sum((1, 2))).T.ravel(), 1e-5
+    )
+
+
+def test_a_state_whose_layers_are_free_too_never_gives_a_wrong_answer():
+    body = "=> (float[?,?,4] next) { next = Add(h, x) }"
+    inputs = {"x": random_array(3, 4), "h": random_array(3, 3, 4, seed=1)}
+    model = parse_model(f"g (float[?,4] x, float[?,?,4] h) {body}")
+    assert_as_onnx(anybatch.build(model), model, inputs)
+    assert_refused(anybatch.build(parse_model(f"g (float[?,?,4] h, float[?,4] x) {body}")), inputs)
 
 
 def test_a_table_with_a_row_for_each_position_is_not_broadcast_over_samples():
@@ -154,7 +167,8 @@ def voice_detector(batch, samples):
             {name}_s = Squeeze({name}_h, first) {name}_p = MatMul({name}_s, head) {name}_out = Sigmoid({name}_p) }}"""
 
     return parse_model(
-        f"""g (float[{batch},?] input, float[2,{batch},8] state, int64 sr) => (float[?,1] output, float[2,?,8] stateN) {{
+        f"""g (float[{batch},?] input, float[2,{batch},8] state, int64 sr)
+            => (float[?,1] output, float[2,?,8] stateN) {{
             wide = Equal(sr, rate)
             output, stateN = If(wide) <then_branch = {branch("high")}, else_branch = {branch("low")}> }}""",
         high_filters=random_array(6, 1, samples, seed=1) / 8,
@@ -183,7 +197,9 @@ def test_a_voice_detector_feeds_its_state_back(batch, samples, streams, device):
 @pytest.mark.parametrize(("batch", "layers"), [(1, 2), ("?", 2), ("?", 1), (3, 2)])
 def test_a_state_has_the_axis_that_meets_the_batch(order, batch, layers):
     inputs = order.format(x=f"float[{batch},4] x", h=f"float[{layers},{batch},4] h")
-    model = parse_model(f"g ({inputs}) => (float[{batch},4] y, float[{layers},{batch},4] next) {{ y = Relu(x) next = Add(h, x) }}")
+    model = parse_model(
+        f"g ({inputs}) => (float[{batch},4] y, float[{layers},{batch},4] next) {{ y = Relu(x) next = Add(h, x) }}"
+    )
     engine = anybatch.build(model)
     assert readings(engine) == {"x": 0, "h": 1, "y": 0, "next": 1}
     x, h = random_array(5, 4), random_array(layers, 5, 4, seed=1)
@@ -245,6 +261,24 @@ def test_whether_a_size_follows_a_free_one_is_derived(body, follows):
     text = f"g (float[batch,2,T] x) => (float[?,?,?] y) {{ {body} }}"
     engine = anybatch.build(parse_model(text, w=random_array(2, 2, 3), **numbers))
     assert ("y.shape" in engine.run([random_array(2, 9)])) == follows
+
+
+def test_the_command_runs_rows_as_one_sample_once_the_first_run_shows_it(tmp_path):
+    text = "g (float[2,T] x) => (float[1,1,U] y) { u = Unsqueeze(x, first) y = Conv<strides=[512]>(u, w) }"
+    model, x = parse_model(text, first=ints(0), w=random_array(1, 2, 1024)), random_array(2, 2048)
+    onnx.save(model, tmp_path / "m.onnx")
+    np.save(tmp_path / "x.npy", x)
+    run_command("run", tmp_path / "m.onnx", tmp_path / "x.npy", "-o", tmp_path / "y.npy", "--json")
+    np.testing.assert_allclose(
+        np.load(tmp_path / "y.npy"), ort_session(model).run(None, {"x": x})[0], 1e-4, strict=True
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*recompiled")
+def test_a_file_without_a_verdict_is_judged_on_loading():
+    """Release 0.1.0 wrote it from `centred("N")`, and took the rows for samples."""
+    engine = anybatch.load(Path(__file__).parent / "engines" / "version-1-rows-mix.engine", device="cpu")
+    assert_refused(engine, random_array(5, 3))
 
 
 def test_a_branch_may_give_an_empty_cache():
