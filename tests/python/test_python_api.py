@@ -165,7 +165,7 @@ def test_calib_takes_arrays_iterables_and_files(tmp_path):
 
 
 def test_warnings_point_at_the_caller_and_notes_are_logged(caplog):
-    mixing = parse_model("share (float[N,3] x) => (float[N,3] y) { total = ReduceMax(x) y = Sub(x, total) }")
+    mixing = parse_model("share (float[batch,3] x) => (float[batch,3] y) { total = ReduceMax(x) y = Sub(x, total) }")
     with caplog.at_level(logging.INFO, "anybatch"), pytest.warns(UserWarning, match="sample") as caught:
         engine = anybatch.build(mixing)
     assert caught[0].filename == __file__
