@@ -15,6 +15,16 @@ void add_nodes(const onnx::Block& block, std::string_view type, std::set<std::st
   }
 }
 
+void add_broadcast_sizes(const Value& map, std::vector<int64_t>& sizes) {
+  constexpr std::size_t most_sizes = 4;
+  for (const Value& operand : map.operands()) {
+    for (int axis = 0; operand.constant() == nullptr && axis < map.rank() && sizes.size() < most_sizes; ++axis) {
+      const int64_t size = map.dim(axis);
+      if (operand.dim(axis) != size && std::ranges::count(sizes, size) == 0) sizes.push_back(size);
+    }
+  }
+}
+
 }  // namespace
 
 bool takes_rows(const BatchRule& rule, const InputRule& input) {
@@ -54,6 +64,7 @@ std::optional<Followed> follow_rows(const onnx::Model& model, const BatchRule& r
   std::ranges::sort(followed.outputs, {}, &Followed::Output::name);
   for (const Value& value : topological_order(stage->graph)) {
     if (value.constant() == nullptr) followed.largest_value = std::max(followed.largest_value, value.size());
+    if (value.as<op::Map>() != nullptr) add_broadcast_sizes(value, followed.broadcast_sizes);
   }
   return followed;
 }

@@ -17,6 +17,8 @@ struct Followed {
   bool axes_meet = false;
   bool shares_scale = false;
   int64_t largest_value = 1;  ///< In elements.
+  /// The first few sizes to which an axis of size 1 is broadcast, in values that are not constant.
+  std::vector<int64_t> broadcast_sizes;
 };
 
 /// Lowers the model with `count` rows in place of those of `call`, and walks along them. Nothing if the model does not

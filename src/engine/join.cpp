@@ -69,7 +69,7 @@ class Joiner {
   int axis() const { return joined_ ? output_.batch_axis.axis : 0; }
 
   Shape row_shape(const Piece& piece) const {
-    const Shape call = without_axis(piece.values.shape(), 0);
+    Shape call = without_axis(piece.values.shape(), 0);
     if (!joined_) return call;
     // A branch that has nothing to give leaves even the batch axis empty, where each sample needs a row.
     return call[axis()] == 0 ? resized(without_axis(call, axis()), 0, 0) : without_axis(call, axis());

@@ -53,9 +53,9 @@ class FreeAxisJudge {
   Finding examine() {
     const std::optional<Followed> one = follow_rows(model_, rule_, call_, 1);
     if (!one) return {Outcome::untold};
-    // One row may have been broadcast against a constant that has a row for each position.
-    const Shape first_shape = one->outputs.front().shape.value_or(Shape());
-    const std::optional<Followed> few = follow_first({2, 3, 7, first_shape.empty() ? 0 : first_shape.front()});
+    std::optional<Followed> few = follow_first({2, 3, 7});
+    // One row may have been broadcast against a table that has a row for each position.
+    if (!few) few = follow_first(one->broadcast_sizes);
     if (!few) return examine_equal_sizes();
     Finding finding = finding_of(*few, true);
     finding.shares_scale = few->shares_scale;
@@ -100,7 +100,7 @@ class FreeAxisJudge {
   }
 
   /// For the first of `counts` that the model takes, among those above the last one followed.
-  std::optional<Followed> follow_first(std::initializer_list<int64_t> counts, int64_t most = 1 << 12) {
+  std::optional<Followed> follow_first(const std::vector<int64_t>& counts, int64_t most = 1 << 12) {
     for (const int64_t count : counts) {
       if (count <= count_ || count > most) continue;
       if (std::optional<Followed> followed = follow_rows(model_, rule_, call_, count)) {

@@ -72,8 +72,10 @@ def test_a_state_whose_layers_are_free_too_never_gives_a_wrong_answer():
 
 
 def test_a_table_with_a_row_for_each_position_is_not_broadcast_over_samples():
-    model = parse_model("g (float[T,4] x) => (float[5,4] y) { y = Add(x, table) }", table=random_array(5, 4))
-    assert_refused(anybatch.build(model), random_array(5, 4))
+    text = "g (float[T,4] x) => (float[4,5] y) { s = Add(x, table) y = Transpose(s) }"
+    assert_refused(anybatch.build(parse_model(text, table=random_array(5, 4))), random_array(5, 4))
+    model = parse_model("g (float[N,4] x, float[M] gains) => (float[N,4] y) { y = Mul(x, gains) }")
+    assert_refused(anybatch.build(model), {"x": random_array(4, 4), "gains": random_array(4)})
 
 
 def test_a_model_that_cannot_take_one_row_names_the_option():
