@@ -282,6 +282,7 @@ std::vector<Marks> follow_free_sizes(const Model& model, std::span<const StageIn
   }
   for (const Node& node : program.main.nodes) follower.lower(node);
   std::vector<Marks> outputs;
+  outputs.reserve(program.main.outputs.size());
   for (const Slot slot : program.main.outputs) outputs.push_back(follower.axes_of(slot));
   return outputs;
 }
