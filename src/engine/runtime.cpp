@@ -36,25 +36,23 @@ std::vector<LayerInfo> describe_layers(const CompiledStage& compiled, int64_t ca
   return layers;
 }
 
-Runtime::Runtime(Blueprint blueprint, BatchRule rule, std::shared_ptr<Backend> backend, const Listener& listener)
+Runtime::Runtime(Blueprint blueprint, const BatchRule& rule, std::shared_ptr<Backend> backend, const Listener& listener)
     : blueprint_(std::move(blueprint)),
-      rule_(std::move(rule)),
+      rules_(blueprint_.model, blueprint_.options, rule),
       preprocess_(preprocess_from(blueprint_.options.preprocess)),
       backend_(std::move(backend)),
       gpu_(backend_->gpu_memory()),
-      runner_({blueprint_.model, backend_, planner_for(blueprint_.recipe), rule_.sizes_vary(), {}, planner_for({})}),
-      inputs_(rule_.inputs.begin(), rule_.inputs.end()),
-      outputs_(rule_.outputs.begin(), rule_.outputs.end()),
+      runner_({blueprint_.model, backend_, planner_for(blueprint_.recipe), rule.sizes_vary(), {}, planner_for({})}),
       threads_(threads_of(blueprint_.options)) {
-  for (const auto& shapes : blueprint_.options.shapes) compile(rule_.call_shapes(shapes), listener);
-  if (!rule_.sizes_vary()) compile(rule_.call_shapes({}), listener);
+  for (const auto& shapes : blueprint_.options.shapes) compile(rule.call_shapes(shapes), listener);
+  if (!rule.sizes_vary()) compile(rule.call_shapes({}), listener);
   if (gpu_ && preprocess_) gpu_->prepare_to_resample(listener);
   malloc_trim(0);  // Compiling leaves freed copies of the weights in the heap, where they would count as memory in use.
 }
 
 void Runtime::compile(const CallShapes& shapes, const Listener& listener) const {
-  if (std::ranges::any_of(rule_.inputs, &InputRule::joins_plan_key)) return;
-  runner_.first_stage(rule_.signature(shapes), listener);
+  if (std::ranges::any_of(rule().inputs, &InputRule::joins_plan_key)) return;
+  runner_.first_stage(rule().signature(shapes), listener);
 }
 
 void Runtime::with_own_threads(const std::function<void()>& work) const { with_threads(threads_, work); }
@@ -80,9 +78,9 @@ Outputs Runtime::run(const Inputs& inputs, const Destination& destination, const
   warn_of_late_failures(listener);
   Outputs outputs;
   with_own_threads([&] {
-    const Batch batch = check_inputs(rule_, inputs, preprocess_, gpu, has_images ? resampler() : resample);
-    check_destination(destination, rule_, batch);
-    check_ranges(blueprint_.recipe.calibration, rule_, batch);
+    const Batch batch = rules_.check(inputs, preprocess_, gpu, has_images ? resampler() : resample, listener);
+    check_destination(destination, rule(), batch);
+    check_ranges(blueprint_.recipe.calibration, rule(), batch);
     outputs = deliver(run(batch, listener, destination, is_queued), destination, gpu);
     // An output on the host has been waited for already.
     const bool pending = std::ranges::any_of(outputs, is_on_gpu, &Outputs::Entry::second);
@@ -94,9 +92,9 @@ Outputs Runtime::run(const Inputs& inputs, const Destination& destination, const
 
 Outputs Runtime::run(const Batch& batch, const Listener& listener, const Destination& destination,
                      bool is_queued) const {
-  Calls calls = split(rule_, batch);
-  const bool shares_calls = rule_.samples_per_call() > 1;
-  if ((destination.memory == Memory::gpu || !destination.buffers.empty()) && joins_in_place(rule_, batch, calls)) {
+  Calls calls = split(rule(), batch);
+  const bool shares_calls = rule().samples_per_call() > 1;
+  if ((destination.memory == Memory::gpu || !destination.buffers.empty()) && joins_in_place(rule(), batch, calls)) {
     Group& group = calls.groups.front();
     const auto stage = runner_.first_stage(group.signature, listener);
     if (!stage->stage.rest) {
@@ -106,12 +104,12 @@ Outputs Runtime::run(const Batch& batch, const Listener& listener, const Destina
   }
   Layers overflowed;
   const Results results = runner_.run(calls.groups, listener, {}, &overflowed);
-  if (overflowed.empty()) return join(rule_, batch, calls, results);
+  if (overflowed.empty()) return join(rule(), batch, calls, results);
   listener.warning(overflow_warning(overflowed, "so it was run again in FP32, which is slower"));
-  if (!shares_calls) return join(rule_, batch, calls, results);
+  if (!shares_calls) return join(rule(), batch, calls, results);
 
   // A whole call is run again, which would change the bits of the other samples in it. So each gets a call to itself.
-  BatchRule apart = rule_;
+  BatchRule apart = rule();
   apart.batching = Batching::copies;
   calls = split(apart, batch);
   return join(apart, batch, calls, runner_.run(calls.groups, listener));
@@ -127,16 +125,16 @@ void Runtime::warn_of_late_failures(const Listener& listener) const {
 
 Report Runtime::report() const {
   const Options& options = blueprint_.options;
-  Report report{backend_->device_name(), options.precision, options.preprocess, inputs_, outputs_,
-                describe_batching(rule_)};
+  Report report{backend_->device_name(),  options.precision, options.preprocess, inputs(), outputs(),
+                describe_batching(rule())};
   const int64_t samples = options.tune_batch.empty() ? 1 : std::ranges::max(options.tune_batch);
   for (const auto& stage : runner_.oldest_stages()) {
-    for (LayerInfo& layer : describe_layers(*stage, ceil_div(samples, rule_.samples_per_call()))) {
-      layer.multiply_adds /= rule_.samples_per_call();
+    for (LayerInfo& layer : describe_layers(*stage, ceil_div(samples, rule().samples_per_call()))) {
+      layer.multiply_adds /= rule().samples_per_call();
       report.layers.push_back(std::move(layer));
     }
     report.weight_bytes += stage->weight_bytes;
-    report.bytes_per_sample += ceil_div(stage->bytes_per_call, rule_.samples_per_call());
+    report.bytes_per_sample += ceil_div(stage->bytes_per_call, rule().samples_per_call());
   }
   report.calibration = blueprint_.calibration;
   return report;
