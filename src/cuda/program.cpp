@@ -20,6 +20,14 @@ CheckReport::CheckReport(const Setting& setting, Resources& resources)
       spoiled_outputs(outputs_to_spoil(setting.plan)),
       late_word(resources.device, sizeof(std::uint32_t)) {
   late_word.words().front() = 0;
+  for (const Check& check : setting.plan.checks) {
+    if (check.outlier) checked_inputs.push_back(check.outlier->buffer);
+  }
+}
+
+bool CheckReport::uses(int buffer, bool is_awaited) const {
+  return std::ranges::count(checked_inputs, buffer) > 0 ||
+         (!is_awaited && std::ranges::count(spoiled_outputs, buffer) > 0);
 }
 
 Program::Program(Plan planned) : plan(std::move(planned)) {
@@ -34,6 +42,8 @@ Program::Program(Plan planned) : plan(std::move(planned)) {
     }
     checks_indices = checks_indices || !plan.kernels[i].checks_indices_of.empty();
   }
+  for (const int input : plan.inputs)
+    users.try_emplace(input);  // The report may read one that only a later stage needs.
 }
 
 const Program::Schedule& Program::schedule_for(int64_t batch) const {
@@ -89,7 +99,7 @@ void Launcher::replay(const Stream& stream, bool is_awaited) const {
   bool report_changes = std::exchange(recording.is_awaited, is_awaited) != is_awaited;
   for (const auto& [buffer, kernels] : program_.users) {
     if (std::exchange(recording.buffers[buffer], buffers_[buffer]) == buffers_[buffer]) continue;
-    report_changes |= !is_awaited && program_.plan.buffers[buffer].role == Buffer::Role::output;
+    report_changes |= program_.report && program_.report->uses(buffer, is_awaited);
     for (const std::size_t kernel : kernels) {
       const std::size_t place =
           std::ranges::upper_bound(schedule, kernel, {}, &Program::Choice::first) - schedule.begin() - 1;

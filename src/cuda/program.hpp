@@ -11,8 +11,11 @@ std::optional<int> take_failed_check(std::uint32_t& word);
 struct CheckReport {
   CheckReport(const Setting& setting, Resources& resources);
 
+  bool uses(int buffer, bool is_awaited) const;
+
   Variant variant;
   Function function;
+  std::vector<int> checked_inputs;
   std::vector<int> spoiled_outputs;  ///< If there are none, each run must wait for its checks.
   PinnedMemory late_word;            ///< For the runs that did not.
 };

@@ -31,6 +31,12 @@ Planner planner_for(Recipe recipe, Watch watch) {
     }
     const auto arithmetic = [&](const std::string& node) { return float_arithmetic(recipe.precision_of(node)); };
     planned.plan = make_plan(graph, arithmetic, target);
+    for (std::size_t i = 0; i < lowered.inputs.size(); ++i) {
+      const auto found = recipe.calibration.input_limits.find(lowered.inputs[i].name());
+      if (found == recipe.calibration.input_limits.end()) continue;
+      const auto& [name, limits] = *found;
+      planned.plan.checks.push_back({.outlier = {{name, planned.plan.inputs[i], limits.lowest, limits.highest}}});
+    }
     return planned;
   };
 }

@@ -165,7 +165,7 @@ class Runner::Run {
   }
 
   Results take_results() { return std::move(results_); }
-  Layers& overflowed() { return overflowed_; }
+  Failures take_failures() { return std::move(failures_); }
 
  private:
   void run_part(const Source& source, const Entry& entry, const Group& group) {
@@ -204,25 +204,28 @@ class Runner::Run {
     const CompiledStage& compiled = entry.compiled;
     const bool can_widen = !compiled.checks.empty() && runner_.setup_.wider_planner;
     std::vector<std::optional<int>> failed(can_widen ? count : 0);
+    const auto overflows = [&](const std::optional<int>& check) {
+      return check && !compiled.checks.at(*check).outlier;
+    };
     try {
       execute(compiled, group, outputs, first, count, failed);
     } catch (const IndexError& error) {
       const int64_t at = std::ranges::find(group.calls, error.sample) - group.calls.begin() - first;
-      if (!can_widen || !failed.at(at)) throw;
+      if (!can_widen || !overflows(failed.at(at))) throw;
       // The overflow made that index. The error has cut the run short, so each half is tried anew.
       if (count > 1) {
         execute_or_widen(source, entry, group, outputs, first, count / 2);
         return execute_or_widen(source, entry, group, outputs, first + count / 2, count - count / 2);
       }
     }
-    const auto has_failed = [](const std::optional<int>& check) { return check.has_value(); };
-    for (auto start = failed.begin(); (start = std::find_if(start, failed.end(), has_failed)) != failed.end();) {
-      const auto end = std::find_if_not(start, failed.end(), has_failed);
+    failures_.has_outlier |= std::ranges::any_of(failed, [&](const auto& check) { return check && !overflows(check); });
+    for (auto start = failed.begin(); (start = std::find_if(start, failed.end(), overflows)) != failed.end();) {
+      const auto end = std::find_if_not(start, failed.end(), overflows);
       const int64_t call = first + (start - failed.begin());
       execute(wider_stage(source, group.calls[call])->compiled, group, outputs, call, end - start, {});
       for (; start != end; ++start) {
         const std::vector<std::string>& layers = compiled.checks.at(**start).layers;
-        overflowed_.insert(layers.begin(), layers.end());
+        failures_.overflowed.insert(layers.begin(), layers.end());
       }
     }
   }
@@ -261,14 +264,14 @@ class Runner::Run {
   const Listener& listener_;
   const Watcher& watcher_;
   Results results_;
-  Layers overflowed_;
+  Failures failures_;
 };
 
 Results Runner::run(std::span<const Group> groups, const Listener& listener, const Watcher& watcher,
-                    Layers* overflowed) const {
+                    Failures* failures) const {
   Run run(*this, listener, watcher);
   for (const Group& group : groups) run.run(first_source(group.signature), group);
-  if (overflowed != nullptr) overflowed->merge(run.overflowed());
+  if (failures != nullptr) *failures = run.take_failures();
   return run.take_results();
 }
 

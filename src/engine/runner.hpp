@@ -41,7 +41,11 @@ struct CompiledStage {
 
 Bindings bind(int64_t count, std::span<const Tensor> inputs, std::span<Tensor> outputs);
 
-using Layers = std::set<std::string>;
+/// What the checks of a run's plans have found.
+struct Failures {
+  std::set<std::string> overflowed;  ///< The layers for whose sake a call was run again.
+  bool has_outlier = false;
+};
 
 /// Runs calls through the stages of a model, compiling each when its input types are first met. Thread-safe.
 class Runner {
@@ -58,9 +62,8 @@ class Runner {
   };
   explicit Runner(Setup setup) : setup_(std::move(setup)) {}
 
-  /// Adds to `overflowed` the layers for whose sake a call was run again.
   Results run(std::span<const Group> groups, const Listener& listener, const Watcher& watcher = {},
-              Layers* overflowed = nullptr) const;
+              Failures* failures = nullptr) const;
   /// The checks that calls which were only queued have failed since the last time of asking.
   std::vector<Check> take_late_failures() const;
 

@@ -18,10 +18,23 @@ namespace {
 /// The tensors of a batch's images all exist before it runs. Past this size, the rest of them stay on the host.
 constexpr int64_t most_image_bytes_on_gpu = int64_t{1} << 30;
 
-std::string overflow_warning(const Layers& layers, std::string_view outcome) {
+std::string overflow_warning(const std::set<std::string>& layers, std::string_view outcome) {
   return fmt::format(
       "a sample overflowed FP16 at {}, {}. Pin {} to fp32 with layer_precision, or build with calib samples",
       quoted_list(layers), outcome, layers.size() > 1 ? "those layers" : "that layer");
+}
+
+std::string outlier_warning(const std::string& input, std::string_view outcome) {
+  return fmt::format(
+      "a sample of input '{}' lay far outside the calibrated range, {}. Scale it as the calib samples were", input,
+      outcome);
+}
+
+Batch on_host(Batch batch) {
+  for (Given& given : batch.inputs) {
+    for (Tensor& tensor : given.tensors) tensor = batch.gpu.moved_to(Memory::host, tensor);
+  }
+  return batch;
 }
 
 }  // namespace
@@ -102,10 +115,11 @@ Outputs Runtime::run(const Batch& batch, const Listener& listener, const Destina
       group.is_only_queued = is_queued && !shares_calls;
     }
   }
-  Layers overflowed;
-  const Results results = runner_.run(calls.groups, listener, {}, &overflowed);
-  if (overflowed.empty()) return join(rule(), batch, calls, results);
-  listener.warning(overflow_warning(overflowed, "so it was run again in FP32, which is slower"));
+  Failures failures;
+  const Results results = runner_.run(calls.groups, listener, {}, &failures);
+  if (failures.has_outlier) check_ranges(blueprint_.recipe.calibration, rule(), on_host(batch));
+  if (failures.overflowed.empty()) return join(rule(), batch, calls, results);
+  listener.warning(overflow_warning(failures.overflowed, "so it was run again in FP32, which is slower"));
   if (!shares_calls) return join(rule(), batch, calls, results);
 
   // A whole call is run again, which would change the bits of the other samples in it. So each gets a call to itself.
@@ -118,8 +132,9 @@ Outputs Runtime::run(const Batch& batch, const Listener& listener, const Destina
 void Runtime::warn_of_late_failures(const Listener& listener) const {
   if (!gpu_) return;
   for (const Check& check : runner_.take_late_failures()) {
-    listener.warning(overflow_warning({check.layers.begin(), check.layers.end()},
-                                      "in an earlier run that was only queued on a stream, so its floats are NaN"));
+    constexpr std::string_view outcome = "in an earlier run that was only queued on a stream, so its floats are NaN";
+    listener.warning(check.outlier ? outlier_warning(check.outlier->name, outcome)
+                                   : overflow_warning({check.layers.begin(), check.layers.end()}, outcome));
   }
 }
 

@@ -92,8 +92,17 @@ struct Kernel {
 
 /// Something that the kernels watch for in each sample, because it would spoil that sample's results.
 struct Check {
+  /// An input is an outlier by the rule of quant/outliers.hpp. Only a GPU looks, for tensors that the host cannot read.
+  struct Outlier {
+    std::string name;
+    int buffer;
+    float lowest;
+    float highest;
+  };
+
   /// A value overflows f16. In f32 these products would not round it.
   std::vector<std::string> layers;
+  std::optional<Outlier> outlier;  ///< Instead of an overflow.
 };
 
 struct Plan {
@@ -102,7 +111,7 @@ struct Plan {
   std::vector<int> inputs;      ///< A buffer for each input of the graph, never written.
   std::vector<int> outputs;     ///< A buffer of its own for each output of the graph.
   int64_t arena_bytes = 0;      ///< Scratch memory for one sample.
-  std::vector<Check> checks;    ///< In the order of their kernels.
+  std::vector<Check> checks;    ///< Overflows in the order of their kernels, then outliers.
 };
 
 /// Scratch buffers start at multiples of this many bytes.

@@ -9,6 +9,7 @@ namespace anybatch::quant {
 namespace {
 
 /// Reading all of a picture would take about as long as running it on a GPU, so only some cache lines are read.
+/// cuda/kernels/report.cuh reads the same ones.
 constexpr int64_t run_length = 16;
 constexpr int64_t most_runs = 128;
 

@@ -56,9 +56,6 @@ void expect_to_compile(const Graph& graph, Arithmetic arithmetic, int architectu
   const Plan plan = samples::plan_of(graph, arithmetic, target_for(best_tier(architecture)));
   const Setting setting(plan, gpu_of(architecture), sizes_vary);
   const Compiler compiler(architecture, any_version, false);
-  if (!plan.checks.empty()) {
-    EXPECT_FALSE(compiler.compile(report_kernel(setting).source).cubin.empty());
-  }
   parallel_for(std::ssize(plan.kernels), [&](int64_t i) {
     for (const Recipe& recipe : recipes_for(i, setting)) {
       const Variant& variant = recipe.variants.at(i * 7 % recipe.variants.size());
@@ -89,6 +86,15 @@ TEST(CudaSourceTiers, CompileWhatMovesCallersTensors) {
   const Compiler compiler(asked_for != nullptr ? std::stoi(asked_for) : 90, any_version, false);
   for (const Variant* kernel : {&resampling_kernel(), &gathering_kernel(), &compacting_kernel()})
     EXPECT_FALSE(compiler.compile(kernel->source).cubin.empty()) << kernel->name;
+}
+
+TEST(CudaSourceTiers, CompileTheReportOfChecks) {
+  Plan plan = samples::plan_of(samples::named("residual_network"), Arithmetic::f16, target);
+  for (const int architecture : {72, 90}) {
+    const Variant report = report_kernel({plan, gpu_of(architecture), architecture == 90});
+    EXPECT_FALSE(Compiler(architecture, any_version, false).compile(report.source).cubin.empty());
+    plan.checks.push_back({.outlier = {{"x", plan.inputs.front(), -1e3, 1e3}}});
+  }
 }
 
 TEST(CudaCompilerDeathTest, SaysHowToGetAnNvrtcThatTheDriverCanUse) {

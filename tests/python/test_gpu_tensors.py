@@ -107,6 +107,23 @@ def test_refusals(torch):
         anybatch.build(model, device="cpu").run({"x": x, "i": [0, 1, 2]})
 
 
+@pytest.mark.parametrize("size", [4, 48])
+def test_int8_refuses_bytes_for_fractions(torch, size):
+    x = np.random.default_rng(0).random((40, 3, size, size), np.float32)
+    engine = anybatch.build(classifier(size=size), device="cuda", precision="int8", calib=x, min_similarity=0)
+    x[3, 0, 0, 0] = 1000 if size > 4 else 3  # An ordinary outlier.
+    expected, stream = engine.run(x)["logits"], torch.cuda.Stream()
+    np.testing.assert_array_equal(np.asarray(engine.run(torch.tensor(x).cuda())["logits"]), expected)
+    x[37] *= 255
+    with pytest.raises(anybatch.Error, match="sample 37 lies far outside the calibrated range"):
+        engine.run(torch.tensor(x).cuda())
+    queued = np.asarray(engine.run(torch.tensor(x).cuda(), stream=stream.cuda_stream)["logits"])
+    assert np.isnan(queued[37]).all()
+    np.testing.assert_array_equal(np.delete(queued, 37, 0), np.delete(expected, 37, 0))
+    with pytest.warns(UserWarning, match="input 'images' lay far outside"):
+        engine.run(x[:2])
+
+
 @pytest.mark.parametrize(
     ("declared", "preprocess"),
     [

@@ -18,16 +18,31 @@ std::vector<int> outputs_to_spoil(const Plan& plan) {
 }
 
 Variant report_kernel(const Setting& setting) {
+  const std::vector<Check>& checks = setting.plan.checks;
+  const int64_t members = checks.back().outlier ? 32 : 1;
   Printer out(setting);
-  out.constants({{"threads", threads}});
+  out.constants({{"threads", threads}, {"members", members}});
   out.include("report.cuh");
+  out.line("INLINE u32 check_inputs(const Frame& f, Offset sample) {{");
+  for (std::size_t i = 0; i < checks.size(); ++i) {
+    const std::optional<Check::Outlier>& input = checks[i].outlier;
+    if (!input || out.buffer(input->buffer).elements == 0) continue;
+    std::string arguments = out.address({input->buffer}, {"sample"});
+    arguments += ", " + out.size(out.buffer(input->buffer).elements);
+    for (const float limit : {input->lowest, input->highest})
+      arguments += ", " + out.number(literal(DType::f32, limit));
+    out.line("  if (is_outlier({})) return ~{}U;", arguments, i);
+  }
+  out.line("  return 0;\n}}");
   out.line("INLINE void spoil_outputs(const Frame& f, Offset sample) {{");
   for (const int output : outputs_to_spoil(setting.plan)) {
     const std::string row = out.address({output}, {"sample"});
     out.line("  fill_with_nan({}, {});", row, out.size(out.buffer(output).elements));
   }
   out.line("}}");
-  return out.finish("report", [](const Addresses& at) { return Launch{ceil_div(at.batch, threads), threads}; });
+  return out.finish("report", [=](const Addresses& at) {
+    return Launch{ceil_div(at.batch * members, threads), threads};
+  });
 }
 
 void send_report_to(Launch& launch, Address words, bool is_awaited) {

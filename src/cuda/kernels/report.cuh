@@ -1,7 +1,8 @@
 // The last kernel of a plan that has checks. It tells the host which samples failed one, and clears their words.
 //
 // If the host waits, it reads a word for each sample and runs those again. If it does not, the sample's floats become
-// NaN, and one word is left for a later call to find. generate/report.cpp prints `spoil_outputs`.
+// NaN, and one word is left for a later call to find. generate/report.cpp prints the two functions
+// that are only declared here.
 #pragma once
 
 struct Report {
@@ -17,19 +18,47 @@ INLINE void fill_with_nan(T* row, Offset count) {
   for (Offset i = threadIdx.x % 32; i < count; i += 32) row[i] = nan;
 }
 
+/// The rule of quant/outliers.cpp, at the same places: over 1% of up to 128 runs of 16 values. A warp takes a sample.
+template <class T>
+INLINE bool is_outlier(const T* values, i64 size, f32 lowest, f32 highest) {
+  const i64 all_runs = ceil_div(size, 16), runs = min(all_runs, i64{128});
+  const int lane = threadIdx.x % 32;
+  int margin = 0;
+#pragma unroll
+  for (int first = 0; first < 128; first += 32) {
+    const i64 run = first + lane;
+    const i64 start = run < runs ? (run * all_runs / runs + run * run % (all_runs / runs)) * 16 : size;
+#pragma unroll
+    for (int pair = 0; pair < 32; pair += 2) {
+      const i64 at = __shfl_sync(~0U, start, pair + lane / 16) + lane % 16;
+      const f32 x = widen(load_pack<1>(values + at, at < size)[0]);
+      if (at < size) margin += (x < lowest || x > highest) && x - x == 0 ? 99 : -1;
+    }
+  }
+  for (int distance = 1; distance < 32; distance *= 2) margin += __shfl_xor_sync(~0U, margin, distance);
+  return margin > 0;
+}
+
+/// The word for the first check of an input that a sample fails, or 0.
+INLINE u32 check_inputs(const Frame& f, Offset sample);
 INLINE void spoil_outputs(const Frame& f, Offset sample);
 
+/// A sample has `members` threads: a warp if its inputs are checked, and else one.
 extern "C" __global__ void __launch_bounds__(threads) run(const Report report) {
   const Frame& f = report.frame;
-  const Offset sample = Offset{1} * blockIdx.x * threads + threadIdx.x;
-  u32* const word = global<u32>(f.failed_checks) + sample;
+  const i64 thread = i64{blockIdx.x} * threads + threadIdx.x;
+  const Offset sample = thread / members;
+  u32 failure = sample < f.batch ? check_inputs(f, sample) : 0;  // No kernel writes the inputs.
   await_previous_kernel();
-  const u32 failure = sample < f.batch ? *word : 0;
-  if (failure != 0) {
-    *word = 0;
-    report.words[report.is_awaited ? sample : 0] = failure;
+  if (sample < f.batch && thread % members == 0) {
+    u32* const word = global<u32>(f.failed_checks) + sample;
+    failure = max(failure, *word);
+    if (failure != 0) {
+      *word = 0;
+      report.words[report.is_awaited ? sample : 0] = failure;
+    }
   }
   if (report.is_awaited) return;
-  for (u32 lanes = __ballot_sync(~0U, failure != 0); lanes != 0; lanes &= lanes - 1)
-    spoil_outputs(f, sample / 32 * 32 + __ffs(lanes) - 1);
+  for (u32 lanes = __ballot_sync(~0U, failure != 0 && thread % members == 0); lanes != 0; lanes &= lanes - 1)
+    spoil_outputs(f, (thread / 32 * 32 + __ffs(lanes) - 1) / members);
 }
