@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -33,6 +34,8 @@ std::string title_of(const LayerInfo& layer);
 
 void build(const Job& job);
 void inspect(const Job& job);
+/// With an architecture, such as 90 for sm_90, the plan is that GPU's and comes with its sources.
+void inspect_plan(const Job& job, std::optional<int> architecture);
 
 struct VerifySettings {
   std::filesystem::path expect;  ///< Empty, or an .npz of the outputs that another runtime gave.

@@ -1,5 +1,6 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <charconv>
 #include <new>
 
 #include "base/error.hpp"
@@ -63,7 +64,8 @@ class CommandLine {
         ->check(CLI::Range(0.0, 86400.0).description(""));
     bench.add_flag("--profile", bench_.profile, "Also time each layer");
 
-    add("inspect", "Show a model's tensors, layers, precisions, kernels and memory", [this] { inspect(job_); });
+    add_plan_options(add("inspect", "Show a model's tensors, layers, precisions, kernels and memory",
+                         [this] { shows_plan_ ? inspect_plan(job_, architecture_) : inspect(job_); }));
 
     CLI::App& verify = add("verify", "Check the batch rule, and accuracy against FP32 layer by layer",
                            [this] { cli::verify(job_, verify_); });
@@ -104,6 +106,19 @@ class CommandLine {
   void add_data(CLI::App& command) {
     command.add_option("DATA", job_.data, "Images, folders, or .npy, .npz or raw files, each as PATH or NAME=PATH")
         ->type_name("");
+  }
+
+  void add_plan_options(CLI::App& command) {
+    CLI::Option* plan = command.add_flag("--plan", shows_plan_, "Show instead the graph after each pass, and the plan");
+    const auto set_target = [this](const std::string& text) {
+      const char* end = text.data() + text.size();
+      if (!text.starts_with("sm_") || std::from_chars(text.data() + 3, end, architecture_.emplace()).ptr != end)
+        throw CLI::ValidationError("--target", "it takes a GPU's architecture, such as sm_90");
+    };
+    command.add_option("--target", "Plan for this GPU, which need not be there, and show its sources")
+        ->each(set_target)
+        ->type_name("sm_NN")
+        ->needs(plan);
   }
 
   void add_run_options(CLI::App& command) {
@@ -152,6 +167,8 @@ class CommandLine {
   CLI::App app_{"Compiles an ONNX model into a fast engine that runs at any batch size.", "anybatch"};
   Job job_;
   bool quiet_ = false;
+  bool shows_plan_ = false;
+  std::optional<int> architecture_;
   RunSettings run_;
   BenchSettings bench_;
   VerifySettings verify_;

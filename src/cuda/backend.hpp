@@ -12,7 +12,8 @@ constexpr Target target_for(Tier tier) {
   return {.stores_half = true,
           .row_alignment = 16,
           .fuses_attention = tier >= Tier::mma,
-          .longest_joint = tier == Tier::wgmma ? 3U : 1U};
+          .longest_joint = tier == Tier::wgmma ? 3U : 1U,
+          .joins_products = true};
 }
 
 /// Throws a `device` Error that says why if GPU number `ordinal` cannot be used.

@@ -5,6 +5,7 @@
 
 #include "anybatch/options.hpp"
 #include "engine/runner.hpp"
+#include "passes/pipeline.hpp"
 #include "passes/quantize.hpp"
 
 namespace anybatch::engine {
@@ -22,6 +23,6 @@ struct Recipe {
 /// Chooses values to watch in a graph that is simplified and quantized.
 using Watch = std::function<NamedValues(const Graph&)>;
 
-Planner planner_for(Recipe recipe, Watch watch = {});
+Planner planner_for(Recipe recipe, Watch watch = {}, Trace trace = {});
 
 }  // namespace anybatch::engine

@@ -3,22 +3,36 @@
 #include "passes/passes.hpp"
 
 namespace anybatch {
+namespace {
 
-Graph simplify(const Graph& graph) {
-  Graph result = with_matmuls_as_convs(graph);
-  result = with_cheaper_forms(result);
-  result = with_layouts_followed(result);
-  return with_constants_folded_into_convs(result);  // After the layouts, so that no transpose hides a batch norm.
+template <class Result>
+Result traced(const Trace& trace, std::string_view pass, Result result) {
+  if (trace) trace(pass, to_string(result));
+  return result;
 }
 
-Plan make_plan(const Graph& graph, const ArithmeticChoice& arithmetic, const Target& target) {
-  Graph result = with_unread_rows_dropped(with_arithmetic(graph, arithmetic));
-  // These save launches and traffic to memory. A CPU has no launches, and keeps a sample in its cache.
-  if (target.stores_half) result = with_shortcuts_joined(with_siblings_joined(result));
-  result = with_aligned_channels(result, target);
-  Plan plan = fuse(result, target);
-  plan = with_narrow_storage(std::move(plan), target);  // After fusion: what stays in registers is never rounded.
-  plan = with_attention_fused(std::move(plan), target);
+}  // namespace
+
+Graph simplify(const Graph& graph, const Trace& trace) {
+  Graph result = traced(trace, "matmuls_as_convs", with_matmuls_as_convs(graph));
+  result = traced(trace, "cheaper_forms", with_cheaper_forms(result));
+  result = traced(trace, "layouts", with_layouts_followed(result));
+  // After the layouts, so that no transpose hides a batch norm.
+  return traced(trace, "fold_into_convs", with_constants_folded_into_convs(result));
+}
+
+Plan make_plan(const Graph& graph, const ArithmeticChoice& arithmetic, const Target& target, const Trace& trace) {
+  Graph result = traced(trace, "arithmetic", with_arithmetic(graph, arithmetic));
+  result = traced(trace, "unread_rows", with_unread_rows_dropped(result));
+  if (target.joins_products) {
+    result = traced(trace, "siblings", with_siblings_joined(result));
+    result = traced(trace, "shortcuts", with_shortcuts_joined(result));
+  }
+  result = traced(trace, "aligned_channels", with_aligned_channels(result, target));
+  Plan plan = traced(trace, "fuse", fuse(result, target));
+  // After fusion, so that what stays in registers is never rounded.
+  plan = traced(trace, "narrow_storage", with_narrow_storage(std::move(plan), target));
+  plan = traced(trace, "attention", with_attention_fused(std::move(plan), target));
   return with_memory_planned(std::move(plan), target);
 }
 

@@ -25,6 +25,8 @@ struct Target {
   bool fuses_attention = false;
   /// How many kernels it may run at once, where each after the first is a 1x1 convolution of the one before.
   std::size_t longest_joint = 1;
+  /// Whether one large product beats several small ones. A CPU has no launches to save, and keeps a sample in cache.
+  bool joins_products = false;
 };
 
 /// Compiled kernels and tuning results by key. Disposable: a back end makes again whatever is missing or invalid.

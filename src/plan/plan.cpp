@@ -147,13 +147,24 @@ int64_t bytes_per_sample(const Plan& plan) {
 }
 
 std::string to_string(const Plan& plan) {
+  static constexpr std::array roles{"input", "output", "constant", "scratch"};
   std::string text;
-  for (const Kernel& kernel : plan.kernels) {
-    text += fmt::format("{}, {}, of {}", summary_of(kernel), precision_of(plan, kernel),
+  for (std::size_t i = 0; i < plan.buffers.size(); ++i) {
+    const Buffer& buffer = plan.buffers[i];
+    const bool is_placed = buffer.role == Buffer::Role::scratch && plan.arena_bytes > 0;
+    text += fmt::format("b{}: {}, {} x {}{}\n", i, roles.at(static_cast<std::size_t>(buffer.role)), buffer.elements,
+                        name_of(buffer.dtype), is_placed ? fmt::format(" at {}", buffer.arena_offset) : "");
+  }
+  for (std::size_t i = 0; i < plan.kernels.size(); ++i) {
+    const Kernel& kernel = plan.kernels[i];
+    text += fmt::format("kernel {}: {}, {}, of {}", i, summary_of(kernel), precision_of(plan, kernel),
                         kernel.origins.empty() ? "" : kernel.origins.front());
     for (const int buffer : operand_buffers(kernel)) text += fmt::format(" b{}", buffer);
-    text += "\n";
-    if (const LoopNest* nest = nest_of(kernel)) text += to_string(*nest);
+    const LoopNest* nest = nest_of(kernel);
+    text += nest != nullptr && nest->overflow_check ? ", checked for overflow\n" : "\n";
+    if (const auto* attention = std::get_if<kernel::Attention>(&kernel.work))
+      text += to_string(attention->scores.epilogue);
+    if (nest != nullptr) text += to_string(*nest);
   }
   return text;
 }

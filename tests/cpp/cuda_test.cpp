@@ -11,6 +11,7 @@
 #include "cuda/generate/recipe.hpp"
 #include "cuda/generate/report.hpp"
 #include "cuda/generate/resample.hpp"
+#include "cuda/generate/typical_gpu.hpp"
 #include "cuda/runtime/compiler.hpp"
 #include "eval/build.hpp"
 #include "sample_graphs.hpp"
@@ -33,12 +34,6 @@ class Switch {
   const char* name_;
 };
 
-Gpu gpu_of(int architecture) {
-  const std::map<int, int64_t> shared_kilobytes{{72, 96},  {75, 64},  {80, 164},  {86, 100},
-                                                {89, 100}, {90, 228}, {100, 228}, {120, 100}};
-  return {architecture, 132, shared_kilobytes.at(architecture) * 1024, best_tier(architecture)};
-}
-
 class Samples : public testing::TestWithParam<samples::Sample> {
  protected:
   Graph graph = GetParam().make();
@@ -54,7 +49,7 @@ using CudaSource = Samples;
 /// Each recipe in one variant, the next kernel in the next, so that all are met without compiling every pair.
 void expect_to_compile(const Graph& graph, Arithmetic arithmetic, int architecture, bool sizes_vary) {
   const Plan plan = samples::plan_of(graph, arithmetic, target_for(best_tier(architecture)));
-  const Setting setting(plan, gpu_of(architecture), sizes_vary);
+  const Setting setting(plan, typical_gpu(architecture), sizes_vary);
   const Compiler compiler(architecture, any_version, false);
   parallel_for(std::ssize(plan.kernels), [&](int64_t i) {
     for (const Recipe& recipe : recipes_for(i, setting)) {
@@ -91,7 +86,7 @@ TEST(CudaSourceTiers, CompileWhatMovesCallersTensors) {
 TEST(CudaSourceTiers, CompileTheReportOfChecks) {
   Plan plan = samples::plan_of(samples::named("residual_network"), Arithmetic::f16, target);
   for (const int architecture : {72, 90}) {
-    const Variant report = report_kernel({plan, gpu_of(architecture), architecture == 90});
+    const Variant report = report_kernel({plan, typical_gpu(architecture), architecture == 90});
     EXPECT_FALSE(Compiler(architecture, any_version, false).compile(report.source).cubin.empty());
     plan.checks.push_back({.outlier = {{"x", plan.inputs.front(), -1e3, 1e3}}});
   }
@@ -141,14 +136,14 @@ TEST(CudaSourceTiers, GiveEveryDenseF16ConvolutionToWgmma) {
   const Plan plan = samples::plan_of(samples::all().front().make(), Arithmetic::f16, target);
   for (std::size_t i = 0; i < plan.kernels.size(); ++i) {
     if (multiply_adds(plan.kernels[i]) == 0) continue;
-    EXPECT_TRUE(recipes_for(i, {plan, gpu_of(90), false}).front().variants.front().name.starts_with("wgmma"))
+    EXPECT_TRUE(recipes_for(i, {plan, typical_gpu(90), false}).front().variants.front().name.starts_with("wgmma"))
         << summary_of(plan.kernels[i]);
   }
 }
 
 /// Each as its first kernel and the number that it does.
 std::vector<std::string> joints_of(const Plan& plan) {
-  const Setting setting(plan, gpu_of(90), false);
+  const Setting setting(plan, typical_gpu(90), false);
   std::vector<std::string> joints;
   for (std::size_t i = 0; i < plan.kernels.size(); ++i) {
     for (const Recipe& recipe : recipes_for(i, setting)) {
@@ -232,7 +227,7 @@ TEST_P(OnGpu, EveryVariantThatTheTunerMayChooseGivesTheSameBits) {
                                          {Tier::mma, Arithmetic::f32}}) {
     const Switch forced_tier("ANYBATCH_CUDA_TIER", tier == Tier::wgmma ? "wgmma" : "mma");
     const Plan plan = samples::plan_of(graph, arithmetic, target);
-    const Setting setting(plan, gpu_of(tier == Tier::wgmma ? 90 : 80), false);
+    const Setting setting(plan, typical_gpu(tier == Tier::wgmma ? 90 : 80), false);
     std::vector<std::unique_ptr<Backend>> backends;  // One for each number that a variant has.
     for (std::size_t kernel = 0; kernel < plan.kernels.size(); ++kernel) {
       std::size_t count = 0;

@@ -1,0 +1,58 @@
+"""`anybatch inspect --plan`, which needs no GPU."""
+
+import json
+
+import onnx
+import pytest
+
+from helpers import parse_model, run_command
+
+pytestmark = pytest.mark.usefixtures("in_folder_with_classifier")
+
+
+def explained(*flags):
+    return json.loads(run_command("inspect", "m.onnx", "--plan", "--json", *flags).stdout)
+
+
+def test_each_pass_shows_what_it_leaves():
+    passes = {each["name"]: each["text"] for each in explained("--precision", "int8", "--calib", "x.npy")["passes"]}
+    assert list(passes)[:2] == ["lower", "matmuls_as_convs"]
+    assert (passes["lower"].count("= matmul"), passes["lower"].count("= conv")) == (1, 1)
+    assert (passes["matmuls_as_convs"].count("= matmul"), passes["matmuls_as_convs"].count("= conv")) == (0, 2)
+    assert "saturate" in passes["quantize"]
+    assert "saturate" not in passes["fold_into_convs"]
+
+
+@pytest.mark.parametrize(
+    ("target", "kernel", "header"),
+    [("sm_90", "wgmma", "wgmma_conv.cuh"), ("sm_86", "mma", "tiled_product.cuh"), ("sm_72", "cores", "tiled_product.cuh")],
+)
+def test_a_target_gives_its_own_kernels(target, kernel, header):
+    flags = "--precision", "fp16", "--target", target
+    plan = explained(*flags)
+    kernels = [line for line in plan["plan"].splitlines() if line.startswith("kernel")]
+    assert {each["first"] for each in plan["variants"]} == set(range(len(kernels)))
+    products = [each for each in plan["variants"] if "conv" in kernels[each["first"]]]
+    assert products
+    assert all(each["name"].startswith(kernel) and header in each["source"] for each in products)
+    assert header in run_command("inspect", "m.onnx", "--plan", *flags).stdout
+
+
+def test_the_cpus_plan_has_no_sources_and_keeps_fp16_in_floats():
+    plan = explained("--precision", "fp16", "--device", "cpu")
+    assert not plan["variants"]
+    assert "x float16" not in plan["plan"]
+    assert "x float16" in explained("--precision", "fp16", "--target", "sm_80")["plan"]
+
+
+def test_free_sizes_follow_shapes_and_later_stages_are_named():
+    onnx.save(parse_model("g (float[1,N] x) => (int64[2,M] y) { r = Relu(x) y = NonZero(r) }"), "m.onnx")
+    plan = explained("--shapes", "x:1x37")
+    assert "37 x float32" in plan["plan"]
+    assert plan["has_later_stages"]
+
+
+def test_a_target_that_is_none_is_refused():
+    assert "such as sm_90" in run_command("inspect", "m.onnx", "--plan", "--target", "hopper", status=2).stderr
+    assert "it knows sm_70" in run_command("inspect", "m.onnx", "--plan", "--target", "sm_61", status=1).stderr
+    assert "--plan" in run_command("inspect", "m.onnx", "--target", "sm_90", status=2).stderr
