@@ -23,6 +23,6 @@ struct Recipe {
 /// Chooses values to watch in a graph that is simplified and quantized.
 using Watch = std::function<NamedValues(const Graph&)>;
 
-Planner planner_for(Recipe recipe, Watch watch = {}, Trace trace = {});
+Planner planner_for(Recipe recipe, Watch watch = {}, PassObserver observe = {});
 
 }  // namespace anybatch::engine
