@@ -28,6 +28,15 @@ Recipe with_precision(Recipe recipe, const Layers& layers, Precision precision) 
   return recipe;
 }
 
+/// Layers are picked on the samples that then judge them, which flatters winners and boxes once many are picked.
+bool leaves_margin(const Findings& findings, std::size_t picked) {
+  constexpr std::size_t few_layers = 2;
+  constexpr double usable_share = 0.8;
+  return picked <= few_layers || std::ranges::all_of(findings, [&](const Finding& each) {
+           return each.measure == "centred_cosine" || 1 - each.value <= usable_share * (1 - each.required);
+         });
+}
+
 /// Compares the samples of one tensor with FP32's.
 class Comparer {
  public:
@@ -182,7 +191,7 @@ Recipe AccuracyGuard::lowered(const Recipe& accurate, const std::vector<Layer>& 
   const auto steps = static_cast<int64_t>(std::bit_width(enough));
   while (enough - too_few > 1) {
     const std::size_t middle = (too_few + enough) / 2;
-    if (passes(measure(keeping(middle)))) {
+    if (const Findings found = measure(keeping(middle)); passes(found) && leaves_margin(found, middle)) {
       enough = middle;
     } else {
       too_few = middle;

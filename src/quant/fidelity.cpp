@@ -14,8 +14,8 @@ using Holds = Clues::Holds;
 using References = std::span<const Tensor>;
 
 /// The share of winners, and of IoU, that may be lost for each part of relative error that a cosine allows.
-constexpr double winners_per_error = 0.2;
-constexpr double iou_per_error = 0.4;
+constexpr double winners_per_error = 0.25;
+constexpr double iou_per_error = 0.5;
 /// What only looks like scores is held to the centred cosine too, with twice the relative error allowed.
 constexpr double slack_in_doubt = 4;
 

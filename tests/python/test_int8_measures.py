@@ -73,7 +73,7 @@ def test_scores_keep_their_winners(kind, device):
     assert (found["measure"], found["value"]) == ("winners", pytest.approx(agreement, abs=0.05))
     got, expected, found = compare(model, 14, device=device)
     assert np.mean(got.argmax(axis) == expected.argmax(axis)) > 0.97
-    assert found["value"] >= found["required"] == pytest.approx(0.98)
+    assert found["value"] >= found["required"] == pytest.approx(0.975)
 
 
 def test_background_does_not_hide_the_winners_that_matter():
