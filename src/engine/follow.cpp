@@ -50,15 +50,20 @@ std::optional<Followed> follow_rows(const onnx::Model& model, const BatchRule& r
 
   const Walk walk = follow_axis(stage->graph, starts, count, nodes_of_type(model, "DynamicQuantizeLinear"));
   Followed followed{.axes_meet = walk.axes_meet, .shares_scale = walk.shares_scale};
+  Rows later = Rows::lost;
   for (std::size_t i = 0; i < walk.outputs.size(); ++i) {
     if (i < stage->results.size()) {
       followed.outputs.push_back({stage->results[i], walk.outputs[i], stage->graph.outputs[i].shape()});
     } else {
       followed.handed_over = std::max(followed.handed_over, walk.outputs[i].rows);
+      // A condition that all rows settle together may come out the other way too seldom for a probe to see.
+      const Value& value = stage->graph.outputs[i];
+      const bool is_condition = value.dtype() == DType::boolean && value.size() == 1;
+      if (is_condition && walk.outputs[i].rows == Rows::mixed) later = Rows::mixed;
     }
   }
   for (const std::string& name : stage->later_results) {
-    Followed::Output& output = followed.outputs.emplace_back(Followed::Output{name, {Rows::lost}});
+    Followed::Output& output = followed.outputs.emplace_back(Followed::Output{name, {later}});
     if (stage->later_types.contains(name)) output.shape = stage->later_types.at(name).shape;
   }
   std::ranges::sort(followed.outputs, {}, &Followed::Output::name);

@@ -156,6 +156,16 @@ def test_a_fixed_axis_that_mixes_only_for_rare_values_is_no_batch():
     assert readings(anybatch.build(model)) == {"x": "new", "y": "new"}
 
 
+def test_a_branch_that_all_rows_choose_together_mixes_them():
+    model = parse_model(
+        """g (float[N,3] x) => (float[N,3] y) { m = ReduceMax<keepdims=0>(x) c = Greater(m, far)
+            y = If(c) <then_branch = a () => (float[N,3] t) { t = Neg(x) },
+                       else_branch = b () => (float[N,3] u) { u = Relu(x) }> }""",
+        far=np.float32(1e9),
+    )
+    assert_refused(anybatch.build(model), random_array(5, 3))
+
+
 def voice_detector(batch, samples):
     """With the interface of Silero VAD, where the sampling rate picks a branch."""
 
