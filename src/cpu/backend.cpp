@@ -126,25 +126,25 @@ class CpuExecutable final : public Executable {
     return bytes;
   }
 
-  void run_kernels(const Part& part, std::span<std::optional<int>> failed_checks) const {
+  void run_kernels(const SampleRange& range, std::span<std::optional<int>> failed_checks) const {
     for (std::size_t i = 0; i < routines_.size(); ++i) {
-      routines_[i]->run(part);
-      if (checks_[i] && !failed_checks.empty()) checks_[i]->run(part, failed_checks);
+      routines_[i]->run(range);
+      if (checks_[i] && !failed_checks.empty()) checks_[i]->run(range, failed_checks);
     }
   }
 
-  /// Runs the samples [first, last) in parts, `workers` parts at a time, each of them on `threads` threads.
+  /// Runs the samples [first, last) in ranges, `workers` ranges at a time, each of them on `threads` threads.
   void run_samples(const Bindings& bindings, int64_t first, int64_t last, int workers, int threads) const {
     const int64_t samples = last - first;
     if (samples == 0) return;
     const int64_t most = std::min(samples_at_once_ * threads, arena_limit_ / arena_bytes_ / workers);
-    const int64_t parts = round_up(ceil_div(samples, most), workers);
-    const int64_t worker_bytes = ceil_div(samples, parts) * arena_bytes_;
+    const int64_t ranges = round_up(ceil_div(samples, most), workers);
+    const int64_t worker_bytes = ceil_div(samples, ranges) * arena_bytes_;
     const ArenaPool::Loan arena = resources_->arenas.borrow(workers * worker_bytes, arena_limit_);
     std::atomic<int64_t> next = 0;
     parallel_for(workers, [&](int64_t worker) {
-      for (int64_t i = next++; i < parts; i = next++) {
-        const Share share(samples, parts, i);
+      for (int64_t i = next++; i < ranges; i = next++) {
+        const Share share(samples, ranges, i);
         const std::vector<SampleArray> buffers =
             locate_buffers(bindings, first + share.first, share.size(), arena->data() + worker * worker_bytes);
         run_kernels({buffers, share.size(), first + share.first, threads}, bindings.failed_checks);

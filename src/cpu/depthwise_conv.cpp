@@ -46,18 +46,18 @@ class DepthwiseConv final : public Routine {
         epilogue_(plan, conv.epilogue),
         weights_(store.packed(conv.weights, "depthwise", [&] { return pack(conv.weights); })) {}
 
-  void run(const Part& part) const override {
+  void run(const SampleRange& range) const override {
     const int64_t at_once = kernel_finishes() ? results_at_once : sums_at_once;
     const int64_t piece_pixels = round_up(ceil_div(at_once, layer_.channels), DepthwiseRun::pixels_at_once);
     const int64_t per_line = ceil_div(layer_.x.outputs, piece_pixels);
-    const int64_t lines = part.samples * layer_.images * layer_.y.outputs;
+    const int64_t lines = range.samples * layer_.images * layer_.y.outputs;
     const int64_t products = lines * layer_.x.outputs * layer_.channels * layer_.y.taps * layer_.x.taps;
-    const int64_t tasks = std::min(part.tasks_wanted(products / 8), lines * per_line);
-    part.run_product_tasks(tasks, [&](int64_t task) {
+    const int64_t tasks = std::min(range.tasks_wanted(products / 8), lines * per_line);
+    range.run_product_tasks(tasks, [&](int64_t task) {
       const Share share(lines * per_line, tasks, task);
       for (int64_t piece = share.first; piece < share.last; ++piece) {
         const int64_t line = piece / per_line;
-        run_pixels(part, line / layer_.y.outputs, line % layer_.y.outputs,
+        run_pixels(range, line / layer_.y.outputs, line % layer_.y.outputs,
                    Share(layer_.x.outputs, per_line, piece % per_line));
       }
     });
@@ -69,7 +69,7 @@ class DepthwiseConv final : public Routine {
  private:
   bool kernel_finishes() const { return epilogue_.is_short() && layer_.fills_a_vector(); }
 
-  void run_pixels(const Part& part, int64_t image, int64_t line, Share pixels) const {
+  void run_pixels(const SampleRange& range, int64_t image, int64_t line, Share pixels) const {
     const ConvAxis& x = layer_.x;
     const int64_t channels = layer_.channels;
     std::byte* sums = scratch_bytes(Scratch::sums, pixels.size() * channels * word_bytes);
@@ -81,14 +81,14 @@ class DepthwiseConv final : public Routine {
       const int64_t end_of_alike = left >= 0 && pixel < whole_end ? whole_end : pixel + 1;
       const int64_t count = std::min(comb_.taps > 1 ? x.outputs : end_of_alike, pixels.last) - pixel;
       const int64_t output = layer_.output_pixel(image, line, pixel);
-      kernel_({layer_.pixel(part, image, 0, 0), x.stride / comb_.stride * layer_.input.pitch, combs_inside(line, pixel),
-               -left, x.inputs - left, weights_->data(), count, channels,
-               sums + (pixel - pixels.first) * channels * word_bytes, epilogue_.result_rows(part, output, 0),
-               kernel_finishes() ? epilogue_.as_short(part, output, 0) : std::nullopt});
+      kernel_({layer_.pixel(range, image, 0, 0), x.stride / comb_.stride * layer_.input.pitch,
+               combs_inside(line, pixel), -left, x.inputs - left, weights_->data(), count, channels,
+               sums + (pixel - pixels.first) * channels * word_bytes, epilogue_.result_rows(range, output, 0),
+               kernel_finishes() ? epilogue_.as_short(range, output, 0) : std::nullopt});
       pixel += count;
     }
     if (kernel_finishes()) return;
-    epilogue_.run(part, layer_.output_pixel(image, line, pixels.first), 0, {sums, channels, pixels.size(), channels});
+    epilogue_.run(range, layer_.output_pixel(image, line, pixels.first), 0, {sums, channels, pixels.size(), channels});
   }
 
   std::span<const Tap> combs_inside(int64_t line, int64_t pixel) const {

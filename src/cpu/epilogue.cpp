@@ -199,8 +199,8 @@ int64_t position(const Affine& at, std::span<const int64_t> corner) {
 
 int64_t row_pitch(const Affine& at) { return at.strides[at.strides.size() - 2]; }
 
-Rows rows_of(const Part& part, const Access& access, int64_t element_size, int64_t pixel, int64_t channel) {
-  return {part.read(access.buffer) + position(access.at, std::array{pixel, channel}) * element_size,
+Rows rows_of(const SampleRange& range, const Access& access, int64_t element_size, int64_t pixel, int64_t channel) {
+  return {range.read(access.buffer) + position(access.at, std::array{pixel, channel}) * element_size,
           row_pitch(access.at) * element_size};
 }
 
@@ -222,8 +222,9 @@ Epilogue::Epilogue(const Plan& plan, const LoopNest& nest)
   }
 }
 
-void Epilogue::run(const Part& part, int64_t sample, std::span<const int64_t> corner, const SumTile& tile) const {
-  if (!common_) return general_.run(part.memory(store_.buffer, sample), corner, tile);
+void Epilogue::run(const SampleRange& range, int64_t sample, std::span<const int64_t> corner,
+                   const SumTile& tile) const {
+  if (!common_) return general_.run(range.memory(store_.buffer, sample), corner, tile);
   const CommonEpilogue& form = *common_;
   FinishTile finish = form.settings;
   finish.sums = tile.sums;
@@ -232,40 +233,40 @@ void Epilogue::run(const Part& part, int64_t sample, std::span<const int64_t> co
   finish.columns = tile.columns;
   finish.scale = &form.scale[corner.back()];
   finish.bias = &form.bias[corner.back()];
-  finish.result = part.write(store_.buffer, sample) + position(store_.at, corner) * result_size_;
+  finish.result = range.write(store_.buffer, sample) + position(store_.at, corner) * result_size_;
   finish.result_pitch = row_pitch(store_.at);
   if (form.residual_type) {
-    finish.residual = part.read(form.residual.buffer, sample) + position(form.residual.at, corner) * residual_size_;
+    finish.residual = range.read(form.residual.buffer, sample) + position(form.residual.at, corner) * residual_size_;
     finish.residual_pitch = row_pitch(form.residual.at);
   }
   form.kernel(finish);
 }
 
-void Epilogue::run(const Part& part, int64_t pixel, int64_t channel, SumTile tile) const {
-  if (pixels_per_sample_ == 0) return run(part, 0, std::array{pixel, channel}, tile);
+void Epilogue::run(const SampleRange& range, int64_t pixel, int64_t channel, SumTile tile) const {
+  if (pixels_per_sample_ == 0) return run(range, 0, std::array{pixel, channel}, tile);
   for (const int64_t end = pixel + tile.rows; pixel < end; pixel += tile.rows) {
     const int64_t within = pixel % pixels_per_sample_;
     tile.rows = std::min(end - pixel, pixels_per_sample_ - within);
-    run(part, pixel / pixels_per_sample_, std::array{within, channel}, tile);
+    run(range, pixel / pixels_per_sample_, std::array{within, channel}, tile);
     tile.sums = static_cast<const std::byte*>(tile.sums) + tile.rows * tile.pitch * word_bytes;
   }
 }
 
-Rows Epilogue::result_rows(const Part& part, int64_t pixel, int64_t channel) const {
-  return rows_of(part, store_, result_size_, pixel, channel);
+Rows Epilogue::result_rows(const SampleRange& range, int64_t pixel, int64_t channel) const {
+  return rows_of(range, store_, result_size_, pixel, channel);
 }
 
-std::optional<ShortFinish> Epilogue::as_short(const Part& part, int64_t pixel, int64_t channel) const {
+std::optional<ShortFinish> Epilogue::as_short(const SampleRange& range, int64_t pixel, int64_t channel) const {
   if (!is_short()) return std::nullopt;
   const FinishTile& settings = common_->settings;
-  const Rows residual = residual_size_ > 0 ? rows_of(part, common_->residual, residual_size_, pixel, channel) : Rows{};
+  const Rows residual = residual_size_ > 0 ? rows_of(range, common_->residual, residual_size_, pixel, channel) : Rows{};
   return ShortFinish{&common_->scale[channel],
                      &common_->bias[channel],
                      settings.residual_scale,
                      settings.lowest,
                      settings.highest,
                      residual,
-                     result_rows(part, pixel, channel)};
+                     result_rows(range, pixel, channel)};
 }
 
 }  // namespace anybatch::cpu

@@ -24,15 +24,15 @@ class Epilogue {
   Epilogue(const Plan& plan, const LoopNest& nest);
 
   /// `corner` holds the counter of each loop at the tile's first element.
-  void run(const Part& part, int64_t sample, std::span<const int64_t> corner, const SumTile& tile) const;
-  /// For a convolution. `pixel` counts through all the samples of the part.
-  void run(const Part& part, int64_t pixel, int64_t channel, SumTile tile) const;
+  void run(const SampleRange& range, int64_t sample, std::span<const int64_t> corner, const SumTile& tile) const;
+  /// For a convolution. `pixel` counts through all the samples of the range.
+  void run(const SampleRange& range, int64_t pixel, int64_t channel, SumTile tile) const;
 
   /// Where a convolution's results go from this pixel and channel on.
-  Rows result_rows(const Part& part, int64_t pixel, int64_t channel) const;
+  Rows result_rows(const SampleRange& range, int64_t pixel, int64_t channel) const;
   bool is_short() const { return common_ && common_->is_short && pixels_per_sample_ == 0; }
   /// The epilogue of a convolution from this pixel and channel on, if it is short.
-  std::optional<ShortFinish> as_short(const Part& part, int64_t pixel, int64_t channel) const;
+  std::optional<ShortFinish> as_short(const SampleRange& range, int64_t pixel, int64_t channel) const;
 
  private:
   std::optional<CommonEpilogue> common_;

@@ -122,10 +122,10 @@ class GemmConv final : public Routine {
             fmt::format("gemm {} {} {} {}", layer_.groups, source_.segment_elements, feed_.element_size, feed_.bias),
             [&] { return pack(conv.weights); })) {}
 
-  void run(const Part& part) const override {
-    const int64_t images = part.samples * layer_.images;
+  void run(const SampleRange& range) const override {
+    const int64_t images = range.samples * layer_.images;
     const int64_t pixels = images * layer_.y.outputs * layer_.x.outputs;
-    const int64_t wanted = part.tasks_wanted(pixels * gemm_.cycles_per_row());
+    const int64_t wanted = range.tasks_wanted(pixels * gemm_.cycles_per_row());
     const int64_t panels = std::ssize(gemm_.panels());
     const int64_t size = std::clamp<int64_t>(pixels * panels / wanted, 1, source_.patch_pixels);
     // Pixels that need no neighbours are all one line.
@@ -133,12 +133,12 @@ class GemmConv final : public Routine {
         is_pointwise() ? Patches(1, 1, pixels, size) : Patches(images, layer_.y.outputs, layer_.x.outputs, size);
     const int64_t pieces = patches.count() * panels;
     const int64_t tasks = std::min(wanted, pieces);
-    part.run_product_tasks(tasks, [&](int64_t task) {
+    range.run_product_tasks(tasks, [&](int64_t task) {
       const Share share(pieces, tasks, task);
       for (int64_t patch = share.first / panels; patch * panels < share.last; ++patch) {
         const bool has_weights = patch * panels > share.first && panel_bytes() <= cached_weight_bytes;
         const auto [first, last] = share.within(patch, panels);
-        run_patch(part, patches[patch], std::span(gemm_.panels()).subspan(first, last - first), has_weights);
+        run_patch(range, patches[patch], std::span(gemm_.panels()).subspan(first, last - first), has_weights);
       }
     });
   }
@@ -182,28 +182,28 @@ class GemmConv final : public Routine {
     return packed;
   }
 
-  void run_patch(const Part& part, const Patch& patch, std::span<const Panel> panels, bool has_weights) const {
+  void run_patch(const SampleRange& range, const Patch& patch, std::span<const Panel> panels, bool has_weights) const {
     const std::span rows(scratch<const std::byte*>(Scratch::rows, patch.pixels()), patch.pixels());
-    find_rows(part, patch, rows);
+    find_rows(range, patch, rows);
     const int64_t first_pixel = layer_.output_pixel(patch.images.first, patch.lines.first, patch.columns.first);
     const int64_t group_bytes = layer_.channels / layer_.groups * feed_.element_size;
     // Weights that are in cache need no fetching, which leaves time to fetch the input.
-    const auto next_input = has_weights ? input_after(part, patch) : std::span<const std::byte>();
+    const auto next_input = has_weights ? input_after(range, patch) : std::span<const std::byte>();
     for (const Panel& panel : panels) {
       const std::byte* weights = weights_->data() + panel.width_before * gemm_.depth() * word_bytes;
       const std::byte* start = weights_->data() + panel_bytes() + panel.width_before * word_bytes;
       const int64_t group = panel.first / (layer_.filters / layer_.groups);
       gemm_.multiply(
           {rows, group * group_bytes, &panel, weights, start, share_of(next_input, panel),
-           epilogue_.as_short(part, first_pixel, panel.first)},
-          [&](int64_t row, const SumTile& tile) { epilogue_.run(part, first_pixel + row, panel.first, tile); });
+           epilogue_.as_short(range, first_pixel, panel.first)},
+          [&](int64_t row, const SumTile& tile) { epilogue_.run(range, first_pixel + row, panel.first, tile); });
     }
   }
 
   /// About what the next patch reads and this one does not.
-  std::span<const std::byte> input_after(const Part& part, const Patch& patch) const {
+  std::span<const std::byte> input_after(const SampleRange& range, const Patch& patch) const {
     const int64_t line = layer_.y.input_at(patch.lines.last - 1, layer_.y.taps - 1);
-    return {layer_.pixel(part, patch.images.last - 1, line, patch.columns.last * layer_.x.stride),
+    return {layer_.pixel(range, patch.images.last - 1, line, patch.columns.last * layer_.x.stride),
             static_cast<std::size_t>(patch.pixels() * layer_.y.stride * layer_.x.stride * layer_.input.pitch *
                                      layer_.element_size)};
   }
@@ -214,7 +214,7 @@ class GemmConv final : public Routine {
   }
 
   /// Points each row at its pixel's first tap.
-  void find_rows(const Part& part, const Patch& patch, std::span<const std::byte*> rows) const {
+  void find_rows(const SampleRange& range, const Patch& patch, std::span<const std::byte*> rows) const {
     const ConvAxis& y = layer_.y;
     const int64_t lines = source_.skips_lines ? patch.lines.size() * y.taps : y.reach(patch.lines.size());
     const int64_t width = layer_.x.reach(patch.columns.size());
@@ -224,11 +224,11 @@ class GemmConv final : public Routine {
     const int64_t left = layer_.x.input_at(patch.columns.first, 0);
     auto row = rows.begin();
     for (int64_t image = patch.images.first; image < patch.images.last; ++image) {
-      const std::byte* corner = source_.is_copy ? copy : layer_.pixel(part, image, top, left);
+      const std::byte* corner = source_.is_copy ? copy : layer_.pixel(range, image, top, left);
       if (source_.is_copy) {
         for (int64_t i = 0; i < lines; ++i) {
           const int64_t line = source_.skips_lines ? y.input_at(patch.lines.first + i / y.taps, i % y.taps) : top + i;
-          copy_line(part, image, line, left, width, copy + i * source_.line_step);
+          copy_line(range, image, line, left, width, copy + i * source_.line_step);
         }
         copy += image_bytes;
       }
@@ -239,7 +239,8 @@ class GemmConv final : public Routine {
     }
   }
 
-  void copy_line(const Part& part, int64_t image, int64_t line, int64_t left, int64_t width, std::byte* to) const {
+  void copy_line(const SampleRange& range, int64_t image, int64_t line, int64_t left, int64_t width,
+                 std::byte* to) const {
     const int64_t step = source_.pixel_step;
     const int64_t first = std::clamp<int64_t>(-left, 0, width);
     int64_t last = is_pointwise() ? width : std::clamp(layer_.x.inputs - left, first, width);
@@ -248,7 +249,7 @@ class GemmConv final : public Routine {
     std::memset(to + last * step, feed_.bias, (width - last) * step);
     const int64_t at_once = layer_.input.pitch == layer_.channels ? last - first : 1;
     for (int64_t i = first; i < last; i += at_once) {
-      feed_.convert(layer_.pixel(part, image, line, left + i), at_once * layer_.channels * layer_.element_size,
+      feed_.convert(layer_.pixel(range, image, line, left + i), at_once * layer_.channels * layer_.element_size,
                     to + i * step);
     }
   }

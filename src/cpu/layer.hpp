@@ -31,7 +31,7 @@ struct ConvAxis {
   int64_t padding;
 };
 
-/// The sizes of a convolution, and where its pixels are. The images of a part's samples follow one another.
+/// The sizes of a convolution, and where its pixels are. The images of a SampleRange follow one another.
 struct Layer {
   Layer(const Plan& plan, const kernel::Conv& conv)
       : y(conv, 0),
@@ -44,9 +44,9 @@ struct Layer {
         dtype(plan.buffers[input.buffer].dtype),
         element_size(static_cast<int64_t>(size_of(dtype))) {}
 
-  const std::byte* pixel(const Part& part, int64_t image, int64_t row, int64_t column) const {
+  const std::byte* pixel(const SampleRange& range, int64_t image, int64_t row, int64_t column) const {
     const int64_t number = (image * y.inputs + row) * x.inputs + column;
-    return part.read(input.buffer) + (number * input.pitch + input.first) * element_size;
+    return range.read(input.buffer) + (number * input.pitch + input.first) * element_size;
   }
 
   int64_t output_pixel(int64_t image, int64_t row, int64_t column) const {

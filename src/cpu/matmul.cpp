@@ -19,18 +19,18 @@ class MatMul final : public Routine {
         gemm_(Word::one_float, matmul.epilogue.loops.back(), 1, {{0, matmul.depth}}),
         epilogue_(plan, matmul.epilogue) {}
 
-  void run(const Part& part) const override {
-    const int64_t matrices = part.samples * element_count(leading_);
-    const int64_t wanted = part.tasks_wanted(matrices * rows_ * gemm_.cycles_per_row());
+  void run(const SampleRange& range) const override {
+    const int64_t matrices = range.samples * element_count(leading_);
+    const int64_t wanted = range.tasks_wanted(matrices * rows_ * gemm_.cycles_per_row());
     const int64_t panels = std::ssize(gemm_.panels());
     const int64_t row_blocks =
         std::max(ceil_div(rows_, most_rows), std::min(ceil_div(wanted, matrices * panels), ceil_div(rows_, 24)));
     const int64_t pieces = matrices * row_blocks * panels;
     const int64_t tasks = std::min(wanted, pieces);
-    part.run_product_tasks(tasks, [&](int64_t task) {
+    range.run_product_tasks(tasks, [&](int64_t task) {
       const Share share(pieces, tasks, task);
       for (int64_t piece = share.first; piece < share.last; ++piece) {
-        run_piece(part, piece / panels / row_blocks, Share(rows_, row_blocks, piece / panels % row_blocks),
+        run_piece(range, piece / panels / row_blocks, Share(rows_, row_blocks, piece / panels % row_blocks),
                   gemm_.panels()[piece % panels]);
       }
     });
@@ -39,7 +39,7 @@ class MatMul final : public Routine {
   std::string name() const override { return "gemm " + gemm_.tile_name(); }
 
  private:
-  void run_piece(const Part& part, int64_t matrix, Share rows, const Panel& panel) const {
+  void run_piece(const SampleRange& range, int64_t matrix, Share rows, const Panel& panel) const {
     const std::size_t m = leading_.size();
     Shape corner(m + 2);
     int64_t a_start = a_.at.offset + rows.first * a_.at.strides[m];
@@ -53,10 +53,10 @@ class MatMul final : public Routine {
     const int64_t depth = gemm_.depth();
 
     std::byte* weights = scratch_bytes(Scratch::operand, depth * panel.width * word_bytes);
-    Gemm::pack(panel, part.read(b_.buffer, sample) + b_start * word_bytes, {b_.at.strides[m], b_.at.strides[m + 1]},
+    Gemm::pack(panel, range.read(b_.buffer, sample) + b_start * word_bytes, {b_.at.strides[m], b_.at.strides[m + 1]},
                depth, weights);
 
-    const std::byte* a = part.read(a_.buffer, sample) + a_start * word_bytes;
+    const std::byte* a = range.read(a_.buffer, sample) + a_start * word_bytes;
     strip::Pitches pitches{a_.at.strides[m], a_.at.strides[m + 1]};
     if (pitches.column != 1) {
       std::byte* dense = scratch_bytes(Scratch::pixels, rows.size() * depth * word_bytes);
@@ -70,7 +70,7 @@ class MatMul final : public Routine {
     corner[m + 1] = panel.first;
     gemm_.multiply({starts, 0, &panel, weights}, [&](int64_t row, const SumTile& tile) {
       corner[m] = rows.first + row;
-      epilogue_.run(part, sample, corner, tile);
+      epilogue_.run(range, sample, corner, tile);
     });
   }
 

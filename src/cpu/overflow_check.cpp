@@ -18,10 +18,10 @@ OverflowCheck::OverflowCheck(const LoopNest& nest) : number_(*nest.overflow_chec
   stores_ = with_fewest_loops(std::move(stores_));
 }
 
-void OverflowCheck::run(const Part& part, std::span<std::optional<int>> failed) const {
-  part.run_tasks(part.samples, [&](int64_t sample) {
-    const auto* results = reinterpret_cast<const float*>(part.read(stores_.store.buffer, sample));
-    std::optional<int>& first = failed[part.first_sample + sample];
+void OverflowCheck::run(const SampleRange& range, std::span<std::optional<int>> failed) const {
+  range.run_tasks(range.samples, [&](int64_t sample) {
+    const auto* results = reinterpret_cast<const float*>(range.read(stores_.store.buffer, sample));
+    std::optional<int>& first = failed[range.first_sample + sample];
     if (!first && overflows(results + stores_.store.at.offset, 0)) first = number_;
   });
 }

@@ -10,7 +10,7 @@ class OverflowCheck {
   explicit OverflowCheck(const LoopNest& nest);
 
   /// Notes the check in `failed`, which counts the samples of the run, where no earlier one has failed.
-  void run(const Part& part, std::span<std::optional<int>> failed) const;
+  void run(const SampleRange& range, std::span<std::optional<int>> failed) const;
 
  private:
   bool overflows(const float* results, std::size_t loop) const;

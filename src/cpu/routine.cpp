@@ -34,18 +34,18 @@ class NestRoutine final : public Routine {
   NestRoutine(const LoopNest& nest, std::string node)
       : program_(nest), result_(nest.store.buffer), node_(std::move(node)) {}
 
-  void run(const Part& part) const override {
+  void run(const SampleRange& range) const override {
     const int64_t blocks = program_.blocks();
-    const int64_t total = part.samples * blocks;
-    const int64_t tasks = std::min(total, part.tasks_wanted(part.samples * program_.cycles()));
-    part.run_tasks(tasks, [&](int64_t task) {
+    const int64_t total = range.samples * blocks;
+    const int64_t tasks = std::min(total, range.tasks_wanted(range.samples * program_.cycles()));
+    range.run_tasks(tasks, [&](int64_t task) {
       const Share share(total, tasks, task);
       for (int64_t sample = share.first / blocks; sample * blocks < share.last; ++sample) {
         try {
           const auto [first, last] = share.within(sample, blocks);
-          program_.run(part.memory(result_, sample), first, last);
+          program_.run(range.memory(result_, sample), first, last);
         } catch (const IndexOutOfRange&) {
-          throw IndexError(node_, part.first_sample + sample);
+          throw IndexError(node_, range.first_sample + sample);
         }
       }
     });
@@ -63,11 +63,11 @@ class OrderedRoutine final : public Routine {
  public:
   explicit OrderedRoutine(kernel::Ordered work) : work_(std::move(work)) {}
 
-  void run(const Part& part) const override {
-    part.run_tasks(part.samples, [&](int64_t sample) {
+  void run(const SampleRange& range) const override {
+    range.run_tasks(range.samples, [&](int64_t sample) {
       std::vector<const std::byte*> operands(work_.operands.size());
-      std::ranges::transform(work_.operands, operands.begin(), [&](int buffer) { return part.read(buffer, sample); });
-      run_ordered(work_.op, work_.operand_types, operands, part.write(work_.result, sample));
+      std::ranges::transform(work_.operands, operands.begin(), [&](int buffer) { return range.read(buffer, sample); });
+      run_ordered(work_.op, work_.operand_types, operands, range.write(work_.result, sample));
     });
   }
 
@@ -79,7 +79,7 @@ class OrderedRoutine final : public Routine {
 
 }  // namespace
 
-int64_t Part::tasks_wanted(int64_t cycles) const {
+int64_t SampleRange::tasks_wanted(int64_t cycles) const {
   // Handing a task to another thread takes some thousands of cycles.
   constexpr int64_t least_cycles = 16'000;
   constexpr int64_t per_thread = 4;
@@ -88,12 +88,12 @@ int64_t Part::tasks_wanted(int64_t cycles) const {
   return worthwhile < threads ? worthwhile : threads * std::min(worthwhile / threads, per_thread);
 }
 
-void Part::run_tasks(int64_t count, const std::function<void(int64_t)>& task) const {
+void SampleRange::run_tasks(int64_t count, const std::function<void(int64_t)>& task) const {
   if (threads > 1) return parallel_for(count, task);
   for (int64_t i = 0; i < count; ++i) task(i);
 }
 
-void Part::run_product_tasks(int64_t count, const std::function<void(int64_t)>& task) const {
+void SampleRange::run_product_tasks(int64_t count, const std::function<void(int64_t)>& task) const {
   run_tasks(count, [&](int64_t i) {
     [[maybe_unused]] const SubnormalsAsZero for_this_task;
     task(i);

@@ -12,7 +12,7 @@
 namespace anybatch::cpu {
 
 /// The samples of a run that go through the plan together.
-struct Part {
+struct SampleRange {
   std::span<const SampleArray> buffers;  ///< For each buffer of the plan.
   int64_t samples = 0;
   int64_t first_sample = 0;  ///< Within the run.
@@ -36,7 +36,7 @@ class Routine {
  public:
   virtual ~Routine() = default;
 
-  virtual void run(const Part& part) const = 0;
+  virtual void run(const SampleRange& range) const = 0;
   virtual std::string name() const = 0;
   /// Its packed weights, which layers with tied weights share.
   virtual const Memory* weights() const { return nullptr; }

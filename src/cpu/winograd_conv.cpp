@@ -55,18 +55,18 @@ class WinogradConv final : public Routine {
         zeros_(layer_.channels * layer_.element_size),
         weights_(store.packed(conv.weights, fmt::format("winograd {}", side), [&] { return pack(conv.weights); })) {}
 
-  void run(const Part& part) const override {
-    const int64_t tiles = part.samples * layer_.images * tiles_down_ * tiles_across_;
-    const int64_t wanted = part.tasks_wanted(tiles * points_ * gemm_.cycles_per_row());
+  void run(const SampleRange& range) const override {
+    const int64_t tiles = range.samples * layer_.images * tiles_down_ * tiles_across_;
+    const int64_t wanted = range.tasks_wanted(tiles * points_ * gemm_.cycles_per_row());
     const int64_t panels = std::ssize(gemm_.panels());
     const int64_t most_tiles = std::max(block_bytes / (points_ * gemm_.depth() * word_bytes), fewest_tiles);
     // A block that several tasks share is transformed by each, so there are no more tasks than threads for that.
-    const int64_t threads = std::min<int64_t>(wanted, part.threads);
+    const int64_t threads = std::min<int64_t>(wanted, range.threads);
     int64_t blocks = std::max(ceil_div(tiles, most_tiles), std::min(ceil_div(threads, panels), tiles));
     if (blocks > threads) blocks = std::min(round_up(blocks, threads), tiles);
     const int64_t splits = std::min(panels, ceil_div(threads, blocks));
-    part.run_product_tasks(blocks * splits, [&](int64_t task) {
-      run_block(part, Share(tiles, blocks, task / splits), Share(panels, splits, task % splits));
+    range.run_product_tasks(blocks * splits, [&](int64_t task) {
+      run_block(range, Share(tiles, blocks, task / splits), Share(panels, splits, task % splits));
     });
   }
 
@@ -121,14 +121,14 @@ class WinogradConv final : public Routine {
   /// An odd number of cache lines, or the points of a tile would all compete for one cache set.
   static int64_t point_pitch(int64_t words) { return round_up(words * word_bytes, 2 * cache_line) + cache_line; }
 
-  void run_block(const Part& part, Share tiles, Share panels) const {
+  void run_block(const SampleRange& range, Share tiles, Share panels) const {
     const int64_t depth = gemm_.depth();
     const int64_t input_pitch = point_pitch(tiles.size() * depth);
     std::byte* inputs = scratch_bytes(Scratch::operand, points_ * input_pitch);
     const std::span rows(scratch<const std::byte*>(Scratch::rows, tiles.size()), tiles.size());
     for (int64_t i = 0; i < tiles.size(); ++i) {
       std::byte* row = inputs + i * depth * word_bytes;
-      transform_input(part, place_of(tiles.first + i), row, input_pitch);
+      transform_input(range, place_of(tiles.first + i), row, input_pitch);
       rows[i] = row;
     }
     for (const Panel& panel : std::span(gemm_.panels()).subspan(panels.first, panels.size())) {
@@ -139,11 +139,11 @@ class WinogradConv final : public Routine {
         gemm_.multiply({rows, point * input_pitch, &panel, weights_->data() + start * word_bytes},
                        sums + point * sum_pitch);
       }
-      finish(part, tiles, panel, sums, sum_pitch);
+      finish(range, tiles, panel, sums, sum_pitch);
     }
   }
 
-  void transform_input(const Part& part, Place place, std::byte* points, int64_t pitch) const {
+  void transform_input(const SampleRange& range, Place place, std::byte* points, int64_t pitch) const {
     std::array<const std::byte*, most_points> pixels{};
     const std::byte** next = pixels.data();
     for (int64_t r = 0; r < side_ + 2; ++r) {
@@ -151,13 +151,13 @@ class WinogradConv final : public Routine {
         const int64_t row = layer_.y.input_at(place.line, r);
         const int64_t column = layer_.x.input_at(place.column, s);
         const bool is_inside = layer_.y.is_inside(row) && layer_.x.is_inside(column);
-        *next++ = is_inside ? layer_.pixel(part, place.image, row, column) : zeros_.data();
+        *next++ = is_inside ? layer_.pixel(range, place.image, row, column) : zeros_.data();
       }
     }
     kernels_.input(pixels.data(), layer_.channels, points, pitch);
   }
 
-  void finish(const Part& part, Share tiles, const Panel& panel, const std::byte* sums, int64_t pitch) const {
+  void finish(const SampleRange& range, Share tiles, const Panel& panel, const std::byte* sums, int64_t pitch) const {
     const int64_t pixel_bytes = panel.width * word_bytes;
     const int64_t line_pitch = tiles_finished_at_once * side_ * pixel_bytes;
     std::byte* pixels = scratch_bytes(Scratch::pixels, side_ * line_pitch);
@@ -169,7 +169,7 @@ class WinogradConv final : public Routine {
       }
       const int64_t width = std::min(count * side_, layer_.x.outputs - place.column);
       for (int64_t r = 0; r < std::min(side_, layer_.y.outputs - place.line); ++r) {
-        epilogue_.run(part, layer_.output_pixel(place.image, place.line + r, place.column), panel.first,
+        epilogue_.run(range, layer_.output_pixel(place.image, place.line + r, place.column), panel.first,
                       {pixels + r * line_pitch, panel.width, width, panel.columns});
       }
     }

@@ -54,11 +54,11 @@ Clues clues_after(const Node& node, Clues clues, bool others_are_fixed) {
   return clues;
 }
 
-Clues clues_of_nodes(const onnx::Program& program, Slot wanted) {
-  std::vector<Clues> clues(program.slots.size());
-  for (const Node& node : program.main.nodes) {
+Clues clues_of_nodes(const onnx::LinkedModel& linked, Slot wanted) {
+  std::vector<Clues> clues(linked.slots.size());
+  for (const Node& node : linked.main.nodes) {
     std::vector<Slot> varying = node.reads;
-    std::erase_if(varying, [&](Slot slot) { return slot == onnx::no_slot || program.slots[slot].fixed; });
+    std::erase_if(varying, [&](Slot slot) { return slot == onnx::no_slot || linked.slots[slot].fixed; });
     if (varying.empty()) continue;
     if (is_one_of(node, {"ArgMax", "Hardmax"}) && varying.front() == wanted) {
       const int64_t usual = node.type == "ArgMax" ? 0 : -1;
@@ -86,9 +86,9 @@ std::optional<Holds> named_as(std::string name) {
 }  // namespace
 
 quant::Fidelity fidelity_for(const onnx::Model& model, const std::string& name, std::vector<Tensor> references) {
-  const onnx::Program& program = *model.program();
-  const auto slot = program.named.find(name);
-  Clues clues = slot == program.named.end() ? Clues() : clues_of_nodes(program, slot->second);
+  const onnx::LinkedModel& linked = *model.linked();
+  const auto slot = linked.named.find(name);
+  Clues clues = slot == linked.named.end() ? Clues() : clues_of_nodes(linked, slot->second);
   // An author names the outputs. Other tensors have the names of the modules that they lie in.
   const bool is_output = std::ranges::count(model.outputs(), name, &onnx::Declaration::name) > 0;
   if (is_output && clues.holds != Holds::scores) clues.holds = named_as(name).value_or(clues.holds);

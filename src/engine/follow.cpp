@@ -33,7 +33,7 @@ bool takes_rows(const BatchRule& rule, const InputRule& input) {
 
 std::set<std::string> nodes_of_type(const onnx::Model& model, std::string_view type) {
   std::set<std::string> names;
-  add_nodes(model.program()->main, type, names);
+  add_nodes(model.linked()->main, type, names);
   return names;
 }
 

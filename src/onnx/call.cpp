@@ -56,12 +56,13 @@ Operands Frame::results_of(const Node& node) {
   const DType dtype = !inputs.empty() && inputs[0].tensor ? inputs[0].tensor.dtype() : DType::f32;
   const bool widen = is_half(dtype) && node.op->is(Trait::in_f32);
   if (widen) cast_all(inputs, dtype, DType::f32);
-  const Call call(node, std::move(inputs), *this);
+  const NodeContext context(node, std::move(inputs), *this);
   const auto* one = std::get_if<Operator::OneResult>(&node.op->lower);
-  Operands results = one != nullptr ? Operands{(*one)(call)} : std::get<Operator::ManyResults>(node.op->lower)(call);
+  Operands results =
+      one != nullptr ? Operands{(*one)(context)} : std::get<Operator::ManyResults>(node.op->lower)(context);
   if (widen) cast_all(results, DType::f32, dtype);
-  for (int i = 0; i < call.output_count(); ++i) {
-    if (!call.wants_output(i)) continue;
+  for (int i = 0; i < context.output_count(); ++i) {
+    if (!context.wants_output(i)) continue;
     if (i >= std::ssize(results)) throw unsupported("output {} is not supported", i);
     if (results[i].tensor && results[i].tensor.rank() > max_rank) {
       throw unsupported("its result passes the limit of {} axes", max_rank);
@@ -71,15 +72,15 @@ Operands Frame::results_of(const Node& node) {
 }
 
 void Frame::run(const Node& node) {
-  const bool fixed = std::ranges::all_of(node.reads, [&](Slot slot) { return program_.slots[slot].fixed; });
+  const bool fixed = std::ranges::all_of(node.reads, [&](Slot slot) { return linked_.slots[slot].fixed; });
   Operands results = within_node(node, [&] {
-    if (!fixed || !program_.cache) return results_of(node);
-    return program_.cache->get(node, whole_node, [&] { return results_of(node); });
+    if (!fixed || !linked_.cache) return results_of(node);
+    return linked_.cache->get(node, whole_node, [&] { return results_of(node); });
   });
   for (std::size_t i = 0; i < node.outputs.size(); ++i) {
     const Slot slot = node.outputs[i];
     if (slot == no_slot) continue;
-    if (results[i].tensor) results[i].tensor.label(repeating_ ? "" : program_.slots[slot].name, node.name);
+    if (results[i].tensor) results[i].tensor.label(repeating_ ? "" : linked_.slots[slot].name, node.name);
     if (results[i].sequence) {
       for (const Value& element : *results[i].sequence) element.label("", node.name);
     }
@@ -123,54 +124,54 @@ Operands Frame::run(const Block& body, const Operands& arguments, int64_t trip) 
 
 double Frame::work_of(const Node& node) {
   if (node.op->work == nullptr) return 0;
-  return within_node(node, [&] { return node.op->work(Call(node, inputs_of(node, *this), *this)); });
+  return within_node(node, [&] { return node.op->work(NodeContext(node, inputs_of(node, *this), *this)); });
 }
 
-const Operand& Call::operand(int i) const {
+const Operand& NodeContext::operand(int i) const {
   if (i >= input_count()) throw invalid("input {} is missing", i);
   return inputs_[i];
 }
 
-const Value& Call::input(int i) const {
+const Value& NodeContext::input(int i) const {
   if (!operand(i).tensor) throw invalid("input {} is {}", i, has_input(i) ? "a sequence, not a tensor" : "missing");
   return inputs_[i].tensor;
 }
 
-const Value& Call::input_of_rank(int i, int rank) const {
+const Value& NodeContext::input_of_rank(int i, int rank) const {
   const Value& x = input(i);
   if (x.rank() != rank) throw invalid("input {} has shape {}, but must have {} axes", i, to_string(x.shape()), rank);
   return x;
 }
 
-Value Call::scalar_input(int i) const {
+Value NodeContext::scalar_input(int i) const {
   const Value& x = input(i);
   if (x.size() != 1) throw invalid("input {} has shape {}, but must be one number", i, to_string(x.shape()));
   return reshape(x, {});
 }
 
-std::vector<Value> Call::inputs(int first) const {
+std::vector<Value> NodeContext::inputs(int first) const {
   std::vector<Value> values{input(first)};
   for (int i = first + 1; i < input_count(); ++i) values.push_back(input(i));
   return values;
 }
 
-const std::vector<Value>& Call::sequence(int i) const {
+const std::vector<Value>& NodeContext::sequence(int i) const {
   if (!operand(i).sequence) throw invalid("input {} is not a sequence", i);
   return *inputs_[i].sequence;
 }
 
-std::vector<int64_t> Call::known_integers(int i) const { return onnx::known_integers(input(i)); }
-std::vector<double> Call::known_reals(int i) const { return onnx::known_reals(input(i)); }
-int64_t Call::known_integer(int i) const { return onnx::known_integers(scalar_input(i)).front(); }
-double Call::known_real(int i) const { return onnx::known_reals(scalar_input(i)).front(); }
+std::vector<int64_t> NodeContext::known_integers(int i) const { return onnx::known_integers(input(i)); }
+std::vector<double> NodeContext::known_reals(int i) const { return onnx::known_reals(input(i)); }
+int64_t NodeContext::known_integer(int i) const { return onnx::known_integers(scalar_input(i)).front(); }
+double NodeContext::known_real(int i) const { return onnx::known_reals(scalar_input(i)).front(); }
 
-void Call::need_all_values(std::vector<Type> outputs) const {
+void NodeContext::need_all_values(std::vector<Type> outputs) const {
   const auto varies = [](const Operand& input) { return input.tensor && input.tensor.constant() == nullptr; };
   if (std::ranges::any_of(inputs_, varies)) throw NeedsValue(std::move(outputs));
 }
 
 template <class T>
-const T* Call::find(std::string_view name, bool required) const {
+const T* NodeContext::find(std::string_view name, bool required) const {
   const auto found = node_.attributes.find(name);
   if (found == node_.attributes.end()) {
     if (required) throw invalid("the attribute '{}' is missing", name);
@@ -181,7 +182,7 @@ const T* Call::find(std::string_view name, bool required) const {
   return value;
 }
 
-int64_t Call::integer(std::string_view name, std::optional<int64_t> fallback) const {
+int64_t NodeContext::integer(std::string_view name, std::optional<int64_t> fallback) const {
   // The scripts that add plugin nodes to YOLO models write the background class as a list of one.
   const auto* list =
       has(name) ? std::get_if<std::vector<int64_t>>(&node_.attributes.find(name)->second->value) : nullptr;
@@ -190,13 +191,13 @@ int64_t Call::integer(std::string_view name, std::optional<int64_t> fallback) co
   return value != nullptr ? *value : fallback.value_or(0);
 }
 
-int64_t Call::count(std::string_view name, std::optional<int64_t> fallback) const {
+int64_t NodeContext::count(std::string_view name, std::optional<int64_t> fallback) const {
   const int64_t value = integer(name, fallback);
   if (value < 1 || value > INT32_MAX) throw invalid("the attribute '{}' is {}, which is out of range", name, value);
   return value;
 }
 
-double Call::real(std::string_view name, std::optional<float> fallback) const {
+double NodeContext::real(std::string_view name, std::optional<float> fallback) const {
   // Scripts that add plugin nodes write a threshold of 0 or 1 as an integer.
   const auto* whole = has(name) ? std::get_if<int64_t>(&node_.attributes.find(name)->second->value) : nullptr;
   if (whole != nullptr) return static_cast<double>(*whole);
@@ -204,54 +205,54 @@ double Call::real(std::string_view name, std::optional<float> fallback) const {
   return value != nullptr ? *value : fallback.value_or(0);
 }
 
-std::string Call::text(std::string_view name, std::optional<std::string_view> fallback) const {
+std::string NodeContext::text(std::string_view name, std::optional<std::string_view> fallback) const {
   const auto* value = find<std::string>(name, !fallback);
   return value != nullptr ? *value : std::string(fallback.value_or(""));
 }
 
-std::string_view Call::choice(std::string_view name, std::initializer_list<std::string_view> choices) const {
+std::string_view NodeContext::choice(std::string_view name, std::initializer_list<std::string_view> choices) const {
   const std::string given = text(name, *choices.begin());
   const auto* found = std::ranges::find(choices, given);
   if (found == choices.end()) throw unsupported("{}='{}' is not supported", name, given);
   return *found;
 }
 
-std::vector<int64_t> Call::integers(std::string_view name, std::vector<int64_t> fallback) const {
+std::vector<int64_t> NodeContext::integers(std::string_view name, std::vector<int64_t> fallback) const {
   if (const auto* values = find<std::vector<int64_t>>(name, false)) return *values;
   return fallback;
 }
 
-std::vector<double> Call::reals(std::string_view name) const {
+std::vector<double> NodeContext::reals(std::string_view name) const {
   const auto* values = find<std::vector<float>>(name, false);
   return values != nullptr ? std::vector<double>(values->begin(), values->end()) : std::vector<double>();
 }
 
-std::vector<std::string> Call::texts(std::string_view name) const {
+std::vector<std::string> NodeContext::texts(std::string_view name) const {
   const auto* values = find<std::vector<std::string>>(name, false);
   return values != nullptr ? *values : std::vector<std::string>();
 }
 
-Tensor Call::tensor(std::string_view name) const { return find<TensorProto>(name, true)->load(); }
+Tensor NodeContext::tensor(std::string_view name) const { return find<TensorProto>(name, true)->load(); }
 
-int Call::axis(int rank, std::optional<int64_t> fallback) const {
+int NodeContext::axis(int rank, std::optional<int64_t> fallback) const {
   return checked_axis(integer("axis", fallback), rank);
 }
 
-std::vector<int64_t> Call::integers_or_input(std::string_view name, int i) const {
+std::vector<int64_t> NodeContext::integers_or_input(std::string_view name, int i) const {
   return has_input(i) ? known_integers(i) : integers(name);
 }
 
-const Block& Call::body(std::string_view name) const {
+const Block& NodeContext::body(std::string_view name) const {
   const auto found = node_.bodies.find(name);
   if (found == node_.bodies.end()) throw invalid("the subgraph '{}' is missing", name);
   return *found->second;
 }
 
-Value Call::prepared(std::initializer_list<int> sources, const std::function<Value()>& prepare, int part) const {
-  const Program& program = frame_.program();
-  const auto is_fixed = [&](int i) { return !has_input(i) || program.slots[node_.inputs[i]].fixed; };
-  if (!program.cache || !std::ranges::all_of(sources, is_fixed)) return prepare();
-  return program.cache->get(node_, part, [&] { return Operands{prepare()}; }).front().tensor;
+Value NodeContext::prepared(std::initializer_list<int> sources, const std::function<Value()>& prepare, int part) const {
+  const LinkedModel& linked = frame_.linked();
+  const auto is_fixed = [&](int i) { return !has_input(i) || linked.slots[node_.inputs[i]].fixed; };
+  if (!linked.cache || !std::ranges::all_of(sources, is_fixed)) return prepare();
+  return linked.cache->get(node_, part, [&] { return Operands{prepare()}; }).front().tensor;
 }
 
 int checked_axis(int64_t axis, int rank) {

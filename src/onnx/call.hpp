@@ -16,13 +16,13 @@ struct NeedsValue : std::exception {
   std::vector<Type> outputs;  ///< The types of the node's outputs, if they are known all the same.
 };
 
-/// Lowers nodes into the slots of one program. Where the operands are constant, that is running them.
+/// Lowers nodes into the slots of one LinkedModel. Where the operands are constant, that is running them.
 class Frame {
  public:
-  explicit Frame(const Program& program)
-      : program_(program), slots_(program.slots.size()), changed_at_(slots_.size()) {}
+  explicit Frame(const LinkedModel& linked)
+      : linked_(linked), slots_(linked.slots.size()), changed_at_(slots_.size()) {}
 
-  const Program& program() const { return program_; }
+  const LinkedModel& linked() const { return linked_; }
   Operand& operator[](Slot slot) { return slots_.at(slot); }
 
   /// Errors name the node.
@@ -38,7 +38,7 @@ class Frame {
   /// Runs a node of a body, unless nothing that it reads has changed since an earlier trip.
   void refresh(const Node& node);
 
-  const Program& program_;
+  const LinkedModel& linked_;
   Operands slots_;
   int64_t clock_ = 0;
   std::vector<int64_t> changed_at_;
@@ -48,9 +48,10 @@ class Frame {
 };
 
 /// A node with its operands, as a lowering function sees it. Whatever is missing or of the wrong kind is refused.
-class Call {
+class NodeContext {
  public:
-  Call(const Node& node, Operands inputs, Frame& frame) : node_(node), inputs_(std::move(inputs)), frame_(frame) {}
+  NodeContext(const Node& node, Operands inputs, Frame& frame)
+      : node_(node), inputs_(std::move(inputs)), frame_(frame) {}
 
   int opset() const { return node_.opset; }
   int input_count() const { return static_cast<int>(inputs_.size()); }

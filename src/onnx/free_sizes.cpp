@@ -47,7 +47,7 @@ bool moves_elements(const Node& node) {
 
 class SizeFollower {
  public:
-  explicit SizeFollower(const Program& program) : frame_(program), trial_(program), found_(program.slots.size()) {}
+  explicit SizeFollower(const LinkedModel& linked) : frame_(linked), trial_(linked), found_(linked.slots.size()) {}
 
   void start(Slot slot, const Value& value, Marks axes) {
     frame_[slot] = value;
@@ -235,7 +235,7 @@ class SizeFollower {
       if (node.type == "Shape") {
         elements = of_operand(node, 0).axes;
         const int64_t rank = std::ssize(elements);
-        const int64_t start = Call(node, {}, frame_).integer("start", 0);
+        const int64_t start = NodeContext(node, {}, frame_).integer("start", 0);
         elements.erase(elements.begin(),
                        elements.begin() + std::clamp<int64_t>(start < 0 ? start + rank : start, 0, rank));
         elements.resize(frame_[slot].tensor.size());
@@ -274,16 +274,16 @@ class SizeFollower {
 
 std::vector<Marks> follow_free_sizes(const Model& model, std::span<const StageInput> inputs,
                                      std::span<const Marks> free_axes) {
-  const Program& program = *model.program();
-  SizeFollower follower(program);
+  const LinkedModel& linked = *model.linked();
+  SizeFollower follower(linked);
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const std::optional<Tensor>& value = inputs[i].value;
-    follower.start(program.main.inputs[i], value ? constant(*value) : input(inputs[i].type), free_axes[i]);
+    follower.start(linked.main.inputs[i], value ? constant(*value) : input(inputs[i].type), free_axes[i]);
   }
-  for (const Node& node : program.main.nodes) follower.lower(node);
+  for (const Node& node : linked.main.nodes) follower.lower(node);
   std::vector<Marks> outputs;
-  outputs.reserve(program.main.outputs.size());
-  for (const Slot slot : program.main.outputs) outputs.push_back(follower.axes_of(slot));
+  outputs.reserve(linked.main.outputs.size());
+  for (const Slot slot : linked.main.outputs) outputs.push_back(follower.axes_of(slot));
   return outputs;
 }
 

@@ -147,20 +147,20 @@ Model Model::parse(Files files) {
   return Model(link(proto, std::move(files)));
 }
 
-const Files& Model::files() const { return program_->files; }
-const std::vector<Declaration>& Model::inputs() const { return program_->inputs; }
-const std::vector<Declaration>& Model::outputs() const { return program_->outputs; }
+const Files& Model::files() const { return linked_->files; }
+const std::vector<Declaration>& Model::inputs() const { return linked_->inputs; }
+const std::vector<Declaration>& Model::outputs() const { return linked_->outputs; }
 
 std::vector<NodeOutline> Model::outline() const {
   const auto names_of = [&](const std::vector<Slot>& slots) {
     std::vector<std::string> names;
     for (const Slot slot : slots) {
-      if (slot != no_slot) names.push_back(program_->slots[slot].name);
+      if (slot != no_slot) names.push_back(linked_->slots[slot].name);
     }
     return names;
   };
   std::vector<NodeOutline> outline;
-  for (const Node& node : program_->main.nodes) {
+  for (const Node& node : linked_->main.nodes) {
     outline.push_back({node.name, {}, names_of(node.reads), names_of(node.outputs)});
     add_types(node, outline.back().op_types);
   }

@@ -48,7 +48,7 @@ struct NodeOutline {
   std::vector<std::string> outputs;
 };
 
-struct Program;
+struct LinkedModel;
 
 /// A checked ONNX model, all of whose operators can be lowered. Immutable, and cheap to copy.
 class Model {
@@ -64,12 +64,12 @@ class Model {
   /// In running order, with functions inlined and each initializer as a Constant.
   std::vector<NodeOutline> outline() const;
 
-  const std::shared_ptr<const Program>& program() const { return program_; }
+  const std::shared_ptr<const LinkedModel>& linked() const { return linked_; }
 
  private:
-  explicit Model(std::shared_ptr<const Program> program) : program_(std::move(program)) {}
+  explicit Model(std::shared_ptr<const LinkedModel> linked) : linked_(std::move(linked)) {}
 
-  std::shared_ptr<const Program> program_;
+  std::shared_ptr<const LinkedModel> linked_;
 };
 
 }  // namespace anybatch::onnx

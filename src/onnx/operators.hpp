@@ -4,7 +4,7 @@
 
 namespace anybatch::onnx {
 
-class Call;
+class NodeContext;
 
 enum class Trait : std::uint8_t {
   none = 0,
@@ -21,8 +21,8 @@ constexpr Trait operator|(Trait a, Trait b) { return static_cast<Trait>(static_c
 
 /// How one kind of node is lowered.
 struct Operator {
-  using OneResult = Value (*)(const Call&);
-  using ManyResults = Operands (*)(const Call&);
+  using OneResult = Value (*)(const NodeContext&);
+  using ManyResults = Operands (*)(const NodeContext&);
 
   /// "Type" or "domain:Type".
   std::string_view name;
@@ -33,7 +33,7 @@ struct Operator {
   /// The inputs that must be constant for the node to be part of a device stage.
   std::vector<int> shape_inputs;
   /// For an operator that a host step leaves to the device when it is large: about how many multiply-adds it takes.
-  double (*work)(const Call&) = nullptr;
+  double (*work)(const NodeContext&) = nullptr;
 
   bool is(Trait trait) const { return (static_cast<int>(traits) & static_cast<int>(trait)) != 0; }
   bool takes(std::string_view attribute) const;

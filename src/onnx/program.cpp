@@ -86,7 +86,7 @@ Attributes bound_attributes(const NodeProto& node, const Scope& scope) {
 
 class Linker {
  public:
-  Linker(const ModelProto& model, Program& program) : program_(program) {
+  Linker(const ModelProto& model, LinkedModel& linked) : linked_(linked) {
     for (const FunctionProto& function : model.functions) {
       functions_[{function.domain, function.name, function.overload}] = &function;
     }
@@ -99,7 +99,7 @@ class Linker {
       block.nodes.push_back(plain_node("Constant", tensor.name, {}, declare(tensor.name, scope)));
       block.nodes.back().attributes["value"] = std::make_shared<const AttributeProto>(AttributeProto{tensor});
     }
-    const auto first_input = static_cast<Slot>(program_.slots.size());
+    const auto first_input = static_cast<Slot>(linked_.slots.size());
     for (const ValueInfoProto& input : graph.inputs) {
       const bool is_initializer = scope.names.contains(input.name) && scope.find(input.name) < first_input;
       if (!is_initializer) block.inputs.push_back(declare(input.name, scope));
@@ -131,9 +131,9 @@ class Linker {
 
  private:
   Slot declare(const std::string& name, Scope& scope) {
-    const auto slot = static_cast<Slot>(program_.slots.size());
+    const auto slot = static_cast<Slot>(linked_.slots.size());
     if (!scope.names.emplace(name, slot).second) throw invalid("'{}' is defined twice", name);
-    program_.slots.push_back({scope.prefix + name});
+    linked_.slots.push_back({scope.prefix + name});
     return slot;
   }
 
@@ -178,7 +178,7 @@ class Linker {
     for (const auto& [name, attribute] : node.attributes) {
       const auto* graph = std::get_if<std::shared_ptr<const GraphProto>>(&attribute->value);
       if (graph == nullptr) continue;
-      const auto first_own = static_cast<Slot>(program_.slots.size());
+      const auto first_own = static_cast<Slot>(linked_.slots.size());
       Scope inner{&scope, scope.prefix, scope.arguments, scope.opset, scope.depth + 1};
       node.bodies[name] = std::make_shared<const Block>(block(**graph, inner));
       add_captures(*node.bodies[name], first_own, node.reads);
@@ -221,7 +221,7 @@ class Linker {
     }
   }
 
-  Program& program_;
+  LinkedModel& linked_;
   std::map<std::array<std::string, 3>, const FunctionProto*> functions_;
   std::map<std::string, std::vector<std::string>> missing_;
   std::unordered_set<std::string> node_names_;
@@ -276,14 +276,14 @@ bool is_small(const Declaration& input) {
   return count <= max_decider_size;
 }
 
-bool may_lower_often(const Program& program) {
+bool may_lower_often(const LinkedModel& linked) {
   const auto is_free = [](const Dim& dim) { return !dim.size; };
   const auto has_many_sizes = [&](const Declaration& input) {
     if (!input.dims || input.decides_shape) return true;
     return !input.dims->empty() && std::any_of(input.dims->begin() + 1, input.dims->end(), is_free);
   };
   const auto needs_host = [](const Node& node) { return !node.bodies.empty() || node.op->is(Trait::on_host); };
-  return std::ranges::any_of(program.inputs, has_many_sizes) || std::ranges::any_of(program.main.nodes, needs_host);
+  return std::ranges::any_of(linked.inputs, has_many_sizes) || std::ranges::any_of(linked.main.nodes, needs_host);
 }
 
 }  // namespace
@@ -304,7 +304,7 @@ Operands WeightCache::get(const Node& node, int part, const std::function<Operan
   return entries_.try_emplace({&node, part}, std::move(computed)).first->second;
 }
 
-std::shared_ptr<const Program> link(const ModelProto& model, Files files) {
+std::shared_ptr<const LinkedModel> link(const ModelProto& model, Files files) {
   if (!model.graph || model.graph->outputs.empty()) throw invalid("the model has no outputs");
   const GraphProto& graph = *model.graph;
   const auto is_standard = [](const NodeProto& node) { return node.domain.empty(); };
@@ -317,29 +317,29 @@ std::shared_ptr<const Program> link(const ModelProto& model, Files files) {
                 "export it for an earlier opset, or upgrade anybatch");
   }
 
-  auto program = std::make_shared<Program>();
-  program->files = std::move(files);
-  Linker linker(model, *program);
-  program->main = linker.block(graph, scope);
+  auto linked = std::make_shared<LinkedModel>();
+  linked->files = std::move(files);
+  Linker linker(model, *linked);
+  linked->main = linker.block(graph, scope);
   linker.refuse_what_is_missing();
-  program->named = std::move(scope.names);
-  for (const Node& node : program->main.nodes) {  // Those from within functions.
+  linked->named = std::move(scope.names);
+  for (const Node& node : linked->main.nodes) {  // Those from within functions.
     for (const Slot slot : node.outputs) {
-      if (slot != no_slot) program->named.emplace(program->slots[slot].name, slot);
+      if (slot != no_slot) linked->named.emplace(linked->slots[slot].name, slot);
     }
   }
-  mark_fixed(program->main, program->slots);
-  mark_deciders(program->main, program->slots);
+  mark_fixed(linked->main, linked->slots);
+  mark_deciders(linked->main, linked->slots);
 
   for (const ValueInfoProto& info : graph.inputs) {
-    const SlotInfo& slot = program->slots[program->named.at(info.name)];
+    const SlotInfo& slot = linked->slots[linked->named.at(info.name)];
     if (slot.fixed) continue;
-    Declaration& input = program->inputs.emplace_back(declaration_of(info, "input"));
+    Declaration& input = linked->inputs.emplace_back(declaration_of(info, "input"));
     input.decides_shape = slot.decides_shape && is_small(input);
   }
-  for (const ValueInfoProto& info : graph.outputs) program->outputs.push_back(declaration_of(info, "output"));
-  if (may_lower_often(*program)) program->cache = std::make_unique<WeightCache>();
-  return program;
+  for (const ValueInfoProto& info : graph.outputs) linked->outputs.push_back(declaration_of(info, "output"));
+  if (may_lower_often(*linked)) linked->cache = std::make_unique<WeightCache>();
+  return linked;
 }
 
 }  // namespace anybatch::onnx

@@ -79,7 +79,7 @@ class WeightCache {
 };
 
 /// A model with its names resolved.
-struct Program {
+struct LinkedModel {
   Files files;
   std::vector<Declaration> inputs;
   std::vector<Declaration> outputs;
@@ -91,6 +91,6 @@ struct Program {
 };
 
 /// Refuses a model whose names do not resolve, and lists all the operators and attributes that are not supported.
-std::shared_ptr<const Program> link(const ModelProto& model, Files files);
+std::shared_ptr<const LinkedModel> link(const ModelProto& model, Files files);
 
 }  // namespace anybatch::onnx

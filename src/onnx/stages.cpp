@@ -14,7 +14,7 @@ struct Remainder {
     bool needs_host = false;  ///< A stage has tried it with its shape inputs known, and still lacked a value.
   };
 
-  std::shared_ptr<const Program> program;
+  std::shared_ptr<const LinkedModel> linked;
   std::vector<Task> tasks;
   std::vector<std::pair<std::string, Slot>> results;
   /// What the tasks read from earlier work. Each tensor in it is a constant or one of `parameters`.
@@ -47,9 +47,9 @@ class Sweep {
  public:
   explicit Sweep(const Remainder& before)
       : before_(before),
-        frame_(*before.program),
-        ready_(before.program->slots.size()),
-        readers_(before.program->slots.size()) {
+        frame_(*before.linked),
+        ready_(before.linked->slots.size()),
+        readers_(before.linked->slots.size()) {
     for (const auto& [name, slot] : before.results) ++readers_[slot];
     for (const Remainder::Task& task : before.tasks) {
       for (const Slot slot : task.node->reads) ++readers_[slot];
@@ -79,7 +79,7 @@ class Sweep {
 
   /// Hands each finished result to `deliver`, and gives what is left, if anything is.
   std::shared_ptr<Remainder> rest(const std::function<void(const std::string&, const Value&)>& deliver) {
-    auto rest = std::make_shared<Remainder>(Remainder{before_.program, std::move(tasks_)});
+    auto rest = std::make_shared<Remainder>(Remainder{before_.linked, std::move(tasks_)});
     for (const auto& [name, slot] : before_.results) {
       if (!is_ready(slot)) {
         rest->results.emplace_back(name, slot);
@@ -172,10 +172,10 @@ Stage lower_stage(const Remainder& todo) {
 
 /// The nodes that the results depend on.
 std::vector<Remainder::Task> tasks_for(const Remainder& todo) {
-  std::vector<bool> needed(todo.program->slots.size());
+  std::vector<bool> needed(todo.linked->slots.size());
   for (const auto& [name, slot] : todo.results) needed[slot] = true;
   std::vector<Remainder::Task> tasks;
-  for (const Node& node : std::views::reverse(todo.program->main.nodes)) {
+  for (const Node& node : std::views::reverse(todo.linked->main.nodes)) {
     if (std::ranges::none_of(node.outputs, [&](Slot slot) { return slot != no_slot && needed[slot]; })) continue;
     for (const Slot slot : node.reads) needed[slot] = true;
     tasks.push_back({&node});
@@ -186,13 +186,13 @@ std::vector<Remainder::Task> tasks_for(const Remainder& todo) {
 
 /// Turns the sample's own tensors in `rest` into parameters, except those that decide shapes, which join the key.
 void parametrize(const Remainder& before, Remainder& rest, HostStep& step) {
-  const Program& program = *rest.program;
-  std::vector<bool> same_for_all(program.slots.size());
+  const LinkedModel& linked = *rest.linked;
+  std::vector<bool> same_for_all(linked.slots.size());
   for (const auto& [slot, operand] : before.live) same_for_all[slot] = is_constant(operand);
-  for (const Remainder::Task& task : rest.tasks) step.key += fmt::format("{},", task.node - program.main.nodes.data());
+  for (const Remainder::Task& task : rest.tasks) step.key += fmt::format("{},", task.node - linked.main.nodes.data());
   for (auto& [slot, operand] : rest.live) {
     if (same_for_all[slot]) continue;
-    const SlotInfo& info = program.slots[slot];
+    const SlotInfo& info = linked.slots[slot];
     const bool is_sequence = operand.sequence != nullptr;
     step.key += is_sequence ? "|sequence" : "|";
     operand = with_tensors(operand, [&](const Value& value) {
@@ -213,28 +213,28 @@ void parametrize(const Remainder& before, Remainder& rest, HostStep& step) {
 }  // namespace
 
 Stage lower(const Model& model, std::span<const StageInput> inputs, std::span<const std::string> taps) {
-  const Program& program = *model.program();
-  ensure(inputs.size() == program.inputs.size(), "lowering is told about every input");
-  Remainder todo{model.program()};
+  const LinkedModel& linked = *model.linked();
+  ensure(inputs.size() == linked.inputs.size(), "lowering is told about every input");
+  Remainder todo{model.linked()};
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const Value& parameter = todo.parameters.emplace_back(input(inputs[i].type, inputs[i].shared));
-    parameter.label(program.inputs[i].name, program.inputs[i].name);
+    parameter.label(linked.inputs[i].name, linked.inputs[i].name);
     const std::optional<Tensor>& value = inputs[i].value;
     const bool is_empty = parameter.size() == 0;
-    todo.live.emplace_back(program.main.inputs[i], value      ? constant(Tensor::copy_of(*value))
-                                                   : is_empty ? full(parameter.dtype(), parameter.shape(), 0)
-                                                              : parameter);
+    todo.live.emplace_back(linked.main.inputs[i], value      ? constant(Tensor::copy_of(*value))
+                                                  : is_empty ? full(parameter.dtype(), parameter.shape(), 0)
+                                                             : parameter);
   }
   std::unordered_set<std::string_view> listed;
-  for (const Declaration& output : program.outputs) {
+  for (const Declaration& output : linked.outputs) {
     listed.insert(output.name);
-    todo.results.emplace_back(output.name, program.named.at(output.name));
+    todo.results.emplace_back(output.name, linked.named.at(output.name));
   }
   for (const std::string& tap : taps) {
-    if (!program.named.contains(tap)) {
+    if (!linked.named.contains(tap)) {
       throw Error(ErrorKind::bad_option, fmt::format("the model has no tensor named '{}'", tap));
     }
-    if (listed.insert(tap).second) todo.results.emplace_back(tap, program.named.at(tap));
+    if (listed.insert(tap).second) todo.results.emplace_back(tap, linked.named.at(tap));
   }
   todo.tasks = tasks_for(todo);
   return lower_stage(todo);

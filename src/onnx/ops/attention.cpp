@@ -23,7 +23,7 @@ Value share_heads(const Value& x, int64_t heads) {
 }
 
 /// Which keys each query may see, by their positions alone. Null if it sees all.
-Value visible_keys(const Call& node, int64_t queries, int64_t keys) {
+Value visible_keys(const NodeContext& node, int64_t queries, int64_t keys) {
   const Value key = along(iota(keys), 3, 4);
   Value query = along(iota(queries), 2, 4);
   Value visible;
@@ -43,7 +43,7 @@ Value visible_keys(const Call& node, int64_t queries, int64_t keys) {
 }
 
 /// What is added to the scores: the mask, and minus infinity for a key that is not seen. Null if there is nothing.
-Value score_bias(const Call& node, const Value& scores) {
+Value score_bias(const NodeContext& node, const Value& scores) {
   const Value hidden = like(scores, -infinity);
   Value bias;
   if (node.has_input(3)) {
@@ -55,7 +55,7 @@ Value score_bias(const Call& node, const Value& scores) {
   return visible ? where(visible, bias ? bias : like(scores, 0), hidden) : bias;
 }
 
-Operands lower_attention(const Call& node) {
+Operands lower_attention(const NodeContext& node) {
   const bool packed = node.input(0).rank() == 3;
   const auto heads = [&](int i, std::string_view count) {
     return packed ? split_heads(node.input(i), node.count(count)) : node.input_of_rank(i, 4);
@@ -88,7 +88,7 @@ Operands lower_attention(const Call& node) {
   return {cast(packed ? join_heads(y) : y, dtype), k, v, cast(shown, dtype)};
 }
 
-Value lower_rotary_embedding(const Call& node) {
+Value lower_rotary_embedding(const NodeContext& node) {
   const bool packed = node.input(0).rank() == 3;
   const Value x = packed ? split_heads(node.input(0), node.count("num_heads")) : node.input_of_rank(0, 4);
   const int64_t asked = node.integer("rotary_embedding_dim", 0);
@@ -108,7 +108,7 @@ Value lower_rotary_embedding(const Call& node) {
   return packed ? join_heads(y) : y;
 }
 
-Operands lower_linear_attention(const Call& node) {
+Operands lower_linear_attention(const NodeContext& node) {
   constexpr int64_t max_unrolled_steps = 512;
   const DType dtype = node.input(0).dtype();
   const DType state_type = node.has_input(3) ? node.input(3).dtype() : dtype;
@@ -139,7 +139,7 @@ Operands lower_linear_attention(const Call& node) {
 }
 
 /// Every expert is applied to every row, which needs no copy of the weights for each choice.
-Value lower_grouped_matmul(const Call& node) {
+Value lower_grouped_matmul(const NodeContext& node) {
   const Value& x = node.input_of_rank(0, 2);
   const Value& given = node.input_of_rank(1, 3);
   const Value weights = node.prepared({1}, [&] { return node.flag("transB") ? transposed(given) : given; });

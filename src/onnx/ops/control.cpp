@@ -13,7 +13,7 @@ bool varies(const Operand& operand) {
   return unknown(operand.tensor) || (operand.sequence && std::ranges::any_of(*operand.sequence, unknown));
 }
 
-Operands operands_between(const Call& node, int first, int last) {
+Operands operands_between(const NodeContext& node, int first, int last) {
   Operands operands;
   for (int i = first; i < last; ++i) operands.push_back(node.operand(i));
   return operands;
@@ -22,7 +22,7 @@ Operands operands_between(const Call& node, int first, int last) {
 /// Runs a body trip after trip. Its first outputs are the next trip's state, and the others are collected.
 class Trips {
  public:
-  Trips(const Call& node, Operands start) : state(std::move(start)), node_(node), body_(node.body("body")) {
+  Trips(const NodeContext& node, Operands start) : state(std::move(start)), node_(node), body_(node.body("body")) {
     require(body_.outputs.size() >= state.size(), "the body has too few outputs");
     collected.resize(body_.outputs.size() - state.size());
   }
@@ -53,23 +53,23 @@ class Trips {
   int64_t count = 0;
 
  private:
-  const Call& node_;
+  const NodeContext& node_;
   const Block& body_;
 };
 
-const Block& taken_branch(const Call& node) {
+const Block& taken_branch(const NodeContext& node) {
   return node.body(known_truth(node.input(0)) ? "then_branch" : "else_branch");
 }
 
-Operands lower_if(const Call& node) { return node.run(taken_branch(node), {}); }
+Operands lower_if(const NodeContext& node) { return node.run(taken_branch(node), {}); }
 
 /// The sizes within a branch are not known before it runs, so any convolution or product makes it heavy.
-double branch_work(const Call& node) {
+double branch_work(const NodeContext& node) {
   const auto may_be_heavy = [](const Node& inner) { return inner.op->work != nullptr && inner.bodies.empty(); };
   return std::ranges::any_of(taken_branch(node).nodes, may_be_heavy) ? infinity : 0;
 }
 
-Operands lower_loop(const Call& node) {
+Operands lower_loop(const NodeContext& node) {
   const int64_t limit = node.has_input(0) ? node.known_integer(0) : INT64_MAX;
   Operands start = operands_between(node, 2, node.input_count());
   start.insert(start.begin(), node.has_input(1) ? node.input(1) : scalar(DType::boolean, 1));
@@ -89,7 +89,7 @@ Operands lower_loop(const Call& node) {
   return results;
 }
 
-Operands scan(const Call& node, Operands operands) {
+Operands scan(const NodeContext& node, Operands operands) {
   const auto scanned_count = static_cast<std::size_t>(node.count("num_scan_inputs"));
   require(scanned_count <= operands.size(), "num_scan_inputs is more than the inputs");
   const auto setting = [&](std::string_view name, std::size_t i) {
@@ -119,7 +119,7 @@ Operands scan(const Call& node, Operands operands) {
   return results;
 }
 
-Operands lower_scan(const Call& node) {
+Operands lower_scan(const NodeContext& node) {
   if (node.opset() >= 9) return scan(node, operands_between(node, 0, node.input_count()));
   // Opset 8 scans each row of a batch apart.
   if (node.has_input(0)) throw unsupported("the input sequence_lens is not supported");
@@ -141,7 +141,7 @@ Operands lower_scan(const Call& node) {
 
 Operands sequence_of(std::vector<Value> elements) { return {Operand::sequence_of(std::move(elements))}; }
 
-Operands lower_sequence_map(const Call& node) {
+Operands lower_sequence_map(const NodeContext& node) {
   Trips trips(node, {});
   while (trips.count < std::ssize(node.sequence(0))) {
     Operands arguments = operands_between(node, 0, node.input_count());
@@ -156,37 +156,37 @@ Operands lower_sequence_map(const Call& node) {
 }
 
 /// The position in the sequence that input i gives, and by default `last`, which is also the last that is allowed.
-int64_t position(const Call& node, int i, int64_t last) {
+int64_t position(const NodeContext& node, int i, int64_t last) {
   const int64_t size = std::ssize(node.sequence(0));
   const int64_t given = node.has_input(i) ? node.known_integer(i) : last;
   if (given < -size || given > last) throw invalid("position {} is outside a sequence of {}", given, size);
   return given < 0 ? given + size : given;
 }
 
-Value lower_sequence_at(const Call& node) {
+Value lower_sequence_at(const NodeContext& node) {
   return node.sequence(0).at(position(node, 1, std::ssize(node.sequence(0)) - 1));
 }
 
-Operands lower_sequence_insert(const Call& node) {
+Operands lower_sequence_insert(const NodeContext& node) {
   std::vector<Value> elements = node.sequence(0);
   elements.insert(elements.begin() + position(node, 2, std::ssize(elements)), node.input(1));
   return sequence_of(std::move(elements));
 }
 
-Operands lower_sequence_erase(const Call& node) {
+Operands lower_sequence_erase(const NodeContext& node) {
   std::vector<Value> elements = node.sequence(0);
   elements.erase(elements.begin() + position(node, 1, std::ssize(elements) - 1));
   return sequence_of(std::move(elements));
 }
 
-Value lower_concat_from_sequence(const Call& node) {
+Value lower_concat_from_sequence(const NodeContext& node) {
   const std::vector<Value>& elements = node.sequence(0);
   require(!elements.empty(), "the sequence is empty");
   const int rank = elements.front().rank();
   return node.flag("new_axis") ? stack(elements, node.axis(rank + 1)) : concat(elements, node.axis(rank));
 }
 
-Operands lower_split_to_sequence(const Call& node) {
+Operands lower_split_to_sequence(const NodeContext& node) {
   const Value& x = node.input(0);
   const int axis = node.axis(x.rank(), 0);
   if (node.has_input(1) && node.input(1).rank() > 0) return sequence_of(split(x, axis, node.known_integers(1)));
@@ -200,7 +200,7 @@ Operands lower_split_to_sequence(const Call& node) {
   return sequence_of(std::move(parts));
 }
 
-Operands lower_optional_get(const Call& node) {
+Operands lower_optional_get(const NodeContext& node) {
   require(node.has_input(0), "the optional is empty");
   return {node.operand(0)};
 }
@@ -208,7 +208,7 @@ Operands lower_optional_get(const Call& node) {
 }  // namespace
 
 Operators control_operators() {
-  using N = const Call&;
+  using N = const NodeContext&;
   constexpr Trait none = Trait::none;
   return {
       {"ConcatFromSequence", lower_concat_from_sequence, "axis new_axis"},

@@ -5,11 +5,11 @@ namespace anybatch::onnx {
 namespace {
 
 /// Adds input 2, if there is one, to a channels-last result.
-Value with_bias(const Call& node, const Value& y) {
+Value with_bias(const NodeContext& node, const Value& y) {
   return node.has_input(2) ? y + reshape(widened(node.input(2)), {y.dim(-1)}) : y;
 }
 
-Value lower_conv(const Call& node) {
+Value lower_conv(const NodeContext& node) {
   if (const std::optional<Value> integer = convolution_of_dequantized(node)) return *integer;
   const Value& x = node.input(0);
   const Geometry geometry = geometry_of(node, sizes(x, 2, x.rank()), kernel_of(node, node.input(1)));
@@ -46,7 +46,7 @@ Value phase_weights(Value weights, const Geometry& geometry, int64_t groups) {
 }
 
 /// What to cut from each end of a transposed convolution's full result. A negative amount adds zeros.
-Geometry crops_of(const Call& node, const Shape& image, const Shape& kernel) {
+Geometry crops_of(const NodeContext& node, const Shape& image, const Shape& kernel) {
   Geometry crops = explicit_geometry(node, kernel);
   const Shape extra = node.integers("output_padding", Shape(kernel.size(), 0));
   const Shape asked = node.integers("output_shape");
@@ -66,7 +66,7 @@ Geometry crops_of(const Call& node, const Shape& image, const Shape& kernel) {
   return crops;
 }
 
-Value lower_conv_transpose(const Call& node) {
+Value lower_conv_transpose(const NodeContext& node) {
   const Value& x = node.input(0);
   const Value& w = node.input_of_rank(1, x.rank());
   const int64_t groups = node.count("group", 1);
@@ -103,7 +103,7 @@ Value lower_conv_transpose(const Call& node) {
   return channels_first(cast(with_bias(node, y), x.dtype()));
 }
 
-Operands lower_causal_conv(const Call& node) {
+Operands lower_causal_conv(const NodeContext& node) {
   const Value& x = node.input_of_rank(0, 3);
   const Value& w = node.input_of_rank(1, 3);
   const Window window{w.dim(2), 1, node.count("dilation", 1)};
@@ -118,7 +118,7 @@ Operands lower_causal_conv(const Call& node) {
 }
 
 /// Adds each column's block back at the place in the image that it was taken from.
-Value lower_col2im(const Call& node) {
+Value lower_col2im(const NodeContext& node) {
   const Value& columns = node.input_of_rank(0, 3);
   const Shape image = node.known_integers(1);
   const Geometry geometry = geometry_of(node, image, node.known_integers(2));

@@ -18,7 +18,7 @@ Value corners(const Value& centre, const Value& size) {
   return concat({centre - size / 2, centre + size / 2}, centre.rank() - 1);
 }
 
-Value lower_nms(const Call& node) {
+Value lower_nms(const NodeContext& node) {
   const Value given_boxes = cast(node.input_of_rank(0, 3), DType::f32);
   const Tensor scores = known(cast(node.input_of_rank(1, 3), DType::f32));
   const int64_t classes = scores.shape()[1];
@@ -42,7 +42,7 @@ Value lower_nms(const Call& node) {
 }
 
 /// A plugin's boxes, as f32 [images, n, 1 or classes, 4].
-Value boxes_of(const Call& node) {
+Value boxes_of(const NodeContext& node) {
   const Value& boxes = node.input(0);
   const Value& scores = node.input(1);
   const bool has_ranks = (boxes.rank() == 3 || boxes.rank() == 4) && scores.rank() >= 3;
@@ -90,7 +90,7 @@ Detections detect(const op::Nms& rule, Value boxes, const Value& given_scores) {
           map(ScalarOp::rem, {at, like(at, static_cast<double>(classes))})};
 }
 
-Operands lower_efficient_nms(const Call& node) {
+Operands lower_efficient_nms(const NodeContext& node) {
   const bool logits = node.flag("score_activation");
   const bool centred = node.flag("box_coding");
   const auto threshold = static_cast<float>(node.real("score_threshold"));
@@ -116,7 +116,7 @@ Operands lower_efficient_nms(const Call& node) {
 }
 
 template <bool dynamic>
-Operands lower_batched_nms(const Call& node) {
+Operands lower_batched_nms(const NodeContext& node) {
   const Value boxes = boxes_of(node);
   const int64_t images = boxes.dim(0);
   const int64_t classes = node.input(1).dim(2);

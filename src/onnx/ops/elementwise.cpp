@@ -6,13 +6,13 @@ namespace anybatch::onnx {
 namespace {
 
 template <ScalarOp function>
-Value direct(const Call& node) {
+Value direct(const NodeContext& node) {
   if (node.input_count() != arity(function)) throw invalid("it takes {} inputs", arity(function));
   return map(function, node.inputs());
 }
 
 template <ScalarOp function>
-Value chained(const Call& node) {
+Value chained(const NodeContext& node) {
   Value result = node.input(0);
   for (int i = 1; i < node.input_count(); ++i) result = map(function, {result, node.input(i)});
   return result;
@@ -25,7 +25,7 @@ Value expm1(const Value& x) {
 
 Value elu(const Value& x, double alpha) { return where(is_negative(x), (exp(x) - 1) * alpha, x); }
 Value swish(const Value& x, double alpha) { return x * sigmoid(alpha == 1 ? x : x * alpha); }
-bool wants_tanh(const Call& node) { return node.choice("approximate", {"none", "tanh"}) == "tanh"; }
+bool wants_tanh(const NodeContext& node) { return node.choice("approximate", {"none", "tanh"}) == "tanh"; }
 
 /// By squaring, so that it is exact.
 Value integer_power(const Value& base, const Value& exponent) {
@@ -42,7 +42,7 @@ Value integer_power(const Value& base, const Value& exponent) {
   return where(is_negative(e), one / result, result);
 }
 
-Value lower_pow(const Call& node) {
+Value lower_pow(const NodeContext& node) {
   const Value& x = node.input(0);
   const Value& y = node.input(1);
   const bool plain_number = y.constant() != nullptr && y.size() == 1 && y.rank() <= x.rank();
@@ -54,11 +54,11 @@ Value lower_pow(const Call& node) {
   return cast(map(ScalarOp::pow, {cast(x, DType::f64), cast(y, DType::f64)}), x.dtype());
 }
 
-Value lower_mod(const Call& node) {
+Value lower_mod(const NodeContext& node) {
   return node.flag("fmod") ? direct<ScalarOp::rem>(node) : modulo(node.input(0), node.input(1));
 }
 
-Value lower_bit_shift(const Call& node) {
+Value lower_bit_shift(const NodeContext& node) {
   const Value& x = node.input(0);
   const DType bits = visit_dtype(x.dtype(), []<class T>(std::type_identity<T>) {
     return sizeof(T) == 1 ? DType::u8 : sizeof(T) == 2 ? DType::u16 : sizeof(T) == 4 ? DType::u32 : DType::u64;
@@ -72,7 +72,7 @@ Value lower_bit_shift(const Call& node) {
   return where(is_negative(x), !shifted(ScalarOp::shift_right, !x), shifted(ScalarOp::shift_right, x));
 }
 
-Value lower_bit_cast(const Call& node) {
+Value lower_bit_cast(const NodeContext& node) {
   const Value& x = node.input(0);
   const DType to = dtype_from_code(node.integer("to"));
   require(size_of(to) == size_of(x.dtype()), "the two types differ in width");
@@ -81,7 +81,7 @@ Value lower_bit_cast(const Call& node) {
   return constant(Tensor::copy_of(TensorView(to, x.shape(), known(x).bytes())));
 }
 
-Value lower_clip(const Call& node) {
+Value lower_clip(const NodeContext& node) {
   Value x = node.input(0);
   if (node.has("min")) x = max(x, node.real("min"));
   if (node.has_input(1)) x = max(x, node.scalar_input(1));
@@ -90,13 +90,13 @@ Value lower_clip(const Call& node) {
   return x;
 }
 
-Value lower_sign(const Call& node) {
+Value lower_sign(const NodeContext& node) {
   const Value& x = node.input(0);
   const Value not_negative = where(is_positive(x), like(x, 1), x);
   return is_unsigned(x.dtype()) ? not_negative : where(is_negative(x), like(x, -1), not_negative);
 }
 
-Value lower_is_inf(const Call& node) {
+Value lower_is_inf(const NodeContext& node) {
   const Value& x = node.input(0);
   Value result = full(DType::boolean, x.shape(), 0);
   if (node.flag("detect_positive", true)) result = result | equal(x, like(x, infinity));
@@ -104,37 +104,37 @@ Value lower_is_inf(const Call& node) {
   return result;
 }
 
-Value lower_leaky_relu(const Call& node) {
+Value lower_leaky_relu(const NodeContext& node) {
   const Value& x = node.input(0);
   return where(is_negative(x), x * node.real("alpha", 0.01F), x);
 }
 
-Value lower_prelu(const Call& node) {
+Value lower_prelu(const NodeContext& node) {
   const Value& x = node.input(0);
   require(broadcast_shape(x.shape(), node.input(1).shape()) == x.shape(), "the slope does not broadcast to the input");
   return where(is_negative(x), x * node.input(1), x);
 }
 
-Value lower_celu(const Call& node) {
+Value lower_celu(const NodeContext& node) {
   const Value& x = node.input(0);
   const double alpha = node.real("alpha", 1);
   return max(x, 0) + min((exp(x / alpha) - 1) * alpha, 0);
 }
 
-Value lower_selu(const Call& node) {
+Value lower_selu(const NodeContext& node) {
   return elu(node.input(0), node.real("alpha", 1.67326319F)) * node.real("gamma", 1.05070102F);
 }
 
-Value lower_hard_sigmoid(const Call& node) {
+Value lower_hard_sigmoid(const NodeContext& node) {
   return clamp(node.input(0) * node.real("alpha", 0.2F) + node.real("beta", 0.5F), 0, 1);
 }
 
-Value lower_thresholded_relu(const Call& node) {
+Value lower_thresholded_relu(const NodeContext& node) {
   const Value& x = node.input(0);
   return where(less(like(x, node.real("alpha", 1)), x), x, like(x, 0));
 }
 
-Value lower_shrink(const Call& node) {
+Value lower_shrink(const NodeContext& node) {
   const DType dtype = node.input(0).dtype();
   const Value x = cast(node.input(0), is_float(dtype) ? dtype : DType::f64);
   const double bias = node.real("bias", 0);
@@ -142,7 +142,7 @@ Value lower_shrink(const Call& node) {
   return cast(where(less(x, -bound), x + bias, where(less(bound, x), x - bias, like(x, 0))), dtype);
 }
 
-Operands lower_dropout(const Call& node) {
+Operands lower_dropout(const NodeContext& node) {
   const Value& x = node.input(0);
   if (node.has_input(2) && known_truth(node.input(2)) && (!node.has_input(1) || node.known_real(1) != 0)) {
     throw Error(ErrorKind::unsupported, "training mode is not supported", "export the model in evaluation mode");
@@ -151,13 +151,13 @@ Operands lower_dropout(const Call& node) {
   return {x, full(node.opset() >= 10 ? DType::boolean : x.dtype(), x.shape(), 1)};
 }
 
-Value with_bias(const Call& node) { return node.has_input(1) ? node.input(0) + node.input(1) : node.input(0); }
+Value with_bias(const NodeContext& node) { return node.has_input(1) ? node.input(0) + node.input(1) : node.input(0); }
 
 }  // namespace
 
 Operators elementwise_operators() {
   using enum ScalarOp;
-  using N = const Call&;
+  using N = const NodeContext&;
   constexpr Trait in_f32 = Trait::in_f32;
   return {
       {"Abs", direct<abs>},

@@ -8,7 +8,7 @@
 namespace anybatch::onnx {
 namespace {
 
-Value lower_gather(const Call& node) {
+Value lower_gather(const NodeContext& node) {
   const Value& x = node.input(0);
   const int axis = node.axis(x.rank(), 0);
   const Value indices = wrap_indices(node.input(1), x.dim(axis));
@@ -34,7 +34,7 @@ bool repeats_in_runs(const Value& indices, int64_t length, int axis) {
 /// The places that the indices of GatherElements or ScatterElements mean, as rows of x with its first `depth` axes
 /// taken as one. PyTorch picks whole rows by expanding each index over them, and those are moved whole.
 struct Places {
-  Places(const Call& node, const Value& x) : depth(x.rank()) {
+  Places(const NodeContext& node, const Value& x) : depth(x.rank()) {
     Value indices = node.input_of_rank(1, x.rank());
     const int axis = node.axis(x.rank(), 0);
     const Shape row = sizes(x, axis + 1, x.rank());
@@ -54,7 +54,7 @@ Value gather_rows(const Value& x, int depth, const Value& rows) {
   return gather(reshape(x, joined({{size_between(x, 0, depth)}, sizes(x, depth, x.rank())})), rows, 0);
 }
 
-Value lower_gather_elements(const Call& node) {
+Value lower_gather_elements(const NodeContext& node) {
   const Places places(node, node.input(0));
   return gather_rows(node.input(0), places.depth, places.rows);
 }
@@ -74,7 +74,7 @@ Value rows_of_tuples(const Value& x, const Value& tuples, int batch_dims) {
   return broadcast_to(rows, sizes(tuples, 0, last));
 }
 
-Value lower_gather_nd(const Call& node) {
+Value lower_gather_nd(const NodeContext& node) {
   const Value& x = node.input(0);
   const int batch_dims = checked_axis(node.integer("batch_dims", 0), x.rank());
   const Value rows = rows_of_tuples(x, node.input(1), batch_dims);
@@ -99,7 +99,7 @@ Value scatter_rows(std::string_view reduction, const Value& data, const Value& r
 }
 
 /// Writes `updates` to `rows` of x, whose first `depth` axes are taken as one.
-Value scatter(const Call& node, const Value& x, int depth, const Value& rows, const Value& updates) {
+Value scatter(const NodeContext& node, const Value& x, int depth, const Value& rows, const Value& updates) {
   const std::string_view reduction = node.choice("reduction", {"none", "add", "mul", "min", "max", "mean"});
   const Shape expected = joined({rows.shape(), sizes(x, depth, x.rank())});
   if (updates.shape() != expected) {
@@ -112,18 +112,18 @@ Value scatter(const Call& node, const Value& x, int depth, const Value& rows, co
                  x.shape());
 }
 
-Value lower_scatter_elements(const Call& node) {
+Value lower_scatter_elements(const NodeContext& node) {
   const Places places(node, node.input(0));
   return scatter(node, node.input(0), places.depth, places.rows, node.input(2));
 }
 
-Value lower_scatter_nd(const Call& node) {
+Value lower_scatter_nd(const NodeContext& node) {
   const Value& x = node.input(0);
   const Value rows = rows_of_tuples(x, node.input(1), 0);
   return scatter(node, x, static_cast<int>(node.input(1).dim(-1)), rows, node.input(2));
 }
 
-Value lower_tensor_scatter(const Call& node) {
+Value lower_tensor_scatter(const NodeContext& node) {
   const Value& cache = node.input(0);
   const Value& update = node.input_of_rank(1, cache.rank());
   const int axis = node.axis(cache.rank(), -2);
@@ -134,7 +134,7 @@ Value lower_tensor_scatter(const Call& node) {
   return scatter(node, cache, axis + 1, flat_positions(sizes(cache, 0, axis + 1), at, axis), update);
 }
 
-Value lower_one_hot(const Call& node) {
+Value lower_one_hot(const NodeContext& node) {
   const int64_t depth = node.known_integer(1);
   const int rank = node.input(0).rank() + 1;
   const int axis = node.axis(rank, -1);
@@ -144,7 +144,7 @@ Value lower_one_hot(const Call& node) {
   return where(equal(indices, along(iota(depth), axis, rank)), pick(values, 0, 1), pick(values, 0, 0));
 }
 
-Value lower_reverse_sequence(const Call& node) {
+Value lower_reverse_sequence(const NodeContext& node) {
   const Value& x = node.input(0);
   const Axes axes = checked_axes({node.integer("time_axis", 0), node.integer("batch_axis", 1)}, 2);
   const Value lengths = along(wrap_indices(node.input(1), x.dim(axes[0]) + 1), axes[1], 2);
@@ -153,7 +153,7 @@ Value lower_reverse_sequence(const Call& node) {
   return gather_rows(x, 2, flat_positions(from.shape(), from, axes[0]));
 }
 
-Operands lower_top_k(const Call& node) {
+Operands lower_top_k(const NodeContext& node) {
   const Value& x = node.input(0);
   const int axis = node.axis(x.rank(), -1);
   const int last = x.rank() - 1;
@@ -178,7 +178,7 @@ std::vector<int64_t> true_positions(const Value& x) {
   return positions;
 }
 
-Value lower_non_zero(const Call& node) {
+Value lower_non_zero(const NodeContext& node) {
   const Value& x = node.input(0);
   const std::vector<int64_t> positions = true_positions(x);
   const Shape shape = x.rank() == 0 ? Shape{1} : x.shape();
@@ -191,12 +191,12 @@ Value lower_non_zero(const Call& node) {
 }
 
 /// The input and the axis to work along: without the attribute, the input is flattened.
-std::pair<Value, int> along_axis_or_flat(const Call& node) {
+std::pair<Value, int> along_axis_or_flat(const NodeContext& node) {
   const Value& x = node.input(0);
   return node.has("axis") ? std::pair(x, node.axis(x.rank())) : std::pair(reshape(x, {x.size()}), 0);
 }
 
-Value lower_compress(const Call& node) {
+Value lower_compress(const NodeContext& node) {
   const auto [x, axis] = along_axis_or_flat(node);
   std::vector<int64_t> kept = true_positions(node.input_of_rank(1, 1));
   std::erase_if(kept, [size = x.dim(axis)](int64_t position) { return position >= size; });
@@ -215,7 +215,7 @@ std::vector<int64_t> sort_keys(const Value& x) {
   return keys;
 }
 
-Operands lower_unique(const Call& node) {
+Operands lower_unique(const NodeContext& node) {
   node.need_all_values();
   const auto [x, axis] = along_axis_or_flat(node);
   const std::vector<int64_t> keys = sort_keys(move_axis(x, axis, 0));

@@ -9,7 +9,7 @@ namespace anybatch::onnx {
 namespace {
 
 /// a times input 1, or its transpose, with 16-bit floats left as f32.
-Value times_second_input(const Call& node, const Value& a, bool flipped) {
+Value times_second_input(const NodeContext& node, const Value& a, bool flipped) {
   const Value& b = node.input(1);
   if (b.constant() == nullptr || b.rank() != 2 || widened(a).dtype() != DType::f32) {
     return matmul(widened(a), widened(flipped ? transposed(b) : b));
@@ -17,7 +17,7 @@ Value times_second_input(const Call& node, const Value& a, bool flipped) {
   return linear(widened(a), node.prepared({1}, [&] { return widened(flipped ? b : transposed(b)); }));
 }
 
-Value lower_matmul(const Call& node) {
+Value lower_matmul(const NodeContext& node) {
   if (const std::optional<Value> integer = product_of_dequantized(node)) return *integer;
   return cast(times_second_input(node, node.input(0), false), node.input(0).dtype());
 }
@@ -27,7 +27,7 @@ Value scaled(const Value& x, double factor) {
   return is_float(x.dtype()) ? x * factor : cast(cast(x, DType::f64) * factor, x.dtype());
 }
 
-Value lower_gemm(const Call& node) {
+Value lower_gemm(const NodeContext& node) {
   const double alpha = node.real("alpha", 1);
   const double beta = node.real("beta", 1);
   const Value& given = node.input(0);
@@ -145,7 +145,7 @@ Term contract(Term a, Term b, const Term& needed) {
           chain({batch, rows, columns})};
 }
 
-Value lower_einsum(const Call& node) {
+Value lower_einsum(const NodeContext& node) {
   std::string equation = node.text("equation");
   std::erase(equation, ' ');
   const std::size_t arrow = equation.find("->");
@@ -204,7 +204,7 @@ double determinant(std::span<double> m, int64_t n) {
   return product;
 }
 
-Value lower_det(const Call& node) {
+Value lower_det(const NodeContext& node) {
   const Value& x = node.input(0);
   const int64_t n = x.dim(-1);
   require(x.dim(-2) == n, "the matrices are not square");

@@ -5,10 +5,10 @@
 namespace anybatch::onnx {
 namespace {
 
-double epsilon_of(const Call& node) { return node.real("epsilon", 1e-5F); }
+double epsilon_of(const NodeContext& node) { return node.real("epsilon", 1e-5F); }
 
 /// An input that has one number for each channel of x, shaped to broadcast over it.
-Value per_channel(const Call& node, int i, const Value& x) {
+Value per_channel(const NodeContext& node, int i, const Value& x) {
   const Value& values = node.input(i);
   const Value shaped = reshape(values, joined({values.shape(), Shape(std::max(x.rank() - 1 - values.rank(), 0), 1)}));
   if (broadcast_shape(shaped.shape(), x.shape()) != x.shape()) {
@@ -30,7 +30,7 @@ Standardized standardize(const Value& x, const Axes& axes, double epsilon) {
   return {centred / deviation, average, deviation};
 }
 
-Value lower_batch_norm(const Call& node) {
+Value lower_batch_norm(const NodeContext& node) {
   if (node.flag("training_mode") || node.wants_output(1)) {
     throw Error(ErrorKind::unsupported, "training mode is not supported", "export the model in evaluation mode");
   }
@@ -39,13 +39,13 @@ Value lower_batch_norm(const Call& node) {
   return x * factor + (per_channel(node, 2, x) - per_channel(node, 3, x) * factor);
 }
 
-Value lower_instance_norm(const Call& node) {
+Value lower_instance_norm(const NodeContext& node) {
   const Value& x = node.input(0);
   const Value y = standardize(x, axis_range(2, x.rank()), epsilon_of(node)).values;
   return y * per_channel(node, 1, x) + per_channel(node, 2, x);
 }
 
-Value lower_group_norm(const Call& node) {
+Value lower_group_norm(const NodeContext& node) {
   const Value& x = node.input(0);
   const int64_t groups = node.count("num_groups");
   require(x.dim(1) % groups == 0, "the groups do not divide the channels");
@@ -57,16 +57,16 @@ Value lower_group_norm(const Call& node) {
 }
 
 /// x's axes from the attribute "axis" on.
-Axes trailing_axes(const Call& node, const Value& x, int64_t fallback) {
+Axes trailing_axes(const NodeContext& node, const Value& x, int64_t fallback) {
   return axis_range(node.axis(x.rank(), fallback), x.rank());
 }
 
 /// In the type that the statistics are taken in: the attribute stash_type, but never less than f32 or x's own.
-Value stashed(const Call& node, const Value& x) {
+Value stashed(const NodeContext& node, const Value& x) {
   return cast(x, std::max({x.dtype(), DType::f32, dtype_from_code(node.integer("stash_type", 1))}));
 }
 
-Operands lower_layer_norm(const Call& node) {
+Operands lower_layer_norm(const NodeContext& node) {
   const Value x = stashed(node, node.input(0));
   const auto [values, average, deviation] = standardize(x, trailing_axes(node, x, -1), epsilon_of(node));
   Value y = values * cast(node.input(1), x.dtype());
@@ -75,13 +75,13 @@ Operands lower_layer_norm(const Call& node) {
   return {cast(y, node.input(0).dtype()), cast(average, stash), cast(1 / deviation, stash)};
 }
 
-Value lower_rms_norm(const Call& node) {
+Value lower_rms_norm(const NodeContext& node) {
   const Value x = stashed(node, node.input(0));
   const Value y = x / sqrt(mean(x * x, trailing_axes(node, x, -1)) + epsilon_of(node));
   return cast(y * cast(node.input(1), x.dtype()), node.input(1).dtype());
 }
 
-Operands lower_skip_layer_norm(const Call& node) {
+Operands lower_skip_layer_norm(const NodeContext& node) {
   Value x = node.input(0) + node.input(1);
   if (node.has_input(4)) x = x + node.input(4);
   const auto [values, average, deviation] = standardize(x, {x.rank() - 1}, node.real("epsilon", 1e-12F));
@@ -89,14 +89,14 @@ Operands lower_skip_layer_norm(const Call& node) {
   return {node.has_input(3) ? y + node.input(3) : y, average, 1 / deviation, x};
 }
 
-Value lower_lp_norm(const Call& node) {
+Value lower_lp_norm(const NodeContext& node) {
   const Value& x = node.input(0);
   const auto p = static_cast<double>(node.count("p", 2));
   const Value norm = power(sum(power(abs(x), p), {node.axis(x.rank(), -1)}), 1 / p);
   return where(equal(norm, like(x, 0)), like(x, 0), x / norm);
 }
 
-Value lower_mean_variance_norm(const Call& node) {
+Value lower_mean_variance_norm(const NodeContext& node) {
   const Value& x = node.input(0);
   Axes axes = checked_axes(node.integers("axes", {0, 2, 3}), x.rank());
   if (axes.empty()) axes = axis_range(0, x.rank());
@@ -104,7 +104,7 @@ Value lower_mean_variance_norm(const Call& node) {
   return centred / (sqrt(mean(centred * centred, axes)) + node.real("epsilon", 1e-9F));
 }
 
-Value lower_lrn(const Call& node) {
+Value lower_lrn(const NodeContext& node) {
   const Value& x = node.input(0);
   const int64_t size = node.count("size");
   const Value windows = sliding_windows(pad_axis(x * x, 1, (size - 1) / 2, size / 2), 1, {{size}});
@@ -114,7 +114,7 @@ Value lower_lrn(const Call& node) {
 }
 
 /// Before opset 13 these work on all the trailing axes together.
-Axes softmax_axes(const Call& node) {
+Axes softmax_axes(const NodeContext& node) {
   const Value& x = node.input(0);
   return node.opset() >= 13 ? Axes{node.axis(x.rank(), -1)} : trailing_axes(node, x, 1);
 }
@@ -127,7 +127,7 @@ Value log_softmax(const Value& x, const Axes& axes) {
   return shifted - log1p(others);
 }
 
-Value lower_hardmax(const Call& node) {
+Value lower_hardmax(const NodeContext& node) {
   const Value& x = node.input(0);
   if (x.size() == 0) return x;
   const Axes axes = softmax_axes(node);
@@ -137,7 +137,7 @@ Value lower_hardmax(const Call& node) {
   return reshape(cast(hot, x.dtype()), x.shape());
 }
 
-Value likelihood_loss(const Call& node, const Value& log_probabilities) {
+Value likelihood_loss(const NodeContext& node, const Value& log_probabilities) {
   const Value given = cast(node.input(1), DType::i64);
   const Value ignored = node.has("ignore_index") ? equal(given, reshape(integers({node.integer("ignore_index")}), {}))
                                                  : full(DType::boolean, given.shape(), 0);
@@ -153,7 +153,7 @@ Value likelihood_loss(const Call& node, const Value& log_probabilities) {
   return reshape(reduction == "sum" ? sum(losses, all) : sum(losses, all) / sum(weights, all), {});
 }
 
-Operands lower_cross_entropy(const Call& node) {
+Operands lower_cross_entropy(const NodeContext& node) {
   const Value log_probabilities = log_softmax(node.input(0), {checked_axis(1, node.input(0).rank())});
   return {likelihood_loss(node, log_probabilities), log_probabilities};
 }
@@ -161,7 +161,7 @@ Operands lower_cross_entropy(const Call& node) {
 }  // namespace
 
 Operators normalization_operators() {
-  using N = const Call&;
+  using N = const NodeContext&;
   constexpr Trait in_f32 = Trait::in_f32;
   return {
       {"BatchNormalization", lower_batch_norm, "epsilon momentum spatial training_mode", in_f32 | Trait::since_opset_7},

@@ -31,7 +31,7 @@ Value from_digits(const Value& digits, int64_t radix, int64_t count, DType dtype
 }
 
 struct Packing {
-  explicit Packing(const Call& node) {
+  explicit Packing(const NodeContext& node) {
     require(node.has("bits") != node.has("radix") && node.count("bits", 1) <= 8, "it takes 1 to 8 bits, or a radix");
     radix = node.has("bits") ? int64_t{1} << node.count("bits") : node.count("radix");
     group = node.has("bits") ? 1 : node.count("group_size");
@@ -55,7 +55,7 @@ int64_t bits_of(DType word) {
   return word == DType::u8 ? 8 : 32;
 }
 
-Value lower_pack(const Call& node) {
+Value lower_pack(const NodeContext& node) {
   const Packing packing(node);
   const int last = node.input(0).rank() - 1;
   const int axis = node.axis(last + 1, -1);
@@ -65,7 +65,7 @@ Value lower_pack(const Call& node) {
   return move_axis(from_digits(to_digits(numbers, 2, packing.bits), 2, bits_of(word), word), last, axis);
 }
 
-Value lower_unpack(const Call& node) {
+Value lower_unpack(const NodeContext& node) {
   const Packing packing(node);
   const Value& words = node.input(0);
   const int last = words.rank() - 1;

@@ -11,7 +11,7 @@ namespace {
 Axes spatial_axes(const Value& x) { return axis_range(2, x.rank()); }
 
 struct Pool {
-  Pool(const Call& node, const Value& x)
+  Pool(const NodeContext& node, const Value& x)
       : declared(geometry_of(node, sizes(x, 2, x.rank()), node.integers("kernel_shape"))), actual(declared) {
     if (!node.flag("ceil_mode")) return;
     for (int i = 0; i < actual.rank(); ++i) {
@@ -36,7 +36,7 @@ struct Pool {
   Geometry actual;  ///< With the padding that ceil_mode adds.
 };
 
-Operands lower_max_pool(const Call& node) {
+Operands lower_max_pool(const NodeContext& node) {
   const Value& x = node.input(0);
   const Pool pool(node, x);
   const Value windows = pool.windows(x, -infinity);
@@ -55,18 +55,18 @@ Operands lower_max_pool(const Call& node) {
   return {y, gather(reshape(renumbered, {x.size()}), first, 0)};
 }
 
-Value lower_lp_pool(const Call& node) {
+Value lower_lp_pool(const NodeContext& node) {
   const auto p = static_cast<double>(node.count("p", 2));
   const Pool pool(node, node.input(0));
   return power(pool.reduced(ReduceOp::sum, pool.windows(power(abs(node.input(0)), p), 0)), 1 / p);
 }
 
-Value lower_global_lp_pool(const Call& node) {
+Value lower_global_lp_pool(const NodeContext& node) {
   const auto p = static_cast<double>(node.count("p", 2));
   return power(sum(power(abs(node.input(0)), p), spatial_axes(node.input(0))), 1 / p);
 }
 
-Value lower_max_unpool(const Call& node) {
+Value lower_max_unpool(const NodeContext& node) {
   const Value& x = node.input(0);
   const Geometry geometry = geometry_of(node, sizes(x, 2, x.rank()), node.integers("kernel_shape"));
   Shape shape = x.shape();
@@ -95,7 +95,7 @@ std::vector<std::pair<int64_t, int64_t>> region_bins(float from, float to, int64
   return spans;
 }
 
-Value lower_max_roi_pool(const Call& node) {
+Value lower_max_roi_pool(const NodeContext& node) {
   const Value& x = node.input_of_rank(0, 4);
   const Value& regions = node.input_of_rank(1, 2);
   const Shape bins = node.integers("pooled_shape");
@@ -125,7 +125,7 @@ Value lower_max_roi_pool(const Call& node) {
 
 }  // namespace
 
-Value average_pool(const Call& node, const Value& x) {
+Value average_pool(const NodeContext& node, const Value& x) {
   const Pool pool(node, x);
   const Value total = pool.reduced(ReduceOp::sum, pool.windows(x, 0));
   if (!pool.actual.pads()) return total / static_cast<double>(element_count(pool.actual.kernel()));
@@ -149,7 +149,7 @@ Value average_pool(const Call& node, const Value& x) {
 Value global_average_pool(const Value& x) { return mean(x, spatial_axes(x)); }
 
 Operators pooling_operators() {
-  using N = const Call&;
+  using N = const NodeContext&;
   return {
       {"AveragePool", +[](N n) { return average_pool(n, n.input(0)); },
        "auto_pad ceil_mode count_include_pad dilations kernel_shape pads strides", Trait::in_f32},

@@ -33,9 +33,11 @@ Value dequantize(const Value& codes, const Value& scale, const Value& zero) {
 }
 
 /// Input i, or a zero of the codes' type.
-Value zero_point(const Call& node, int i, DType codes) { return node.has_input(i) ? node.input(i) : scalar(codes, 0); }
+Value zero_point(const NodeContext& node, int i, DType codes) {
+  return node.has_input(i) ? node.input(i) : scalar(codes, 0);
+}
 
-Value lower_quantize(const Call& node) {
+Value lower_quantize(const NodeContext& node) {
   const Value& x = node.input(0);
   const int64_t asked = node.integer("output_dtype", 0);
   const Value zero = zero_point(node, 2, asked == 0 ? DType::u8 : dtype_from_code(asked));
@@ -48,7 +50,7 @@ Value lower_quantize(const Call& node) {
   return to_codes(real(cast(real(x) / real(fitted(node.input(1))), division)), fitted(zero));
 }
 
-Operands lower_dequantize(const Call& node) {
+Operands lower_dequantize(const NodeContext& node) {
   const Value& codes = node.input(0);
   const Value& scale = node.input(1);
   const Value zero = zero_point(node, 2, codes.dtype());
@@ -65,7 +67,7 @@ Operands lower_dequantize(const Call& node) {
   return {result};
 }
 
-Operands lower_dynamic_quantize(const Call& node) {
+Operands lower_dynamic_quantize(const NodeContext& node) {
   const Value& x = node.input(0);
   const Axes all = axis_range(0, x.rank());
   const Value low = min(reshape(reduce(ReduceOp::min, x, all), {}), 0);
@@ -95,7 +97,8 @@ Value as_signed(const Value& codes) {
 }
 
 /// (x - x_zero) * (w - w_zero) = x * w - x * w_zero - x_zero * (w - w_zero), summed. The result is channels-last.
-Products convolution_products(const Call& node, const Quantized& x, const Quantized& w, int w_input, int zero_input) {
+Products convolution_products(const NodeContext& node, const Quantized& x, const Quantized& w, int w_input,
+                              int zero_input) {
   Geometry geometry = geometry_of(node, sizes(x.codes, 2, x.codes.rank()), kernel_of(node, w.codes));
   const int64_t groups = node.count("group", 1);
   const int64_t filters = w.codes.dim(0);
@@ -130,7 +133,7 @@ Value by_row(const Value& parameter) {
 }
 Value by_column(const Value& parameter) { return parameter.size() == 1 ? reshape(parameter, {}) : parameter; }
 
-Products matrix_products(const Call& node, const Quantized& a, const Quantized& b, int b_input, int zero_input) {
+Products matrix_products(const NodeContext& node, const Quantized& a, const Quantized& b, int b_input, int zero_input) {
   // The right operand with its last two axes swapped, so that a matrix is in the form that `linear` takes.
   const Value right = node.prepared(
       {b_input}, [&] { return as_signed(node.flag("transB") || b.codes.rank() < 2 ? b.codes : transposed(b.codes)); });
@@ -153,21 +156,21 @@ Products matrix_products(const Call& node, const Quantized& a, const Quantized& 
 }
 
 /// Inputs i, i + 1 and i + 2.
-Quantized triple(const Call& node, int i) {
+Quantized triple(const NodeContext& node, int i) {
   return {node.input(i), node.input(i + 1), zero_point(node, i + 2, node.input(i).dtype())};
 }
 
 /// Input i with the zero point that is input i + 2.
-Quantized unscaled(const Call& node, int i) {
+Quantized unscaled(const NodeContext& node, int i) {
   return {node.input(i), {}, zero_point(node, i + 2, node.input(i).dtype())};
 }
 
-Value lower_conv_integer(const Call& node) {
+Value lower_conv_integer(const NodeContext& node) {
   const Products products = convolution_products(node, unscaled(node, 0), unscaled(node, 1), 1, 3);
   return channels_first(products.sum + products.offset);
 }
 
-Value lower_matmul_integer(const Call& node) {
+Value lower_matmul_integer(const NodeContext& node) {
   const Products products = matrix_products(node, unscaled(node, 0), unscaled(node, 1), 1, 3);
   return products.sum + products.offset;
 }
@@ -176,7 +179,7 @@ Value filter_scales(const Quantized& x, const Quantized& w) {
   return real(reshape(x.scale, {})) * real(stretched(reshape(w.scale, {w.scale.size()}), {w.codes.dim(0)}));
 }
 
-Value lower_qlinear_conv(const Call& node) {
+Value lower_qlinear_conv(const NodeContext& node) {
   const Quantized x = triple(node, 0);
   const Quantized w = triple(node, 3);
   Products products = convolution_products(node, x, w, 3, 5);
@@ -189,14 +192,14 @@ Value product_scales(const Quantized& a, const Quantized& b) {
   return real(by_row(a.scale)) * real(by_column(b.scale));
 }
 
-Value lower_qlinear_matmul(const Call& node) {
+Value lower_qlinear_matmul(const NodeContext& node) {
   const Quantized a = triple(node, 0);
   const Quantized b = triple(node, 3);
   const Value scale = product_scales(a, b) / real(by_row(node.input(6)));
   return to_codes(matrix_products(node, a, b, 3, 5).scaled(scale), by_row(node.input(7)));
 }
 
-Value lower_qgemm(const Call& node) {
+Value lower_qgemm(const NodeContext& node) {
   const Quantized a = triple(node, 0);
   const Quantized b = triple(node, 3);
   Products products = matrix_products(node, a, b, 3, 5);
@@ -207,43 +210,43 @@ Value lower_qgemm(const Call& node) {
 }
 
 // com.microsoft's operators are their float namesakes between a dequantization and a quantization.
-Value real_input(const Call& node, int i) {
+Value real_input(const NodeContext& node, int i) {
   const Quantized x = triple(node, i);
   return dequantize(x.codes, reshape(x.scale, {}), reshape(x.zero, {}));
 }
 
 /// Quantizes y by the scale that is input i and the zero point after it.
-Value quantized_output(const Call& node, int i, const Value& y, int like_input = 0) {
+Value quantized_output(const NodeContext& node, int i, const Value& y, int like_input = 0) {
   return quantize(y, node.scalar_input(i), reshape(zero_point(node, i + 1, node.input(like_input).dtype()), {}));
 }
 
-template <Value (*pool)(const Call&, const Value&)>
-Value lower_qlinear_pool(const Call& node) {
+template <Value (*pool)(const NodeContext&, const Value&)>
+Value lower_qlinear_pool(const NodeContext& node) {
   const Value x = real_input(node, 0);
   return quantized_output(node, 3,
                           node.flag("channels_last") ? channels_last(pool(node, channels_first(x))) : pool(node, x));
 }
-Value global_pool(const Call& /*node*/, const Value& x) { return global_average_pool(x); }
+Value global_pool(const NodeContext& /*node*/, const Value& x) { return global_average_pool(x); }
 
-Value lower_qlinear_concat(const Call& node) {
+Value lower_qlinear_concat(const NodeContext& node) {
   std::vector<Value> parts{quantized_output(node, 0, real_input(node, 2), 2)};
   for (int i = 5; i < node.input_count(); i += 3) parts.push_back(quantized_output(node, 0, real_input(node, i), i));
   return concat(parts, node.axis(parts.front().rank()));
 }
 
-Value lower_qlinear_leaky_relu(const Call& node) {
+Value lower_qlinear_leaky_relu(const NodeContext& node) {
   const Value x = real_input(node, 0);
   return quantized_output(node, 3, where(is_negative(x), x * node.real("alpha", 0.01F), x));
 }
 
-Value lower_qlinear_softmax(const Call& node) {
+Value lower_qlinear_softmax(const NodeContext& node) {
   const Value x = real_input(node, 0);
   const int axis = node.axis(x.rank(), -1);
   return quantized_output(node, 3, softmax(x, axis_range(axis, node.integer("opset") >= 13 ? axis + 1 : x.rank())));
 }
 
 /// Whether both of the node's first inputs were dequantized, the second by one scale or one along `weight_axis`.
-bool suits_integers(const Call& node, int weight_axis) {
+bool suits_integers(const NodeContext& node, int weight_axis) {
   const auto& x = node.operand(0).quantized;
   const auto& w = node.operand(1).quantized;
   // Weights that are not constant have no integer kernel, and neither does an empty product.
@@ -253,7 +256,7 @@ bool suits_integers(const Call& node, int weight_axis) {
 
 }  // namespace
 
-std::optional<Value> convolution_of_dequantized(const Call& node) {
+std::optional<Value> convolution_of_dequantized(const NodeContext& node) {
   if (!suits_integers(node, 0)) return std::nullopt;
   const Quantized& x = *node.operand(0).quantized;
   const Quantized& w = *node.operand(1).quantized;
@@ -262,7 +265,7 @@ std::optional<Value> convolution_of_dequantized(const Call& node) {
   return channels_first(cast(y, node.input(0).dtype()));
 }
 
-std::optional<Value> product_of_dequantized(const Call& node) {
+std::optional<Value> product_of_dequantized(const NodeContext& node) {
   if (node.input(1).rank() != 2 || !suits_integers(node, node.flag("transB") ? 0 : 1)) return std::nullopt;
   const Quantized& a = *node.operand(0).quantized;
   const Quantized& b = *node.operand(1).quantized;
@@ -271,7 +274,7 @@ std::optional<Value> product_of_dequantized(const Call& node) {
 }
 
 Operators quantized_operators() {
-  using N = const Call&;
+  using N = const NodeContext&;
   constexpr std::string_view convolving = "auto_pad dilations group kernel_shape pads strides";
   constexpr Trait none = Trait::none;
   return {

@@ -6,8 +6,8 @@
 // node's bias, or nothing if the operands do not allow it.
 namespace anybatch::onnx {
 
-std::optional<Value> convolution_of_dequantized(const Call& node);
+std::optional<Value> convolution_of_dequantized(const NodeContext& node);
 /// For MatMul, and for Gemm with neither factor nor a transposed A.
-std::optional<Value> product_of_dequantized(const Call& node);
+std::optional<Value> product_of_dequantized(const NodeContext& node);
 
 }  // namespace anybatch::onnx

@@ -43,7 +43,7 @@ Activation activation_named(const std::string& given, Parameters& alphas, Parame
 
 /// One direction of a recurrent layer.
 struct Cell {
-  const Call& node;
+  const NodeContext& node;
   int64_t direction;
   int64_t hidden;
   Value recurrence;       ///< [gates * hidden, hidden]
@@ -119,7 +119,7 @@ std::vector<Value> unroll(const Kind& kind, const Cell& cell, const Value& input
   return state;
 }
 
-std::vector<Activation> activations_of(const Call& node, const Kind& kind, int64_t directions) {
+std::vector<Activation> activations_of(const NodeContext& node, const Kind& kind, int64_t directions) {
   const std::vector<std::string> names = node.has("activations") ? node.texts("activations") : kind.activations;
   require(names.size() >= kind.activations.size(), "there are too few activations");
   Parameters alphas(node.reals("activation_alpha"));
@@ -132,7 +132,7 @@ std::vector<Activation> activations_of(const Call& node, const Kind& kind, int64
   return activations;
 }
 
-Operands lower_recurrent(const Call& node, const Kind& kind) {
+Operands lower_recurrent(const NodeContext& node, const Kind& kind) {
   const bool batch_first = node.flag("layout");
   const auto time_first = [&](int i) { return move_axis(node.input_of_rank(i, 3), batch_first ? 1 : 0, 0); };
   const Value x = time_first(0);
@@ -170,7 +170,7 @@ Operands lower_recurrent(const Call& node, const Kind& kind) {
 }  // namespace
 
 Operators recurrent_operators() {
-  using N = const Call&;
+  using N = const NodeContext&;
   constexpr Trait traits = Trait::in_f32 | Trait::since_opset_7;
   return {
       {"GRU",

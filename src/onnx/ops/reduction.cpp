@@ -6,7 +6,7 @@ namespace anybatch::onnx {
 namespace {
 
 /// Without the reduced axes, unless the node keeps them.
-Value drop_reduced(const Call& node, const Value& reduced, const Axes& axes) {
+Value drop_reduced(const NodeContext& node, const Value& reduced, const Axes& axes) {
   if (node.flag("keepdims", true)) return reduced;
   Axes kept = axis_range(0, reduced.rank());
   std::erase_if(kept, [&](int axis) { return std::ranges::count(axes, axis) > 0; });
@@ -14,7 +14,7 @@ Value drop_reduced(const Call& node, const Value& reduced, const Axes& axes) {
 }
 
 template <Value (*reduction)(const Value&, const Axes&)>
-Value lower_reduce(const Call& node) {
+Value lower_reduce(const NodeContext& node) {
   const Value& x = node.input(0);
   Axes axes = checked_axes(node.integers_or_input("axes", 1), x.rank());
   if (axes.empty() && !node.flag("noop_with_empty_axes")) axes = axis_range(0, x.rank());
@@ -42,13 +42,13 @@ Value log_sum_exp(const Value& x, const Axes& axes) {
 }
 
 template <ReduceOp extreme>
-Value lower_arg(const Call& node) {
+Value lower_arg(const NodeContext& node) {
   const int axis = node.axis(node.input(0).rank(), 0);
   return drop_reduced(node, position_of(extreme, node.input(0), axis, node.flag("select_last_index")), {axis});
 }
 
 template <ReduceOp function>
-Value lower_cumulative(const Call& node) {
+Value lower_cumulative(const NodeContext& node) {
   const int last = node.input(0).rank() - 1;
   const int axis = checked_axis(node.known_integer(1), last + 1);
   if (node.input(0).size() == 0) return node.input(0);
@@ -60,7 +60,7 @@ Value lower_cumulative(const Call& node) {
 }
 
 /// Each round doubles the length of the run that an element sums up.
-Value lower_log_cum_sum_exp(const Call& node) {
+Value lower_log_cum_sum_exp(const NodeContext& node) {
   Value x = node.input(0);
   const int axis = node.axis(x.rank(), 0);
   for (int64_t run = 1; run < x.dim(axis); run *= 2) {

@@ -10,7 +10,7 @@ namespace anybatch::onnx {
 namespace {
 
 struct Settings {
-  explicit Settings(const Call& node)
+  explicit Settings(const NodeContext& node)
       : mode(node.choice("mode", {"nearest", "linear", "bilinear", "cubic"})),
         transform(node.opset() < 11
                       ? "asymmetric"
@@ -286,7 +286,7 @@ void apply_sizes(std::vector<Axis>& axes, const Shape& sizes, std::string_view p
   }
 }
 
-Value lower_resize(const Call& node) {
+Value lower_resize(const NodeContext& node) {
   const Value& x = node.input(0);
   const Settings settings(node);
   std::vector<Axis> axes;

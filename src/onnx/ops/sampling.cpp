@@ -68,7 +68,7 @@ Value reflected(const Value& at, double low, double high) {
   return high - abs(map(ScalarOp::rem, {abs(at - low), like(at, 2 * span)}) - span);
 }
 
-Value lower_grid_sample(const Call& node) {
+Value lower_grid_sample(const NodeContext& node) {
   const Value& given = node.input(0);
   const Value x = is_float(given.dtype()) ? given : cast(given, DType::f64);
   const Value grid = widened(node.input_of_rank(1, x.rank()));
@@ -98,7 +98,7 @@ Value lower_grid_sample(const Call& node) {
   return cast(channels_first(sample(channels_last(x), taps)), given.dtype());
 }
 
-Value lower_affine_grid(const Call& node) {
+Value lower_affine_grid(const NodeContext& node) {
   const Value& theta = node.input_of_rank(0, 3);
   const Shape size = node.known_integers(1);
   const int axes = static_cast<int>(size.size()) - 2;
@@ -114,7 +114,7 @@ Value lower_affine_grid(const Call& node) {
   return grid;
 }
 
-Value lower_crop_and_resize(const Call& node) {
+Value lower_crop_and_resize(const NodeContext& node) {
   const Value& features = node.input_of_rank(0, 4);
   const Value boxes = reshape(node.input(1), {features.dim(0), node.input(1).dim(1), 4, 1, 1});
   std::vector<std::vector<Tap>> taps;
@@ -132,7 +132,7 @@ Value lower_crop_and_resize(const Call& node) {
   return move_axis(sample(channels_last(features), taps), 4, 2);
 }
 
-Value lower_deform_conv(const Call& node) {
+Value lower_deform_conv(const NodeContext& node) {
   const Value& x = node.input(0);
   const Value& w = node.input_of_rank(1, x.rank());
   const Geometry geometry = geometry_of(node, sizes(x, 2, x.rank()), kernel_of(node, w));
@@ -167,7 +167,7 @@ Value lower_deform_conv(const Call& node) {
 /// RoiAlign is a loop on the host, because each region has its own number of samples.
 class RegionPooler {
  public:
-  explicit RegionPooler(const Call& node)
+  explicit RegionPooler(const NodeContext& node)
       : image_(known(channels_last(cast(node.input(0), DType::f32)))),
         bins_{node.count("output_height", 1), node.count("output_width", 1)},
         ratio_(node.integer("sampling_ratio", 0)),
@@ -251,7 +251,7 @@ class RegionPooler {
   bool centred_;
 };
 
-Value lower_roi_align(const Call& node) {
+Value lower_roi_align(const NodeContext& node) {
   const Value& x = node.input_of_rank(0, 4);
   const int64_t regions = node.input_of_rank(1, 2).dim(0);
   const Shape bins{node.count("output_height", 1), node.count("output_width", 1)};

@@ -16,7 +16,7 @@ Shape bounded(Shape amounts) {
   return amounts;
 }
 
-Value lower_constant(const Call& node) {
+Value lower_constant(const NodeContext& node) {
   if (node.has("value_float")) return scalar(DType::f32, node.real("value_float"));
   if (node.has("value_int")) return reshape(integers({node.integer("value_int")}), {});
   if (node.has("value_ints")) return integers(node.integers("value_ints"));
@@ -25,12 +25,12 @@ Value lower_constant(const Call& node) {
   return numbers(DType::f32, values, {std::ssize(values)});
 }
 
-Value lower_constant_of_shape(const Call& node) {
+Value lower_constant_of_shape(const NodeContext& node) {
   const Value fill = node.has("value") ? reshape(constant(node.tensor("value")), {}) : scalar(DType::f32, 0);
   return broadcast_to(fill, bounded(node.known_integers(0)));
 }
 
-Value lower_range(const Call& node) {
+Value lower_range(const NodeContext& node) {
   const DType dtype = node.input(0).dtype();
   const Value start = widened(node.scalar_input(0));
   const Value delta = widened(node.scalar_input(2));
@@ -42,20 +42,20 @@ Value lower_range(const Call& node) {
 /// How far each element of a matrix lies to the right of the main diagonal.
 Value diagonal_offsets(const Value& x) { return along(iota(x.dim(-1)), 1, 2) - along(iota(x.dim(-2)), 0, 2); }
 
-Value lower_eye_like(const Call& node) {
+Value lower_eye_like(const NodeContext& node) {
   const Value& x = node.input_of_rank(0, 2);
   const DType dtype = node.has("dtype") ? dtype_from_code(node.integer("dtype")) : x.dtype();
   return cast(equal(diagonal_offsets(x), integers({node.integer("k", 0)})), dtype);
 }
 
-Value lower_trilu(const Call& node) {
+Value lower_trilu(const NodeContext& node) {
   const Value& x = node.input(0);
   const Value k = node.has_input(1) ? node.scalar_input(1) : scalar(DType::i64, 0);
   const Value offsets = diagonal_offsets(x);
   return where(node.flag("upper", true) ? less_equal(k, offsets) : less_equal(offsets, k), x, like(x, 0));
 }
 
-Value lower_shape(const Call& node) {
+Value lower_shape(const NodeContext& node) {
   const Value& x = node.input(0);
   const auto bound = [&](int64_t axis) {
     return static_cast<int>(std::clamp<int64_t>(axis < 0 ? axis + x.rank() : axis, 0, x.rank()));
@@ -63,7 +63,7 @@ Value lower_shape(const Call& node) {
   return integers(sizes(x, bound(node.integer("start", 0)), bound(node.integer("end", x.rank()))));
 }
 
-Value lower_reshape(const Call& node) {
+Value lower_reshape(const NodeContext& node) {
   const Value& x = node.input(0);
   const Shape asked = bounded(node.known_integers(1));
   const auto misfit = [&] { return invalid("cannot reshape {} to {}", to_string(x.shape()), to_string(asked)); };
@@ -86,13 +86,13 @@ Value lower_reshape(const Call& node) {
   return reshape(x, shape);
 }
 
-Value lower_flatten(const Call& node) {
+Value lower_flatten(const NodeContext& node) {
   const Value& x = node.input(0);
   const int axis = node.integer("axis", 1) == x.rank() ? x.rank() : node.axis(x.rank(), 1);
   return reshape(x, {size_between(x, 0, axis), size_between(x, axis, x.rank())});
 }
 
-Value lower_squeeze(const Call& node) {
+Value lower_squeeze(const NodeContext& node) {
   const Value& x = node.input(0);
   const Axes axes = checked_axes(node.integers_or_input("axes", 1), x.rank());
   Shape shape;
@@ -104,7 +104,7 @@ Value lower_squeeze(const Call& node) {
   return reshape(x, shape);
 }
 
-Value lower_unsqueeze(const Call& node) {
+Value lower_unsqueeze(const NodeContext& node) {
   Shape shape = node.input(0).shape();
   const Shape given = bounded(node.integers_or_input("axes", 1));
   Axes axes = checked_axes(given, static_cast<int>(shape.size() + given.size()));
@@ -113,7 +113,7 @@ Value lower_unsqueeze(const Call& node) {
   return reshape(node.input(0), shape);
 }
 
-Value lower_transpose(const Call& node) {
+Value lower_transpose(const NodeContext& node) {
   const Value& x = node.input(0);
   Axes order = axis_range(0, x.rank());
   std::ranges::reverse(order);
@@ -122,11 +122,11 @@ Value lower_transpose(const Call& node) {
   return permute(x, order);
 }
 
-Value lower_expand(const Call& node) {
+Value lower_expand(const NodeContext& node) {
   return broadcast_to(node.input(0), broadcast_shape(node.input(0).shape(), bounded(node.known_integers(1))));
 }
 
-Value lower_tile(const Call& node) {
+Value lower_tile(const NodeContext& node) {
   Value x = node.input(0);
   const Shape repeats = bounded(node.known_integers(1));
   require(std::ssize(repeats) == x.rank(), "it needs one repeat count for each axis");
@@ -139,7 +139,7 @@ Value lower_tile(const Call& node) {
   return x;
 }
 
-Value lower_concat(const Call& node) {
+Value lower_concat(const NodeContext& node) {
   std::vector<Value> parts = node.inputs();
   // Exporters join empty tensors whose other sizes are arbitrary.
   const auto is_empty = [](const Value& part) { return part.size() == 0; };
@@ -147,7 +147,7 @@ Value lower_concat(const Call& node) {
   return concat(parts, node.axis(parts.front().rank()));
 }
 
-Operands lower_split(const Call& node) {
+Operands lower_split(const NodeContext& node) {
   const Value& x = node.input(0);
   const int axis = node.axis(x.rank(), 0);
   std::vector<int64_t> lengths = node.integers_or_input("split", 1);
@@ -162,7 +162,7 @@ Operands lower_split(const Call& node) {
   return {parts.begin(), parts.end()};
 }
 
-Value lower_slice(const Call& node) {
+Value lower_slice(const NodeContext& node) {
   Value x = node.input(0);
   const std::vector<int64_t> starts = node.integers_or_input("starts", 1);
   const std::vector<int64_t> ends = node.integers_or_input("ends", 2);
@@ -199,7 +199,7 @@ Value pad_from_within(const Value& x, int axis, int64_t before, int64_t after, s
   return gather(x, min(modulo(at, period), modulo(-at, period)), axis);
 }
 
-Value lower_pad(const Call& node) {
+Value lower_pad(const NodeContext& node) {
   Value x = node.input(0);
   const Shape pads = bounded(node.integers_or_input("pads", 1));
   const Axes axes = node.has_input(3) ? checked_axes(node.known_integers(3), x.rank()) : axis_range(0, x.rank());
@@ -223,7 +223,7 @@ Value lower_pad(const Call& node) {
   return x;
 }
 
-Value lower_center_crop_pad(const Call& node) {
+Value lower_center_crop_pad(const NodeContext& node) {
   Value x = node.input(0);
   const Shape shape = bounded(node.known_integers(1));
   const Axes axes = node.has("axes") ? checked_axes(node.integers("axes"), x.rank()) : axis_range(0, x.rank());
@@ -235,7 +235,7 @@ Value lower_center_crop_pad(const Call& node) {
   return x;
 }
 
-Value lower_depth_to_space(const Call& node) {
+Value lower_depth_to_space(const NodeContext& node) {
   const Value& x = node.input_of_rank(0, 4);
   const int64_t b = node.count("blocksize");
   const int64_t c = x.dim(1) / (b * b);
@@ -245,7 +245,7 @@ Value lower_depth_to_space(const Call& node) {
   return reshape(blocks, {x.dim(0), c, x.dim(2) * b, x.dim(3) * b});
 }
 
-Value lower_space_to_depth(const Call& node) {
+Value lower_space_to_depth(const NodeContext& node) {
   const Value& x = node.input_of_rank(0, 4);
   const int64_t b = node.count("blocksize");
   const Value blocks = reshape(x, {x.dim(0), x.dim(1), x.dim(2) / b, b, x.dim(3) / b, b});
@@ -266,12 +266,12 @@ Operators shape_operators() {
       {"Expand", lower_expand, "", none, {1}},
       {"EyeLike", lower_eye_like, "dtype k"},
       {"Flatten", lower_flatten, "axis"},
-      {"Identity", +[](const Call& node) { return Operands{node.operand(0)}; }},
+      {"Identity", +[](const NodeContext& node) { return Operands{node.operand(0)}; }},
       {"Pad", lower_pad, "mode pads value", none, {1, 3}},
       {"Range", lower_range, "stash_type", none, {0, 1, 2}},
       {"Reshape", lower_reshape, "allowzero", none, {1}},
       {"Shape", lower_shape, "start end"},
-      {"Size", +[](const Call& node) { return reshape(integers({node.input(0).size()}), {}); }},
+      {"Size", +[](const NodeContext& node) { return reshape(integers({node.input(0).size()}), {}); }},
       {"Slice", lower_slice, "starts ends axes", none, {1, 2, 3, 4}},
       {"SpaceToDepth", lower_space_to_depth, "blocksize mode"},
       {"Split", lower_split, "axis split num_outputs", none, {1}},

@@ -14,14 +14,14 @@ constexpr int64_t max_transform_length = 8192;
 Value cosine(const Value& x) { return map(ScalarOp::cos, {x}); }
 
 /// a - b cos(angle) + c cos(2 angle).
-Value window(const Call& node, double a, double b, double c) {
+Value window(const NodeContext& node, double a, double b, double c) {
   const int64_t size = node.known_integer(0);
   const auto period = static_cast<double>(node.flag("periodic", true) ? size : size - 1);
   const Value angle = cast(iota(size), DType::f64) * (turn / period);
   return cast(a - cosine(angle) * b + cosine(angle * 2) * c, dtype_from_code(node.integer("output_datatype", 1)));
 }
 
-Value lower_hamming_window(const Call& node) {
+Value lower_hamming_window(const NodeContext& node) {
   if (node.opset() < 29) return window(node, 25.0 / 46, 21.0 / 46, 0);
   return window(node, node.real("alpha", 0.54F), node.real("beta", 0.46F), 0);
 }
@@ -48,7 +48,7 @@ Value fourier(const Value& x, int64_t length, int64_t bins, bool inverse) {
   return reshape(y, joined({rows, {bins, 2}}));
 }
 
-Value lower_dft(const Call& node) {
+Value lower_dft(const NodeContext& node) {
   const int rank = node.input(0).rank();
   const int axis =
       node.has_input(2) ? checked_axis(node.known_integer(2), rank) : node.axis(rank, node.opset() >= 20 ? -2 : 1);
@@ -70,7 +70,7 @@ Value lower_dft(const Call& node) {
   return move_axis(slice(y, rank - 1, 0, 1), rank - 2, axis);
 }
 
-Value lower_stft(const Call& node) {
+Value lower_stft(const NodeContext& node) {
   const Value signal = node.input(0).rank() == 2 ? unsqueeze(node.input(0), 2) : node.input_of_rank(0, 3);
   const int64_t step = node.known_integer(1);
   const int64_t length = node.has_input(3)   ? node.known_integer(3)
@@ -82,7 +82,7 @@ Value lower_stft(const Call& node) {
   return fourier(transposed(frames), length, node.flag("onesided", true) ? length / 2 + 1 : length, false);
 }
 
-Value lower_mel_weight_matrix(const Call& node) {
+Value lower_mel_weight_matrix(const NodeContext& node) {
   const int64_t bands = node.known_integer(0);
   const int64_t length = node.known_integer(1);
   const Shape shape{length / 2 + 1, bands};
@@ -110,7 +110,7 @@ Value lower_mel_weight_matrix(const Call& node) {
 }  // namespace
 
 Operators signal_operators() {
-  using N = const Call&;
+  using N = const NodeContext&;
   constexpr Trait none = Trait::none;
   return {
       {"BlackmanWindow", +[](N n) { return window(n, 0.42, 0.5, 0.08); }, "output_datatype periodic", none, {0}},

@@ -13,7 +13,7 @@ Shape checked_list(Shape values, std::string_view name, std::size_t count, int64
   return values;
 }
 
-Shape list_of(const Call& node, std::string_view name, std::size_t count, int64_t least) {
+Shape list_of(const NodeContext& node, std::string_view name, std::size_t count, int64_t least) {
   const Shape given = node.integers(name);
   return given.empty() ? Shape(count, least) : checked_list(given, name, count, least);
 }
@@ -54,7 +54,7 @@ Value Geometry::padded(const Value& x, int first_axis, const Value& fill) const 
   return pad_with(x, joined({leading, before, trailing}), joined({leading, after, trailing}), fill);
 }
 
-Geometry explicit_geometry(const Call& node, const Shape& kernel) {
+Geometry explicit_geometry(const NodeContext& node, const Shape& kernel) {
   const std::size_t rank = kernel.size();
   require(rank > 0, "the input has no spatial axes");
   checked_list(kernel, "the kernel's shape", rank, 1);
@@ -70,7 +70,7 @@ Geometry explicit_geometry(const Call& node, const Shape& kernel) {
   return geometry;
 }
 
-Geometry geometry_of(const Call& node, const Shape& image, const Shape& kernel) {
+Geometry geometry_of(const NodeContext& node, const Shape& image, const Shape& kernel) {
   if (image.size() != kernel.size()) {
     throw invalid("the kernel {} does not suit an image of {}", to_string(kernel), to_string(image));
   }
@@ -87,7 +87,7 @@ Geometry geometry_of(const Call& node, const Shape& image, const Shape& kernel) 
   return geometry;
 }
 
-Shape kernel_of(const Call& node, const Value& weights) {
+Shape kernel_of(const NodeContext& node, const Value& weights) {
   Shape kernel = sizes(weights, 2, weights.rank());
   require(node.integers("kernel_shape", kernel) == kernel, "kernel_shape is not the shape of the weights");
   return kernel;

@@ -23,25 +23,25 @@ Storage::Storage(const Graph& graph, const Analysis& analysis, Decisions& decisi
     const Value& value = without_reshapes(output);
     if (value.constant() == nullptr) places_.try_emplace(value, Place{plan.outputs.back(), dense_view(value.shape())});
   }
-  for (const Value& host : analysis.order) {
-    if (const auto* concat = host.as<op::Concat>()) {
-      const std::vector<op::View> regions = regions_of(*concat, operand_types(host), host.shape());
-      for (int part = 0; part < std::ssize(regions); ++part) lodge(host, part, regions[part]);
-    } else if (const auto* view = host.as<op::View>();
-               view != nullptr && is_stored(host) && host.size() == host.operand(0).size()) {
+  for (const Value& container : analysis.order) {
+    if (const auto* concat = container.as<op::Concat>()) {
+      const std::vector<op::View> regions = regions_of(*concat, operand_types(container), container.shape());
+      for (int part = 0; part < std::ssize(regions); ++part) place_inside(container, part, regions[part]);
+    } else if (const auto* view = container.as<op::View>();
+               view != nullptr && is_stored(container) && container.size() == container.operand(0).size()) {
       // Only a matrix product can store with any strides.
-      const auto product = analysis.product_of.find(host.operand(0));
+      const auto product = analysis.product_of.find(container.operand(0));
       if (product == analysis.product_of.end() || product->second.as<op::MatMul>() == nullptr) continue;
-      if (const auto region = inverse_of(*view)) lodge(host, 0, *region);
+      if (const auto region = inverse_of(*view)) place_inside(container, 0, *region);
     }
   }
 }
 
-void Storage::lodge(const Value& host, int part, const op::View& region) {
-  const Value& value = without_reshapes(host.operand(part));
+void Storage::place_inside(const Value& container, int part, const op::View& region) {
+  const Value& value = without_reshapes(container.operand(part));
   const bool is_movable =
       value.constant() == nullptr && !places_.contains(value) && !decisions_.on_its_own.contains(value);
-  if (is_stored(value) && is_movable) lodgings_.try_emplace(value, Lodging{host, part, region});
+  if (is_stored(value) && is_movable) containments_.try_emplace(value, Containment{container, part, region});
 }
 
 int Storage::add_buffer(Buffer::Role role, const Type& type) {
@@ -50,9 +50,9 @@ int Storage::add_buffer(Buffer::Role role, const Type& type) {
 }
 
 Place Storage::new_place(const Value& value) {
-  if (const auto found = lodgings_.find(value); found != lodgings_.end()) {
+  if (const auto found = containments_.find(value); found != containments_.end()) {
     const op::View& region = found->second.region;
-    const Place whole = place_of(found->second.host);
+    const Place whole = place_of(found->second.container);
     if (const auto at = through(whole.view, {region.offset, region.strides}, region.shape)) {
       return {whole.buffer, {region.shape, at->strides, at->offset}};
     }
@@ -86,13 +86,13 @@ int Storage::whole_buffer(const Value& value) {
   return place_of(value).buffer;
 }
 
-bool Storage::lies_in(const Value& host, int part) const {
-  const auto found = lodgings_.find(without_reshapes(host.operand(part)));
-  return found != lodgings_.end() && found->second.host == host && found->second.part == part;
+bool Storage::lies_in(const Value& container, int part) const {
+  const auto found = containments_.find(without_reshapes(container.operand(part)));
+  return found != containments_.end() && found->second.container == container && found->second.part == part;
 }
 
 bool Storage::move_out(const Value& value) {
-  if (!lodgings_.contains(without_reshapes(value))) return false;
+  if (!containments_.contains(without_reshapes(value))) return false;
   decisions_.on_its_own.insert(without_reshapes(value));
   return true;
 }

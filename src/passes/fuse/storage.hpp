@@ -8,7 +8,7 @@ namespace anybatch::fusion {
 /// What one attempt at fusion learns and hands to the next. Both sets only grow, so the attempts come to an end.
 struct Decisions {
   ValueSet stored;      ///< Never a reshape, which lies where its operand does.
-  ValueSet on_its_own;  ///< Stored values that cannot lie inside a host.
+  ValueSet on_its_own;  ///< Stored values that cannot lie inside a container.
 
   std::size_t count() const { return stored.size() + on_its_own.size(); }
 };
@@ -19,8 +19,8 @@ struct Place {
   op::View view;
 };
 
-/// The buffers of a plan, and the place of each stored value in them. To spare a copy, a value may lie inside a host:
-/// the concat that it is a part of, or its own transpose.
+/// The buffers of a plan, and the place of each stored value in them. To spare a copy, a value may lie inside a
+/// container: the concat that it is a part of, or its own transpose.
 class Storage {
  public:
   Storage(const Graph& graph, const Analysis& analysis, Decisions& decisions, Plan& plan);
@@ -28,32 +28,32 @@ class Storage {
   bool is_stored(const Value& value) const { return decisions_.stored.contains(value); }
   /// Decides that `value` is stored, if it was not.
   const Place& place_of(const Value& value);
-  /// Where the element at `position` of `value` lies. If its host makes that no affine position, moves it out.
+  /// Where the element at `position` of `value` lies. If its container makes that no affine position, moves it out.
   Access locate(const Value& value, const Affine& position, const Shape& loops);
   /// The buffer that holds `value` and nothing else.
   int whole_buffer(const Value& value);
 
-  /// Whether operand number `part` of `host` is written straight into it.
-  bool lies_in(const Value& host, int part) const;
+  /// Whether operand number `part` of `container` is written straight into it.
+  bool lies_in(const Value& container, int part) const;
   /// Gives `value` a buffer of its own from the next attempt on. False if it has one already.
   bool move_out(const Value& value);
 
   int add_buffer(Buffer::Role role, const Type& type);
 
  private:
-  struct Lodging {
-    Value host;
+  struct Containment {
+    Value container;
     int part;
     op::View region;
   };
 
-  void lodge(const Value& host, int part, const op::View& region);
+  void place_inside(const Value& container, int part, const op::View& region);
   Place new_place(const Value& value);
 
   Decisions& decisions_;
   Plan& plan_;
   ValueMap<Place> places_;
-  ValueMap<Lodging> lodgings_;
+  ValueMap<Containment> containments_;
 };
 
 std::vector<Type> operand_types(const Value& value);
