@@ -27,9 +27,6 @@ add_layer(graph)
 add_layer(eval HOT LINKS PkgConfig::hwy)
 add_layer(plan)
 add_layer(onnx)
-# Host steps spend their time in these.
-set_source_files_properties(onnx/ops/resize.cpp onnx/ops/sampling.cpp
-                            PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 add_layer(passes)
 add_layer(quant HOT)
 add_layer(cpu HOT LINKS PkgConfig::hwy)

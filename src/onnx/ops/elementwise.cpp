@@ -214,7 +214,7 @@ Operators elementwise_operators() {
       {"Max", chained<max>},
       {"Mean", +[](N n) { return chained<add>(n) / n.input_count(); }, "", in_f32},
       {"Min", chained<min>},
-      {"Mish", +[](N n) { return n.input(0) * onnx::tanh(softplus(n.input(0))); }, "", in_f32},
+      {"Mish", +[](N n) { return n.input(0) * anybatch::tanh(softplus(n.input(0))); }, "", in_f32},
       {"Mod", lower_mod, "fmod", in_f32},
       {"Mul", direct<mul>},
       {"Neg", direct<neg>},

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/threads.hpp"
+#include "eval/bilinear.hpp"
 #include "onnx/ops/common.hpp"
 
 // One axis at a time, each by gathers with constant indices and weights. Coordinates are computed in f32, as the
@@ -157,61 +157,14 @@ Value interpolated(const Value& x, const Taps& taps) {
   return total;
 }
 
-/// Two inputs, by their offsets, and their weights.
-struct Pair {
-  int64_t low, high;
-  float low_weight, high_weight;
-
-  float blend(const float* from) const { return from[low] * low_weight + from[high] * high_weight; }
-};
-
-std::vector<Pair> pairs_of(const Taps& taps, int64_t stride) {
-  const std::span at = taps.positions.constant()->values<int64_t>();
-  const std::span weights = taps.weights.constant()->values<float>();
-  std::vector<Pair> pairs(at.size() / 2);
-  for (std::size_t i = 0, j = pairs.size(); i < pairs.size(); ++i, ++j) {
-    pairs[i] = {at[i] * stride, at[j] * stride, weights[i], weights[j]};
-  }
-  return pairs;
-}
-
-/// What `interpolated` gives for a constant along two neighbouring axes of two taps each, in one pass. Converters write
-/// TensorFlow's CropAndResize as a loop with a Resize for each box, so host steps spend their time here.
-Tensor bilinear(const Value& x, const Taps& down, const Taps& across, const Shape& shape) {
-  constexpr int64_t results_per_task = 32'000;
-  const int64_t planes = size_between(x, 0, down.axis);
-  const int64_t inner = size_between(x, across.axis + 1, x.rank());
-  const std::vector<Pair> lines = pairs_of(down, x.dim(across.axis) * inner);
-  const std::vector<Pair> columns = pairs_of(across, inner);
-  Tensor result(DType::f32, shape);
-  const int64_t per_task = ceil_div(results_per_task, result.size() / planes);
-  parallel_for(ceil_div(planes, per_task), [&](int64_t task) {
-    float* to = &result.mutable_values<float>()[task * per_task * (result.size() / planes)];
-    for (int64_t plane = task * per_task; plane < std::min((task + 1) * per_task, planes); ++plane) {
-      const float* from = &x.constant()->values<float>()[plane * (x.size() / planes)];
-      for (const Pair line : lines) {
-        const auto pixel = [&](const Pair& column, const float* corner) {
-          return line.blend(corner + column.low) * column.low_weight +
-                 line.blend(corner + column.high) * column.high_weight;
-        };
-        if (inner == 1) {
-          for (const Pair& column : columns) *to++ = pixel(column, from);
-          continue;
-        }
-        for (const Pair column : columns) {
-          for (int64_t i = 0; i < inner; ++i) *to++ = pixel(column, from + i);
-        }
-      }
-    }
-  });
-  return result;
-}
-
 Value interpolated(Value x, const std::vector<Taps>& axes, const Shape& shape) {
   const auto has_two = [](const Taps& taps) { return taps.positions.dim(0) == 2; };
   if (x.constant() != nullptr && x.dtype() == DType::f32 && axes.size() == 2 && axes[1].axis == axes[0].axis + 1 &&
       std::ranges::all_of(axes, has_two)) {
-    return constant(bilinear(x, axes[0], axes[1], shape));
+    const auto tensors = [](const Taps& taps) {
+      return BilinearTaps{*taps.positions.constant(), *taps.weights.constant()};
+    };
+    return constant(bilinear(*x.constant(), axes[0].axis, tensors(axes[0]), tensors(axes[1]), shape));
   }
   for (const Taps& taps : axes) x = interpolated(x, taps);
   return x;

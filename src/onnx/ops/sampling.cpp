@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "base/threads.hpp"
+#include "eval/region_pooler.hpp"
 #include "onnx/ops/windows.hpp"
 
 namespace anybatch::onnx {
@@ -164,93 +165,7 @@ Value lower_deform_conv(const NodeContext& node) {
   return node.has_input(3) ? shaped + along(node.input(3), 1, x.rank()) : shaped;
 }
 
-/// RoiAlign is a loop on the host, because each region has its own number of samples.
-class RegionPooler {
- public:
-  explicit RegionPooler(const NodeContext& node)
-      : image_(known(channels_last(cast(node.input(0), DType::f32)))),
-        bins_{node.count("output_height", 1), node.count("output_width", 1)},
-        ratio_(node.integer("sampling_ratio", 0)),
-        scale_(static_cast<float>(node.real("spatial_scale", 1))),
-        takes_max_(node.choice("mode", {"avg", "max"}) == "max"),
-        centred_(node.opset() >= 16 &&
-                 node.choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"}) == "half_pixel") {}
-
-  /// Fills `result` [height, width, channels] for the box x1, y1, x2, y2.
-  void pool(int64_t image, std::span<const float> box, std::span<float> result) const {
-    const std::vector<Neighbours> ys = samples(0, box[1], box[3]);
-    const std::vector<Neighbours> xs = samples(1, box[0], box[2]);
-    const int64_t down = std::ssize(ys) / bins_[0];
-    const int64_t across = std::ssize(xs) / bins_[1];
-    const int64_t channels = image_.shape()[3];
-    std::ranges::fill(result, takes_max_ && down * across > 0 ? -INFINITY : 0);
-    for (int64_t i = 0; i < std::ssize(ys); ++i) {
-      for (int64_t j = 0; j < std::ssize(xs); ++j) {
-        add(image, ys[i], xs[j], result.subspan((i / down * bins_[1] + j / across) * channels, channels));
-      }
-    }
-    if (takes_max_) return;
-    for (float& total : result) total /= static_cast<float>(std::max<int64_t>(down * across, 1));
-  }
-
- private:
-  struct Neighbours {
-    std::array<int64_t, 2> position{};
-    std::array<float, 2> weight{};
-  };
-
-  /// The sample points of all the bins along one axis.
-  std::vector<Neighbours> samples(int axis, float from, float to) const {
-    constexpr float max_samples = 1 << 14;
-    const auto size = static_cast<float>(image_.shape()[1 + axis]);
-    const float shift = centred_ ? 0.5F : 0;
-    const float start = from * scale_ - shift;
-    const float length = centred_ ? to * scale_ - shift - start : std::max(to * scale_ - start, 1.0F);
-    const float bin = length / static_cast<float>(bins_.at(axis));
-    const float wanted = ratio_ > 0 ? static_cast<float>(ratio_) : std::ceil(bin);
-    if (wanted * static_cast<float>(bins_.at(axis)) > max_samples) {
-      throw unsupported("a region passes the limit of {} samples along an axis", max_samples);
-    }
-    const int64_t count = wanted > 0 ? static_cast<int64_t>(wanted) : 0;
-    std::vector<Neighbours> points(bins_.at(axis) * count);
-    for (int64_t i = 0; i < std::ssize(points); ++i) {
-      const int64_t bins_before = i / count;
-      const float at =
-          start + static_cast<float>(bins_before) * bin + (static_cast<float>(i % count) + 0.5F) * bin / wanted;
-      if (std::isnan(at) || at < -1 || at > size) continue;
-      const float inside = std::clamp(at, 0.0F, size - 1);
-      const auto low = static_cast<int64_t>(inside);
-      const float fraction = inside - static_cast<float>(low);
-      points[i] = {{low, std::min(low + 1, image_.shape()[1 + axis] - 1)}, {1 - fraction, fraction}};
-    }
-    return points;
-  }
-
-  void add(int64_t image, const Neighbours& y, const Neighbours& x, std::span<float> bin) const {
-    const Shape& shape = image_.shape();
-    for (const int i : {0, 1}) {
-      for (const int j : {0, 1}) {
-        const float weight = y.weight.at(i) * x.weight.at(j);
-        const auto pixel =
-            pixels_.subspan(((image * shape[1] + y.position.at(i)) * shape[2] + x.position.at(j)) * shape[3]);
-        if (takes_max_) {  // ONNX takes the largest of the weighted corners, not of their sums.
-          for (std::size_t c = 0; c < bin.size(); ++c) bin[c] = std::max(bin[c], weight * pixel[c]);
-        } else {
-          for (std::size_t c = 0; c < bin.size(); ++c) bin[c] += weight * pixel[c];
-        }
-      }
-    }
-  }
-
-  Tensor image_;
-  std::span<const float> pixels_ = image_.values<float>();
-  std::array<int64_t, 2> bins_;
-  int64_t ratio_;
-  float scale_;
-  bool takes_max_;
-  bool centred_;
-};
-
+/// Runs on the host, because each region has its own number of sample points.
 Value lower_roi_align(const NodeContext& node) {
   const Value& x = node.input_of_rank(0, 4);
   const int64_t regions = node.input_of_rank(1, 2).dim(0);
@@ -262,7 +177,14 @@ Value lower_roi_align(const NodeContext& node) {
 
   const Tensor boxes = known(reshape(cast(node.input(1), DType::f32), {regions, 4}));
   const std::vector<int64_t> images = known_integers(wrap_indices(reshape(node.input(2), {regions}), x.dim(0)));
-  const RegionPooler pooler(node);
+  const RegionPooler pooler(
+      known(channels_last(cast(x, DType::f32))),
+      {.bins = {bins[0], bins[1]},
+       .ratio = node.integer("sampling_ratio", 0),
+       .scale = static_cast<float>(node.real("spatial_scale", 1)),
+       .takes_max = node.choice("mode", {"avg", "max"}) == "max",
+       .centred = node.opset() >= 16 &&
+                  node.choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"}) == "half_pixel"});
   Tensor pooled(DType::f32, joined({{regions}, bins, {x.dim(1)}}));
   const int64_t each = pooled.size() / regions;
   parallel_for(regions, [&](int64_t i) {

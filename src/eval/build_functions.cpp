@@ -1,9 +1,12 @@
-#include "onnx/ops/common.hpp"
+#include "eval/build_functions.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <numbers>
 
-namespace anybatch::onnx {
+#include "base/error.hpp"
+
+namespace anybatch {
 
 Shape sizes(const Value& x, int first, int last) { return select_axes(x.shape(), axis_range(first, last)); }
 
@@ -27,7 +30,8 @@ Value along(const Value& vector, int axis, int rank) {
 
 Value stretched(const Value& x, const Shape& shape) {
   if (broadcast_shape(x.shape(), shape) != shape) {
-    throw invalid("the shape {} does not broadcast to {}", to_string(x.shape()), to_string(shape));
+    throw Error(ErrorKind::bad_model,
+                fmt::format("the shape {} does not broadcast to {}", to_string(x.shape()), to_string(shape)));
   }
   return broadcast_to(x, shape);
 }
@@ -47,7 +51,7 @@ Value stack(std::vector<Value> parts, int axis) {
 
 Value move_axis(const Value& x, int from, int to) {
   if (std::min(from, to) < 0 || std::max(from, to) >= x.rank()) {
-    throw invalid("an operand of shape {} has too few axes", to_string(x.shape()));
+    throw Error(ErrorKind::bad_model, fmt::format("an operand of shape {} has too few axes", to_string(x.shape())));
   }
   Axes order = axis_range(0, x.rank());
   order.erase(order.begin() + from);
@@ -78,14 +82,19 @@ Value pad_axis(const Value& x, int axis, int64_t before, int64_t after, double f
 }
 
 Value pad_with(const Value& x, const Shape& before, const Shape& after, const Value& fill) {
-  require(fill.dtype() == x.dtype() && fill.size() == 1, "the padding must be one number of the data's type");
-  if (fill.constant() != nullptr) return pad(x, before, after, element_of(known(fill), 0));
+  if (fill.dtype() != x.dtype() || fill.size() != 1) {
+    throw Error(ErrorKind::bad_model, "the padding must be one number of the data's type");
+  }
+  if (fill.constant() != nullptr) return pad(x, before, after, element_of(*fill.constant(), 0));
   const Value inside = pad(full(DType::boolean, x.shape(), 1), before, after, literal(DType::boolean, 0));
   return where(inside, pad(x, before, after, literal(x.dtype(), 0)), reshape(fill, {}));
 }
 
 std::vector<Value> split(const Value& x, int axis, const std::vector<int64_t>& lengths) {
-  const auto misfit = [&] { return invalid("the lengths {} do not add up to {}", to_string(lengths), x.dim(axis)); };
+  const auto misfit = [&] {
+    return Error(ErrorKind::bad_model,
+                 fmt::format("the lengths {} do not add up to {}", to_string(lengths), x.dim(axis)));
+  };
   std::vector<Value> parts;
   int64_t first = 0;
   for (const int64_t length : lengths) {
@@ -98,12 +107,16 @@ std::vector<Value> split(const Value& x, int axis, const std::vector<int64_t>& l
 }
 
 Value flat_positions(const Shape& shape, const Value& indices, int axis) {
-  require(indices.rank() == std::ssize(shape), "the indices must have as many axes as the data");
+  if (indices.rank() != std::ssize(shape)) {
+    throw Error(ErrorKind::bad_model, "the indices must have as many axes as the data");
+  }
   const Strides strides = dense_strides(shape);
   Value flat = indices * static_cast<double>(strides.at(axis));
   for (int other = 0; other < indices.rank(); ++other) {
     if (other == axis) continue;
-    require(indices.dim(other) <= shape[other], "the indices are larger than the data along another axis");
+    if (indices.dim(other) > shape[other]) {
+      throw Error(ErrorKind::bad_model, "the indices are larger than the data along another axis");
+    }
     if (indices.dim(other) == 1) continue;
     flat = flat + along(iota(indices.dim(other)) * static_cast<double>(strides[other]), other, indices.rank());
   }
@@ -119,7 +132,8 @@ bool is_all(const Value& x, double number) { return uniform_value(x) == literal(
 Value linear(const Value& x, const Value& filters) {
   if (filters.constant() == nullptr || filters.size() == 0 || x.size() == 0) return matmul(x, transposed(filters));
   if (x.dim(-1) != filters.dim(1)) {
-    throw invalid("cannot multiply {} by weights that take {} features", to_string(x.shape()), filters.dim(1));
+    throw Error(ErrorKind::bad_model, fmt::format("cannot multiply {} by weights that take {} features",
+                                                  to_string(x.shape()), filters.dim(1)));
   }
   const Value y = conv(reshape(x, {1, 1, x.size() / x.dim(-1), x.dim(-1)}),
                        reshape(filters, {filters.dim(0), 1, 1, x.dim(-1)}), {});
@@ -169,12 +183,13 @@ Value softmax(const Value& x, const Axes& axes) {
 }
 
 Value position_of(ReduceOp extreme, const Value& x, int axis, bool last) {
-  require(x.dim(axis) > 0, "the axis is empty");
+  if (x.dim(axis) == 0) throw Error(ErrorKind::bad_model, "the axis is empty");
   Value hit = equal(x, reduce(extreme, x, {axis}));
   if (is_float(x.dtype())) hit = hit | is_nan(x);
+  constexpr double infinity = std::numeric_limits<double>::infinity();
   const Value miss = scalar(DType::i64, last ? -infinity : infinity);
   return reduce(last ? ReduceOp::max : ReduceOp::min, where(hit, along(iota(x.dim(axis)), axis, x.rank()), miss),
                 {axis});
 }
 
-}  // namespace anybatch::onnx
+}  // namespace anybatch
