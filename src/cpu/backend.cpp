@@ -28,7 +28,7 @@ double seconds_taken(const std::function<void()>& work) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-/// Roughly, for one sample.
+/// A rough estimate of the CPU cycles that one sample takes.
 int64_t cycles_of(const Plan& plan) {
   int64_t cycles = 0;
   for (const Kernel& kernel : plan.kernels) {
@@ -65,7 +65,7 @@ class CpuExecutable final : public Executable {
                               weights + arena_bytes_, weights, arena_bytes_, available),
                   "raise max_memory, or use smaller inputs or a lower precision");
     }
-    // Samples that go together share each fetch of the weights, but push one another's activations out of cache.
+    // Samples that run together reuse the weights while they are in cache, but evict one another's activations.
     constexpr int64_t always_cached = 512 << 10;
     samples_at_once_ = std::max<int64_t>(std::max(always_cached, weights / 16) / arena_bytes_, 1);
   }
@@ -75,7 +75,7 @@ class CpuExecutable final : public Executable {
     constexpr int64_t too_short_to_share = 100'000;
     const int threads = bindings.batch * cycles_ < too_short_to_share ? 1 : resources_->threads;
     const int64_t fitting = arena_limit_ / arena_bytes_;
-    // Threads that each take samples of their own never wait for one another. What is left over, they share.
+    // Whole samples for each thread need no barrier between kernels. For the remainder, threads split each kernel.
     const int64_t apart = fitting >= threads ? bindings.batch / threads * threads : 0;
     const auto run_all = [&] {
       run_samples(bindings, 0, apart, threads, 1);

@@ -8,9 +8,9 @@
 namespace anybatch::cpu {
 namespace {
 
-/// About as many sums as are made before they are finished.
+/// Roughly how many accumulators are buffered before the epilogue runs on them.
 constexpr int64_t sums_at_once = 1024;
-/// Sums that the kernel finishes itself need no room in the cache, so only the threads' shares bound them.
+/// An epilogue applied in registers needs no such buffer, so only load balancing limits the size of a piece.
 constexpr int64_t results_at_once = 16 * sums_at_once;
 
 /// [channels, taps] as [taps, channels] in the words that the kernel takes.
@@ -28,7 +28,7 @@ Memory pack(const Tensor& weights) {
   return packed;
 }
 
-/// A whole line of the window if a kernel can slide that, else a single tap.
+/// A whole row of the filter if a microkernel can slide that, else a single tap.
 Comb comb_for(const Layer& layer) {
   const ConvAxis& x = layer.x;
   const Comb line{x.taps, x.stride};
@@ -73,11 +73,11 @@ class DepthwiseConv final : public Routine {
     const ConvAxis& x = layer_.x;
     const int64_t channels = layer_.channels;
     std::byte* sums = scratch_bytes(Scratch::sums, pixels.size() * channels * word_bytes);
-    // The outputs from the first whose window starts inside the line up to this have all their taps.
+    // The first output whose window reaches into the right padding.
     const int64_t whole_end = ceil_div(x.inputs - x.input_at(0, x.taps - 1), x.stride);
     for (int64_t pixel = pixels.first; pixel < pixels.last;) {
       const int64_t left = x.input_at(pixel, 0);
-      // Single taps run together only as long as the same ones are inside.
+      // With single taps, one call can only cover pixels that have the same taps inside the image.
       const int64_t end_of_alike = left >= 0 && pixel < whole_end ? whole_end : pixel + 1;
       const int64_t count = std::min(comb_.taps > 1 ? x.outputs : end_of_alike, pixels.last) - pixel;
       const int64_t output = layer_.output_pixel(image, line, pixel);

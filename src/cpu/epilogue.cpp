@@ -11,7 +11,7 @@ namespace {
 
 constexpr float infinity = std::numeric_limits<float>::infinity();
 
-/// Takes the parts of the common form off an epilogue, from its result back towards its sum.
+/// Matches an epilogue against CommonEpilogue, peeling off steps from its result back to its accumulator.
 class CommonFormReader {
  public:
   CommonFormReader(const Plan& plan, const LoopNest& nest)
@@ -41,7 +41,7 @@ class CommonFormReader {
   }
 
  private:
-  /// If what is left is `op` of two operands, and `take` accepts either, leaves the other.
+  /// If the unmatched step is a binary `op` and `take` accepts one operand, matching goes on with the other.
   template <class Take>
   bool take_operand(ScalarOp op, Take take) {
     for (int i = 1; i >= 0 && is(*rest_, op); --i) {
@@ -141,7 +141,7 @@ class CommonFormReader {
     }
   }
 
-  /// The step's value in each column, if it is a finite constant that changes with nothing else. Else empty.
+  /// The step's value for each column, if it is a finite constant that depends on the column alone. Else empty.
   std::vector<float> per_column(const Step& step) const {
     std::vector<float> numbers;
     if (const std::optional<float> value = number(step)) {
@@ -160,7 +160,7 @@ class CommonFormReader {
     return numbers;
   }
 
-  /// The other operand, if the step is `op` with this number.
+  /// If the step is `op` with `value` as one operand, the other operand.
   const Step* beside(float value, ScalarOp op, const Step& step) const {
     for (int i = 0; i < 2 && is(step, op); ++i) {
       if (number(operand(step, i)) == value) return &operand(step, 1 - i);

@@ -15,10 +15,10 @@ struct CommonEpilogue {
   std::optional<DType> residual_type;  ///< If there is a residual.
   Access residual;
   bool is_short = false;  ///< Whether it also has the form of ShortFinish.
-  FinishTile settings;    ///< Those that are the same for each tile.
+  FinishTile settings;    ///< The fields that are the same for every tile.
 };
 
-/// Turns a product's sums into stored results, a tile at a time, while they are in the L1 cache.
+/// Turns a product's accumulators into stored results, a tile at a time, while they are in the L1 cache.
 class Epilogue {
  public:
   Epilogue(const Plan& plan, const LoopNest& nest);
@@ -31,7 +31,7 @@ class Epilogue {
   /// Where a convolution's results go from this pixel and channel on.
   Rows result_rows(const SampleRange& range, int64_t pixel, int64_t channel) const;
   bool is_short() const { return common_ && common_->is_short && pixels_per_sample_ == 0; }
-  /// The epilogue of a convolution from this pixel and channel on, if it is short.
+  /// A convolution's epilogue from this pixel and channel on, if the microkernel can apply it in registers.
   std::optional<ShortFinish> as_short(const SampleRange& range, int64_t pixel, int64_t channel) const;
 
  private:
@@ -40,7 +40,7 @@ class Epilogue {
   Access store_;
   int64_t result_size_;
   int64_t residual_size_ = 0;
-  /// After this many pixels, those of the next sample start. 0 if every access simply runs on into it.
+  /// The pixels of one sample, where a tile must be split. 0 if every access is contiguous across samples.
   int64_t pixels_per_sample_ = 0;
 };
 

@@ -79,7 +79,7 @@ void Gemm::run_passes(const PanelProduct& product, std::byte* sums,
   const int64_t vectors = panel.width / kernels_.lanes;
   const int64_t tiles_at_once = strip::capacity / panel.width / GemmKernels::max_rows;
   const std::byte* start = product.start != nullptr ? product.start : zeros.data();
-  // Sums that no later pass needs take the place of those just finished, which is still in cache.
+  // With one block of K, a tile's accumulators overwrite the previous tile's, which are still in cache.
   const bool reuses_sums = finish != nullptr && passes_.size() == 1;
 
   const std::span upcoming = !product.upcoming.empty()

@@ -8,7 +8,7 @@
 
 namespace anybatch::cpu {
 
-/// Columns of the weights that the microkernel takes at once. They are packed word by word, padded to whole vectors.
+/// The columns of B (the weights) that the microkernel takes at once: packed as [K, width], padded to whole vectors.
 struct Panel {
   int64_t first = 0;
   int64_t columns = 0;
@@ -16,23 +16,23 @@ struct Panel {
   int64_t width_before = 0;  ///< Of all the panels before it.
 };
 
-/// Sums of some rows with one panel.
+/// The product of some rows of A with one panel of B.
 struct PanelProduct {
   std::span<const std::byte* const> rows;
   int64_t row_offset = 0;  ///< Added to each row, in bytes.
   const Panel* panel = nullptr;
   const std::byte* weights = nullptr;
-  const std::byte* start = nullptr;  ///< What each column's sums start from; zeros if null.
-  /// What to fetch meanwhile. If empty, the weights that follow these.
+  const std::byte* start = nullptr;  ///< The initial accumulator of each column; zeros if null.
+  /// What to prefetch during the product. If empty, the weights that follow this panel.
   std::span<const std::byte> upcoming;
-  /// If given, it takes the sums, unless the panel has padding.
+  /// If given, the microkernel applies this epilogue in registers, unless the panel has padding.
   std::optional<ShortFinish> short_finish;
 };
 
-/// The loops around the microkernel, for one shape of weights.
+/// The blocking loops around the microkernel, for one shape of weights. `columns` is N, and `depth` is K in words.
 class Gemm {
  public:
-  /// The columns fall into `groups`, and no panel spans two. `segments` say where in a row its words lie.
+  /// The columns fall into `groups`, and no panel spans two. `segments` locate the K words of a row of A.
   Gemm(Word word, int64_t columns, int64_t groups, const std::vector<Segment>& segments);
 
   const std::vector<Panel>& panels() const { return panels_; }
@@ -43,18 +43,18 @@ class Gemm {
   /// Such as "6x64".
   std::string tile_name() const;
 
-  /// Packs one panel of a matrix of words, in which `from` is at its first column and rows run along the depth.
+  /// Packs one panel of a [K, N] matrix of words. `from` points to the panel's first column.
   static void pack(const Panel& panel, const std::byte* from, strip::Pitches pitches, int64_t depth, std::byte* to);
   /// Packs all the panels of a dense [columns, depth] matrix. Each starts at word depth * width_before.
   void pack(const std::byte* from, int64_t depth, std::byte* to) const;
 
-  /// Leaves the sums in `sums`, as [rows, width].
+  /// Stores the accumulators in `sums`, as [rows, width].
   void multiply(const PanelProduct& product, std::byte* sums) const;
-  /// Hands the sums to `finish(first row, tile)`, a few rows at a time.
+  /// Passes the accumulators to `finish(first row, tile)`, a few rows at a time.
   void multiply(const PanelProduct& product, const std::function<void(int64_t, const SumTile&)>& finish) const;
 
  private:
-  /// A stretch of the depth whose weights stay in cache while all the rows pass.
+  /// A block of K whose weights stay in cache while all the rows of A stream past.
   struct Pass {
     std::vector<Segment> segments;
     int64_t words = 0;

@@ -1,5 +1,5 @@
-// Convolution as a matrix product whose rows are output pixels. A row's words are read where they lie in the image, so
-// nothing is unfolded. Only if the image needs padding or another type is each patch of it first copied.
+// Convolution as an implicit GEMM: M is the output pixels, N the filters, and K the taps times the channels. Rows of A
+// are read in place, with no im2col. A patch of the image is copied first only if it needs padding or another type.
 #include <algorithm>
 #include <cstring>
 #include <numeric>
@@ -12,17 +12,17 @@
 namespace anybatch::cpu {
 namespace {
 
-/// A patch of the input should stay in the L2 cache while all the weights pass.
+/// A patch of the input should stay in the L2 cache while all the weights stream past.
 constexpr int64_t patch_bytes = 256 << 10;
 constexpr int64_t fewest_pixels = 64;
 constexpr int64_t most_pixels = 256;
-/// Weights up to this size stay there from one patch to the next.
+/// Weights up to this size stay in the L2 cache from one patch to the next.
 constexpr int64_t cached_weight_bytes = 512 << 10;
 
-/// The byte dot product takes unsigned inputs, so signed ones get this added, and the sums start lower to match.
+/// VNNI takes unsigned inputs, so this is added to signed ones, and the initial accumulators compensate for it.
 constexpr int signed_bias = 128;
 
-/// Output pixels that follow one another: part of a line, some whole lines, or some whole images.
+/// Consecutive output pixels: part of a line, some whole lines, or some whole images.
 struct Patch {
   Share images;
   Share lines;
@@ -31,7 +31,7 @@ struct Patch {
   int64_t pixels() const { return images.size() * lines.size() * columns.size(); }
 };
 
-/// Into how many parts each axis of the output is cut.
+/// The number of patches along each axis of the output.
 struct Patches {
   Patches(int64_t image_count, int64_t height, int64_t width, int64_t pixels)
       : sizes{image_count, height, width},
@@ -82,12 +82,12 @@ struct Source {
     const int64_t group_channels = layer.channels / layer.groups;
     const int64_t per_pixel = layer.channels * feed.element_size;
     patch_pixels = std::clamp(patch_bytes / per_pixel, fewest_pixels, most_pixels);
-    // A segment is read in whole words, which in the image itself could pass its end.
+    // The microkernel reads whole words, so in place it would read past a segment that ends within one.
     is_copy = layer.y.is_padded() || layer.x.is_padded() || feed.convert != copy_bytes ||
               group_channels * feed.element_size % word_bytes != 0;
     pixel_step = is_copy ? per_pixel : layer.input.pitch * feed.element_size;
     line_step = pixel_step * (is_copy ? layer.x.reach(std::min(layer.x.outputs, patch_pixels)) : layer.x.inputs);
-    // Where windows skip lines, a copy holds those of each output line in turn.
+    // If dilation or stride skips input lines, the copy holds only the lines that each output line reads, in turn.
     skips_lines = is_copy && (layer.y.dilation > 1 || layer.y.stride > layer.y.taps);
 
     const bool joins_taps = layer.x.dilation == 1 && pixel_step == group_channels * feed.element_size;
@@ -128,7 +128,7 @@ class GemmConv final : public Routine {
     const int64_t wanted = range.tasks_wanted(pixels * gemm_.cycles_per_row());
     const int64_t panels = std::ssize(gemm_.panels());
     const int64_t size = std::clamp<int64_t>(pixels * panels / wanted, 1, source_.patch_pixels);
-    // Pixels that need no neighbours are all one line.
+    // A pointwise convolution has no spatial structure, so all its pixels are treated as one line.
     const Patches patches =
         is_pointwise() ? Patches(1, 1, pixels, size) : Patches(images, layer_.y.outputs, layer_.x.outputs, size);
     const int64_t pieces = patches.count() * panels;
@@ -154,7 +154,7 @@ class GemmConv final : public Routine {
   bool is_pointwise() const { return layer_.y.is_pointwise() && layer_.x.is_pointwise(); }
   int64_t panel_bytes() const { return gemm_.padded_columns() * gemm_.depth() * word_bytes; }
 
-  /// The panels, then the word that each column's sums start from.
+  /// Packs the panels, followed by the initial accumulator of each column.
   Memory pack(const Tensor& weights) const {
     Memory packed(panel_bytes() + gemm_.padded_columns() * word_bytes);
     std::memset(packed.data() + panel_bytes(), 0, packed.bytes() - panel_bytes());
@@ -187,7 +187,7 @@ class GemmConv final : public Routine {
     find_rows(range, patch, rows);
     const int64_t first_pixel = layer_.output_pixel(patch.images.first, patch.lines.first, patch.columns.first);
     const int64_t group_bytes = layer_.channels / layer_.groups * feed_.element_size;
-    // Weights that are in cache need no fetching, which leaves time to fetch the input.
+    // If the weights are already in cache, the microkernel prefetches the next input instead.
     const auto next_input = has_weights ? input_after(range, patch) : std::span<const std::byte>();
     for (const Panel& panel : panels) {
       const std::byte* weights = weights_->data() + panel.width_before * gemm_.depth() * word_bytes;
@@ -200,7 +200,7 @@ class GemmConv final : public Routine {
     }
   }
 
-  /// About what the next patch reads and this one does not.
+  /// Roughly the input that the next patch reads and this one does not.
   std::span<const std::byte> input_after(const SampleRange& range, const Patch& patch) const {
     const int64_t line = layer_.y.input_at(patch.lines.last - 1, layer_.y.taps - 1);
     return {layer_.pixel(range, patch.images.last - 1, line, patch.columns.last * layer_.x.stride),
@@ -213,7 +213,7 @@ class GemmConv final : public Routine {
     return bytes.subspan(share.first, share.size());
   }
 
-  /// Points each row at its pixel's first tap.
+  /// Fills the indirection buffer: each row of A points to its pixel's first tap.
   void find_rows(const SampleRange& range, const Patch& patch, std::span<const std::byte*> rows) const {
     const ConvAxis& y = layer_.y;
     const int64_t lines = source_.skips_lines ? patch.lines.size() * y.taps : y.reach(patch.lines.size());

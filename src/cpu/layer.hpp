@@ -15,10 +15,10 @@ struct ConvAxis {
         dilation(conv.geometry.dilation.at(axis)),
         padding(conv.geometry.pad_before.at(axis)) {}
 
-  /// Outside [0, inputs) in the padding.
+  /// The input position under a tap. It is outside [0, inputs) if the tap falls in the padding.
   int64_t input_at(int64_t output, int64_t tap) const { return output * stride + tap * dilation - padding; }
   bool is_inside(int64_t input) const { return input >= 0 && input < inputs; }
-  /// How many inputs lie under this many neighbouring outputs.
+  /// The receptive field of `count` adjacent outputs.
   int64_t reach(int64_t count) const { return (count - 1) * stride + (taps - 1) * dilation + 1; }
   bool is_padded() const { return padding > 0 || reach(outputs) > inputs; }
   bool is_pointwise() const { return taps == 1 && stride == 1 && !is_padded(); }
@@ -53,7 +53,7 @@ struct Layer {
     return (image * y.outputs + row) * x.outputs + column;
   }
 
-  /// Whether the channels do, on every instruction set.
+  /// Whether the channels fill at least one SIMD vector on every instruction set.
   bool fills_a_vector() const { return channels >= strip::unit; }
 
   ConvAxis y;

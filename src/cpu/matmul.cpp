@@ -1,4 +1,4 @@
-// A product of two computed matrices. Each task packs the panel of the right one that it needs.
+// GEMM of two matrices that are both computed at run time, so each task packs the panel of B that it needs.
 #include <algorithm>
 
 #include "cpu/epilogue.hpp"

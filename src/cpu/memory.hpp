@@ -34,7 +34,7 @@ class Memory {
 
 enum class Scratch : std::uint8_t { operand, rows, sums, pixels };
 
-/// This thread's own memory for one purpose, valid until it asks for that again. Sized to stay in its caches.
+/// A thread-local buffer, valid until the thread asks for the same purpose again. Callers size it to stay in cache.
 std::byte* scratch_bytes(Scratch purpose, int64_t bytes);
 
 template <class T>
@@ -42,7 +42,7 @@ T* scratch(Scratch purpose, int64_t count) {
   return reinterpret_cast<T*>(scratch_bytes(purpose, count * static_cast<int64_t>(sizeof(T))));
 }
 
-/// Lends arenas to runs and keeps them afterwards, since fresh pages cost more than many a run.
+/// Lends arenas to runs and keeps them afterwards, since faulting in fresh pages can take longer than a run.
 class ArenaPool {
  public:
   using Loan = std::unique_ptr<Memory, std::function<void(Memory*)>>;
@@ -57,10 +57,10 @@ class ArenaPool {
   int64_t lent_bytes_ = 0;
 };
 
-/// Packed weights by content, so that the plans for different input sizes hold one copy between them.
+/// Packed weights, keyed by content, so that the plans for different input sizes share one copy.
 class WeightStore {
  public:
-  /// `layout` names all that `pack` depends on besides the weights.
+  /// `layout` is part of the key, so it must name everything besides the weights that `pack` depends on.
   std::shared_ptr<const Memory> packed(const Tensor& weights, std::string_view layout,
                                        const std::function<Memory()>& pack);
 

@@ -5,7 +5,7 @@
 namespace anybatch::cpu {
 namespace {
 
-/// Halfway from the largest f16 to the next power of two, which is where rounding gives infinity.
+/// The smallest value that rounds to infinity in f16: halfway from the largest f16 to the next power of two.
 constexpr float least_overflow = 65520;
 
 }  // namespace

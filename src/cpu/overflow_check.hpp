@@ -9,7 +9,7 @@ class OverflowCheck {
  public:
   explicit OverflowCheck(const LoopNest& nest);
 
-  /// Notes the check in `failed`, which counts the samples of the run, where no earlier one has failed.
+  /// `failed` is indexed by the sample's number in the run. Records this check there, unless an earlier one has failed.
   void run(const SampleRange& range, std::span<std::optional<int>> failed) const;
 
  private:

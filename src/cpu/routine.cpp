@@ -56,7 +56,7 @@ class NestRoutine final : public Routine {
  private:
   StripProgram program_;
   int result_;
-  std::string node_;  ///< To blame for an index out of range.
+  std::string node_;  ///< The ONNX node to name if an index is out of range.
 };
 
 class OrderedRoutine final : public Routine {

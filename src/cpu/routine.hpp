@@ -26,8 +26,8 @@ struct SampleRange {
   int64_t tasks_wanted(int64_t cycles) const;
   /// Calls `task(i)` for each i in [0, count).
   void run_tasks(int64_t count, const std::function<void(int64_t)>& task) const;
-  /// The same with subnormal floats taken as 0. They are lost in a product's sums anyway, yet trained weights have
-  /// them, and on x86 each costs a hundred cycles.
+  /// The same with subnormal floats flushed to 0. They vanish in a product's accumulators anyway, but trained weights
+  /// contain them, and on x86 each costs a hundred cycles.
   void run_product_tasks(int64_t count, const std::function<void(int64_t)>& task) const;
 };
 
@@ -47,7 +47,7 @@ struct Share {
   Share(int64_t size, int64_t parts, int64_t i) : first(size * i / parts), last(size * (i + 1) / parts) {}
 
   int64_t size() const { return last - first; }
-  /// The part of it that lies in the i-th run of `length`, counted from the start of that run.
+  /// Its overlap with [i * length, (i + 1) * length), relative to the start of that interval.
   std::pair<int64_t, int64_t> within(int64_t i, int64_t length) const {
     return {std::max<int64_t>(first - i * length, 0), std::min(last - i * length, length)};
   }
@@ -58,14 +58,14 @@ struct Share {
 
 std::unique_ptr<Routine> make_routine(const Plan& plan, const Kernel& kernel, WeightStore& store);
 
-// The ways to run a product. Which one a layer gets depends on nothing but the layer.
+// The algorithms for a product. The choice depends on the layer alone, so the batch cannot change a bit.
 
 std::unique_ptr<Routine> make_matmul(const Plan& plan, const kernel::MatMul& matmul);
 /// Takes any convolution.
 std::unique_ptr<Routine> make_gemm_conv(const Plan& plan, const kernel::Conv& conv, WeightStore& store);
 /// Null unless each channel has one filter of its own.
 std::unique_ptr<Routine> make_depthwise_conv(const Plan& plan, const kernel::Conv& conv, WeightStore& store);
-/// Null unless it applies and is estimated to be faster.
+/// Null unless Winograd applies and is estimated to be faster than the direct method.
 std::unique_ptr<Routine> make_winograd_conv(const Plan& plan, const kernel::Conv& conv, WeightStore& store);
 
 }  // namespace anybatch::cpu

@@ -12,16 +12,16 @@
 namespace anybatch::cpu {
 namespace {
 
-/// The points of a block of tiles should stay in the L2 cache while all the weights pass.
+/// The transformed inputs of a block of tiles should stay in the L2 cache while all the weights stream past.
 constexpr int64_t block_bytes = 512 << 10;
 constexpr int64_t fewest_tiles = 50;
 constexpr int64_t most_points = 36;
 constexpr int64_t tiles_finished_at_once = 4;
 
-/// What each point takes of a filter's three taps along one axis.
+/// Winograd's matrix G: for each point, the coefficients of a filter's three taps along one axis.
 using FilterTransform = std::vector<std::array<float, 3>>;
 
-/// Whole numbers, which are `filter_scale` times too large.
+/// G times `filter_scale`, which makes its entries integers.
 FilterTransform filter_transform(int64_t side) {
   if (side == 2) return {{2, 0, 0}, {1, 1, 1}, {1, -1, 1}, {0, 0, 2}};
   return {{6, 0, 0}, {-4, -4, -4}, {-4, 4, -4}, {1, 2, 4}, {1, -2, 4}, {0, 0, 6}};
@@ -60,7 +60,7 @@ class WinogradConv final : public Routine {
     const int64_t wanted = range.tasks_wanted(tiles * points_ * gemm_.cycles_per_row());
     const int64_t panels = std::ssize(gemm_.panels());
     const int64_t most_tiles = std::max(block_bytes / (points_ * gemm_.depth() * word_bytes), fewest_tiles);
-    // A block that several tasks share is transformed by each, so there are no more tasks than threads for that.
+    // Tasks that share a block each repeat its input transform, so blocks are split only until every thread has a task.
     const int64_t threads = std::min<int64_t>(wanted, range.threads);
     int64_t blocks = std::max(ceil_div(tiles, most_tiles), std::min(ceil_div(threads, panels), tiles));
     if (blocks > threads) blocks = std::min(round_up(blocks, threads), tiles);
@@ -88,7 +88,7 @@ class WinogradConv final : public Routine {
 
   bool is_float() const { return layer_.dtype == DType::f32; }
 
-  /// As a matrix whose depth is the points by the channels. Floats hold the points of integer filters exactly.
+  /// Packs the transformed filters, with points x channels as K. f32 holds those of integer filters exactly.
   Memory pack(const Tensor& weights) const {
     FilterTransform transform = filter_transform(side_);
     for (auto& taps : transform) {
@@ -118,7 +118,7 @@ class WinogradConv final : public Routine {
     return packed;
   }
 
-  /// An odd number of cache lines, or the points of a tile would all compete for one cache set.
+  /// The stride between points is an odd number of cache lines, or they would all map to one cache set.
   static int64_t point_pitch(int64_t words) { return round_up(words * word_bytes, 2 * cache_line) + cache_line; }
 
   void run_block(const SampleRange& range, Share tiles, Share panels) const {
@@ -187,10 +187,10 @@ class WinogradConv final : public Routine {
   std::shared_ptr<const Memory> weights_;
 };
 
-/// For one sample, in the time of one multiply-add. A `side` of 1 stands for the direct method.
+/// The cost of one sample, in multiply-adds. A `side` of 1 stands for the direct method.
 int64_t estimated_cost(const Layer& layer, int side) {
-  // Winograd's weights are up to four times as large, and with few tiles the wait for them outweighs all else.
-  // It lasts as long as 16 multiply-adds with AVX2, and 32 with AVX-512.
+  // Winograd's weights are up to four times as large, so with few tiles the layer is memory-bound. Fetching one weight
+  // takes as long as 16 multiply-adds with AVX2, and 32 with AVX-512.
   const int64_t to_fetch_a_weight = std::max<int64_t>(2 * gemm_kernels(Word::one_float).lanes, 16);
   constexpr int64_t to_transform_a_point = 40;
   const int64_t points = (side + 2) * (side + 2);
@@ -199,7 +199,7 @@ int64_t estimated_cost(const Layer& layer, int side) {
   return products + (side == 1 ? 0 : to_transform_a_point * tiles * points * (layer.channels + layer.filters));
 }
 
-/// Whether every sum that 8-bit inputs can give still fits 32 bits when it is `factor` times as large.
+/// Whether every accumulator that 8-bit inputs can give still fits 32 bits when multiplied by `factor`.
 bool has_headroom(const Tensor& weights, int64_t factor) {
   const int64_t length = weights.size() / weights.shape()[0];
   for (int64_t first = 0; first < weights.size(); first += length) {
@@ -222,9 +222,9 @@ std::unique_ptr<Routine> make_winograd_conv(const Plan& plan, const kernel::Conv
   if (layer.groups != 1 || !fits(layer.y) || !fits(layer.x) || !layer.fills_a_vector()) return nullptr;
   std::vector sides{1, 2, 4};
   if (layer.dtype != DType::f32) {
-    // Products of bytes are four times as fast as those of shorts, which is all that Winograd could gain.
+    // Winograd multiplies i16. VNNI's byte products are four times as fast, which cancels all that Winograd could gain.
     if (has_byte_dot_product() || layer.channels % 2 != 0) return nullptr;
-    // The output transform ends with a shift by 2 or 6 bits.
+    // The output transform ends with a right shift by 2 or 6 bits, so accumulators need that much headroom.
     std::erase_if(sides, [&](int side) { return side > 1 && !has_headroom(conv.weights, side == 2 ? 4 : 64); });
   }
   const int side = std::ranges::min(sides, {}, [&](int candidate) { return estimated_cost(layer, candidate); });

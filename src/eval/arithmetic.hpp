@@ -16,7 +16,7 @@ class IndexOutOfRange : public Error {
   IndexOutOfRange(std::int64_t index, std::int64_t size);
 };
 
-/// Integers are widened to the one type whose overflow wraps, whatever their own.
+/// Integers of every type are widened to one unsigned type, whose overflow is defined to wrap.
 template <class T>
 auto wrapping(T x) {
   if constexpr (std::is_integral_v<T>) {

@@ -38,7 +38,7 @@ void require_axis(const Value& x, int axis) {
   throw Error(ErrorKind::bad_model, fmt::format("a tensor of shape {} has no axis {}", to_string(x.shape()), axis));
 }
 
-/// The type in which sums of `dtype` are taken.
+/// The accumulator type for `dtype`.
 DType summed_as(DType dtype) { return is_half(dtype) ? DType::f32 : dtype; }
 
 /// A matrix product of any type, as a sum of elementwise products.
@@ -70,7 +70,7 @@ Value multiply_matrices(const Value& a, const Value& b) {
   return multiply_and_sum(a, b, is_byte(a.dtype()) ? DType::i32 : a.dtype());
 }
 
-/// A convolution of any operands, as a matrix product of their windows for each group.
+/// A convolution of any operands, as im2col and one matrix product for each group.
 Value multiply_windows(const Value& image, const Value& weights, const op::Conv& op) {
   const Shape shape = convolved_shape(op, image.shape(), weights.shape());
   const int64_t pixels = shape[0] * shape[1] * shape[2];

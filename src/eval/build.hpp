@@ -5,12 +5,12 @@
 
 #include "graph/graph.hpp"
 
-// Tensor code over the core operators. Everything here folds: constant operands give a constant, so the same code
-// both builds a graph and, given only constants, runs one. Axes are never negative. Misuse throws a bad_model Error.
+// The graph builder. Every function folds constants: constant operands give a constant, so the same code both builds a
+// graph and, given only constants, evaluates one. Axes are never negative. Misuse throws a bad_model Error.
 namespace anybatch {
 
-/// The operator's result: a constant if its operands are, or if it is empty. Views of views are joined.
-/// An object rather than a function, so that a call never finds std::apply.
+/// Applies an operator. The result is a constant if its operands are, or if it is empty. A view of a view becomes one.
+/// An object rather than a function, so that argument-dependent lookup never finds std::apply.
 inline constexpr struct Apply {
   Value operator()(Op op, std::vector<Value> operands) const;
 } apply;
@@ -82,7 +82,7 @@ Value wrap_indices(const Value& indices, int64_t size);
 /// `indices` are i64 and known to be in range: pass a model's own through wrap_indices first.
 Value gather(const Value& data, const Value& indices, int axis);
 
-// Reducing and multiplying. Sums of f16 and bf16 are taken in f32.
+// Reductions and products. f16 and bf16 accumulate in f32.
 /// Reduced axes keep size 1.
 Value reduce(ReduceOp function, const Value& x, Axes axes);
 Value mean(const Value& x, const Axes& axes);

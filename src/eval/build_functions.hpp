@@ -27,7 +27,7 @@ Value move_axis(const Value& x, int from, int to);
 /// Swaps the last two axes.
 Value transposed(const Value& x);
 Value reversed(const Value& x, int axis);
-/// Each position of `axis` as many `times` in a row.
+/// Repeats each element along `axis`, like NumPy's repeat.
 Value repeat(const Value& x, int axis, int64_t times);
 /// Only along `axis`. A negative amount crops.
 Value pad_axis(const Value& x, int axis, int64_t before, int64_t after, double fill = 0);
@@ -60,7 +60,8 @@ inline Value widened(const Value& x) { return is_half(x.dtype()) ? cast(x, DType
 /// Whether x is a constant that holds only `number`.
 bool is_all(const Value& x, double number);
 
-/// x [..., k] times the transpose of `filters` [n, k], which is how the kernels take weights: no pass need copy them.
+/// x [..., K] times the transpose of `filters` [N, K]. Kernels take weights in that layout, so no pass has to copy
+/// them.
 Value linear(const Value& x, const Value& filters);
 Value power(const Value& x, double exponent);
 /// The remainder that has the sign of the divisor.

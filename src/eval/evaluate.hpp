@@ -6,7 +6,7 @@
 
 namespace anybatch {
 
-/// Computes one operator on the host, at once. For folding constants and for the host steps of a run.
+/// Computes one operator eagerly on the host, for constant folding and for the host steps of a run.
 Tensor evaluate(const Op& op, std::span<const Tensor> operands);
 
 /// Computes a graph for one sample, an operator at a time. The reference that the passes are tested against.

@@ -45,7 +45,7 @@ class Rivals {
     const std::size_t place = count_++ % block_size;
     if (place == 0) blocks_.emplace_back();
     Block& block = blocks_.back();
-    // Repeats fill the rest of the block.
+    // The box also fills the rest of the block, so that the comparison needs no tail loop.
     for (std::size_t i = place; i < block_size; ++i) {
       std::tie(block.left[i], block.top[i], block.right[i], block.bottom[i]) =
           std::tie(box.left, box.top, box.right, box.bottom);
@@ -96,7 +96,7 @@ std::vector<int64_t> nms_survivors(const op::Nms& op, std::span<const float> box
   std::vector<int64_t> seen(classes, 0);
   std::vector<Rivals> rivals(op.across_classes ? 1 : classes);
   for (auto next = candidates.begin(), sorted_end = next; next != end && std::ssize(survivors) < op.limit; ++next) {
-    if (next == sorted_end) {  // Sorted in growing stretches, since the limit is usually reached early.
+    if (next == sorted_end) {  // Sorts in growing chunks, since the limit is usually reached early.
       sorted_end += std::min<int64_t>(end - next, 3 * (next - candidates.begin()) + 2 * op.limit);
       std::nth_element(next, sorted_end, candidates.end());
       std::sort(next, sorted_end);

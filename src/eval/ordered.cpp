@@ -12,7 +12,7 @@
 namespace anybatch {
 namespace {
 
-/// The element in a type that has arithmetic.
+/// The element, converted to a type that C++ can compute with.
 template <class T>
 auto number(T x) {
   if constexpr (std::is_arithmetic_v<T>) {
@@ -90,7 +90,7 @@ void top_k(const op::TopK& op, const Type& type, const std::byte* data, int64_t*
       const std::uint64_t flip = op.largest ? ~std::uint64_t{0} : 0;
       for (int64_t i = 0; i < width; ++i) ranked[i] = {sort_key(number(row[i])) ^ flip, i};
     });
-    // A heap is best for a few of many, and worst for most of them.
+    // A heap is fastest when k is a small share of the row, and slowest when it is most of it.
     if (op.k * 16 < width) {
       std::partial_sort(ranked.begin(), kept, ranked.end());
     } else {

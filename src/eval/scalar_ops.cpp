@@ -172,7 +172,7 @@ Fold fold_of(TotalPer per) {
   };
 }
 
-/// Calls `f(T{})` with the type of a lane.
+/// Calls `f(T{})` with the C++ type of a lane type.
 template <class F>
 auto visit_lane(DType lane, F f) {
   switch (lane) {

@@ -35,7 +35,7 @@ bool can_overflow(ScalarOp op) {
   return std::ranges::count(std::array{neg, abs, bit_not, add, sub, mul, div, pow, shift_left, fma}, op) != 0;
 }
 
-/// Turns steps into nodes: makes explicit every change of type and of extent. It leaves dead nodes behind.
+/// Lowers a nest's steps to nodes, making every conversion and broadcast explicit. It leaves dead nodes behind.
 class Lowering {
  public:
   Lowering(const LoopNest& nest, const Block& block) : nest_(nest), block_(block) {
@@ -81,7 +81,7 @@ class Lowering {
     const DType lane = lane_type(step.dtype);
     const int totals = add({action::Spread{}, lane, outer_sides_}, {constant(identity(reduce.function, step.dtype))});
     const TotalPer per = inner_side_ == Extent::per_column ? TotalPer::row : TotalPer::column;
-    // Where the block spans outer loops only, it is folded as one long row.
+    // A block that spans only outer loops is accumulated elementwise, as one long row.
     int result = add({action::Reduce{fold_for(reduce.function, lane, per)}, lane, outer_sides_},
                      {totals, spread(operand(step, 0), whole())});
     nodes_[result].repeats = false;
@@ -119,7 +119,7 @@ class Lowering {
     return widened(add(std::move(node), {index}));
   }
 
-  /// select(Inside, a load with the same guards, a literal) as one load, or -1. Pooling is mostly this.
+  /// Lowers select(Inside, a load with the same guards, a literal) to one load, else gives -1. Pooling is mostly this.
   int padded_load(const Step& select) {
     const Step& loading = nest_.steps[select.operands[1]];
     const auto* inside = std::get_if<step::Inside>(&nest_.steps[select.operands[0]].action);
@@ -129,7 +129,7 @@ class Lowering {
     return lower_load(*load, loading, element_in(loading.dtype, *fill));
   }
 
-  /// The maximum of loads whose rows are dense, in their own type and without a copy, or -1.
+  /// Lowers a maximum over loads with dense rows, in their stored type and without a copy, else gives -1.
   int max_pooling(const step::Reduce& reduce, const Step& step) {
     const Move keep_greater = keep_greater_for(step.dtype);
     if (reduce.function != ReduceOp::max || keep_greater == nullptr || inner_side_ != Extent::uniform) return -1;
@@ -167,7 +167,7 @@ class Lowering {
 
   int narrowed(int x, DType dtype) {
     const Node& node = nodes_[x];
-    // Only widening reads a type that is no lane type.
+    // Only a widening has an operand that is not of a lane type, and narrowing it again gives that operand.
     const bool was_widened = dtype != node.dtype && node.arity == 1 && nodes_[node.operands[0]].dtype == dtype;
     return was_widened ? node.operands[0] : converted(x, dtype);
   }
@@ -222,7 +222,7 @@ class Lowering {
   std::vector<int> node_of_step_;
 };
 
-/// Marks `root` and what it is computed from, going no further than the nodes that `follow` takes.
+/// Marks `root` and its transitive operands, visiting only the nodes that `follow` accepts.
 template <class Follow>
 std::vector<bool> needed_for(const std::vector<Node>& nodes, int root, Follow follow) {
   std::vector<bool> needed(root + 1);
@@ -235,8 +235,8 @@ std::vector<bool> needed_for(const std::vector<Node>& nodes, int root, Follow fo
   return needed;
 }
 
-/// Each reduction gets a pass over the inner loops, and so does a store that moves along them. What changes along
-/// them is computed anew in each. If one block covers them, nothing repeats and there is a single pass.
+/// Each reduction gets a pass over the inner loops, and so does a store that moves along them. Values that vary along
+/// those loops are recomputed in each pass. If one block covers them, a single pass does everything.
 std::vector<Pass> schedule(const std::vector<Node>& nodes, bool inner_loops_repeat) {
   const int store = static_cast<int>(nodes.size()) - 1;
   const std::vector<bool> live = needed_for(nodes, store, [](const Node&) { return true; });
@@ -258,9 +258,9 @@ std::vector<Pass> schedule(const std::vector<Node>& nodes, bool inner_loops_repe
   return passes;
 }
 
-/// Gives each instruction a strip, using again those that are no longer read. Returns the bytes of all of them.
+/// Register allocation: gives each instruction a strip, reusing dead ones. Returns their total size in bytes.
 int64_t allocate_strips(const std::vector<Node>& nodes, std::vector<Pass>& passes) {
-  // The extra line lets loops run past the end, and keeps strips from competing for the same cache sets.
+  // The padding lets loops run past the end, and keeps strips from mapping to the same cache sets.
   constexpr int64_t strip_bytes = (capacity + unit + 8) * sizeof(Element);
   int64_t bytes = 0;
   std::vector<int64_t> unused;
@@ -276,7 +276,7 @@ int64_t allocate_strips(const std::vector<Node>& nodes, std::vector<Pass>& passe
       instruction.scratch_offset = offset_of[instruction.node] = unused.back();
       unused.pop_back();
       const Node& node = nodes[instruction.node];
-      // Totals live on as the reduction's result.
+      // A reduction's accumulators stay live as its result.
       for (int i = std::holds_alternative<action::Reduce>(node.action) ? 1 : 0; i < node.arity; ++i) {
         const int x = node.operands[i];
         const bool is_local = nodes[x].repeats || passes.size() == 1;

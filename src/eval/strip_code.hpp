@@ -11,7 +11,7 @@
 // A nest's scalar program as instructions on strips. See strip_program.hpp.
 namespace anybatch::strip {
 
-/// Along which sides of the block a value changes, and so which elements its strip holds.
+/// The axes of the block along which a value varies, and so which elements its strip holds.
 enum class Extent : std::uint8_t { uniform = 0, per_row = 1, per_column = 2, full = 3 };
 
 constexpr Extent operator|(Extent a, Extent b) {
@@ -41,15 +41,15 @@ struct Inside {
   std::vector<Bound> bounds;
 };
 
-/// Repeats its operand to a larger extent.
+/// Broadcasts its operand to a larger extent.
 struct Spread {};
 
 struct Apply {
   Compute compute = nullptr;
 };
 
-/// (totals, strip): changes the totals in place, and gives them. Max pooling has no strip, but `loads` straight into
-/// the totals.
+/// Takes (accumulators, strip), updates the accumulators in place and gives them. Max pooling has no strip operand: it
+/// reads `loads` straight into the accumulators.
 struct Reduce {
   Fold fold = nullptr;
   std::optional<Load> loads;

@@ -3,7 +3,7 @@
 #include "base/shape.hpp"
 #include "graph/scalar.hpp"
 
-// The loops that a strip program is made of. Each works on a strip: a small dense array that stays in the L1 cache.
+// The interpreter's primitives. Each is a vector loop over a strip: a small dense array that stays in the L1 cache.
 namespace anybatch::strip {
 
 /// The most elements in a strip.
@@ -11,14 +11,14 @@ constexpr int64_t capacity = 1024;
 /// A strip can be read and written up to the next multiple of this many elements, so no loop needs a tail.
 constexpr int64_t unit = 16;
 
-/// The type in which elements of `dtype` are computed. Booleans are 0 or 1.
+/// The type of the SIMD lanes in which elements of `dtype` are computed. Booleans are 0 or 1.
 constexpr DType lane_type(DType dtype) {
   if (is_half(dtype)) return DType::f32;
   if (dtype == DType::u32) return DType::i64;
   return dtype < DType::u32 ? DType::i32 : dtype;
 }
 
-/// Element i is data[i & mask]. A mask of 0 marks a value that is the same everywhere, of which one unit is stored.
+/// Element i is data[i & mask]. A mask of 0 broadcasts a uniform value, of which `unit` copies are stored.
 struct Operand {
   const void* data = nullptr;
   int64_t mask = 0;
@@ -29,21 +29,21 @@ struct Operand {
   }
 };
 
-/// In elements.
+/// Strides, in elements.
 struct Pitches {
   int64_t row = 0;
   int64_t column = 0;
 };
 
 using Compute = void (*)(void* result, const Operand* operands, int64_t count);
-/// Joins a strip into `totals`, which has an element for each of its rows or for each of its columns.
+/// Reduces a strip into the accumulators `totals`, one for each of its rows or for each of its columns.
 using Fold = void (*)(void* totals, const void* strip, int64_t rows, int64_t columns);
 using Move = void (*)(void* to, Pitches to_pitches, const void* from, Pitches from_pitches, int64_t rows,
                       int64_t columns);
 
 enum class TotalPer : std::uint8_t { row, column };
 
-/// `lane` is that of the last operand. Not for cast or saturate.
+/// `lane` is the lane type of the last operand. Not for cast or saturate.
 Compute compute_for(ScalarOp op, DType lane);
 /// From one lane type to another, or between a type and its lane type.
 Compute conversion(DType from, DType to);
@@ -51,10 +51,10 @@ Compute conversion(DType from, DType to);
 Compute saturation(DType to);
 Fold fold_for(ReduceOp op, DType lane, TotalPer per);
 Move move_for(std::size_t element_size);
-/// A move of dense rows that keeps the greater of what was there and what comes. Null for most types.
+/// A Move of dense rows that computes to = max(to, from). Null for most types.
 Move keep_greater_for(DType dtype);
 
-/// The same, an element at a time, for what has no vector code: 64-bit lanes and rare functions.
+/// Scalar fallbacks for what has no vector code: 64-bit lanes and rare functions.
 Compute scalar_compute_for(ScalarOp op, DType lane);
 Compute scalar_conversion(DType from, DType to);
 Fold scalar_fold_for(ReduceOp op, DType lane, TotalPer per);

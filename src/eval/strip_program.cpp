@@ -9,7 +9,7 @@ namespace {
 
 using namespace strip;
 
-/// How a strip lies over the loops. One that has a value for each row of the block is itself a single row.
+/// How a strip maps to the loops. A strip with one value for each row of the block is stored as a single row.
 struct Layout {
   int64_t rows = 1;
   int64_t columns = unit;
@@ -19,7 +19,7 @@ struct Layout {
   int64_t count() const { return rows * columns; }
   Pitches dense() const { return {columns, 1}; }
   Pitches pitches_of(const Affine& at) const { return {stride_along(at, row_loop), stride_along(at, column_loop)}; }
-  /// Whether memory with these pitches can itself serve as the strip: no loop would then run past its end.
+  /// Whether memory with these strides can serve as the strip in place, with no loop running past its end.
   bool matches(Pitches pitches) const {
     return pitches.column == 1 && (rows == 1 || pitches.row == columns) && columns % unit == 0;
   }

@@ -16,20 +16,20 @@ struct SampleArray {
 
 /// The memory that a nest works on, for one sample.
 struct NestMemory {
-  std::span<const SampleArray> buffers;  ///< By the number that loads use.
+  std::span<const SampleArray> buffers;  ///< Indexed by a load's buffer number.
   std::byte* result = nullptr;           ///< This sample's part of the buffer that is stored in.
   int64_t sample = 0;
 };
 
-/// A LoopNest made ready to run on the host. It is interpreted a block of about a thousand turns at a time, each step
-/// being one vector loop over a strip, so the interpreter's own cost hardly shows. May be run from many threads.
+/// A LoopNest compiled for the host's interpreter. It runs a block of about a thousand iterations at a time, each step
+/// being one vector loop over a strip, which amortises the dispatch. May be run from many threads.
 class StripProgram {
  public:
   explicit StripProgram(const LoopNest& nest);
 
-  /// The outer loops fall into this many blocks, which may be run in any order and at the same time.
+  /// The outer loops are tiled into this many blocks, which may be run in any order and in parallel.
   int64_t blocks() const { return blocks_; }
-  /// Roughly, for all of them.
+  /// A rough estimate for all the blocks together.
   int64_t cycles() const { return cycles_; }
 
   /// Runs the blocks [first, last). Throws IndexOutOfRange.
@@ -41,7 +41,7 @@ class StripProgram {
   int64_t cycles_ = 0;
 };
 
-/// Finished sums of a product: part of the last two loops of its epilogue.
+/// A tile of a product's final accumulators, over the last two loops of its epilogue.
 struct SumTile {
   const void* sums = nullptr;  ///< f32 or i32.
   int64_t pitch = 0;

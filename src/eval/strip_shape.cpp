@@ -17,13 +17,13 @@ constexpr double per_vector_element = 0.1;
 constexpr double per_single_element = 1;
 constexpr double per_cache_line = 6;
 
-/// The side of a block that reads along one loop and writes along the other.
+/// The tile size for a transpose, which reads along one loop and writes along the other.
 constexpr int64_t transposing_side = 32;
 
-/// A load or the store.
+/// The access pattern of a load or of the store.
 struct Walk {
   const Affine* at = nullptr;
-  /// How a gather's indices change, which is taken to scatter its reads.
+  /// The loops along which a gather's indices vary. Its reads are assumed to be scattered along those.
   std::vector<bool> jumps_along;
 
   int64_t distance(int loop) const {
@@ -45,7 +45,7 @@ std::vector<Walk> walks_of(const LoopNest& nest) {
   return walks;
 }
 
-/// The size of the fewest equal parts of at most `limit`, so that the last is no sliver.
+/// The block size, at most `limit`, that cuts `size` into the fewest equal parts, so that the last is not tiny.
 int64_t even_part(int64_t size, int64_t limit, int64_t multiple) {
   return std::min({size, limit, round_up(ceil_div(size, ceil_div(size, limit)), multiple)});
 }
@@ -89,7 +89,7 @@ Block best_block(const LoopNest& nest) {
   const auto loops = static_cast<int>(nest.loops.size());
   Block best;
   double least = std::numeric_limits<double>::infinity();
-  // From the last loops, which win a tie.
+  // Innermost loops are tried first, so they win a tie.
   for (int column = loops - 1; column >= 0; --column) {
     for (int row = loops - 1; row >= no_loop; --row) {
       if (row == column || std::min(row, column) >= nest.outer_loops()) continue;

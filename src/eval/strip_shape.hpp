@@ -6,8 +6,8 @@ namespace anybatch::strip {
 
 constexpr int no_loop = -1;
 
-/// The block of a nest's turns that is computed at once: up to `rows` turns of one loop by `columns` of another.
-/// At most one of the two is an inner loop.
+/// The tile of a nest's iterations that is computed at once: up to `rows` of one loop by `columns` of another. At most
+/// one of the two is an inner (reduction) loop.
 struct Block {
   int row_loop = no_loop;
   int column_loop = 0;
@@ -22,7 +22,7 @@ struct Block {
 
 inline int64_t stride_along(const Affine& at, int loop) { return loop == no_loop ? 0 : at.strides[loop]; }
 
-/// The block that is estimated to be fastest. It decides the order of sums, so it depends on nothing but the nest.
+/// The block that is estimated to be fastest. It decides the order of summation, so it must depend on the nest alone.
 Block best_block(const LoopNest& nest);
 
 }  // namespace anybatch::strip

@@ -38,7 +38,7 @@ constexpr float rounding_shift = 0x1.8p23F;
 HWY_INLINE Floats splat(float x) { return hn::Set(floats, x); }
 HWY_INLINE Ints splat(std::int32_t x) { return hn::Set(ints, x); }
 
-// These two keep a NaN in `x`; `limit` must not be one. In AVX the second operand wins when either is NaN.
+// These two propagate a NaN in `x`; `limit` must not be NaN. In AVX the second operand wins when either is NaN.
 HWY_INLINE Floats at_least(Floats x, Floats limit) {
   return is_avx ? hn::Max(limit, x) : hn::IfThenElse(x < limit, limit, x);
 }
@@ -56,7 +56,7 @@ HWY_INLINE Ints saturated(Floats x, Floats lowest, Floats highest) {
   return hn::NearestInt(hn::Min(hn::Max(hn::IfThenZeroElse(hn::IsNaN(x), x), lowest), highest));
 }
 
-/// The coefficients ascend.
+/// The coefficients are in order of ascending power.
 template <class... Rest>
 HWY_INLINE Floats polynomial(Floats x, float first, Rest... rest) {
   if constexpr (sizeof...(rest) == 0) {

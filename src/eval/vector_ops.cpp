@@ -31,7 +31,7 @@ HWY_INLINE V load(const Operand& operand, int64_t i) {
 template <class F, class Result, class... Arguments, std::size_t... N>
 HWY_INLINE void apply(Result (F::*)(Arguments...) const, std::index_sequence<N...>, void* result,
                       const Operand* operands, int64_t count) {
-  const std::array<Operand, sizeof...(N)> in{operands[N]...};  // A copy, which no store can change.
+  const std::array<Operand, sizeof...(N)> in{operands[N]...};  // A local copy, so that stores cannot alias it.
   for (int64_t i = 0; i < count; i += lanes) {
     const Result y = F{}(load<Arguments>(in[N], i)...);
     hn::StoreU(y, hn::DFromV<Result>(), static_cast<hn::TFromV<Result>*>(result) + i);
@@ -221,7 +221,7 @@ HWY_INLINE void move_rows(D tag, T* to, int64_t to_pitch, const T* from, Pitches
   }
 }
 
-/// Moves a square of 4 x 4 words whose rows become columns.
+/// Transposes a tile of 4 x 4 words.
 HWY_INLINE void transpose_square(std::uint32_t* to, int64_t to_pitch, const std::uint32_t* from, int64_t from_pitch) {
 #if HWY_TARGET == HWY_SCALAR
   for (int i = 0; i < 16; ++i) std::memcpy(to + i / 4 * to_pitch + i % 4, from + i % 4 * from_pitch + i / 4, 4);
@@ -289,7 +289,7 @@ HWY_INLINE V greater(V a, V b) {
   return y;
 }
 
-/// With the widest vectors that a row fills. Its last overlaps the one before, which a maximum does not mind.
+/// Uses the widest vectors that a row fills. The last overlaps the one before, which is harmless for a maximum.
 template <class T, std::size_t Width = hn::MaxLanes(hn::ScalableTag<T>())>
 void keep_greater(void* target, Pitches out, const void* source, Pitches in, int64_t rows, int64_t columns) {
   constexpr int64_t width = Width;

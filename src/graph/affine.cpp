@@ -56,8 +56,8 @@ Affine position_in(const op::View& view, const std::vector<Affine>& coordinates,
 }
 
 std::optional<std::vector<Affine>> coordinates_of(const Affine& position, const Shape& shape, const Shape& loops) {
-  // Counted from the lowest corner of the loops every step goes up, so each number can be written in the digits of
-  // `shape`. The digits add up without carries if their highest sum stays below the axis's size.
+  // Starting from the lowest position makes every stride positive. The start and the strides are then split into
+  // mixed-radix digits of `shape`. A coordinate is affine if its digits' largest sum stays below the axis's size.
   int64_t corner = position.offset;
   Strides steps(loops.size(), 0);
   for (std::size_t loop = 0; loop < loops.size(); ++loop) {

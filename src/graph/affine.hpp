@@ -5,7 +5,7 @@
 
 #include "graph/loop_nest.hpp"
 
-// Data movement as arithmetic on positions, which is what lets it fuse. `loops` gives the range of each counter.
+// Data movement as affine index arithmetic, which is what lets it fuse. `loops` gives the trip count of each loop.
 namespace anybatch {
 
 /// The same elements in the same order, with neighbouring axes joined wherever their strides allow.
@@ -17,7 +17,7 @@ bool is_dense(const op::View& view);
 /// A tensor of shape `from` repeated along its axes of size 1 to fill `to`.
 op::View broadcast_view(const Shape& from, const Shape& to);
 
-/// If `view` only reorders the axes of a tensor: the view of its result that has the tensor's order again.
+/// If `view` only permutes the axes of a tensor, the view that undoes it.
 std::optional<op::View> inverse_of(const op::View& view);
 
 /// The position in the viewed tensor of the element that has these coordinates in the view.

@@ -30,7 +30,7 @@ struct Site {
 };
 
 Element element(const op::Map& op, const Site& site) {
-  // Outside its guards an index is not the model's, so it must not fail the run.
+  // Where the guards fail, the index is not one that the model computed, so it must not fail the run.
   if (op.function == ScalarOp::wrap_index && !site.at.guards.empty()) return std::nullopt;
   std::vector<Index> indices;
   for (const Type& operand : site.operands) {

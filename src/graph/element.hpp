@@ -8,14 +8,14 @@
 
 namespace anybatch {
 
-/// Which element of a value is meant on each turn of a nest's loops.
+/// Which element of a value each iteration of a nest refers to.
 struct Index {
   Affine position;
   /// The same as coordinates, where known. They survive padding, which a position alone does not.
   std::optional<std::vector<Affine>> coordinates;
   /// The element exists only where these hold.
   std::vector<Bound> guards;
-  /// A step whose value is added to the position at run time. Only a load can follow it.
+  /// A step whose value is added to the position at run time, as in a gather. Only a load can take such an index.
   std::optional<int> displacement;
 
   bool operator==(const Index&) const = default;
@@ -33,12 +33,12 @@ class NestWriter {
   /// The position that `at` has in the tensor behind `view`, if that is affine.
   std::optional<Affine> locate(const op::View& view, const Index& at) const;
 
-  /// The number of the step, which is added unless there is an equal one.
+  /// Adds a step and returns its number. An equal earlier step is reused.
   int add(Step step);
   int add(const Literal& value) { return add(Step{value, value.dtype}); }
   int load(const Access& from, DType dtype, const Index& at);
 
-  /// The nest that stores step `result`, without the steps that it does not need.
+  /// The nest that stores step `result`, with dead steps removed.
   LoopNest finish(int result, Access store) const;
 
  private:
@@ -48,8 +48,8 @@ class NestWriter {
 /// Gives the step that computes operand number `operand` at an index.
 using OperandReader = std::function<int(int operand, const Index& at)>;
 
-/// Writes one element of a Map, View, Pad, Gather or Reduce, and gives its step. Gives nothing, having read no operand,
-/// if that element cannot be expressed in the writer's loops.
+/// Writes one element of a Map, View, Pad, Gather or Reduce, and returns its step. If the writer's loops cannot express
+/// that element, returns nothing and reads no operand.
 std::optional<int> write_element(const Op& op, std::span<const Type> operands, const Type& result, const Index& at,
                                  NestWriter& writer, const OperandReader& read);
 

@@ -21,7 +21,7 @@ struct Value::Node {
   Node(const Node&) = delete;
   Node& operator=(const Node&) = delete;
 
-  // In a loop, since the default would recurse as deep as the graph is long.
+  // Iterative, since the default destructor would recurse as deep as the graph is long.
   ~Node() {
     std::vector<Value> pending = std::move(operands);
     while (!pending.empty()) {
@@ -106,7 +106,7 @@ std::vector<Value> topological_order(const Graph& graph) {
   };
   reach(graph.inputs);
   reach(graph.outputs);
-  for (std::size_t done = 0; done < order.size();) reach(order[done++].operands());  // It grows meanwhile.
+  for (std::size_t done = 0; done < order.size();) reach(order[done++].operands());  // `reach` appends to it.
   std::ranges::sort(order, {}, &Value::serial);
   return order;
 }

@@ -41,15 +41,15 @@ class Value {
   int64_t dim(int axis) const { return shape().at(axis < 0 ? axis + rank() : axis); }
   int64_t size() const { return element_count(shape()); }
 
-  /// The ONNX tensor whose numbers this value holds (perhaps in another layout), or nothing for a step towards one.
+  /// The ONNX tensor whose numbers this value holds (perhaps in another layout). Empty for an intermediate value.
   const std::string& name() const;
   /// The ONNX node that this value is a part of.
   const std::string& origin() const;
-  /// Gives `name` to this value, and `origin` to it and to what it is computed from, wherever there is none yet.
-  /// A view of a whole value passes the name on to it. Constants take neither: plans and threads share them.
+  /// Sets `name` on this value, and `origin` on it and on its transitive operands, wherever none is set yet. A view of
+  /// a whole value passes the name on to it. Constants take neither, since plans and threads share them.
   void label(const std::string& name, const std::string& origin) const;
 
-  /// Greater than that of every value made before, its operands among them.
+  /// Increases with each value made, so sorting by it gives a topological order.
   std::uint64_t serial() const;
 
  private:

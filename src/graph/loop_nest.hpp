@@ -52,14 +52,14 @@ struct Inside {
   bool operator==(const Inside&) const = default;
 };
 
-/// Reduces its operand over all the inner loops. The result is the same for each turn of them.
+/// Reduces its operand over all the inner loops. The result is invariant in them.
 struct Reduce {
   ReduceOp function;
 
   bool operator==(const Reduce&) const = default;
 };
 
-/// The finished sum of the convolution or matrix product whose epilogue this program is.
+/// The final accumulator of the convolution or matrix product whose epilogue this program is.
 struct Accumulator {
   bool operator==(const Accumulator&) const = default;
 };
@@ -83,7 +83,7 @@ struct LoopNest {
   int inner_loops = 0;  ///< How many of the last loops a step::Reduce runs over; 0 if there is none.
   std::vector<Step> steps;
   Access store;
-  /// Which of its plan's checks a sample fails if a result is too large for f16.
+  /// The check of the plan that a sample fails if a result overflows f16.
   std::optional<int> overflow_check;
 
   int outer_loops() const { return static_cast<int>(loops.size()) - inner_loops; }
@@ -92,8 +92,8 @@ struct LoopNest {
 /// For each step, whether it changes along any of the loops [first, last).
 std::vector<bool> varies_along(const LoopNest& nest, int first, int last);
 
-/// The same nest without loops of one turn, and with neighbouring loops joined where all its accesses allow.
-/// It keeps at least one outer loop, and one inner loop if it had any.
+/// The same nest without loops of one iteration, and with adjacent loops coalesced where all its accesses allow. It
+/// keeps at least one outer loop, and one inner loop if it had any.
 LoopNest with_fewest_loops(LoopNest nest);
 
 std::string to_string(const LoopNest& nest);

@@ -17,7 +17,7 @@ struct Type {
   bool operator==(const Type&) const = default;
 };
 
-/// How a product of floats is computed. Sums are f32 in all of them.
+/// The type in which a product of floats multiplies. The accumulator is always f32.
 enum class Arithmetic : std::uint8_t { f32, tf32, f16 };
 
 /// The core operators. Each has one result; infer.cpp states its type and element.cpp one element of it.
@@ -99,7 +99,7 @@ struct Nms {
   /// Only this many of the best candidates take part: either of an image or of each of its classes. 0 for all.
   int64_t most_candidates = 0;
   int64_t most_of_a_class = 0;
-  /// Added to each side of a box and of an intersection, where the last pixel counts.
+  /// Added to the width and height of a box and of an intersection, for coordinates that include the last pixel.
   float area_margin = 0;
   float overlap_margin = 0;
 };

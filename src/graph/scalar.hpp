@@ -71,7 +71,7 @@ DType result_type(ScalarOp op, std::span<const DType> operands);
 /// Sums and products of floats are taken in an order that depends only on the sizes of one sample.
 enum class ReduceOp : std::uint8_t { sum, product, min, max };
 
-/// The operation that joins two partial results.
+/// The operation that combines two partial results.
 ScalarOp combiner(ReduceOp op);
 
 /// One element of any type: floats use `real`, integers and booleans `integer` (u64 as its bits).

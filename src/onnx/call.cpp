@@ -114,7 +114,7 @@ Operands Frame::run(const Block& body, const Operands& arguments, int64_t trip) 
     for (const Node& node : body.nodes) refresh(node);
   } catch (const NeedsValue&) {
     repeating_ = was_repeating;
-    throw NeedsValue();  // Without the types, which are those of the inner node.
+    throw NeedsValue();  // Drops the output types, which are those of the inner node.
   }
   repeating_ = was_repeating;
   Operands results;

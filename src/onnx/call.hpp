@@ -8,15 +8,15 @@
 
 namespace anybatch::onnx {
 
-/// Thrown by a lowering that cannot go on without the value of a tensor that is not constant. It is no failure: the
-/// node is put off until a host step, where every tensor is constant.
+/// Thrown by a lowering that needs the value of a tensor that is not constant. It is not a failure: the node is
+/// deferred to a host step, where every tensor is constant.
 struct NeedsValue : std::exception {
   explicit NeedsValue(std::vector<Type> types = {}) : outputs(std::move(types)) {}
 
   std::vector<Type> outputs;  ///< The types of the node's outputs, if they are known all the same.
 };
 
-/// Lowers nodes into the slots of one LinkedModel. Where the operands are constant, that is running them.
+/// Lowers nodes into the slots of one LinkedModel. Where the operands are constant, lowering a node evaluates it.
 class Frame {
  public:
   explicit Frame(const LinkedModel& linked)
@@ -44,7 +44,7 @@ class Frame {
   std::vector<int64_t> changed_at_;
   std::unordered_map<const Node*, int64_t> ran_at_;
   int64_t trips_ = 0;
-  bool repeating_ = false;  ///< Values made now get no name, which an earlier trip's already have.
+  bool repeating_ = false;  ///< In a loop's later trips, whose values stay unnamed to keep names unique.
 };
 
 /// A node with its operands, as a lowering function sees it. Whatever is missing or of the wrong kind is refused.
@@ -100,8 +100,8 @@ class NodeContext {
     return frame_.run(body, arguments, trip);
   }
 
-  /// What `prepare` makes of the inputs `sources` and the attributes. If those are the model's constants, it is kept
-  /// from one lowering to the next. `part` tells apart several uses in one node.
+  /// The result of `prepare`, which depends on the inputs `sources` and the attributes. If those inputs are the model's
+  /// constants, it is cached across lowerings. `part` tells apart several uses in one node.
   Value prepared(std::initializer_list<int> sources, const std::function<Value()>& prepare, int part = 0) const;
 
  private:

@@ -2,16 +2,16 @@
 
 #include <cstdint>
 
-// Far above what real models need. Each is refused by name when it is passed.
+// Limits far above what real models need. A model that exceeds one is refused, with a message that names it.
 namespace anybatch::onnx {
 
 constexpr int latest_opset = 29;
 constexpr int max_rank = 32;
 /// With every call of a function counted as the nodes of its body.
 constexpr std::int64_t max_nodes = 1'000'000;
-/// Of subgraphs and function calls within each other.
+/// The nesting depth of subgraphs and function calls.
 constexpr int max_depth = 32;
-/// Of all the loops that one sample runs between two device stages.
+/// The total iterations of all the loops that one sample runs between two device stages.
 constexpr std::int64_t max_trips = 100'000;
 
 /// A tensor with more elements is data, even if a shape is computed from it.

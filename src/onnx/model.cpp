@@ -16,7 +16,7 @@ void refuse_lfs_pointer(std::string_view bytes, std::string_view what) {
               "run `git lfs pull` in its repository, or download the file itself");
 }
 
-/// Says what the bytes are instead, where their beginning tells.
+/// The error for a file that is not ONNX. It names the actual format if the first bytes identify it.
 Error not_a_model(std::string_view bytes) {
   const auto found = [](std::string_view what, std::string hint) {
     return Error(ErrorKind::bad_file, fmt::format("this is {}, not an ONNX model", what), std::move(hint));

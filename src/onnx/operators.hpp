@@ -8,7 +8,7 @@ class NodeContext;
 
 enum class Trait : std::uint8_t {
   none = 0,
-  /// Takes several steps, so 16-bit floats are widened first and the results rounded once.
+  /// Lowers to several operations, so 16-bit floats are widened first and the results rounded once.
   in_f32 = 1,
   /// Needs the values of its operands, so it runs in a host step unless they are constant.
   on_host = 2,
@@ -27,7 +27,7 @@ struct Operator {
   /// "Type" or "domain:Type".
   std::string_view name;
   std::variant<OneResult, ManyResults> lower;
-  /// Those that are implemented, with spaces between. A node with any other is refused.
+  /// The attributes that are implemented, separated by spaces. A node with any other is refused.
   std::string_view attributes;
   Trait traits = Trait::none;
   /// The inputs that must be constant for the node to be part of a device stage.

@@ -29,8 +29,8 @@ struct Scope {
   }
 };
 
-/// Each node after those that it reads, and otherwise in the given order. A constant comes just before its first
-/// reader, so that weights are unpacked one at a time.
+/// A topological sort that otherwise keeps the given order. A constant comes just before its first reader, so that
+/// weights are unpacked one at a time.
 std::vector<Node> sorted(std::vector<Node> nodes) {
   enum class Mark : std::uint8_t { unseen, open, placed };
   std::unordered_map<Slot, std::size_t> producers;
@@ -238,7 +238,8 @@ void mark_fixed(const Block& block, std::vector<SlotInfo>& slots) {
   }
 }
 
-/// Only through what exporters compute shapes with: data that merely affects a size must not each get its own plan.
+/// Marks the slots whose values decide a shape. It follows only the operators that exporters compute shapes with, since
+/// each distinct value of a marked slot gets its own plan, and data that merely affects a size must not.
 void mark_deciders(const Block& block, std::vector<SlotInfo>& slots) {
   static const std::set<std::string_view> shape_arithmetic{
       "Add", "Cast", "Ceil",       "Concat",  "Div",   "Equal", "Expand",  "Floor", "Gather",    "Identity", "Max",
@@ -299,7 +300,7 @@ Operands WeightCache::get(const Node& node, int part, const std::function<Operan
     const std::scoped_lock lock(mutex_);
     if (const auto found = entries_.find({&node, part}); found != entries_.end()) return found->second;
   }
-  Operands computed = compute();  // Unlocked: a thread that waits within it may take up another sample's work.
+  Operands computed = compute();  // Not under the lock: a waiting thread may steal another sample's task.
   const std::scoped_lock lock(mutex_);
   return entries_.try_emplace({&node, part}, std::move(computed)).first->second;
 }

@@ -40,7 +40,7 @@ struct Operator;
 struct Block;
 
 struct Node {
-  std::string name;  ///< Made up or extended if the model gives none, or one twice.
+  std::string name;  ///< Unique: generated if the model gives none, extended if it repeats one.
   std::string type;
   const Operator* op = nullptr;
   int opset = 0;
@@ -52,7 +52,7 @@ struct Node {
   std::vector<Slot> reads;
 };
 
-/// A graph with its initializers as Constant nodes, its functions inlined, and each node after those it reads.
+/// A graph in topological order, with its initializers as Constant nodes and its functions inlined.
 struct Block {
   std::vector<Slot> inputs;
   std::vector<Slot> outputs;
@@ -78,7 +78,7 @@ class WeightCache {
   std::map<std::pair<const Node*, int>, Operands> entries_;
 };
 
-/// A model with its names resolved.
+/// A model with its names resolved to slots and its functions inlined.
 struct LinkedModel {
   Files files;
   std::vector<Declaration> inputs;

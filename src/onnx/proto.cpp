@@ -265,7 +265,7 @@ class Decoder {
       }
     }
     const std::optional<DType> dtype = find_dtype(tensor.type_code);
-    if (!dtype) return tensor;  // It is refused if it is used, after the operators have been.
+    if (!dtype) return tensor;  // Refused on use, so that unsupported operators are reported first.
     try {
       require(std::ranges::all_of(tensor.shape, [](int64_t size) { return size >= 0; }), "it has a negative size");
       const std::size_t needed = element_count(tensor.shape) * size_of(*dtype);
@@ -385,7 +385,7 @@ DType dtype_from_code(int64_t code) {
 Tensor TensorProto::load() const {
   const DType dtype = dtype_from_code(type_code);
   const TensorView view(dtype, shape, std::as_bytes(std::span(data.view)));
-  if (dtype == DType::boolean) {  // C++ allows a bool only two of a byte's values.
+  if (dtype == DType::boolean) {  // A C++ bool must be 0 or 1.
     Tensor truths(dtype, shape);
     std::ranges::transform(data.view, truths.mutable_values<bool>().begin(), [](char byte) { return byte != 0; });
     return truths;

@@ -26,7 +26,7 @@ struct Remainder {
 
 namespace {
 
-/// Multiply-adds from which a node is worth a device stage, with its plan for each shape and its copies.
+/// A node with this many multiply-adds repays a device stage, which costs copies and a plan for each shape.
 constexpr double heavy_work = 1 << 21;
 
 bool is_constant(const Operand& operand) {
@@ -66,7 +66,7 @@ class Sweep {
     return std::ranges::all_of(node.reads, [&](Slot slot) { return is_ready(slot); });
   }
 
-  /// Marks the node's outputs as made, and lets go of what nothing else reads.
+  /// Marks the node's outputs as ready, and frees the operands that nothing else reads.
   void finish(const Node& node) {
     for (const Slot slot : node.outputs) {
       if (slot != no_slot) ready_[slot] = true;
@@ -107,8 +107,8 @@ class Sweep {
   std::vector<Remainder::Task> tasks_;
 };
 
-/// Lowers what it can. A node that is put off but knows its outputs' types leaves stand-ins for them; the nodes that
-/// read those are lowered only to learn their types in turn.
+/// Lowers what it can. A deferred node that knows its outputs' types leaves placeholders for them; the nodes that read
+/// those are lowered only to infer their own types.
 void lower_tasks(const Remainder& todo, Sweep& sweep) {
   Frame& frame = sweep.frame();
   const auto has_type = [&](Slot slot) { return sweep.is_ready(slot) || frame[slot].tensor; };

@@ -18,8 +18,8 @@
 //     outputs = run stage.graph on step.next_inputs;
 //   }
 //
-// Lowering puts off each node that needs the value of a tensor that is not constant (NonZero, an If on a run-time
-// condition, a Reshape by a computed shape) with all that hangs on it. A model with no such node is one stage.
+// Lowering defers each node that needs the value of a tensor that is not constant (NonZero, an If on a run-time
+// condition, a Reshape by a computed shape), and all that depends on it. A model with no such node is one stage.
 // Each result, that is each output of the model and each tap, comes from exactly one stage or host step.
 // All of this may be called from many threads at once.
 namespace anybatch::onnx {
@@ -28,7 +28,7 @@ namespace anybatch::onnx {
 struct StageInput {
   Type type;
   bool shared = false;
-  /// For an input that `decides_shape`. Without it the nodes that need the value are put off.
+  /// For an input that `decides_shape`. Without it the nodes that need the value are deferred.
   std::optional<Tensor> value;
 };
 
@@ -60,7 +60,7 @@ struct HostStep {
   std::string key;
 };
 
-/// Runs for one sample, on the calling thread's arena, all that `stage` put off short of heavy work.
+/// Runs for one sample, on the calling thread's arena, all that `stage` deferred, up to the next heavy work.
 /// `inputs` and `outputs` are that sample's tensors for all those of the stage's graph.
 HostStep run_host_step(const Stage& stage, std::span<const Tensor> inputs, std::span<const Tensor> outputs);
 

@@ -17,8 +17,8 @@ Value space_to_depth(const Value& x, const std::array<int64_t, 2>& before, const
   return reshape(permute(split, {0, 1, 3, 2, 4, 5}), {x.dim(0), blocks[0], blocks[1], block[0] * block[1] * channels});
 }
 
-/// A strided convolution of few channels (a network's stem) as one of stride 1 over blocks of stride x stride pixels.
-/// That fills its rows with pixels, where padding alone would fill them with zeros.
+/// Rewrites a strided convolution of few channels (a network's stem) as space-to-depth and a convolution of stride 1.
+/// That fills the aligned K with real pixels, where padding the channels would fill it with zeros.
 Value over_blocks(const Value& old, const Value& image, const Value& weights, int64_t multiple) {
   const op::Conv& geometry = *old.as<op::Conv>();
   const int64_t block_size = geometry.stride[0] * geometry.stride[1];
@@ -39,8 +39,8 @@ bool is_only_rearranged(Value value, const ValueMap<std::vector<Value>>& users) 
   return false;
 }
 
-/// Results whose rows are off the 16-byte grid, such as a detector's 255 columns, are stored five times as slowly. So
-/// where a copy follows, filters of zeros are added, and the copy leaves their results out.
+/// Results whose rows are not 16-byte aligned, such as a detector's 255 columns, are stored five times as slowly. So
+/// where a copy follows anyway, N is padded with zero filters, and the copy drops their results.
 Graph with_aligned_filters(const Graph& graph, const Target& target) {
   constexpr int64_t fewest_pixels = 64;
   const ValueMap<std::vector<Value>> users = users_of(graph);
@@ -66,7 +66,7 @@ Graph with_aligned_channels(const Graph& graph, const Target& target) {
     const bool on_tensor_cores = element_bytes < 4 || conv->arithmetic == Arithmetic::tf32;
     const int64_t multiple = ceil_div(target.row_alignment, element_bytes);
     const int64_t channels = operands[0].dim(3);
-    // Arithmetic on zeros, and a copy, are only worth it where loads are the larger part of the work.
+    // Padding costs a copy and arithmetic on zeros, so it pays only where loads dominate the work.
     if (!on_tensor_cores && channels != multiple - 1) return apply(old.op(), std::move(operands));
     const bool windows_cover_blocks = operands[1].dim(1) >= conv->stride[0] && operands[1].dim(2) >= conv->stride[1];
     if (on_tensor_cores && channels < multiple && conv->stride[0] * conv->stride[1] > 1 && windows_cover_blocks &&

@@ -7,7 +7,8 @@
 namespace anybatch {
 namespace {
 
-/// Among f16's subnormals, steps of 6e-8 would leave a tensor's largest values fewer than 11 bits.
+/// A constant must not overflow f16, nor lie wholly among its subnormals, where steps of 6e-8 would leave even its
+/// largest values fewer than 11 bits.
 bool fits_f16(const Value& operand) {
   if (operand.constant() == nullptr) return true;
   const auto any_above = [values = operand.constant()->values<float>()](float limit) {

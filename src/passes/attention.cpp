@@ -1,4 +1,4 @@
-// Works on kernels, where every exporter's way of scaling and masking has already become the first product's epilogue.
+// This pass matches kernels, where every exporter's way of scaling and masking has become the epilogue of Q x K^T.
 #include <algorithm>
 
 #include "graph/affine.hpp"
@@ -9,7 +9,7 @@ namespace {
 
 constexpr int64_t f16_per_16_bytes = 8;
 
-/// A step of a nest, for walking down a pattern. A step that does not match leads to none, which matches nothing.
+/// A cursor for matching a pattern in a nest. A failed match gives an empty Term, which fails all further matches.
 struct Term {
   const LoopNest* nest;
   int number;

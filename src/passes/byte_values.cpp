@@ -11,14 +11,14 @@
 namespace anybatch {
 namespace {
 
-/// Tensors share a scale only if the widest is at most this much wider than the narrowest, which so loses three bits.
+/// Tensors share a scale only if their ranges differ by at most this factor, which costs the narrowest three bits.
 constexpr float most_unlike = 8;
-/// Longer sums of products of bytes could overflow 32 bits.
+/// The largest K for which an INT8 product cannot overflow its 32-bit accumulator.
 constexpr int64_t longest_sum = std::numeric_limits<std::int32_t>::max() / (255 * 127);
 
 bool is_float_conv(const Value& value) { return value.as<op::Conv>() != nullptr && value.dtype() == DType::f32; }
 
-/// The operands whose elements `value` only moves or picks from, so that it can do the same to their bytes.
+/// The operands whose elements `value` only moves or selects, so that it can work on their 8-bit codes instead.
 std::span<const Value> moved_operands(const Value& value) {
   const std::span<const Value> operands = value.operands();
   if (value.dtype() != DType::f32) return {};
@@ -63,8 +63,8 @@ Value conv_of(const Value& reshaped) {
   return is_float_conv(value) ? value : Value();
 }
 
-/// Where two convolutions are added, one's result must be stored for the other's kernel to read: the shallower one's.
-/// Gives that value by the sum that it goes into.
+/// Where two convolutions are added, the shallower one's result is stored for the other's epilogue to read. Maps each
+/// such sum to that stored value.
 ValueMap<Value> shortcuts_of(const std::vector<Value>& order) {
   ValueMap<int> depths;
   ValueMap<Value> shortcuts;
@@ -94,13 +94,13 @@ ValueSet never_negative(const std::vector<Value>& order) {
   return found;
 }
 
-/// Sorts sources into sets that share a format, as the parts of a concatenation must.
+/// Groups sources into sets that share a quantization format, as the parts of a concatenation must.
 class SharedFormats {
  public:
   SharedFormats(const std::vector<Value>& order, const Calibration& calibration)
       : calibration_(calibration), never_negative_(never_negative(order)) {}
 
-  /// Does nothing and says so if a range is missing or empty, or if the ranges are too unlike.
+  /// Returns false, and changes nothing, if a range is missing or empty or if the ranges differ too much.
   bool unite(const std::vector<Value>& sources) {
     auto united = std::make_shared<Set>();
     for (const Value& source : sources) {

@@ -25,12 +25,12 @@ Scaled as_scaled(const Value& value) {
     return {value};
   const double number = element_of(*value.operand(1).constant(), 0).real;
   const double factor = value.is(ScalarOp::div) ? 1 / number : number;
-  // A modest factor only: x itself may be stored as f16.
+  // Only a factor near 1 is moved, since the unscaled x may be stored as f16.
   return std::abs(std::log2(std::abs(factor))) <= 5 ? Scaled{value.operand(0), factor} : Scaled{value};
 }
 
-/// Windows that slide one element at a time along an axis see most elements again. So reduce the other axes first, once
-/// for each element along that one.
+/// Separable pooling. At stride 1 along an axis, neighbouring windows mostly overlap, so the window's other axis is
+/// reduced first, once for each input position along this one.
 Value in_two_passes(const op::Reduce& op, const Value& windows) {
   const auto* view = windows.as<op::View>();
   if (view == nullptr || op.axes.size() != 2 ||
@@ -60,12 +60,13 @@ Value cheaper(const Value& old, std::vector<Value> operands) {
     const Value product = apply(old.op(), {a.x, b.x});
     return a.factor * b.factor == 1 ? product : product * (a.factor * b.factor);
   }
-  // Only where a last bit cannot tip a rounding or a comparison: GELU's argument, and attention's scores.
+  // A division becomes a multiplication only where the last bit cannot change a rounding or a comparison: in GELU's
+  // argument and in attention's scores.
   if (old.is(ScalarOp::erf) && operands[0].is(ScalarOp::div)) {
     if (const Scaled argument = as_scaled(operands[0]); argument.factor != 1)
       operands[0] = argument.x * argument.factor;
   }
-  // And a norm's, which takes one division for each row instead of each element.
+  // Likewise in a norm, which then divides once for each row instead of once for each element.
   if (old.is(ScalarOp::div) && old.dtype() == DType::f32 && operands[1].is(ScalarOp::sqrt) &&
       operands[1].size() < old.size()) {
     return operands[0] * (1.0 / operands[1]);

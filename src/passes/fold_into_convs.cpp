@@ -8,7 +8,7 @@
 namespace anybatch {
 namespace {
 
-/// conv * scale + shift, with one constant of each for each output channel. A missing one changes nothing.
+/// conv * scale + shift, with constants for each output channel. A null scale is 1, and a null shift is 0.
 struct ScaledConv {
   Value conv;
   Value scale;
@@ -27,7 +27,7 @@ Value per_channel(const Value& operand, const Value& map, const Value& conv) {
   return std::ranges::all_of(numbers.constant()->values<float>(), is_finite) ? numbers : Value{};
 }
 
-/// `so_far` carried through `user`, if that is one more constant scale or shift of `value`.
+/// Extends `so_far` by `user`, if that is one more constant scale or shift of `value`.
 std::optional<ScaledConv> extended(ScaledConv so_far, const Value& value, const Value& user) {
   if (is_reshape(user)) return so_far;
   if (user.as<op::Map>() == nullptr || user.operands().size() != 2) return std::nullopt;

@@ -1,5 +1,5 @@
-// A value that lies in another axis order is a View of a dense one, so its strides tell its layout. Each operator is
-// moved below those views, and views that meet are joined by `apply`.
+// A transposed value is a View of a dense one, so its strides tell its layout. This pass sinks those views past each
+// operator, and `apply` merges the views that meet.
 #include <algorithm>
 #include <cstdlib>
 #include <limits>
@@ -10,7 +10,7 @@
 namespace anybatch {
 namespace {
 
-/// The axes from the outermost in memory to the innermost. Those that do not move through memory keep their places.
+/// The axes from the outermost in memory to the innermost. Those that do not advance through memory keep their places.
 Axes memory_order(const Value& x) {
   Axes order = axis_range(0, x.rank());
   const auto* view = x.as<op::View>();
@@ -23,7 +23,7 @@ Axes memory_order(const Value& x) {
   return order;
 }
 
-/// The order of the largest operand that has one of its own.
+/// The memory order of the largest operand that has one of its own.
 Axes leading_order(const std::vector<Value>& operands) {
   Axes best = axis_range(0, operands[0].rank());
   int64_t largest = 0;
@@ -83,7 +83,7 @@ std::vector<Block> blocks_of(const op::View& view, const Shape& shape) {
 
 bool is_copying_reshape(const Value& value) { return is_reshape(value) && value.operand(0).as<op::View>() != nullptr; }
 
-/// A reshape that has to copy (a channel shuffle, an upsampling) leaves the axes that it does not join where they lie.
+/// A reshape that has to copy (a channel shuffle, an upsampling) keeps the memory order of the unmerged axes.
 Value reshape_in_memory_order(const Value& x, const Shape& shape) {
   std::vector<Block> blocks = blocks_of(*x.as<op::View>(), shape);
   std::ranges::stable_sort(blocks, std::greater{}, &Block::stride);
@@ -105,7 +105,7 @@ Value in_memory_order(const Value& old, std::vector<Value> operands) {
   if (operands.empty()) return old;
   if (is_reshape(old)) return reshaped(operands[0], old.shape());
   if (old.as<op::View>() != nullptr && old.size() == operands[0].size()) {
-    // Perhaps a reshape that has been joined with the transpose after it.
+    // The view may be a reshape that has been merged with the transpose after it.
     const Axes order = memory_order(old);
     if (const Value sorted = permute(old, order); is_copying_reshape(sorted))
       return permute(reshaped(operands[0], sorted.shape()), inverse(order));
@@ -126,7 +126,7 @@ Value in_memory_order(const Value& old, std::vector<Value> operands) {
 Graph with_layouts_followed(const Graph& graph) {
   const ValueMap<std::vector<Value>> users = users_of(graph);
   return rewrite(graph, [&](const Value& old, std::vector<Value> operands) {
-    // A function of a copy that nothing else reads is computed as the copy is made.
+    // A unary operator that is the only reader of a copying reshape moves before it, so that it fuses into the copy.
     if (old.as<op::Map>() != nullptr && operands.size() == 1 && is_copying_reshape(operands[0]) &&
         operands[0].operand(0).size() <= operands[0].operand(0).operand(0).size() &&
         users.at(old.operand(0)).size() == 1) {

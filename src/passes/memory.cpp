@@ -6,7 +6,7 @@
 namespace anybatch {
 namespace {
 
-/// The start of the smallest gap between the `taken` ranges that holds `bytes`, else their end.
+/// Best fit: the start of the smallest gap between the `taken` ranges that holds `bytes`, else their end.
 int64_t best_gap(const std::map<int64_t, int64_t>& taken, int64_t bytes) {
   std::optional<std::pair<int64_t, int64_t>> best;  // Size and start.
   int64_t free_from = 0;
@@ -18,7 +18,7 @@ int64_t best_gap(const std::map<int64_t, int64_t>& taken, int64_t bytes) {
   return best ? best->second : free_from;
 }
 
-/// The last kernel that the target may run together with number `first`.
+/// The last kernel that the target may run in one launch with kernel `first`.
 std::size_t end_of_joint(const Plan& plan, std::size_t first, const Target& target) {
   std::size_t last = first;
   for (; last + 1 < std::min(first + target.longest_joint, plan.kernels.size()); ++last) {

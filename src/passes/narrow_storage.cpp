@@ -1,5 +1,5 @@
-// Arithmetic outside products is always f32; only buffers are f16. What feeds a norm, a softmax or an output, and what
-// comes of large constants, keeps its f32 buffer.
+// Arithmetic outside products is always f32; only buffers are f16. A buffer stays f32 if it feeds a norm, a softmax or
+// an output, or is computed from large constants.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -15,7 +15,7 @@ bool is_f16_product(const Kernel& kernel) { return float_arithmetic(kernel) == A
 
 bool is_too_large(double x) { return std::abs(x) > largest_f16; }
 
-/// Whether an epilogue keeps its sums in their range: it only adds, scales and clips them, by modest constants.
+/// Whether an epilogue keeps its accumulators' magnitude: it only adds, scales and clips them, by modest constants.
 bool is_tame(const LoopNest& epilogue, const Plan& plan, const std::vector<bool>& narrow) {
   return std::ranges::none_of(epilogue.steps, [&](const Step& step) {
     if (const auto* number = std::get_if<Literal>(&step.action)) return is_too_large(number->real);
@@ -42,8 +42,7 @@ bool pools_narrow_values(const LoopNest& nest, const std::vector<bool>& narrow) 
          });
 }
 
-/// Whether a nest reduces anything but plain or padded elements, as a variance or a softmax does and a pooling does
-/// not.
+/// Whether a nest reduces computed values, as a variance or a softmax does. Pooling reduces plain or padded loads.
 bool takes_statistics(const LoopNest& nest) {
   return std::ranges::any_of(nest.steps, [&](const Step& step) {
     if (!std::holds_alternative<step::Reduce>(step.action)) return false;

@@ -12,7 +12,7 @@ namespace {
 
 constexpr double infinity = std::numeric_limits<double>::infinity();
 
-/// Holds every value but NaN, which no rounding makes or hides.
+/// Bounds on a value. NaN is ignored, since rounding neither makes nor hides one.
 struct Interval {
   double low = -infinity;
   double high = infinity;
@@ -52,7 +52,7 @@ Interval result_of(ScalarOp op, const std::array<Interval, 3>& operands) {
   }
 }
 
-/// Whether a step pads with the lowest float, as a max pool does, where it never wins.
+/// Whether a step is a max pool's padding with the lowest float, which is never the maximum.
 bool pads_a_pool(const LoopNest& nest, const Step& step) {
   if (nest.inner_loops == 0 || step.action != decltype(Step::action)(ScalarOp::select)) return false;
   const auto* fill = std::get_if<Literal>(&nest.steps[step.operands[2]].action);
@@ -60,7 +60,7 @@ bool pads_a_pool(const LoopNest& nest, const Step& step) {
          fill->real <= std::numeric_limits<float>::lowest();
 }
 
-/// `stored` has what each buffer may hold.
+/// Bounds on a nest's result, given the bounds `stored` on each buffer.
 Interval result_of(const LoopNest& nest, const std::vector<std::optional<Interval>>& stored) {
   std::vector<Interval> found;
   for (const Step& step : nest.steps) {
@@ -112,7 +112,7 @@ Plan with_overflow_checks(Plan plan, const std::vector<bool>& narrow) {
       nest->overflow_check = static_cast<int>(plan.checks.size());
       Check& check = plan.checks.emplace_back(Check{readers[written]});
       if (check.layers.empty() && !kernel.origins.empty()) check.layers = {kernel.origins.front()};
-      result = all_of_f16;  // In the samples that pass.
+      result = all_of_f16;  // This holds for every sample that passes the check.
     }
     stored[written] = hull(result, stored[written].value_or(result));
   }

@@ -8,12 +8,12 @@ namespace anybatch {
 /// A product with one constant matrix is a 1x1 convolution, so back ends need one tuned kernel for both.
 Graph with_matmuls_as_convs(const Graph& graph);
 
-/// Replaces work by cheaper work with the same result, but for a last bit: a scale of a product's operand moves to its
-/// result, some divisions become multiplications, and a large max pool goes along rows and then along columns.
+/// Strength reduction, which may change the last bit: a scale of a product's operand moves to its result, some
+/// divisions become multiplications, and a large max pool becomes separable.
 Graph with_cheaper_forms(const Graph& graph);
 
-/// Computes each value in the axis order that its operands already lie in. The transposes around convolutions then
-/// cancel, and what lies between them is channels-last too.
+/// Layout propagation: computes each value in the axis order that its operands already have in memory. The transposes
+/// around convolutions then cancel, and what lies between them is channels-last too.
 Graph with_layouts_followed(const Graph& graph);
 
 /// Moves zero padding before a convolution, and constant scales and shifts after it (batch norm), into it.
@@ -25,29 +25,29 @@ Graph with_arithmetic(const Graph& graph, const ArithmeticChoice& choice);
 /// Computes only the rows that are read, as where a classifier takes one token of its last layer.
 Graph with_unread_rows_dropped(const Graph& graph);
 
-/// Makes one f16 product of those that read the same rows, such as an attention's queries, keys and values.
+/// Merges f16 products of the same input into one GEMM along N, such as an attention's queries, keys and values.
 Graph with_siblings_joined(const Graph& graph);
 
-/// Makes one convolution, of both inputs side by side, of two 1x1 ones that are added, as a residual block's last and
-/// its shortcut are. Neither result is then stored.
+/// Merges two 1x1 convolutions that are added, such as a residual block's last and its shortcut, into one GEMM along K.
+/// Neither result is then stored.
 Graph with_shortcuts_joined(const Graph& graph);
 
-/// Gives each convolution input rows that the target can load whole.
+/// Pads the input channels of each convolution to the alignment that the target's loads need.
 Graph with_aligned_channels(const Graph& graph, const Target& target);
 
 /// Chooses the values that get a buffer, and writes one kernel for each with all else fused in.
 Plan fuse(const Graph& graph, const Target& target);
 
-/// Stores in f16 what f16 products read, and those of their results that are safe there. Checks what may overflow.
+/// Stores in f16 the operands of f16 products, and those of their results that safely fit. Adds overflow checks.
 Plan with_narrow_storage(Plan plan, const Target& target);
 
-/// Has each kernel watch for results that are too large for the f16 that they become, unless none can be.
+/// Adds a check to each kernel whose results are rounded to f16, unless they provably fit.
 Plan with_overflow_checks(Plan plan, const std::vector<bool>& narrow);
 
-/// Makes one kernel of a product, a softmax of its rows, and the product of that, if the target has such a kernel.
+/// Fuses GEMM, softmax and GEMM into one attention kernel, if the target has one.
 Plan with_attention_fused(Plan plan, const Target& target);
 
-/// Places the scratch buffers so that those never alive together share memory.
+/// Assigns arena offsets so that scratch buffers with disjoint lifetimes share memory.
 Plan with_memory_planned(Plan plan, const Target& target);
 
 }  // namespace anybatch

@@ -8,7 +8,7 @@
 
 namespace anybatch {
 
-/// Is shown the graph, or the plan once there is one, as each pass leaves it.
+/// Called after each pass with the text of the graph, or of the plan once there is one.
 using Trace = std::function<void(std::string_view pass, const std::string& text)>;
 
 /// The passes that do not depend on precision or device. Constant scales are then part of the weights, products with

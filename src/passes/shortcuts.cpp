@@ -29,7 +29,7 @@ Value seen_by(const Value& conv, const Value& image) {
   return slice(slice(image, 1, 0, conv.dim(1), stride[0]), 2, 0, conv.dim(2), stride[1]);
 }
 
-/// The elements of a pixel that must be copied to lie beside the other term's.
+/// How many channels must be copied to concatenate this term's input with the other's.
 int64_t copied_channels(const Term& term) {
   const Value& image = term.conv.operand(0);
   return image.dim(1) == term.conv.dim(1) && image.dim(2) == term.conv.dim(2) ? 0 : image.dim(3);

@@ -7,7 +7,7 @@
 namespace anybatch {
 namespace {
 
-/// Each part of a joined result must start on 16 bytes of f16.
+/// Each part of a joined f16 result must be 16-byte aligned.
 constexpr int64_t column_multiple = 8;
 
 /// A 1x1 convolution, perhaps with a bias, whose result goes straight to matrix products.

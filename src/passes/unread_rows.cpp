@@ -7,7 +7,7 @@
 namespace anybatch {
 namespace {
 
-/// A stretch of a value's rows, which lie along its first axis that is longer than one.
+/// A range of a value's rows. Rows lie along its first axis that is longer than one.
 struct Rows {
   int64_t first = 0;
   int64_t end = 0;
@@ -61,7 +61,7 @@ Rows rows_read(const Value& value, Rows rows, std::size_t i) {
   return {lowest / row_size(operand), highest / row_size(operand) + 1};
 }
 
-/// The rows of each value that are computed. It is all of them unless half can be spared.
+/// The rows of each value to compute: all of them, unless half can be skipped.
 ValueMap<Rows> rows_to_compute(const Graph& graph, const std::vector<Value>& order) {
   ValueMap<Rows> wanted;
   for (const Value& output : graph.outputs) wanted[output] = all_rows(output);

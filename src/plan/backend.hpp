@@ -19,17 +19,17 @@ struct Target {
   /// Whether f16 values are kept in f16 buffers. If not, they are rounded at the same places and kept as f32, and so
   /// are the weights of f16 convolutions.
   bool stores_half = false;
-  /// The input of an ungrouped f16 or 8-bit convolution has its rows on multiples of this many bytes.
+  /// The alignment, in bytes, of the input rows of an ungrouped f16 or 8-bit convolution.
   int64_t row_alignment = 1;
   /// Whether it takes kernel::Attention.
   bool fuses_attention = false;
-  /// How many kernels it may run at once, where each after the first is a 1x1 convolution of the one before.
+  /// How many kernels it may run in one launch, where each after the first is a 1x1 convolution of the one before.
   std::size_t longest_joint = 1;
   /// Whether one large product beats several small ones. A CPU has no launches to save, and keeps a sample in cache.
   bool joins_products = false;
 };
 
-/// Compiled kernels and tuning results by key. Disposable: a back end makes again whatever is missing or invalid.
+/// Compiled kernels and tuning results by key. Disposable: a back end rebuilds whatever is missing or invalid.
 using KernelCache = std::map<std::string, std::string>;
 
 struct BackendSettings {
@@ -48,15 +48,15 @@ struct Port {
   Memory memory = Memory::host;
 };
 
-/// The memory of one run: a port for each input and output of the plan.
+/// The memory of one run: an array for each input and output of the plan.
 struct Bindings {
   int64_t batch = 0;
   std::vector<Port<const std::byte>> inputs;
   std::vector<Port<std::byte>> outputs;
-  /// Set if any port is on the GPU. Those are used in this stream's order, and the run may return before that is done.
+  /// Set if any array is on the GPU. Accesses to those are ordered on this stream, and the run may return early.
   std::optional<StreamHandle> stream;
-  /// If not empty, a sample that fails any of the plan's checks has the number of the first written here. That is so
-  /// even if the run throws an IndexError for it.
+  /// If not empty, receives for each sample the number of the first check that it fails, even if the run throws an
+  /// IndexError for that sample.
   std::span<std::optional<int>> failed_checks;
   /// Lets a run on a stream return before its checks are known, if it can mark a failed sample by NaN in its outputs.
   bool may_check_later = false;
@@ -78,7 +78,7 @@ class Executable {
 
   /// Takes any batch, in parts if memory or speed call for it. A row's bits never depend on the rest of the batch.
   virtual void run(const Bindings& bindings) const = 0;
-  /// A check that a sample has failed since the last time of asking, in a run that had returned by then.
+  /// A check that failed asynchronously, after its run had returned, since this was last called.
   virtual std::optional<int> take_late_failure() const { return std::nullopt; }
   /// The seconds that each of `repeats` runs takes with its inputs and outputs staying on the device.
   virtual std::vector<double> time_runs(const Bindings& bindings, int repeats) const = 0;
@@ -98,7 +98,7 @@ class Backend {
   virtual Target target() const = 0;
   /// `sizes_vary` says that plans like this one will follow for other input sizes, so kernels should not bake them in.
   virtual std::unique_ptr<Executable> compile(const Plan& plan, bool sizes_vary, const Listener& listener) = 0;
-  /// Throws a `device` Error if it lacks the means to compile a kernel that no cache has.
+  /// Throws a `device` Error if it has no compiler for kernels that are not cached.
   virtual void require_compiler() const {}
   /// What another process needs to compile the same plans without a compiler or a tuner.
   virtual KernelCache cache() const = 0;

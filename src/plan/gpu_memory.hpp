@@ -21,7 +21,7 @@ class GpuMemory {
   /// Throws unless `bytes` are on this GPU.
   virtual void check(std::span<const std::byte> bytes) const = 0;
 
-  /// For use in the order of `stream`, which may be given the same memory again as soon as the tensor is gone.
+  /// A stream-ordered allocation: `stream` may get the same memory again as soon as the tensor is freed.
   virtual Tensor allocate(DType dtype, const Shape& shape, StreamHandle stream) = 0;
   /// Lets the stream `to` use, from now on, a tensor that was allocated for the stream `from`.
   virtual void share(const TensorView& tensor, StreamHandle from, StreamHandle to) = 0;
@@ -33,7 +33,7 @@ class GpuMemory {
   virtual Tensor compact(DType dtype, const Shape& shape, const Strides& strides, const std::byte* first,
                          StreamHandle stream) = 0;
   virtual void wait(StreamHandle stream) const = 0;
-  /// Gives a test, which never waits, of whether the work that is now queued on `stream` is done.
+  /// Returns a non-blocking query of whether the work now queued on `stream` is done.
   virtual std::function<bool()> fence(StreamHandle stream) const = 0;
 
   /// Compiles what `resample` and `gather` need, so that an engine file holds it.

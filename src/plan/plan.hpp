@@ -20,7 +20,7 @@ struct Buffer {
   int64_t elements = 0;
   bool shared = false;  ///< True of constants and of shared inputs.
   Tensor constant;
-  /// Where a scratch buffer starts in the arena of one sample, in bytes. A batch of n has it at n times this.
+  /// A scratch buffer's offset in the arena of one sample, in bytes. For a batch of n, the offset is n times this.
   int64_t arena_offset = 0;
 
   int64_t bytes() const { return elements * static_cast<int64_t>(size_of(dtype)); }
@@ -64,7 +64,7 @@ struct MatMul {
 /// softmax(scores) x values in f16, with the scores never stored. Only for a Target that asks for it.
 ///
 /// The two products have the same leading axes. The queries, keys and values are f16, with contiguous rows of at most
-/// `widest_attention_head` elements that start and end on 16 bytes. The store of `scores` and `mix.a` are unused.
+/// `widest_attention_head` elements, 16-byte aligned at both ends. The store of `scores` and `mix.a` are unused.
 struct Attention {
   MatMul scores;
   MatMul mix;
@@ -86,7 +86,7 @@ struct Kernel {
   std::variant<LoopNest, kernel::Conv, kernel::MatMul, kernel::Attention, kernel::Ordered> work;
   /// The ONNX nodes that it computes, its main one first.
   std::vector<std::string> origins;
-  /// The node to blame for an index out of range, if it checks any.
+  /// The node to name if an index is out of range, if the kernel checks any.
   std::string checks_indices_of;
 };
 
@@ -100,7 +100,7 @@ struct Check {
     float highest;
   };
 
-  /// A value overflows f16. In f32 these products would not round it.
+  /// For an f16 overflow: the products that would have to run in f32 for the value not to be rounded.
   std::vector<std::string> layers;
   std::optional<Outlier> outlier;  ///< Instead of an overflow.
 };
@@ -122,15 +122,15 @@ const LoopNest* nest_of(const Kernel& kernel);
 LoopNest* nest_of(Kernel& kernel);
 /// What a kernel reads besides the loads of its nest.
 std::vector<int> operand_buffers(const Kernel& kernel);
-/// Each once, in order of first use.
+/// The buffers that a kernel reads, each once, in order of first use.
 std::vector<int> buffers_read(const Kernel& kernel);
 int buffer_written(const Kernel& kernel);
-/// For each buffer, the kernels that read it.
+/// For each buffer, how many kernels read it.
 std::vector<int> count_readers(const Plan& plan);
 
-/// Nothing for a kernel that is no product of floats.
+/// Empty unless the kernel is a product of floats.
 std::optional<Arithmetic> float_arithmetic(const Kernel& kernel);
-/// Of one sample; 0 for a kernel that is no product.
+/// For one sample; 0 unless the kernel is a product.
 int64_t multiply_adds(const Kernel& kernel);
 /// Such as "conv 3x3 64>128".
 std::string summary_of(const Kernel& kernel);

@@ -58,10 +58,10 @@ HWY_INLINE void sum_taps(const DepthwiseRun& run, int64_t pixel, int64_t channel
   }
 }
 
-/// The last channels overlap those before them, and are simply computed twice.
+/// The last vector of channels overlaps the one before, so no tail loop is needed.
 template <class T, int Taps, int Stride, int Pixels>
 HWY_NOINLINE void sum_pixels(const DepthwiseRun& given, int64_t pixel) {
-  const DepthwiseRun run = given;  // A copy, which no store can change.
+  const DepthwiseRun run = given;  // A local copy, so that stores cannot alias it.
   if constexpr (Taps == 1) {
     if (run.channels < lanes) return sum_taps<T, Taps, Stride, Pixels, true>(run, pixel, 0);
   }
@@ -70,7 +70,7 @@ HWY_NOINLINE void sum_pixels(const DepthwiseRun& given, int64_t pixel) {
   }
 }
 
-/// From `pixel` on. What is left over goes in ever smaller tiles.
+/// Computes from `pixel` on. The remainder goes to successively smaller tiles.
 template <class T, int Taps, int Stride, int Pixels>
 void depthwise(const DepthwiseRun& run, int64_t pixel) {
   for (; pixel + Pixels <= run.pixels; pixel += Pixels) sum_pixels<T, Taps, Stride, Pixels>(run, pixel);

@@ -44,7 +44,7 @@ HWY_INLINE Floats swish(Floats x) {
   return x / hn::MulAdd(whole, rest, splat(1.F));
 }
 
-/// x times the normal distribution function. The fit is of log2 of its tail, and goes on falling past |x| = 6.
+/// x times the normal CDF. The polynomial fits log2 of the CDF's tail, and keeps decreasing past |x| = 6.
 HWY_INLINE Floats gelu(Floats x) {
   const Floats exponent = polynomial(hn::Abs(x), -1.F, -1.15110731F, -0.459182709F, -0.0525939018F, 0.00723238755F,
                                      -0.000285871472F, -0.000117268268F, 2.35707321e-05F, -1.42910733e-06F);
@@ -73,7 +73,7 @@ HWY_INLINE void store_result(const FinishTile& tile, Floats x, int64_t row, int6
   Whole ? hn::StoreU(y, Tag<Result>(), to) : store_first(y, to, tile.columns);
 }
 
-/// One vector of columns, which the tile's columns fill if it is `Whole`, in `Rows` rows.
+/// Finishes one vector of columns in `Rows` rows. `Whole` says that the tile's columns fill the vector.
 template <class Sum, class Residual, class Result, bool Whole, int Rows>
 HWY_INLINE void finish_rows(const FinishTile& tile, Floats scale, Floats bias, int64_t row, int64_t column) {
   std::array<Floats, Rows> xs{};
@@ -93,7 +93,7 @@ HWY_INLINE void finish_rows(const FinishTile& tile, Floats scale, Floats bias, i
   for (int r = 0; r < Rows; ++r) store_result<Sum, Residual, Result, Whole>(tile, xs[r], row + r, column);
 }
 
-/// The last columns overlap those before them, and are simply finished twice.
+/// The last vector of columns overlaps the one before, so no tail loop is needed.
 template <class Sum, class Residual, class Result, bool Whole, int Rows>
 HWY_INLINE void finish_tile(const FinishTile& tile) {
   for (int64_t next = 0; next < tile.columns; next += lanes) {
@@ -112,10 +112,10 @@ HWY_INLINE void finish_tile(const FinishTile& tile) {
 
 template <class Sum, class Residual, class Result>
 void finish(const FinishTile& given) {
-  const FinishTile tile = given;  // A copy, which no store can change.
+  const FinishTile tile = given;  // A local copy, so that stores cannot alias it.
   if (tile.columns < lanes) return finish_tile<Sum, Residual, Result, false, 1>(tile);
   if (tile.activation == Activation::none) return finish_tile<Sum, Residual, Result, true, 1>(tile);
-  // An activation is one long chain of dependent instructions, so several rows go together.
+  // An activation is one long dependency chain, so several rows are interleaved to hide its latency.
   finish_tile<Sum, Residual, Result, true, 4>(tile);
 }
 

@@ -19,10 +19,10 @@ using cpu::GemmKernels;
 using cpu::GemmTiles;
 using cpu::word_bytes;
 
-/// The sums of a tile, a row of weights and one word of a row must fit in the 32 or 16 vector registers.
+/// A tile's accumulators, one row of B and one broadcast word of A must fit in the 32 or 16 vector registers.
 constexpr int max_vectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
 
-/// The sums of a tile, held in registers.
+/// The accumulators of a tile, held in registers.
 template <class Product, int Rows, int Vectors>
 class TileSums {
  public:
@@ -36,7 +36,7 @@ class TileSums {
     }
   }
 
-  /// Multiplies the word `at` bytes into each row by the next weights.
+  /// One step along K: multiplies the word at byte `at` of each row of A by the next row of B.
   HWY_INLINE void add_word(int64_t at) {
     std::array<Vector<Lane>, Vectors> columns{};
 #pragma GCC unroll 4
@@ -59,7 +59,7 @@ class TileSums {
     }
   }
 
-  /// `how` is a copy, which no store can change.
+  /// `how` is passed by value, so that stores cannot alias it.
   HWY_INLINE void finish(const cpu::ShortFinish how, int64_t row) const {
 #pragma GCC unroll 24
     for (int i = 0; i < Rows * Vectors; ++i) {

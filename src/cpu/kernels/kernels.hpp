@@ -7,8 +7,8 @@
 
 #include "base/shape.hpp"
 
-// The innermost loops, compiled for each instruction set. The functions here choose the best that the processor has.
-// Each result element is computed by the same operations wherever it lies in a tile, so tiling never changes a bit.
+// The microkernels, compiled for each instruction set. The functions here choose the best that the processor has. Each
+// result element is computed by the same operations wherever it lies in a tile, so tiling never changes a bit.
 namespace anybatch::cpu {
 
 constexpr int64_t cache_line = 64;
@@ -30,8 +30,8 @@ struct Rows {
 
 enum class Activation : std::uint8_t { none, swish, gelu };
 
-/// result = clamp(residual * residual_scale + activation(sum * scale + bias)), then rounded and moved by the zero point
-/// if it is 8-bit. Pitches are in elements.
+/// result = clamp(residual * residual_scale + activation(sum * scale + bias)), then rounded and offset by the zero
+/// point if it is 8-bit. `sums` are the accumulators. A pitch is a row stride, here in elements.
 struct FinishTile {
   const void* sums = nullptr;
   int64_t sums_pitch = 0;
@@ -51,11 +51,11 @@ struct FinishTile {
 };
 
 using FinishKernel = void (*)(const FinishTile&);
-/// Sums are f32 or i32; the others f32, u8 or i8.
+/// Accumulators are f32 or i32; the residual and the result are f32, u8 or i8.
 FinishKernel finish_kernel(DType sums, std::optional<DType> residual, DType result);
 
-/// The same from f32 to f32 without an activation. It is so short that a kernel does it while the sums are in
-/// registers.
+/// FinishTile from f32 to f32 without an activation. It is short enough for a microkernel to apply while the
+/// accumulators are still in registers.
 struct ShortFinish {
   const float* scale = nullptr;
   const float* bias = nullptr;
@@ -70,30 +70,30 @@ struct ShortFinish {
   }
 };
 
-// Matrix products.
+// GEMM. A is the activations, [M, K], and B the weights, [K, N].
 
-/// What the 4 bytes hold that one step of a product takes from a row, and from each column of the weights.
+/// The unit of K: the 4 bytes that one step of the microkernel takes from a row of A and from each column of B.
 enum class Word : std::uint8_t { one_float, two_shorts, four_bytes };
 constexpr int64_t word_bytes = 4;
 
-/// A run of words that lies at the same offset, in bytes, from the start of each row.
+/// A contiguous stretch of K, at the same byte offset from the start of every row of A.
 struct Segment {
   int64_t offset = 0;
   int64_t words = 0;
 };
 
-/// sums = start + rows x weights, for tiles of as many rows and vectors of columns as fit in registers.
+/// The microkernel's arguments: sums = start + rows x weights, in register tiles of a few rows by a few vectors.
 struct GemmTiles {
-  int64_t count = 0;  ///< Of tiles, each below the last.
+  int64_t count = 0;  ///< Of tiles, consecutive along M.
   const std::byte* const* rows = nullptr;
   int64_t row_offset = 0;  ///< Added to each row, in bytes.
   std::span<const Segment> segments;
-  const std::byte* weights = nullptr;  ///< For each word of the segments, a word for each column.
+  const std::byte* weights = nullptr;  ///< A packed panel: [K, columns] words.
   Rows start;
   std::byte* sums = nullptr;          ///< Dense.
-  std::optional<ShortFinish> finish;  ///< If given, it takes the sums instead.
+  std::optional<ShortFinish> finish;  ///< If given, it is applied in registers and `sums` is not written.
 
-  /// An operand for later. `upcoming_step` bytes are fetched with each word, so the wait hides behind the arithmetic.
+  /// What to prefetch: `upcoming_step` bytes with each step along K, so that the arithmetic hides the latency.
   const std::byte* upcoming = nullptr;
   int64_t upcoming_step = 0;
 };
@@ -103,7 +103,7 @@ struct GemmKernels {
 
   int64_t lanes = 0;
   int64_t max_vectors = 0;
-  /// By the rows and the vectors of the tile, each less one.
+  /// The microkernel for each size of tile, at [rows - 1][vectors - 1].
   std::array<std::array<void (*)(const GemmTiles&), 4>, max_rows> by_size{};
 };
 
@@ -111,7 +111,7 @@ GemmKernels gemm_kernels(Word word);
 
 // Depthwise convolution.
 
-/// Neighbouring taps of a window's line, which a kernel slides along the input's line so as to load each column once.
+/// Adjacent taps in one row of a filter. The microkernel slides them along an input row, and so loads each column once.
 struct Comb {
   int64_t taps = 1;
   int64_t stride = 1;  ///< In columns.
@@ -125,9 +125,9 @@ struct Tap {
   int64_t weights = 0;
 };
 
-/// Neighbouring output pixels, in whose windows each of the combs reaches into the image.
+/// The microkernel's arguments: adjacent output pixels, for each of which every comb overlaps the image.
 struct DepthwiseRun {
-  /// The sums of this many pixels, the longest comb and an input fit in 16 registers.
+  /// The accumulators of this many pixels, the longest comb and one input vector fit in 16 registers.
   static constexpr int pixels_at_once = 7;
 
   const void* input = nullptr;
@@ -140,21 +140,21 @@ struct DepthwiseRun {
   int64_t pixels = 0;
   int64_t channels = 0;
   void* sums = nullptr;               ///< [pixels, channels], f32 or i32. Writable for a vector past the end.
-  Rows result;                        ///< To fetch meanwhile, for the epilogue.
-  std::optional<ShortFinish> finish;  ///< If given, it takes the sums instead. The channels must fill a vector.
+  Rows result;                        ///< Prefetched for the epilogue.
+  std::optional<ShortFinish> finish;  ///< If given, `sums` is not written. The channels must fill a vector.
 };
 
 using DepthwiseKernel = void (*)(const DepthwiseRun&);
-/// Null for a comb that has no kernel. A single tap has one, and it alone takes channels that do not fill a vector.
+/// Null if the comb has no microkernel. A single tap has one, and it alone takes channels that do not fill a vector.
 DepthwiseKernel depthwise_kernel(DType input, Comb comb);
 
-// Winograd's 3x3 convolution, in tiles of `side` x `side` outputs. A tile has (side + 2)^2 points.
-// The points of an 8-bit image are i16, and their sums i32. Pitches are in bytes.
+// Winograd's 3x3 convolution, in tiles of `side` x `side` outputs. A transformed tile has (side + 2)^2 points. For an
+// 8-bit image the points are i16 and the accumulators i32. Pitches are in bytes.
 
 /// Transforms `channels` channels, which fill at least a vector, of a tile's input pixels into its points.
 using WinogradInput = void (*)(const std::byte* const* pixels, int64_t channels, std::byte* points,
                                int64_t point_pitch);
-/// Transforms a tile's sums, of `channels` in whole vectors, into output pixels that are dense within each line.
+/// Transforms a tile's accumulators, of `channels` in whole vectors, into output pixels, dense within each line.
 using WinogradOutput = void (*)(const std::byte* sums, int64_t point_pitch, int64_t channels, std::byte* pixels,
                                 int64_t line_pitch);
 

@@ -18,7 +18,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace anybatch::HWY_NAMESPACE {
 
-/// Into the L2 cache. Any address will do.
+/// Prefetches into the L2 cache. An invalid address does not fault.
 template <std::int64_t Bytes = 1>
 HWY_INLINE void prefetch(const void* address) {
   for (std::int64_t line = 0; line < Bytes; line += cpu::cache_line) {
@@ -68,7 +68,7 @@ HWY_INLINE Vector<std::uint8_t> low_bytes(Ints x) {
 #endif
 }
 
-/// Finishes and stores one vector of sums, by the same arithmetic as a FinishKernel.
+/// Applies the epilogue to one vector of accumulators and stores it, by the same arithmetic as a FinishKernel.
 HWY_INLINE void finish_vector(const cpu::ShortFinish& finish, Floats sums, std::int64_t row, std::int64_t column) {
   Floats x = hn::MulAdd(sums, hn::LoadU(floats, finish.scale + column), hn::LoadU(floats, finish.bias + column));
   if (finish.residual.first != nullptr) {
@@ -79,8 +79,8 @@ HWY_INLINE void finish_vector(const cpu::ShortFinish& finish, Floats sums, std::
   hn::StoreU(at_most(at_least(x, splat(finish.lowest)), splat(finish.highest)), floats, result + column);
 }
 
-// The three ways in which a word of each operand adds to a sum. Left to itself, GCC reorders an unrolled loop of them
-// until the sums no longer fit in the registers, so on x86 they are pinned with assembly.
+// The multiply-accumulate for each kind of Word. GCC reorders an unrolled loop of them until the accumulators spill, so
+// on x86 they are pinned with inline assembly.
 
 struct FloatProduct {
   using Lane = float;

@@ -58,8 +58,8 @@ HWY_INLINE std::array<V, 4> from_points(const std::array<V, 6>& m) {
           plus<4>(plus<8>(odd_at_one, odd_at_two), m[5])};
 }
 
-/// Integer filters are 2 or 24 times too large along each axis, which keeps them whole. The sums may have wrapped
-/// around, so they are divided by 9 with its inverse modulo 2^32. Only the shift loses bits.
+/// Integer filters are scaled by 2 or 24 along each axis to keep them integers, and this undoes that. The accumulators
+/// may have wrapped around, so they are divided by 9 with its inverse modulo 2^32. Only the shift loses bits.
 template <std::size_t N>
 HWY_INLINE Ints unscaled(Ints sum) {
   constexpr auto inverse_of_nine = static_cast<std::int32_t>(0x38E38E39);

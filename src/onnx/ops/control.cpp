@@ -19,7 +19,7 @@ Operands operands_between(const NodeContext& node, int first, int last) {
   return operands;
 }
 
-/// Runs a body trip after trip. Its first outputs are the next trip's state, and the others are collected.
+/// Iterates a loop's body. Its first outputs are the loop-carried state, and the others are collected.
 class Trips {
  public:
   Trips(const NodeContext& node, Operands start) : state(std::move(start)), node_(node), body_(node.body("body")) {
@@ -121,7 +121,7 @@ Operands scan(const NodeContext& node, Operands operands) {
 
 Operands lower_scan(const NodeContext& node) {
   if (node.opset() >= 9) return scan(node, operands_between(node, 0, node.input_count()));
-  // Opset 8 scans each row of a batch apart.
+  // Opset 8 scans each row of a batch separately.
   if (node.has_input(0)) throw unsupported("the input sequence_lens is not supported");
   std::vector<std::vector<Value>> rows(node.output_count());
   require(node.input(1).dim(0) > 0, "the batch is empty");

@@ -117,14 +117,14 @@ Operands lower_causal_conv(const NodeContext& node) {
   return {channels_first(plain ? y : y * sigmoid(y)), pad_axis(all, 2, -x.dim(2), 0)};
 }
 
-/// Adds each column's block back at the place in the image that it was taken from.
+/// Col2Im: adds each column's block back at the place in the image that it was taken from.
 Value lower_col2im(const NodeContext& node) {
   const Value& columns = node.input_of_rank(0, 3);
   const Shape image = node.known_integers(1);
   const Geometry geometry = geometry_of(node, image, node.known_integers(2));
   const int64_t pixels = element_count(image);
   const int64_t block = element_count(geometry.kernel());
-  const Value spare_row = reshape(integers({pixels}), {});  // Takes what falls on the padding.
+  const Value spare_row = reshape(integers({pixels}), {});  // Absorbs the updates that fall on the padding.
   const Value targets =
       sliding_windows(geometry.padded(reshape(iota(pixels), image), 0, spare_row), 0, geometry.windows);
   const int64_t planes = columns.dim(0) * (columns.dim(1) / block);

@@ -31,8 +31,8 @@ bool repeats_in_runs(const Value& indices, int64_t length, int axis) {
   return true;
 }
 
-/// The places that the indices of GatherElements or ScatterElements mean, as rows of x with its first `depth` axes
-/// taken as one. PyTorch picks whole rows by expanding each index over them, and those are moved whole.
+/// The indices of GatherElements or ScatterElements as row numbers of x, with its first `depth` axes flattened. PyTorch
+/// selects whole rows by broadcasting each index along them; that is detected, and such rows move whole.
 struct Places {
   Places(const NodeContext& node, const Value& x) : depth(x.rank()) {
     Value indices = node.input_of_rank(1, x.rank());
@@ -203,7 +203,7 @@ Value lower_compress(const NodeContext& node) {
   return gather(x, integers(kept), axis);
 }
 
-/// Integers that order as x's elements do, with all NaNs equal and last.
+/// Integer keys that sort as x's elements do, with all NaNs equal and last.
 std::vector<int64_t> sort_keys(const Value& x) {
   if (x.dtype() == DType::u64) return known_integers(cast(x, DType::i64) + scalar(DType::i64, -infinity));
   if (!is_float(x.dtype())) return known_integers(x);

@@ -2,7 +2,7 @@
 
 #include "onnx/ops/common.hpp"
 
-// Codes are digits of numbers, and those numbers' bits are the digits of the stored words, all lowest first.
+// Codes are the digits of a number, whose bits then fill the stored words. Both orders are little-endian.
 namespace anybatch::onnx {
 namespace {
 

@@ -19,7 +19,7 @@ Value spread(const Value& parameter, const Value& x, int64_t axis, int64_t block
   return shaped;
 }
 
-/// For a number that is already divided by the scale.
+/// Quantizes a number that is already divided by the scale.
 Value to_codes(const Value& steps, const Value& zero) {
   if (!is_integer(zero.dtype()) || size_of(zero.dtype()) > 2)
     throw unsupported("quantizing to {} is not supported", name_of(zero.dtype()));

@@ -2,8 +2,8 @@
 
 #include "onnx/ops/common.hpp"
 
-// Products whose operands both come from DequantizeLinear, taken in integers. Each gives the real result with the
-// node's bias, or nothing if the operands do not allow it.
+// Products whose operands both come from DequantizeLinear, computed in integers. Each gives the dequantized result with
+// the node's bias, or nothing if the operands do not allow it.
 namespace anybatch::onnx {
 
 std::optional<Value> convolution_of_dequantized(const NodeContext& node);

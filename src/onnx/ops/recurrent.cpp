@@ -12,7 +12,7 @@ constexpr int64_t max_unrolled_steps = 512;
 
 using Activation = std::function<Value(const Value&)>;
 
-/// The alphas or betas, which the activations that have one take in turn.
+/// The activations' alphas or betas. Each activation that has such a parameter consumes the next one.
 class Parameters {
  public:
   explicit Parameters(std::vector<double> values) : values_(std::move(values)) {}

@@ -33,7 +33,7 @@ Value norm_1(const Value& x, const Axes& axes) { return sum(abs(x), axes); }
 Value norm_2(const Value& x, const Axes& axes) { return sqrt(sum_of_squares(as_real(x), axes)); }
 Value log_sum(const Value& x, const Axes& axes) { return log(sum(as_real(x), axes)); }
 
-/// What to take from exponents so that exp cannot overflow.
+/// The shift to subtract from exponents so that exp cannot overflow.
 Value finite_or_zero(const Value& top) { return where(less(abs(top), like(top, infinity)), top, like(top, 0)); }
 
 Value log_sum_exp(const Value& x, const Axes& axes) {
@@ -59,7 +59,7 @@ Value lower_cumulative(const NodeContext& node) {
   return move_axis(node.flag("reverse") ? reversed(x, last) : x, last, axis);
 }
 
-/// Each round doubles the length of the run that an element sums up.
+/// A Hillis-Steele scan: each round doubles the length of the prefix that an element covers.
 Value lower_log_cum_sum_exp(const NodeContext& node) {
   Value x = node.input(0);
   const int axis = node.axis(x.rank(), 0);

@@ -4,8 +4,8 @@
 #include "eval/bilinear.hpp"
 #include "onnx/ops/common.hpp"
 
-// One axis at a time, each by gathers with constant indices and weights. Coordinates are computed in f32, as the
-// frameworks that models come from do: which neighbour is nearest can hang on the rounding.
+// Resizing goes one axis at a time, by gathers with constant indices and weights. Coordinates are computed in f32, as
+// in the frameworks that models come from, since the rounding can decide which neighbour is nearest.
 namespace anybatch::onnx {
 namespace {
 
@@ -66,7 +66,7 @@ std::vector<float> sources_of(const Axis& axis, std::string_view transform) {
   return sources;
 }
 
-/// Also for NaN, which a crop box may hold.
+/// Clamps a position to the axis. NaN, which a crop box may hold, gives 0.
 double within(double position, int64_t size) {
   return position > 0 ? std::min(position, static_cast<double>(size - 1)) : 0;
 }
@@ -87,7 +87,7 @@ Value with_elements_repeated(const Value& x, const Shape& times) {
   return reshape(broadcast_to(reshape(x, single), copies), result);
 }
 
-/// If the axis only repeats its elements, that is noted in `repeats_left` and not yet done.
+/// If the axis only repeats its elements, that is recorded in `repeats_left`, so that one copy serves all such axes.
 Value nearest(const Value& x, const Axis& axis, const std::vector<float>& sources, std::string_view rounding,
               Shape& repeats_left) {
   if (rounding == "legacy") rounding = axis.scale < 1 ? "ceil" : "floor";

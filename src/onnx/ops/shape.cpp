@@ -75,7 +75,7 @@ Value lower_reshape(const NodeContext& node) {
   if (std::ranges::count(shape, -1) > 1) throw misfit();
   if (const auto free = std::ranges::find(shape, -1); free != shape.end()) {
     *free = 1;
-    // Where a detector has found nothing, the other sizes settle it, as they do in ONNX Runtime.
+    // For an empty tensor, as when a detector finds nothing, the nonzero sizes determine the -1, as in ONNX Runtime.
     const auto count_of = [empty = element_count(shape) == 0](Shape sizes) {
       if (empty) std::erase(sizes, 0);
       return element_count(sizes);
@@ -188,7 +188,7 @@ Value lower_slice(const NodeContext& node) {
   return x;
 }
 
-/// Padding that repeats elements of x.
+/// Reflect, edge and wrap padding, which repeat elements of x.
 Value pad_from_within(const Value& x, int axis, int64_t before, int64_t after, std::string_view mode) {
   const int64_t size = x.dim(axis);
   require(size > 0, "an empty axis has nothing to repeat");

@@ -18,7 +18,7 @@ Shape list_of(const NodeContext& node, std::string_view name, std::size_t count,
   return given.empty() ? Shape(count, least) : checked_list(given, name, count, least);
 }
 
-/// Any further axis is a sum of convolutions, one for each position of the kernel along it.
+/// A convolution over more than two axes is a sum of lower-rank ones, one for each tap along the extra axis.
 Value convolve_by_planes(const Value& image, const Value& weights, Geometry geometry, int64_t groups) {
   const Window depth = geometry.windows.front();
   const Value padded = pad_axis(image, 1, geometry.before.front(), geometry.after.front());

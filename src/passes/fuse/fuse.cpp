@@ -1,5 +1,5 @@
-// Kernels are written from the outputs back. Writing one can show that another value must be stored, which changes
-// what its neighbours should fuse, so the whole is tried again until nothing new is learnt.
+// Kernels are written backwards from the outputs. Writing one can show that another value must be stored, which changes
+// what its neighbours should fuse, so fusion is repeated until it reaches a fixed point.
 #include <algorithm>
 #include <map>
 #include <ranges>
@@ -18,7 +18,7 @@ std::optional<Arithmetic> arithmetic_of(const Value& value) {
   return conv != nullptr && value.dtype() == DType::f32 ? std::optional(conv->arithmetic) : std::nullopt;
 }
 
-/// `at`, over loops {rows, width} and in a buffer of `elements`, as Columns.
+/// An access over the loops {rows, width}, to a buffer of `elements`, as Columns if it has that form.
 std::optional<Columns> as_columns(const Access& access, const Shape& loops, int64_t elements) {
   const int64_t pitch = elements / loops[0];
   const Affine& at = access.at;
@@ -70,7 +70,7 @@ class Attempt {
     const std::vector<op::View> regions = regions_of(*concat.as<op::Concat>(), operand_types(concat), concat.shape());
     for (int part = 0; part < std::ssize(regions); ++part) {
       if (storage_.lies_in(concat, part)) continue;
-      // The loops of the value under any reshape suit it best, but only the part's own are sure to suit the concat.
+      // The part's loops from before any reshape are best, but only its own are sure to index the concat affinely.
       for (const Value& value : {without_reshapes(concat.operand(part)), concat.operand(part)}) {
         const auto writer = KernelWriter::for_value(storage_, value, true);
         const auto position = through(regions[part], writer.position(), writer.loops());
@@ -141,7 +141,7 @@ class Attempt {
       const auto columns = as_columns(access, loops, buffer.elements);
       const bool stays_f32 = is_f16 && buffer.dtype == DType::f32 && buffer.role != Buffer::Role::scratch;
       if (columns && usable(columns) && !stays_f32) return *columns;
-      if (storage_.move_out(source)) return {};  // This attempt is lost.
+      if (storage_.move_out(source)) return {};  // Fusion will run again with `source` in its own buffer.
     }
     return {private_copy(image, conv), 0, loops[1]};
   }
@@ -180,7 +180,7 @@ class Attempt {
   const Target& target_;
   Plan plan_;
   Storage storage_;
-  std::multimap<std::pair<std::uint64_t, bool>, Kernel> kernels_;  ///< By their value; its copies follow it.
+  std::multimap<std::pair<std::uint64_t, bool>, Kernel> kernels_;  ///< Ordered by value, each before its copies.
   std::map<std::pair<std::uint64_t, std::optional<Arithmetic>>, int> copies_;
 };
 

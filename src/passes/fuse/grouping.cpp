@@ -24,7 +24,7 @@ bool dequantizes(const Value& value, int steps_allowed = 2) {
          dequantizes(value.operand(0), steps_allowed - 1);
 }
 
-/// Whether `value` can be computed an element at a time as the sums of `product` come.
+/// Whether `value` can be computed elementwise from the accumulators of `product`.
 bool fits_epilogue(const Value& value, const Value& product) {
   if (is_reshape(value)) return true;
   if (value.as<op::Map>() == nullptr || value.is(ScalarOp::wrap_index) || value.size() != product.size()) return false;
@@ -34,7 +34,7 @@ bool fits_epilogue(const Value& value, const Value& product) {
   });
 }
 
-/// The product, then the longest run of elementwise work on it of which only the last value is needed elsewhere.
+/// The product, followed by the longest chain of elementwise work on it of which only the last value is used elsewhere.
 std::vector<Value> epilogue_of(const Value& product, const Analysis& analysis, bool past_bytes) {
   std::vector<Value> values;
   std::size_t length = 0;
@@ -57,8 +57,8 @@ std::vector<Value> epilogue_of(const Value& product, const Analysis& analysis, b
 
 Analysis::Analysis(const Graph& graph) : order(topological_order(graph)), users(users_of(graph)) {
   for (const Value& output : graph.outputs) outputs.insert(without_reshapes(output));
-  // Where two products meet in a sum, the later takes it. But one whose result passes through bytes on its way there
-  // has second choice, since bytes are the cheapest to store.
+  // Where two products are added, the sum joins the later one's epilogue. But a product whose result is quantized on
+  // its way to the sum gets second choice, since 8-bit codes are the cheapest to store.
   for (const bool past_bytes : {false, true}) {
     for (const Value& product : std::views::reverse(order)) {
       if (!is_product(product)) continue;

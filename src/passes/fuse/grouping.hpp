@@ -5,7 +5,7 @@
 // Which values are computed together, judged by the graph's edges alone.
 namespace anybatch::fusion {
 
-/// A graph with what the fuser asks of it again and again.
+/// The facts about a graph that the fuser keeps looking up.
 struct Analysis {
   explicit Analysis(const Graph& graph);
 

@@ -9,7 +9,7 @@ namespace {
 
 /// A row that is reduced and then written whole (a softmax, a norm) is read several times, so it should stay in cache.
 constexpr int64_t longest_fused_row = 16384;
-/// Computing an element up to this many times costs less than a trip through memory, except inside a window.
+/// Recomputing an element up to this many times costs less than storing and loading it, except inside a window.
 constexpr int64_t most_repeats = 4;
 
 /// The nearest reduction that a kernel for `value` would have to compute.

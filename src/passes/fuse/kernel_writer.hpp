@@ -5,17 +5,17 @@
 
 namespace anybatch::fusion {
 
-/// Writes the loop nest of one kernel: a value, with all that it needs and that is not stored expanded inside it.
-/// What cannot be expanded, or should not be, becomes stored.
+/// Writes the loop nest of one kernel: a value, with every operand that is not stored inlined into it. An operand that
+/// cannot or should not be inlined is marked as stored.
 class KernelWriter {
  public:
   /// Loops over the elements of `value`, which is computed here or, if `may_load` and it is stored, copied.
   static KernelWriter for_value(Storage& storage, const Value& value, bool may_load);
-  /// The epilogue that takes the sums of `product` to `end`.
+  /// The epilogue that computes `end` from the accumulators of `product`.
   static KernelWriter for_epilogue(Storage& storage, const Value& product, const Value& end);
 
   const Shape& loops() const { return writer_.nest().loops; }
-  /// The position of the element that each turn of the loops gives.
+  /// The position of the element that each iteration computes.
   const Affine& position() const { return at_.position; }
 
   LoopNest nest(Access store) const { return writer_.finish(result_, std::move(store)); }

@@ -5,9 +5,9 @@
 
 namespace anybatch::fusion {
 
-/// What one attempt at fusion learns and hands to the next. Both sets only grow, so the attempts come to an end.
+/// What one attempt at fusion passes to the next. Both sets only grow, so the iteration terminates.
 struct Decisions {
-  ValueSet stored;      ///< Never a reshape, which lies where its operand does.
+  ValueSet stored;      ///< Never a reshape, which aliases its operand.
   ValueSet on_its_own;  ///< Stored values that cannot lie inside a container.
 
   std::size_t count() const { return stored.size() + on_its_own.size(); }
@@ -19,16 +19,16 @@ struct Place {
   op::View view;
 };
 
-/// The buffers of a plan, and the place of each stored value in them. To spare a copy, a value may lie inside a
-/// container: the concat that it is a part of, or its own transpose.
+/// The buffers of a plan, and the place of each stored value in them. To save a copy, a value may be written straight
+/// into a container: the concat that it is a part of, or its own transpose.
 class Storage {
  public:
   Storage(const Graph& graph, const Analysis& analysis, Decisions& decisions, Plan& plan);
 
   bool is_stored(const Value& value) const { return decisions_.stored.contains(value); }
-  /// Decides that `value` is stored, if it was not.
+  /// Also marks `value` as stored.
   const Place& place_of(const Value& value);
-  /// Where the element at `position` of `value` lies. If its container makes that no affine position, moves it out.
+  /// Where the element at `position` of `value` lies. If that is not affine within its container, moves the value out.
   Access locate(const Value& value, const Affine& position, const Shape& loops);
   /// The buffer that holds `value` and nothing else.
   int whole_buffer(const Value& value);
