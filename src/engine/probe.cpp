@@ -252,7 +252,7 @@ class FreeAxisProbe {
     if (is_new) {
       for (const Layout kind : {Layout::joined, Layout::end_to_end}) {
         for (int axis = 0; axis < std::ssize(together.shape()); ++axis) {
-          evidence.layouts.push_back({kind, axis, detects_ && kind == Layout::end_to_end});
+          evidence.layouts.push_back({kind, axis});
         }
       }
       evidence.layouts.insert(evidence.layouts.end(), {{Layout::stacked}, {Layout::common}});

@@ -18,8 +18,6 @@ struct RowLayout {
   };
   Kind kind = Kind::common;
   int axis = 0;
-  /// Where a row alone gives 0, the batch may give the row's number, as a list of detections does.
-  bool numbered = false;
 
   /// Equal in every element, but for rounding.
   bool fits(const Tensor& batch, std::span<const Tensor> rows) const;
@@ -30,6 +28,6 @@ struct RowLayout {
 /// Part `index` of `count` equal parts along `axis`.
 Tensor part(const Tensor& tensor, int axis, int64_t index, int64_t count);
 /// Of one shape, and equal in every element but for rounding.
-bool close(const Tensor& a, const Tensor& b);
+bool close(const Tensor& got, const Tensor& own);
 
 }  // namespace anybatch::engine

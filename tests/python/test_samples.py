@@ -125,16 +125,19 @@ def test_the_boxes_of_one_picture_are_not_samples():
     assert_refused(anybatch.build(model), inputs)
 
 
-def test_pictures_whose_detections_share_a_list_are_samples():
-    model = parse_model(
-        """g (float[N,6,4] boxes, float[N,6] scores) => (int64[k,3] kept) {
-            s = Unsqueeze(scores, second) kept = NonMaxSuppression(boxes, s, most, iou) }""",
-        **NMS,
-    )
+def test_pictures_whose_detections_share_a_list_are_samples_unless_it_numbers_them():
+    def detector(output, tail):
+        text = f"""g (float[N,6,4] boxes, float[N,6] scores) => ({output}) {{
+            s = Unsqueeze(scores, second) list = NonMaxSuppression(boxes, s, most, iou) {tail} }}"""
+        return parse_model(text, last=np.int64(2), **NMS)
+
     inputs = {"boxes": random_array(3, 6, 4), "scores": random_array(3, 6)}
-    (expected,), outputs = ort_session(model).run(None, inputs), anybatch.build(model).run(inputs)
-    for i, (count, _) in enumerate(outputs["kept.shape"]):
-        assert outputs["kept"][i, :count, 2].tolist() == expected[expected[:, 0] == i, 2].tolist()
+    numbered = detector("int64[k,3] list", "")
+    assert_refused(anybatch.build(numbered), inputs)
+    (expected,) = ort_session(numbered).run(None, inputs)
+    outputs = anybatch.build(detector("int64[k] kept", "kept = Gather<axis=1>(list, last)")).run(inputs)
+    for i, (count,) in enumerate(outputs["kept.shape"]):
+        assert outputs["kept"][i, :count].tolist() == expected[expected[:, 0] == i, 2].tolist()
 
 
 def test_an_output_after_a_host_step_is_joined_whatever_its_symbols():
