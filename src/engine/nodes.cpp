@@ -15,23 +15,7 @@ using Node = onnx::NodeOutline;
 using Names = std::set<std::string>;
 using Words = std::initializer_list<std::string_view>;
 
-/// Whether the name of the node's operator, or of one in its subgraphs, has one of `words` in it.
-bool mentions(const Node& node, Words words) {
-  return std::ranges::any_of(node.op_types, [&](const std::string& type) {
-    return std::ranges::any_of(words, [&](std::string_view word) { return type.find(word) != std::string::npos; });
-  });
-}
-
-bool is_one_of(const Node& node, Words types) { return std::ranges::count(types, node.op_types.front()) > 0; }
-
-bool multiplies(const Node& node) {
-  return mentions(node, {"Conv", "Gemm", "MatMul", "Einsum", "Attention", "LSTM", "GRU", "RNN"});
-}
-
-bool chooses(const Node& node) {
-  return mentions(node,
-                  {"TopK", "NonMaxSuppression", "NMS", "ArgMax", "ArgMin", "Hardmax", "NonZero", "Compress", "Unique"});
-}
+bool is_one_of(const Node& node, Words types) { return std::ranges::count(types, node.type) > 0; }
 
 bool any_in(const std::vector<std::string>& names, const Names& set) {
   return std::ranges::any_of(names, [&](const std::string& name) { return set.contains(name); });
@@ -65,15 +49,11 @@ std::vector<std::string> parts_of(const std::string& name, const std::map<std::s
 
 }  // namespace
 
-bool is_quantized(const onnx::Model& model) {
-  return std::ranges::any_of(model.outline(), [](const Node& node) {
-    return mentions(node, {"uantizeLinear", "QLinear", "QGemm", "Integer"});
-  });
-}
+bool is_quantized(const onnx::Model& model) { return std::ranges::any_of(model.outline(), &Node::is_quantized); }
 
 std::map<std::string, Precision> pinned_layers(const onnx::Model& model, const Options& options) {
   std::vector<Node> layers = model.outline();
-  std::erase_if(layers, std::not_fn(multiplies));
+  std::erase_if(layers, std::not_fn(&Node::multiplies));
   std::map<std::string, Precision> pins;
   for (const auto& pin : options.layer_precision) {
     const auto fits = [&](const std::string& name) { return matches(pin.first, name); };
@@ -96,7 +76,7 @@ Names tensors_feeding(const onnx::Model& model, const std::function<bool(const s
   Names feeding;
   for (const Node& node : std::views::reverse(nodes)) {
     const bool feeds = any_in(node.outputs, feeding) && !is_one_of(node, {"Shape", "Size"});
-    if (feeds || (multiplies(node) && wanted(node.origin))) feeding.insert(node.inputs.begin(), node.inputs.end());
+    if (feeds || (node.multiplies && wanted(node.origin))) feeding.insert(node.inputs.begin(), node.inputs.end());
   }
   return feeding;
 }
@@ -110,10 +90,10 @@ Checkpoints checkpoints_of(const onnx::Model& model) {
   for (const onnx::Declaration& output : model.outputs()) pending.push_back(output.name);
   for (const Node& node : nodes) {
     for (const std::string& output : node.outputs) producers[output] = &node;
-    if (any_in(node.inputs, chosen) || (chooses(node) && any_in(node.inputs, inexact))) {
+    if (any_in(node.inputs, chosen) || (node.chooses && any_in(node.inputs, inexact))) {
       chosen.insert(node.outputs.begin(), node.outputs.end());
       pending.insert(pending.end(), node.inputs.begin(), node.inputs.end());
-    } else if (multiplies(node) || (any_in(node.inputs, inexact) && !is_one_of(node, {"Shape", "Size"}))) {
+    } else if (node.multiplies || (any_in(node.inputs, inexact) && !is_one_of(node, {"Shape", "Size"}))) {
       inexact.insert(node.outputs.begin(), node.outputs.end());
     }
     inexact.erase("");
@@ -131,7 +111,7 @@ Checkpoints checkpoints_of(const onnx::Model& model) {
   for (const Node& node : std::views::reverse(nodes)) {
     if (any_in(node.outputs, checked)) {
       checked.insert(node.inputs.begin(), node.inputs.end());
-    } else if (multiplies(node)) {
+    } else if (node.multiplies) {
       found.unchecked_layers.push_back(node.origin);
     }
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/files.hpp"
+#include "onnx/operators.hpp"
 #include "onnx/program.hpp"
 #include "onnx/refusals.hpp"
 
@@ -110,11 +111,11 @@ Bytes read_external(const fs::path& model, const std::string& location) {
   return bytes;
 }
 
-void add_types(const Node& node, std::vector<std::string>& types) {
-  types.push_back(node.type);
-  for (const auto& [name, body] : node.bodies) {
-    for (const Node& inner : body->nodes) add_types(inner, types);
-  }
+bool has_trait(const Node& node, Trait trait) {
+  const auto has_it = [&](const Node& inner) { return has_trait(inner, trait); };
+  return node.op->is(trait) || std::ranges::any_of(node.blocks, [&](const auto& block) {
+           return std::ranges::any_of(block.second.nodes, has_it);
+         });
 }
 
 }  // namespace
@@ -161,8 +162,9 @@ std::vector<NodeOutline> Model::outline() const {
   };
   std::vector<NodeOutline> outline;
   for (const Node& node : linked_->main.nodes) {
-    outline.push_back({node.name, {}, names_of(node.reads), names_of(node.outputs)});
-    add_types(node, outline.back().op_types);
+    outline.push_back({node.name, node.type, names_of(node.reads), names_of(node.outputs),
+                       has_trait(node, Trait::multiplies), has_trait(node, Trait::chooses),
+                       has_trait(node, Trait::quantized)});
   }
   return outline;
 }

@@ -42,10 +42,14 @@ struct Declaration {
 
 /// A node of the main graph, by names alone.
 struct NodeOutline {
-  std::string origin;                 ///< Unique, and what Value::origin gives.
-  std::vector<std::string> op_types;  ///< Its own, then those in its subgraphs.
-  std::vector<std::string> inputs;    ///< With what its subgraphs read.
+  std::string origin;  ///< Unique, and what Value::origin gives.
+  std::string type;
+  std::vector<std::string> inputs;  ///< With what its subgraphs read.
   std::vector<std::string> outputs;
+  /// The traits of its operator, or of any in its subgraphs.
+  bool multiplies = false;
+  bool chooses = false;
+  bool is_quantized = false;
 };
 
 struct LinkedModel;

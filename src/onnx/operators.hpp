@@ -16,6 +16,12 @@ enum class Trait : std::uint8_t {
   any_domain = 4,
   /// Meant something else before opset 7, which no attribute shows.
   since_opset_7 = 8,
+  /// Has convolutions or matrix products, and so a precision to choose.
+  multiplies = 16,
+  /// Picks among values, so that the least error in them may change its whole result.
+  chooses = 32,
+  /// Brings scales of its own.
+  quantized = 64,
 };
 constexpr Trait operator|(Trait a, Trait b) { return static_cast<Trait>(static_cast<int>(a) | static_cast<int>(b)); }
 

@@ -157,9 +157,11 @@ Operators attention_operators() {
   return {
       {"Attention", lower_attention,
        "is_causal kv_num_heads left_window_size q_num_heads qk_matmul_output_mode right_window_size scale softcap "
-       "softmax_precision"},
-      {"GroupedMatMul", lower_grouped_matmul, "transB", Trait::in_f32},
-      {"LinearAttention", lower_linear_attention, "chunk_size kv_num_heads q_num_heads scale update_rule v_num_heads"},
+       "softmax_precision",
+       Trait::multiplies},
+      {"GroupedMatMul", lower_grouped_matmul, "transB", Trait::in_f32 | Trait::multiplies},
+      {"LinearAttention", lower_linear_attention, "chunk_size kv_num_heads q_num_heads scale update_rule v_num_heads",
+       Trait::multiplies},
       {"RotaryEmbedding", lower_rotary_embedding, "interleaved num_heads rotary_embedding_dim", Trait::in_f32},
   };
 }

@@ -139,13 +139,18 @@ Value lower_col2im(const NodeContext& node) {
 
 Operators convolution_operators() {
   return {
-      {"CausalConvWithState", lower_causal_conv, "activation dilation", Trait::in_f32},
+      {"CausalConvWithState", lower_causal_conv, "activation dilation", Trait::in_f32 | Trait::multiplies},
       {"Col2Im", lower_col2im, "dilations pads strides", Trait::in_f32, {1, 2}},
-      {"Conv", lower_conv, "auto_pad dilations group kernel_shape pads strides", Trait::none, {}, convolution_work<1>},
+      {"Conv",
+       lower_conv,
+       "auto_pad dilations group kernel_shape pads strides",
+       Trait::multiplies,
+       {},
+       convolution_work<1>},
       {"ConvTranspose",
        lower_conv_transpose,
        "auto_pad dilations group kernel_shape output_padding output_shape pads strides",
-       Trait::none,
+       Trait::multiplies,
        {},
        convolution_work<1>},
   };

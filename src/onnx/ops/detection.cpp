@@ -146,13 +146,13 @@ Operators detection_operators() {
       "backgroundLabelId caffeSemantics clipBoxes iouThreshold isNormalized keepTopK numClasses plugin_namespace "
       "plugin_version scoreBits scoreThreshold shareLocation topK";
   return {
-      {"BatchedNMS_TRT", lower_batched_nms<false>, batched, Trait::any_domain},
-      {"BatchedNMSDynamic_TRT", lower_batched_nms<true>, batched, Trait::any_domain},
+      {"BatchedNMS_TRT", lower_batched_nms<false>, batched, Trait::any_domain | Trait::chooses},
+      {"BatchedNMSDynamic_TRT", lower_batched_nms<true>, batched, Trait::any_domain | Trait::chooses},
       {"EfficientNMS_TRT", lower_efficient_nms,
        "background_class box_coding class_agnostic iou_threshold max_output_boxes plugin_namespace plugin_version "
        "score_activation score_threshold",
-       Trait::any_domain},
-      {"NonMaxSuppression", lower_nms, "center_point_box", Trait::on_host},
+       Trait::any_domain | Trait::chooses},
+      {"NonMaxSuppression", lower_nms, "center_point_box", Trait::on_host | Trait::chooses},
   };
 }
 

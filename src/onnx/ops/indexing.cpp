@@ -245,19 +245,19 @@ Operands lower_unique(const NodeContext& node) {
 
 Operators indexing_operators() {
   return {
-      {"Compress", lower_compress, "axis", Trait::on_host},
+      {"Compress", lower_compress, "axis", Trait::on_host | Trait::chooses},
       {"Gather", lower_gather, "axis"},
       {"GatherElements", lower_gather_elements, "axis"},
       {"GatherND", lower_gather_nd, "batch_dims"},
-      {"NonZero", lower_non_zero, "", Trait::on_host},
+      {"NonZero", lower_non_zero, "", Trait::on_host | Trait::chooses},
       {"OneHot", lower_one_hot, "axis", Trait::none, {1}},
       {"ReverseSequence", lower_reverse_sequence, "batch_axis time_axis"},
       {"Scatter", lower_scatter_elements, "axis"},
       {"ScatterElements", lower_scatter_elements, "axis reduction"},
       {"ScatterND", lower_scatter_nd, "reduction"},
       {"TensorScatter", lower_tensor_scatter, "axis mode"},
-      {"TopK", lower_top_k, "axis k largest sorted", Trait::none, {1}},
-      {"Unique", lower_unique, "axis sorted", Trait::on_host},
+      {"TopK", lower_top_k, "axis k largest sorted", Trait::chooses, {1}},
+      {"Unique", lower_unique, "axis sorted", Trait::on_host | Trait::chooses},
   };
 }
 

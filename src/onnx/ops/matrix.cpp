@@ -222,9 +222,9 @@ Value lower_det(const NodeContext& node) {
 Operators matrix_operators() {
   return {
       {"Det", lower_det, "", Trait::on_host},
-      {"Einsum", lower_einsum, "equation"},
-      {"Gemm", lower_gemm, "alpha beta transA transB", Trait::none, {}, product_work<1>},
-      {"MatMul", lower_matmul, "", Trait::none, {}, product_work<1>},
+      {"Einsum", lower_einsum, "equation", Trait::multiplies},
+      {"Gemm", lower_gemm, "alpha beta transA transB", Trait::multiplies, {}, product_work<1>},
+      {"MatMul", lower_matmul, "", Trait::multiplies, {}, product_work<1>},
   };
 }
 

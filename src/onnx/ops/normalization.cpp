@@ -166,7 +166,7 @@ Operators normalization_operators() {
   return {
       {"BatchNormalization", lower_batch_norm, "epsilon momentum spatial training_mode", in_f32 | Trait::since_opset_7},
       {"GroupNormalization", lower_group_norm, "epsilon num_groups stash_type", in_f32},
-      {"Hardmax", lower_hardmax, "axis"},
+      {"Hardmax", lower_hardmax, "axis", Trait::chooses},
       {"InstanceNormalization", lower_instance_norm, "epsilon", in_f32},
       {"LayerNormalization", lower_layer_norm, "axis epsilon stash_type"},
       {"LogSoftmax", +[](N n) { return log_softmax(n.input(0), softmax_axes(n)); }, "axis", in_f32},

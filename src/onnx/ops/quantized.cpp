@@ -276,29 +276,34 @@ std::optional<Value> product_of_dequantized(const NodeContext& node) {
 Operators quantized_operators() {
   using N = const NodeContext&;
   constexpr std::string_view convolving = "auto_pad dilations group kernel_shape pads strides";
-  constexpr Trait none = Trait::none;
+  constexpr Trait quantized = Trait::quantized;
+  constexpr Trait product = Trait::multiplies | quantized;
   return {
-      {"ConvInteger", lower_conv_integer, convolving, none, {}, convolution_work<1>},
-      {"DequantizeLinear", lower_dequantize, "axis block_size output_dtype"},
-      {"DynamicQuantizeLinear", lower_dynamic_quantize},
-      {"MatMulInteger", lower_matmul_integer, "", none, {}, product_work<1>},
-      {"QLinearConv", lower_qlinear_conv, convolving, none, {}, convolution_work<3>},
-      {"QLinearMatMul", lower_qlinear_matmul, "", none, {}, product_work<3>},
-      {"QuantizeLinear", lower_quantize, "axis block_size output_dtype precision saturate"},
-      {"com.microsoft:DequantizeLinear", lower_dequantize, "axis"},
-      {"com.microsoft:QGemm", lower_qgemm, "alpha transA transB", none, {}, product_work<3>},
-      {"com.microsoft:QLinearAdd", +[](N n) { return quantized_output(n, 6, real_input(n, 0) + real_input(n, 3)); }},
+      {"ConvInteger", lower_conv_integer, convolving, product, {}, convolution_work<1>},
+      {"DequantizeLinear", lower_dequantize, "axis block_size output_dtype", quantized},
+      {"DynamicQuantizeLinear", lower_dynamic_quantize, "", quantized},
+      {"MatMulInteger", lower_matmul_integer, "", product, {}, product_work<1>},
+      {"QLinearConv", lower_qlinear_conv, convolving, product, {}, convolution_work<3>},
+      {"QLinearMatMul", lower_qlinear_matmul, "", product, {}, product_work<3>},
+      {"QuantizeLinear", lower_quantize, "axis block_size output_dtype precision saturate", quantized},
+      {"com.microsoft:DequantizeLinear", lower_dequantize, "axis", quantized},
+      {"com.microsoft:QGemm", lower_qgemm, "alpha transA transB", product, {}, product_work<3>},
+      {"com.microsoft:QLinearAdd", +[](N n) { return quantized_output(n, 6, real_input(n, 0) + real_input(n, 3)); }, "",
+       quantized},
       {"com.microsoft:QLinearAveragePool", lower_qlinear_pool<average_pool>,
-       "auto_pad ceil_mode channels_last count_include_pad kernel_shape pads strides"},
-      {"com.microsoft:QLinearConcat", lower_qlinear_concat, "axis"},
-      {"com.microsoft:QLinearGlobalAveragePool", lower_qlinear_pool<global_pool>, "channels_last"},
-      {"com.microsoft:QLinearLeakyRelu", lower_qlinear_leaky_relu, "alpha"},
-      {"com.microsoft:QLinearMul", +[](N n) { return quantized_output(n, 6, real_input(n, 0) * real_input(n, 3)); }},
-      {"com.microsoft:QLinearSigmoid", +[](N n) { return quantized_output(n, 3, sigmoid(real_input(n, 0))); }},
-      {"com.microsoft:QLinearSoftmax", lower_qlinear_softmax, "axis opset"},
+       "auto_pad ceil_mode channels_last count_include_pad kernel_shape pads strides", quantized},
+      {"com.microsoft:QLinearConcat", lower_qlinear_concat, "axis", quantized},
+      {"com.microsoft:QLinearGlobalAveragePool", lower_qlinear_pool<global_pool>, "channels_last", quantized},
+      {"com.microsoft:QLinearLeakyRelu", lower_qlinear_leaky_relu, "alpha", quantized},
+      {"com.microsoft:QLinearMul", +[](N n) { return quantized_output(n, 6, real_input(n, 0) * real_input(n, 3)); }, "",
+       quantized},
+      {"com.microsoft:QLinearSigmoid", +[](N n) { return quantized_output(n, 3, sigmoid(real_input(n, 0))); }, "",
+       quantized},
+      {"com.microsoft:QLinearSoftmax", lower_qlinear_softmax, "axis opset", quantized},
       {"com.microsoft:QLinearWhere",
-       +[](N n) { return quantized_output(n, 7, where(n.input(0), real_input(n, 1), real_input(n, 4)), 1); }},
-      {"com.microsoft:QuantizeLinear", lower_quantize, "axis"},
+       +[](N n) { return quantized_output(n, 7, where(n.input(0), real_input(n, 1), real_input(n, 4)), 1); }, "",
+       quantized},
+      {"com.microsoft:QuantizeLinear", lower_quantize, "axis", quantized},
   };
 }
 

@@ -177,17 +177,19 @@ Operators recurrent_operators() {
        +[](N n) {
          return lower_recurrent(n, {gru_step, 3, 1, {"Sigmoid", "Tanh"}});
        },
-       "activation_alpha activation_beta activations clip direction hidden_size layout linear_before_reset", traits},
+       "activation_alpha activation_beta activations clip direction hidden_size layout linear_before_reset",
+       traits | Trait::multiplies},
       {"LSTM",
        +[](N n) {
          return lower_recurrent(n, {lstm_step, 4, 2, {"Sigmoid", "Tanh", "Tanh"}});
        },
-       "activation_alpha activation_beta activations clip direction hidden_size input_forget layout", traits},
+       "activation_alpha activation_beta activations clip direction hidden_size input_forget layout",
+       traits | Trait::multiplies},
       {"RNN",
        +[](N n) {
          return lower_recurrent(n, {rnn_step, 1, 1, {"Tanh"}});
        },
-       "activation_alpha activation_beta activations clip direction hidden_size layout", traits},
+       "activation_alpha activation_beta activations clip direction hidden_size layout", traits | Trait::multiplies},
   };
 }
 

@@ -78,8 +78,8 @@ Operators reduction_operators() {
   constexpr std::string_view reducing = "axes keepdims noop_with_empty_axes";
   constexpr Trait in_f32 = Trait::in_f32;
   return {
-      {"ArgMax", lower_arg<max>, "axis keepdims select_last_index"},
-      {"ArgMin", lower_arg<min>, "axis keepdims select_last_index"},
+      {"ArgMax", lower_arg<max>, "axis keepdims select_last_index", Trait::chooses},
+      {"ArgMin", lower_arg<min>, "axis keepdims select_last_index", Trait::chooses},
       {"CumProd", lower_cumulative<product>, "exclusive reverse", in_f32, {1}},
       {"CumSum", lower_cumulative<sum>, "exclusive reverse", in_f32, {1}},
       {"LogCumSumExp", lower_log_cum_sum_exp, "axis", in_f32},
