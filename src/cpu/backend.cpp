@@ -193,6 +193,7 @@ class CpuBackend final : public Backend {
                        resources_->threads, resources_->threads == 1 ? "" : "s");
   }
 
+  std::string device_kind() const override { return "cpu"; }
   Target target() const override { return {}; }
 
   std::unique_ptr<Executable> compile(const Plan& plan, bool /*sizes_vary*/, const Listener& /*listener*/) override {

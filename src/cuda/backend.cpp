@@ -17,6 +17,7 @@ class CudaBackend final : public Backend {
       : ordinal_(ordinal), resources_(std::make_shared<Resources>(ordinal, std::move(settings))) {}
 
   std::string device_name() const override { return fmt::format("cuda:{} ({})", ordinal_, resources_->device.name()); }
+  std::string device_kind() const override { return resources_->device.name(); }
   Target target() const override { return target_for(resources_->gpu().tier); }
   void require_compiler() const override { resources_->compiler.require_nvrtc(); }
   KernelCache cache() const override { return resources_->store.kept(); }

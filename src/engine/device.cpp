@@ -48,11 +48,4 @@ std::unique_ptr<Backend> open_device(const std::string& device, const BackendSet
   return backend;
 }
 
-std::string device_kind(const Backend& backend) {
-  const std::string name = backend.device_name();
-  if (name.starts_with("cpu")) return "cpu";
-  const std::size_t first = name.find('(') + 1;
-  return name.substr(first, name.rfind(')') - first);
-}
-
 }  // namespace anybatch::engine

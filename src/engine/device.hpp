@@ -11,7 +11,4 @@ namespace anybatch::engine {
 std::unique_ptr<Backend> open_device(const std::string& device, const BackendSettings& settings,
                                      const Listener& listener);
 
-/// What devices that can share kernels have in common: "cpu", or the name of a GPU.
-std::string device_kind(const Backend& backend);
-
 }  // namespace anybatch::engine

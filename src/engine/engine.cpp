@@ -107,7 +107,7 @@ std::shared_ptr<const Runtime> load(EngineFile file, const Options& given, const
     settings.cache = std::move(saved.kernels);
     settings.runs_cached_code = !given.ignore_cached_kernels;
     std::shared_ptr<Backend> backend = open_device(options.device, settings, listener);
-    const std::string device = device_kind(*backend);
+    const std::string device = backend->device_kind();
     if (saved.device != device || (saved.release != release && device != "cpu")) {
       listener.warning(fmt::format("the engine was saved by anybatch {} for {}, so it is recompiled for {}",
                                    saved.release, saved.device, device));
@@ -178,7 +178,7 @@ void Engine::save(const std::filesystem::path& file) const {
 std::string Engine::serialize() const {
   const Backend& backend = runtime_->backend();
   return engine::print_engine_file(runtime_->blueprint(),
-                                   {std::string(engine::release), engine::device_kind(backend), backend.cache()});
+                                   {std::string(engine::release), backend.device_kind(), backend.cache()});
 }
 
 Outputs Engine::run(const Inputs& inputs, const Listener& listener) const { return run_into(inputs, {}, listener); }

@@ -95,6 +95,8 @@ class Backend {
 
   /// Such as "cuda:0 (NVIDIA H100 80GB HBM3)" or "cpu (AVX2, 8 threads)".
   virtual std::string device_name() const = 0;
+  /// What devices that can share kernels have in common: "cpu", or the name of a GPU.
+  virtual std::string device_kind() const = 0;
   virtual Target target() const = 0;
   /// `sizes_vary` says that plans like this one will follow for other input sizes, so kernels should not bake them in.
   virtual std::unique_ptr<Executable> compile(const Plan& plan, bool sizes_vary, const Listener& listener) = 0;
