@@ -22,7 +22,7 @@ void with_first_stage(const Runtime& runtime, const Inputs& inputs, const Measur
       throw Error(ErrorKind::bad_input, "timing needs at least one sample, and samples of one size");
     }
     const Group& group = calls.groups.front();
-    const auto compiled = runtime.runner().first_stage(group.signature, {});
+    const auto compiled = runtime.runner().stages().first(group.signature, {});
     std::vector<Tensor> outputs = compiled->allocate(std::ssize(group.calls));
     measure(calls, *compiled, bind(std::ssize(group.calls), group.inputs, outputs));
   });

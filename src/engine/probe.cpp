@@ -51,7 +51,7 @@ class Prober {
   /// A few booleans or bytes may agree by chance, so a small model is tried on many samples. It must have run.
   int64_t affordable_rounds() const {
     int64_t work = 1000 * rule_.model_batch + std::ssize(model_.files().model.view);
-    for (const auto& compiled : runner_.oldest_stages()) {
+    for (const auto& compiled : runner_.stages().oldest()) {
       work += compiled->bytes_per_call + compiled->weight_bytes + (compiled->stage.rest ? 1 << 18 : 0);
       for (const LayerInfo& layer : compiled->layers) work += layer.multiply_adds;
     }

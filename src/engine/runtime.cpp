@@ -65,7 +65,7 @@ Runtime::Runtime(Blueprint blueprint, const BatchRule& rule, std::shared_ptr<Bac
 
 void Runtime::compile(const CallShapes& shapes, const Listener& listener) const {
   if (std::ranges::any_of(rule().inputs, &InputRule::joins_plan_key)) return;
-  runner_.first_stage(rule().signature(shapes), listener);
+  runner_.stages().first(rule().signature(shapes), listener);
 }
 
 void Runtime::with_own_threads(const std::function<void()>& work) const { with_threads(threads_, work); }
@@ -109,7 +109,7 @@ Outputs Runtime::run(const Batch& batch, const Listener& listener, const Destina
   const bool shares_calls = rule().samples_per_call() > 1;
   if ((destination.memory == Memory::gpu || !destination.buffers.empty()) && joins_in_place(rule(), batch, calls)) {
     Group& group = calls.groups.front();
-    const auto stage = runner_.first_stage(group.signature, listener);
+    const auto stage = runner_.stages().first(group.signature, listener);
     if (!stage->stage.rest) {
       group.outputs = outputs_in_place(destination, *stage, std::ssize(group.calls), batch.gpu);
       group.is_only_queued = is_queued && !shares_calls;
@@ -131,7 +131,7 @@ Outputs Runtime::run(const Batch& batch, const Listener& listener, const Destina
 
 void Runtime::warn_of_late_failures(const Listener& listener) const {
   if (!gpu_) return;
-  for (const Check& check : runner_.take_late_failures()) {
+  for (const Check& check : runner_.stages().take_late_failures()) {
     constexpr std::string_view outcome = "in an earlier run that was only queued on a stream, so its floats are NaN";
     listener.warning(check.outlier ? outlier_warning(check.outlier->name, outcome)
                                    : overflow_warning({check.layers.begin(), check.layers.end()}, outcome));
@@ -143,7 +143,7 @@ Report Runtime::report() const {
   Report report{backend_->device_name(),  options.precision, options.preprocess, inputs(), outputs(),
                 describe_batching(rule())};
   const int64_t samples = options.tune_batch.empty() ? 1 : std::ranges::max(options.tune_batch);
-  for (const auto& stage : runner_.oldest_stages()) {
+  for (const auto& stage : runner_.stages().oldest()) {
     for (LayerInfo& layer : describe_layers(*stage, ceil_div(samples, rule().samples_per_call()))) {
       layer.multiply_adds /= rule().samples_per_call();
       report.layers.push_back(std::move(layer));
