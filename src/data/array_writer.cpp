@@ -11,7 +11,7 @@
 #include "base/error.hpp"
 #include "base/files.hpp"
 #include "data/npy.hpp"
-#include "data/slice.hpp"
+#include "engine/rows.hpp"
 
 namespace anybatch {
 namespace fs = std::filesystem;

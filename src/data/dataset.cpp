@@ -14,7 +14,7 @@
 #include "data/convert.hpp"
 #include "data/folder.hpp"
 #include "data/formats.hpp"
-#include "data/slice.hpp"
+#include "engine/rows.hpp"
 
 namespace anybatch {
 namespace fs = std::filesystem;

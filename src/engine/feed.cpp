@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "data/slice.hpp"
 #include "engine/rows.hpp"
 
 namespace anybatch::engine {

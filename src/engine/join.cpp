@@ -13,7 +13,7 @@ const Tensor& Outputs::at(std::string_view name) const {
   const auto found = std::ranges::find(entries_, name, &Entry::first);
   if (found != entries_.end()) return found->second;
   throw Error(ErrorKind::bad_input, fmt::format("the model has no output '{}'", name),
-              "its outputs are " + engine::quoted_list(entries_, &Entry::first));
+              "its outputs are " + quoted_list(entries_, &Entry::first));
 }
 
 namespace engine {

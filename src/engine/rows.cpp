@@ -4,8 +4,9 @@
 #include <cstring>
 
 #include "base/dtype.hpp"
+#include "base/error.hpp"
 
-namespace anybatch::engine {
+namespace anybatch {
 namespace {
 
 /// A box of `sizes` in two arrays, whose strides are in bytes.
@@ -28,6 +29,16 @@ Strides byte_strides(const TensorView& tensor) {
   Strides strides = dense_strides(tensor.shape());
   for (int64_t& stride : strides) stride *= static_cast<int64_t>(size_of(tensor.dtype()));
   return strides;
+}
+
+/// The box starts at these offsets, in bytes. Its innermost axes go in one piece where both tensors have them whole.
+void copy_box(const Shape& sizes, const TensorView& from, int64_t source, Tensor& to, int64_t target) {
+  Box box{sizes, byte_strides(from), byte_strides(to), static_cast<int64_t>(size_of(from.dtype()))};
+  while (!box.sizes.empty() && box.from[box.sizes.size() - 1] == box.run && box.to[box.sizes.size() - 1] == box.run) {
+    box.run *= box.sizes.back();
+    box.sizes.pop_back();
+  }
+  box.copy(from.bytes().data() + source, to.mutable_bytes().data() + target, 0);
 }
 
 /// A float is an infinity or NaN if all the bits of its exponent are set.
@@ -82,16 +93,24 @@ Tensor stack(std::span<const Tensor> tensors) {
 }
 
 void copy_row(const TensorView& from, int64_t i, Tensor& to, int64_t j, int axis) {
-  if (from.size() == 0) return;
-  Box box{resized(from.shape(), axis, 1), byte_strides(from), byte_strides(to),
-          static_cast<int64_t>(size_of(from.dtype()))};
-  const std::byte* source = from.bytes().data() + i * box.from[axis];
-  std::byte* target = to.mutable_bytes().data() + j * box.to[axis];
-  while (!box.sizes.empty() && box.from[box.sizes.size() - 1] == box.run && box.to[box.sizes.size() - 1] == box.run) {
-    box.run *= box.sizes.back();
-    box.sizes.pop_back();
-  }
-  box.copy(source, target, 0);
+  if (from.size() > 0)
+    copy_box(resized(from.shape(), axis, 1), from, i * byte_strides(from)[axis], to, j * byte_strides(to)[axis]);
+}
+
+Tensor sample_of(const TensorView& batch, int axis, int64_t i) {
+  Tensor sample(batch.dtype(), resized(batch.shape(), axis, 1));
+  copy_row(batch, i, sample, 0, axis);
+  return sample.reshaped(without_axis(sample.shape(), axis));
+}
+
+Tensor with_shape(const Tensor& tensor, const Shape& shape) {
+  if (tensor.shape() == shape) return tensor;
+  ensure(tensor.shape().size() == shape.size(), "a tensor is cut or padded to its own rank");
+  Tensor result = Tensor::zeros(tensor.dtype(), shape);
+  Shape overlap(shape.size());
+  std::ranges::transform(tensor.shape(), shape, overlap.begin(), std::ranges::min);
+  if (element_count(overlap) > 0) copy_box(overlap, tensor, 0, result, 0);
+  return result;
 }
 
 std::vector<float> as_floats(const TensorView& tensor) {
@@ -122,4 +141,4 @@ bool is_finite(const TensorView& tensor) {
   }
 }
 
-}  // namespace anybatch::engine
+}  // namespace anybatch

@@ -5,7 +5,7 @@
 #include "base/shape.hpp"
 
 // Tensors as rows along an axis.
-namespace anybatch::engine {
+namespace anybatch {
 
 Shape with_axis(Shape shape, int axis, int64_t size);
 Shape without_axis(Shape shape, int axis);
@@ -21,9 +21,14 @@ Tensor stack(std::span<const Tensor> tensors);
 /// Copies position `i` along `axis` of `from` to position `j` of `to`, which may be larger along any axis.
 void copy_row(const TensorView& from, int64_t i, Tensor& to, int64_t j, int axis);
 
+/// A copy of position `i` along `axis`, without that axis.
+Tensor sample_of(const TensorView& batch, int axis, int64_t i);
+/// `tensor` cut, or padded with zeros, at the end of each axis until it has `shape`.
+Tensor with_shape(const Tensor& tensor, const Shape& shape);
+
 /// The elements of a tensor of any type.
 std::vector<float> as_floats(const TensorView& tensor);
 bool identical(const TensorView& a, const TensorView& b);
 bool is_finite(const TensorView& tensor);
 
-}  // namespace anybatch::engine
+}  // namespace anybatch

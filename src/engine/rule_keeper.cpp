@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/error.hpp"
-#include "data/slice.hpp"
 #include "engine/judge.hpp"
 #include "engine/rows.hpp"
 

@@ -6,7 +6,6 @@
 
 #include "data/convert.hpp"
 #include "data/open_file.hpp"
-#include "data/slice.hpp"
 #include "engine/feed.hpp"
 #include "engine/image_list.hpp"
 #include "engine/rows.hpp"

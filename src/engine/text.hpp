@@ -3,7 +3,7 @@
 #include <functional>
 #include <string>
 
-namespace anybatch::engine {
+namespace anybatch {
 
 /// Such as "'boxes', 'scores'", for a message. A long list is cut short.
 template <class Range, class Name = std::identity>
@@ -18,4 +18,4 @@ std::string quoted_list(const Range& items, Name name = {}) {
   return text;
 }
 
-}  // namespace anybatch::engine
+}  // namespace anybatch

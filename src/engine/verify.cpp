@@ -7,7 +7,6 @@
 #include "base/error.hpp"
 #include "base/threads.hpp"
 #include "data/array_file.hpp"
-#include "data/slice.hpp"
 #include "engine/clues.hpp"
 #include "engine/device.hpp"
 #include "engine/feed.hpp"
