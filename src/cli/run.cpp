@@ -45,7 +45,7 @@ void drop_failures(std::vector<Sample>& samples, bool skip_bad, const Listener& 
 
 Tensor joined(const std::vector<TensorView>& batches_of_one, int axis) {
   const TensorView& first = batches_of_one.front();
-  Tensor batch(first.dtype(), anybatch::resized(first.shape(), axis, std::ssize(batches_of_one)));
+  Tensor batch(first.dtype(), resized(first.shape(), axis, std::ssize(batches_of_one)));
   for (int64_t i = 0; i < std::ssize(batches_of_one); ++i) copy_row(batches_of_one[i], 0, batch, i, axis);
   return batch;
 }

@@ -113,8 +113,8 @@ Bytes read_external(const fs::path& model, const std::string& location) {
 
 bool has_trait(const Node& node, Trait trait) {
   const auto has_it = [&](const Node& inner) { return has_trait(inner, trait); };
-  return node.op->is(trait) || std::ranges::any_of(node.blocks, [&](const auto& block) {
-           return std::ranges::any_of(block.second.nodes, has_it);
+  return node.op->is(trait) || std::ranges::any_of(node.bodies, [&](const auto& body) {
+           return std::ranges::any_of(body.second->nodes, has_it);
          });
 }
 

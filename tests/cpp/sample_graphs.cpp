@@ -387,7 +387,7 @@ void expect_isolation(const Executable& executable, const Graph& graph) {
     for (const Value& y : graph.outputs) {
       Tensor batch(y.dtype(), {3, y.size()});
       bindings.outputs.push_back({batch.mutable_bytes().data()});
-      rows.push_back({anybatch::row(batch, 0), anybatch::row(batch, 2)});
+      rows.push_back({row(batch, 0), row(batch, 2)});
     }
     executable.run(bindings);
     return rows;
