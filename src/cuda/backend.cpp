@@ -25,34 +25,34 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Executable> compile(const Plan& plan, bool sizes_vary, const Listener& listener) override {
     const Handle current = resources_->device.make_current();
     const Setting setting(plan, resources_->gpu(), sizes_vary);
-    std::vector<std::vector<Recipe>> recipes(plan.kernels.size());
-    with_threads(resources_->settings.threads,
-                 [&] { parallel_for(std::ssize(recipes), [&](int64_t i) { recipes[i] = recipes_for(i, setting); }); });
+    std::vector<std::vector<Candidates>> by_kernel(plan.kernels.size());
+    with_threads(resources_->settings.threads, [&] {
+      parallel_for(std::ssize(by_kernel), [&](int64_t i) { by_kernel[i] = candidates_for(i, setting); });
+    });
 
-    Program program(plan);
+    TunedPlan tuned(plan);
     for (const Buffer& buffer : plan.buffers) {
-      program.constants.push_back(buffer.role == Buffer::Role::constant ? resources_->upload(buffer.constant)
-                                                                        : nullptr);
+      tuned.constants.push_back(buffer.role == Buffer::Role::constant ? resources_->upload(buffer.constant) : nullptr);
     }
-    for (std::vector<Recipe>& of_kernel : recipes) {
+    for (std::vector<Candidates>& of_kernel : by_kernel) {
       const auto& weights =
-          program.weights.emplace_back(resources_->upload(std::exchange(of_kernel.front().weights, {})));
-      program.weight_addresses.push_back(weights->address());
+          tuned.weights.emplace_back(resources_->upload(std::exchange(of_kernel.front().weights, {})));
+      tuned.weight_addresses.push_back(weights->address());
     }
-    limit_parts(program, setting.largest_batch());
-    choose_variants(program, recipes, sizes_vary, *resources_, listener);
-    if (!plan.checks.empty()) program.report.emplace(setting, *resources_);
-    return make_executable(std::move(program), resources_);
+    limit_submissions(tuned, setting.largest_batch());
+    choose_variants(tuned, by_kernel, sizes_vary, *resources_, listener);
+    if (!plan.checks.empty()) tuned.report.emplace(setting, *resources_);
+    return make_executable(std::move(tuned), resources_);
   }
 
  private:
-  void limit_parts(Program& program, int64_t largest_batch) const {
-    std::set<std::shared_ptr<const DeviceMemory>> held(program.weights.begin(), program.weights.end());
-    held.insert(program.constants.begin(), program.constants.end());
+  void limit_submissions(TunedPlan& tuned, int64_t largest_batch) const {
+    std::set<std::shared_ptr<const DeviceMemory>> held(tuned.weights.begin(), tuned.weights.end());
+    held.insert(tuned.constants.begin(), tuned.constants.end());
     int64_t weight_bytes = 0;  // Tied weights are on the GPU once.
     for (const auto& memory : held) weight_bytes += memory ? memory->size() : 0;
     const int64_t budget = resources_->settings.max_memory;
-    const int64_t one_sample = Layout(program.plan, 1).bytes;
+    const int64_t one_sample = Layout(tuned.plan, 1).bytes;
     if (budget > 0 && weight_bytes + one_sample > budget) {
       throw Error(ErrorKind::out_of_memory,
                   fmt::format("the weights and one sample need {} bytes, but max_memory allows {}",
@@ -60,8 +60,8 @@ class CudaBackend final : public Backend {
                   "raise max_memory, or use a lower precision or a smaller input");
     }
     const int64_t samples = (budget > 0 ? budget - weight_bytes : Device::free_bytes()) / one_sample;
-    program.has_room_for_two_lanes = samples >= 2;
-    program.largest_part = std::clamp<int64_t>(samples / 2, 1, largest_batch);
+    tuned.has_room_for_two_workspaces = samples >= 2;
+    tuned.largest_submission = std::clamp<int64_t>(samples / 2, 1, largest_batch);
   }
 
   int ordinal_;

@@ -1,5 +1,5 @@
-// Runs a program. A large batch goes in parts through two lanes in turn, so that one part is copied while another
-// computes.
+// Runs a tuned plan. A large batch is split into submissions that alternate between two workspaces, so that one's
+// copies overlap the other's kernels.
 #include "cuda/executable.hpp"
 
 #include <algorithm>
@@ -12,74 +12,76 @@
 namespace anybatch::cuda {
 namespace {
 
-/// A part moves about this much over the bus: enough to keep the GPU busy, and little enough that the first part's
-/// copy, which nothing hides, is short.
-constexpr int64_t transfer_bytes_per_part = int64_t{20} << 20;
+/// A submission moves about this much over PCIe: enough to keep the GPU busy, and little enough that the first one's
+/// copy, which overlaps nothing, is short.
+constexpr int64_t transfer_bytes_per_submission = int64_t{20} << 20;
 
 class CudaExecutable final : public Executable {
  public:
-  CudaExecutable(Program program, std::shared_ptr<Resources> resources)
-      : resources_(std::move(resources)), program_(std::move(program)) {}
+  CudaExecutable(TunedPlan tuned, std::shared_ptr<Resources> resources)
+      : resources_(std::move(resources)), tuned_(std::move(tuned)) {}
 
   void run(const Bindings& bindings) const override {
     if (bindings.batch == 0) return;
     const Handle current = resources_->device.make_current();
     const int64_t moved = bytes_over_the_bus(bindings);
-    int64_t part = std::clamp<int64_t>(transfer_bytes_per_part / std::max<int64_t>(moved, 1), 1, program_.largest_part);
-    part = ceil_div(bindings.batch, ceil_div(bindings.batch, part));
-    const bool overlaps = part < bindings.batch && program_.has_room_for_two_lanes && !bindings.stream;
-    const std::vector<std::shared_ptr<Lane>> lanes = borrow_lanes(part, overlaps ? 2 : 1, moved > 0);
-    if (moved == 0) return run_parts(bindings, part, lanes);
+    int64_t samples =
+        std::clamp<int64_t>(transfer_bytes_per_submission / std::max<int64_t>(moved, 1), 1, tuned_.largest_submission);
+    samples = ceil_div(bindings.batch, ceil_div(bindings.batch, samples));
+    const bool overlaps = samples < bindings.batch && tuned_.has_room_for_two_workspaces && !bindings.stream;
+    const std::vector<std::shared_ptr<Workspace>> workspaces = borrow_workspaces(samples, overlaps ? 2 : 1, moved > 0);
+    if (moved == 0) return submit_all(bindings, samples, workspaces);
     with_threads(resources_->settings.threads, [&] {
       const Handle current_here = resources_->device.make_current();  // A busy arena runs this on another thread.
-      run_parts(bindings, part, lanes);
+      submit_all(bindings, samples, workspaces);
     });
   }
 
   std::optional<int> take_late_failure() const override {
-    return program_.report ? take_failed_check(program_.report->late_word.words().front()) : std::nullopt;
+    return tuned_.report ? take_failed_check(tuned_.report->late_word.words().front()) : std::nullopt;
   }
 
   std::vector<double> time_runs(const Bindings& bindings, int repeats) const override {
     const Handle current = resources_->device.make_current();
-    int64_t part = std::min(bindings.batch, program_.largest_part);
-    const std::shared_ptr<Lane> lane = warmed_lane(bindings, part);
+    int64_t samples = std::min(bindings.batch, tuned_.largest_submission);
+    const std::shared_ptr<Workspace> workspace = warmed_workspace(bindings, samples);
     const auto run_all = [&](int /*repeat*/) {
-      for (int64_t first = 0; first < bindings.batch; first += part) {
-        const Layout layout(plan(), std::min(part, bindings.batch - first));
-        Launcher(program_, layout, *lane).replay(lane->stream(), true);
+      for (int64_t first = 0; first < bindings.batch; first += samples) {
+        const Layout layout(plan(), std::min(samples, bindings.batch - first));
+        Launcher(tuned_, layout, *workspace).replay(workspace->stream(), true);
       }
     };
     run_all(0);  // Keeps the GPU busy while the timed runs are queued.
-    std::vector<double> seconds = lane->stream().time(repeats, run_all);
-    std::ranges::fill(lane->report(), 0);
+    std::vector<double> seconds = workspace->stream().time(repeats, run_all);
+    std::ranges::fill(workspace->report(), 0);
     return seconds;
   }
 
   std::vector<double> time_kernels(const Bindings& bindings) const override {
     const Handle current = resources_->device.make_current();
-    int64_t part = std::min(bindings.batch, program_.largest_part);
-    const std::shared_ptr<Lane> lane = warmed_lane(bindings, part);
-    const Layout layout(plan(), part);
-    const Launcher launcher(program_, layout, *lane);
+    int64_t samples = std::min(bindings.batch, tuned_.largest_submission);
+    const std::shared_ptr<Workspace> workspace = warmed_workspace(bindings, samples);
+    const Layout layout(plan(), samples);
+    const Launcher launcher(tuned_, layout, *workspace);
     std::vector<double> seconds(plan().kernels.size());
-    for (const Program::Choice& choice : program_.schedule_for(part))
-      seconds[choice.first] = launcher.time(choice) * static_cast<double>(bindings.batch) / static_cast<double>(part);
+    for (const TunedPlan::Choice& choice : tuned_.schedule_for(samples))
+      seconds[choice.first] =
+          launcher.time(choice) * static_cast<double>(bindings.batch) / static_cast<double>(samples);
     return seconds;
   }
 
   std::vector<std::string> kernel_names(int64_t batch) const override {
     std::vector<std::string> names(plan().kernels.size(), "with the one before");
-    for (const Program::Choice& choice : program_.schedule_for(batch)) names[choice.first] = choice.variant.name;
+    for (const TunedPlan::Choice& choice : tuned_.schedule_for(batch)) names[choice.first] = choice.variant.name;
     return names;
   }
 
  private:
-  const Plan& plan() const { return program_.plan; }
+  const Plan& plan() const { return tuned_.plan; }
 
   /// For one sample.
   int64_t bytes_over_the_bus(const Bindings& bindings) const {
-    int64_t bytes = program_.checks_indices ? 1 : 0;
+    int64_t bytes = tuned_.checks_indices ? 1 : 0;
     const auto add = [&](const std::vector<int>& buffers, const auto& ports) {
       for (std::size_t i = 0; i < buffers.size(); ++i) {
         if (ports[i].memory == Memory::host) bytes += plan().buffers[buffers[i]].bytes();
@@ -90,63 +92,66 @@ class CudaExecutable final : public Executable {
     return bytes;
   }
 
-  void run_parts(const Bindings& bindings, int64_t size, std::span<const std::shared_ptr<Lane>> lanes) const {
-    std::deque<Part> in_flight;
+  void submit_all(const Bindings& bindings, int64_t size,
+                  std::span<const std::shared_ptr<Workspace>> workspaces) const {
+    std::deque<Submission> in_flight;
     const auto finish_oldest = [&] {
       in_flight.front().finish();
       in_flight.pop_front();
     };
     for (int64_t first = 0; first < bindings.batch; first += size) {
-      if (in_flight.size() == lanes.size()) finish_oldest();
-      Lane& lane = *lanes[first / size % lanes.size()];
-      const Stream stream = bindings.stream ? Stream(resources_->device, *bindings.stream) : lane.stream();
-      in_flight.emplace_back(program_, bindings, first, std::min(size, bindings.batch - first), lane, stream).start();
+      if (in_flight.size() == workspaces.size()) finish_oldest();
+      Workspace& workspace = *workspaces[first / size % workspaces.size()];
+      const Stream stream = bindings.stream ? Stream(resources_->device, *bindings.stream) : workspace.stream();
+      in_flight.emplace_back(tuned_, bindings, first, std::min(size, bindings.batch - first), workspace, stream)
+          .start();
     }
     while (!in_flight.empty()) finish_oldest();
   }
 
-  /// Lanes with room for `part` samples each. If the GPU has less free than when the plan was made, `part` shrinks.
-  std::vector<std::shared_ptr<Lane>> borrow_lanes(int64_t& part, std::size_t count, bool staged) const {
+  /// Workspaces with room for `samples` each. That shrinks if the GPU has less memory free than when the plan was made.
+  std::vector<std::shared_ptr<Workspace>> borrow_workspaces(int64_t& samples, std::size_t count, bool staged) const {
     while (true) {
-      const Layout layout(plan(), part);
+      const Layout layout(plan(), samples);
       try {
-        std::vector<std::shared_ptr<Lane>> lanes;
-        while (lanes.size() < count)
-          lanes.emplace_back(resources_->lanes.borrow())->reserve(layout.bytes, staged ? layout.staged_bytes : 0);
-        return lanes;
+        std::vector<std::shared_ptr<Workspace>> workspaces;
+        while (workspaces.size() < count)
+          workspaces.emplace_back(resources_->workspaces.borrow())
+              ->reserve(layout.bytes, staged ? layout.staged_bytes : 0);
+        return workspaces;
       } catch (const Error& error) {
         if (error.kind() != ErrorKind::out_of_memory) throw;
-        resources_->lanes.free_idle_lanes();
+        resources_->workspaces.free_idle_workspaces();
         resources_->tensors->free_idle_blocks();
-        if (part == 1 && count == 1) {
+        if (samples == 1 && count == 1) {
           throw Error(error.kind(),
                       fmt::format("one sample needs {} bytes of GPU memory, but {} are free", layout.bytes,
                                   Device::free_bytes()),
                       error.hint());
         }
-        if (part == 1) count = 1;
-        part = ceil_div(part, 2);
+        if (samples == 1) count = 1;
+        samples = ceil_div(samples, 2);
       }
     }
   }
 
-  /// A lane that has run the first part of the batch, and still holds it.
-  std::shared_ptr<Lane> warmed_lane(const Bindings& bindings, int64_t& part) const {
-    std::shared_ptr<Lane> lane = borrow_lanes(part, 1, true).front();
-    const Part first(program_, bindings, 0, part, *lane, lane->stream());
+  /// A workspace that has run the batch's first submission, and still holds its data.
+  std::shared_ptr<Workspace> warmed_workspace(const Bindings& bindings, int64_t& samples) const {
+    std::shared_ptr<Workspace> workspace = borrow_workspaces(samples, 1, true).front();
+    const Submission first(tuned_, bindings, 0, samples, *workspace, workspace->stream());
     first.start();
     first.finish();
-    return lane;
+    return workspace;
   }
 
   const std::shared_ptr<Resources> resources_;
-  const Program program_;
+  const TunedPlan tuned_;
 };
 
 }  // namespace
 
-std::unique_ptr<Executable> make_executable(Program program, std::shared_ptr<Resources> resources) {
-  return std::make_unique<CudaExecutable>(std::move(program), std::move(resources));
+std::unique_ptr<Executable> make_executable(TunedPlan tuned, std::shared_ptr<Resources> resources) {
+  return std::make_unique<CudaExecutable>(std::move(tuned), std::move(resources));
 }
 
 }  // namespace anybatch::cuda

@@ -4,6 +4,6 @@
 
 namespace anybatch::cuda {
 
-std::unique_ptr<Executable> make_executable(Program program, std::shared_ptr<Resources> resources);
+std::unique_ptr<Executable> make_executable(TunedPlan tuned, std::shared_ptr<Resources> resources);
 
 }  // namespace anybatch::cuda

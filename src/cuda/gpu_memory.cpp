@@ -99,20 +99,20 @@ class CudaMemory final : public GpuMemory {
     resample_ = resources_->function_of(resampling_kernel(), true);
   }
 
-  /// Each decoding thread uploads through a lane of its own, beside whatever the model is computing.
+  /// Each decoding thread uploads through a workspace of its own, beside whatever the model is computing.
   std::vector<Tensor> resample(std::span<const Resampling> resamplings) override {
     const Handle current = device().make_current();
     std::vector<Tensor> tensors;
     for (const Resampling& each : resamplings)
       tensors.push_back(resources_->tensors->allocate(each.levels.dtype(), each.shape, this));
-    const std::shared_ptr<Lane> lane = image_lanes_.borrow();
+    const std::shared_ptr<Workspace> workspace = image_workspaces_.borrow();
     const int64_t bytes = packed_bytes(resamplings);
     const auto room = static_cast<int64_t>(std::bit_ceil<std::uint64_t>(std::max<int64_t>(bytes, 1 << 21)));
-    lane->reserve(room, room);
-    const Launch launch = pack_images(resamplings, tensors, lane->staging(), lane->address());
-    lane->stream().copy(lane->address(), address_of(lane->staging().data()), bytes);
-    lane->stream().launch({resample_.value(), launch});
-    lane->stream().wait();
+    workspace->reserve(room, room);
+    const Launch launch = pack_images(resamplings, tensors, workspace->staging(), workspace->address());
+    workspace->stream().copy(workspace->address(), address_of(workspace->staging().data()), bytes);
+    workspace->stream().launch({resample_.value(), launch});
+    workspace->stream().wait();
     return tensors;
   }
 
@@ -121,7 +121,7 @@ class CudaMemory final : public GpuMemory {
 
   int ordinal_;
   std::shared_ptr<Resources> resources_;
-  LanePool image_lanes_{resources_->device};
+  WorkspacePool image_workspaces_{resources_->device};
   std::optional<Function> resample_;
 };
 

@@ -30,7 +30,7 @@ Layout::Layout(const Plan& plan, int64_t batch) : batch(batch), offsets(plan.buf
   }
 }
 
-void Lane::reserve(int64_t bytes, int64_t staged_bytes) {
+void Workspace::reserve(int64_t bytes, int64_t staged_bytes) {
   // The old memory goes first, so that old and new never have to fit together.
   if (bytes > memory_.size()) {
     recordings_.clear();
@@ -43,7 +43,7 @@ void Lane::reserve(int64_t bytes, int64_t staged_bytes) {
   }
 }
 
-void Lane::reserve_checks(int64_t samples) {
+void Workspace::reserve_checks(int64_t samples) {
   if (samples <= std::ssize(report())) return;
   const auto bytes =
       static_cast<int64_t>(sizeof(std::uint32_t) * std::bit_ceil<std::uint64_t>(std::max(samples, fewest_check_words)));
@@ -53,44 +53,44 @@ void Lane::reserve_checks(int64_t samples) {
   std::ranges::fill(report(), 0);
 }
 
-void Lane::leave_on(const Stream& stream) {
+void Workspace::leave_on(const Stream& stream) {
   stream.record(last_use_);
   is_left_ = true;
 }
 
-void Lane::take_up_on(const Stream& stream) {
+void Workspace::take_up_on(const Stream& stream) {
   if (std::exchange(is_left_, false)) stream.follow(last_use_);
 }
 
-Recording* Lane::find(std::uint64_t program, int64_t batch) {
+Recording* Workspace::find(std::uint64_t plan_id, int64_t batch) {
   const auto known = std::ranges::find_if(
-      recordings_, [&](const Recording& each) { return each.program == program && each.batch == batch; });
+      recordings_, [&](const Recording& each) { return each.plan_id == plan_id && each.batch == batch; });
   if (known == recordings_.end()) return nullptr;
   recordings_.splice(recordings_.begin(), recordings_, known);
   return &recordings_.front();
 }
 
-Recording& Lane::add(Recording recording) {
+Recording& Workspace::add(Recording recording) {
   if (recordings_.size() == most_graphs) recordings_.pop_back();
   return recordings_.emplace_front(std::move(recording));
 }
 
-std::shared_ptr<Lane> LanePool::borrow() {
-  std::unique_ptr<Lane> lane;
+std::shared_ptr<Workspace> WorkspacePool::borrow() {
+  std::unique_ptr<Workspace> workspace;
   if (const std::lock_guard lock(mutex_); !idle_.empty()) {
-    lane = std::move(idle_.back());
+    workspace = std::move(idle_.back());
     idle_.pop_back();
   }
-  if (!lane) lane = std::make_unique<Lane>(device_);
-  return {lane.release(), [this, exceptions = std::uncaught_exceptions()](Lane* borrowed) {
-            std::unique_ptr<Lane> returned(borrowed);
+  if (!workspace) workspace = std::make_unique<Workspace>(device_);
+  return {workspace.release(), [this, exceptions = std::uncaught_exceptions()](Workspace* borrowed) {
+            std::unique_ptr<Workspace> returned(borrowed);
             if (std::uncaught_exceptions() > exceptions) return;  // Its run failed, and may have left work in flight.
             const std::lock_guard lock(mutex_);
             idle_.push_back(std::move(returned));
           }};
 }
 
-void LanePool::free_idle_lanes() {
+void WorkspacePool::free_idle_workspaces() {
   const std::lock_guard lock(mutex_);
   idle_.clear();
 }

@@ -7,7 +7,7 @@
 
 namespace anybatch::cuda {
 
-/// Where a plan's buffers lie in a lane, for one batch: the inputs, the error word, the outputs, then the arena.
+/// Where a plan's buffers lie in a workspace, for one batch: the inputs, the error word, the outputs, then the arena.
 /// So one copy takes the inputs and clears the word, and one brings back the word and the outputs.
 struct Layout {
   Layout(const Plan& plan, int64_t batch);
@@ -19,19 +19,19 @@ struct Layout {
   int64_t bytes = 0;
 };
 
-/// A program's launches at one batch, and the address of each buffer that they were last given.
+/// A tuned plan's launches at one batch, as a CUDA graph, and the buffer addresses that they were last given.
 struct Recording {
-  std::uint64_t program;
+  std::uint64_t plan_id;
   int64_t batch;
   CudaGraph graph;
   std::vector<Address> buffers;
-  bool is_awaited;  ///< Whether its checks were last reported to the lane.
+  bool is_awaited;  ///< Whether its checks were last reported to the workspace.
 };
 
-/// All that one part of a batch needs to itself while it runs: a stream, memory, and the graphs bound to that memory.
-class Lane {
+/// What a submission needs to itself while it runs: a stream, memory, and the CUDA graphs bound to that memory.
+class Workspace {
  public:
-  explicit Lane(const Device& device) : device_(device), stream_(device), last_use_(device) {}
+  explicit Workspace(const Device& device) : device_(device), stream_(device), last_use_(device) {}
 
   const Device& device() const { return device_; }
   const Stream& stream() const { return stream_; }
@@ -44,12 +44,12 @@ class Lane {
   const DeviceMemory& failed_checks() const { return failed_checks_; }
   std::span<std::uint32_t> report() const { return report_.words(); }
 
-  /// A run on a caller's stream gives the lane back with work still queued, which the next user must follow.
+  /// A run on a caller's stream gives the workspace back with work still queued, which the next user must follow.
   void leave_on(const Stream& stream);
   void take_up_on(const Stream& stream);
 
   /// Null unless it is among the most recently used.
-  Recording* find(std::uint64_t program, int64_t batch);
+  Recording* find(std::uint64_t plan_id, int64_t batch);
   Recording& add(Recording recording);
 
  private:
@@ -64,19 +64,19 @@ class Lane {
   std::list<Recording> recordings_;
 };
 
-/// The lanes of one engine. Its plans share them, so memory does not grow with the number of input sizes.
-class LanePool {
+/// The workspaces of one engine. Its plans share them, so memory does not grow with the number of input sizes.
+class WorkspacePool {
  public:
-  explicit LanePool(Device device) : device_(std::move(device)) {}
+  explicit WorkspacePool(Device device) : device_(std::move(device)) {}
 
-  /// The lane comes back when the last copy of the pointer is gone.
-  std::shared_ptr<Lane> borrow();
-  void free_idle_lanes();
+  /// The workspace comes back when the last copy of the pointer is gone.
+  std::shared_ptr<Workspace> borrow();
+  void free_idle_workspaces();
 
  private:
   Device device_;
   std::mutex mutex_;
-  std::vector<std::unique_ptr<Lane>> idle_;
+  std::vector<std::unique_ptr<Workspace>> idle_;
 };
 
 }  // namespace anybatch::cuda

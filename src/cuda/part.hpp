@@ -4,12 +4,13 @@
 
 namespace anybatch::cuda {
 
-/// Some samples of a run, on their way through one lane.
+/// Some samples of a run, on their way through one workspace.
 ///
-/// A tensor on the host passes through the lane's pinned memory. One on the GPU is used where it lies.
-class Part {
+/// A tensor on the host passes through the workspace's pinned memory. One on the GPU is used where it lies.
+class Submission {
  public:
-  Part(const Program& program, const Bindings& bindings, int64_t first, int64_t count, Lane& lane, Stream stream);
+  Submission(const TunedPlan& tuned, const Bindings& bindings, int64_t first, int64_t count, Workspace& workspace,
+             Stream stream);
 
   /// Queues the copies and the kernels.
   void start() const;
@@ -22,7 +23,7 @@ class Part {
     int buffer;
     std::byte* outside;
     Memory memory;
-    int64_t offset;  ///< In the lane, and in its pinned memory.
+    int64_t offset;  ///< In the workspace, and in its pinned memory.
     int64_t bytes;
 
     bool in_place() const;
@@ -31,10 +32,10 @@ class Part {
 
   void copy(std::span<const Crossing> crossings, Way way) const;
 
-  const Program& program_;
+  const TunedPlan& tuned_;
   int64_t first_;
   Layout layout_;
-  Lane& lane_;
+  Workspace& workspace_;
   Stream stream_;
   std::vector<Crossing> inputs_;
   std::vector<Crossing> outputs_;

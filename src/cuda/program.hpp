@@ -21,7 +21,7 @@ struct CheckReport {
 };
 
 /// A plan with its constants on the GPU and a choice of code for each kernel.
-struct Program {
+struct TunedPlan {
   /// One launch, which does the work of `kernels` kernels from number `first` on.
   struct Choice {
     std::size_t first;
@@ -31,12 +31,12 @@ struct Program {
   };
   using Schedule = std::vector<Choice>;
 
-  explicit Program(Plan planned);
+  explicit TunedPlan(Plan planned);
 
   /// The one made for the nearest batch.
   const Schedule& schedule_for(int64_t batch) const;
 
-  std::uint64_t id;  ///< Tells its graphs from those of other plans in the same lanes.
+  std::uint64_t id;  ///< Tells its graphs from those of other plans in the same workspaces.
   Plan plan;
   std::map<int, std::vector<std::size_t>> users;  ///< The kernels that touch each input and output.
   bool checks_indices = false;
@@ -46,34 +46,34 @@ struct Program {
   std::vector<Address> weight_addresses;
   std::map<int64_t, Schedule> schedules;  ///< By the batch that each was chosen for.
 
-  /// The largest batch that one lane may take, and whether memory allows a second lane beside it.
-  int64_t largest_part = 1;
-  bool has_room_for_two_lanes = true;
+  /// The most samples in one submission, and whether memory allows a second workspace.
+  int64_t largest_submission = 1;
+  bool has_room_for_two_workspaces = true;
 };
 
-/// The calls of a program's kernels on one lane, at one batch.
+/// Launches a tuned plan's kernels in one workspace, at one batch.
 class Launcher {
  public:
-  Launcher(const Program& program, const Layout& layout, Lane& lane);
+  Launcher(const TunedPlan& tuned, const Layout& layout, Workspace& workspace);
 
-  /// Has a buffer used at an address outside the lane.
+  /// Has a buffer used at an address outside the workspace.
   void move(int buffer, Address address) { buffers_[buffer] = address; }
   /// All the kernels. A CUDA graph is built once for a batch; where a buffer has moved, only its users change.
-  /// `is_awaited` says that the lane's report will be read.
+  /// `is_awaited` says that the workspace's report will be read.
   void replay(const Stream& stream, bool is_awaited) const;
   /// The seconds that a launch takes within a CUDA graph.
-  double time(const Program::Choice& choice) const;
+  double time(const TunedPlan::Choice& choice) const;
 
  private:
   /// `place` counts the launches before it.
-  KernelCall call_of(const Program::Choice& choice, std::size_t place) const;
-  KernelCall call_of_report(bool is_awaited) const;
+  BoundLaunch launch_of(const TunedPlan::Choice& choice, std::size_t place) const;
+  BoundLaunch launch_of_report(bool is_awaited) const;
   Addresses addresses(std::size_t kernel, bool backwards) const;
-  Recording record(const Program::Schedule& schedule, bool is_awaited) const;
+  Recording record(const TunedPlan::Schedule& schedule, bool is_awaited) const;
 
-  const Program& program_;
+  const TunedPlan& tuned_;
   const Layout& layout_;
-  Lane& lane_;
+  Workspace& workspace_;
   std::vector<Address> buffers_;
 };
 

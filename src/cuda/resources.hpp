@@ -10,7 +10,7 @@
 
 namespace anybatch::cuda {
 
-/// What all plans of one engine share on a GPU: compiled kernels, weights and lanes. Thread-safe.
+/// What all plans of one engine share on a GPU: compiled kernels, weights and workspaces. Thread-safe.
 class Resources {
  public:
   Resources(int ordinal, BackendSettings settings);
@@ -20,7 +20,7 @@ class Resources {
   const BackendSettings settings;
   const Compiler compiler{device.gpu().architecture, device.driver_version() / 1000, switches.debug};
   Store store;
-  LanePool lanes{device};
+  WorkspacePool workspaces{device};
   const std::shared_ptr<TensorPool> tensors = std::make_shared<TensorPool>(device);
 
   /// The device, held to the tier that the switches allow.

@@ -9,26 +9,27 @@ namespace {
 
 struct Estimates {
   std::size_t first;
-  const Recipe* recipe;
+  const Candidates* candidates;
   std::multimap<double, std::size_t> ranking;
 
-  std::size_t end() const { return first + recipe->kernels; }
+  std::size_t end() const { return first + candidates->kernels; }
   double least() const { return ranking.begin()->first; }
 };
 
 }  // namespace
 
-Shortlists shortlists(const std::vector<std::vector<Recipe>>& recipes, int64_t batch) {
+Shortlists shortlists(const std::vector<std::vector<Candidates>>& by_kernel, int64_t batch) {
   std::vector<Estimates> all;
-  for (std::size_t first = 0; first < recipes.size(); ++first) {
-    for (const Recipe& recipe : recipes[first]) {
-      auto& ranking = all.emplace_back(Estimates{first, &recipe, {}}).ranking;
-      for (std::size_t i = 0; i < recipe.variants.size(); ++i) ranking.emplace(recipe.variants[i].cost(batch), i);
+  for (std::size_t first = 0; first < by_kernel.size(); ++first) {
+    for (const Candidates& candidates : by_kernel[first]) {
+      auto& ranking = all.emplace_back(Estimates{first, &candidates, {}}).ranking;
+      for (std::size_t i = 0; i < candidates.variants.size(); ++i)
+        ranking.emplace(candidates.variants[i].cost(batch), i);
     }
   }
 
   // The least cost of the kernels before each one, and of those from it on.
-  std::vector<double> before(recipes.size() + 1, std::numeric_limits<double>::infinity());
+  std::vector<double> before(by_kernel.size() + 1, std::numeric_limits<double>::infinity());
   std::vector<double> from = before;
   before.front() = from.back() = 0;
   for (const Estimates& each : all)
@@ -39,10 +40,10 @@ Shortlists shortlists(const std::vector<std::vector<Recipe>>& recipes, int64_t b
   Shortlists lists;
   for (const Estimates& each : all) {
     const double detour = before[each.first] + each.least() + from[each.end()] - from.front();
-    const auto [places, margin] = each.recipe->doubt;
-    std::vector<std::size_t>& list = lists[each.recipe];
+    const auto [places, margin] = each.candidates->doubt;
+    std::vector<std::size_t>& list = lists[each.candidates];
     for (const auto& [cost, i] : each.ranking) {
-      const bool is_last_resort = list.empty() && each.recipe->kernels == 1;
+      const bool is_last_resort = list.empty() && each.candidates->kernels == 1;
       if (is_last_resort || (list.size() < places && cost + detour <= margin * each.least())) list.push_back(i);
     }
   }

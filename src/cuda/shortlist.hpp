@@ -6,11 +6,11 @@
 
 namespace anybatch::cuda {
 
-/// For each recipe some of its variants' numbers, the likeliest first. Only a joint recipe may have none.
-using Shortlists = std::map<const Recipe*, std::vector<std::size_t>>;
+/// For each set of candidates, the numbers of some variants, lowest estimate first. Only a joint's list may be empty.
+using Shortlists = std::map<const Candidates*, std::vector<std::size_t>>;
 
-/// Each variant timed is one more to compile, so these are the ones to which the estimates give a chance of a place in
-/// the fastest series of recipes.
-Shortlists shortlists(const std::vector<std::vector<Recipe>>& recipes, int64_t batch);
+/// Each variant that is timed must be compiled first, so only those are listed whose estimates give them a chance to be
+/// in the fastest schedule. `by_kernel` has the candidates that start at each kernel.
+Shortlists shortlists(const std::vector<std::vector<Candidates>>& by_kernel, int64_t batch);
 
 }  // namespace anybatch::cuda

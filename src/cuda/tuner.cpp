@@ -17,10 +17,10 @@ namespace {
 constexpr int64_t fewest_multiply_adds = 2'000'000;
 constexpr int64_t batch_when_untuned = 16;
 
-/// The choice among the variants of one recipe.
+/// The choice of one variant from a set of candidates.
 struct Contest {
   std::size_t kernel;
-  const Recipe* recipe;
+  const Candidates* candidates;
   int64_t batch;
   std::vector<std::size_t> contenders;  ///< In the end, the winner alone.
   std::string key;                      ///< Under which the result is stored; empty if nothing is left to time.
@@ -29,18 +29,18 @@ struct Contest {
 
 class Tuner {
  public:
-  Tuner(Program& program, const std::vector<std::vector<Recipe>>& recipes, bool sizes_vary, Resources& resources)
-      : program_(program), recipes_(recipes), sizes_vary_(sizes_vary), resources_(resources) {
-    for (const Recipe& recipe : std::views::join(recipes)) {
-      std::uint64_t& hash = fingerprints_[&recipe] = hash_of(resources.device.name());
-      for (const Variant& variant : recipe.variants) hash = hash_of(variant.source, hash);
+  Tuner(TunedPlan& tuned, const std::vector<std::vector<Candidates>>& by_kernel, bool sizes_vary, Resources& resources)
+      : tuned_(tuned), by_kernel_(by_kernel), sizes_vary_(sizes_vary), resources_(resources) {
+    for (const Candidates& candidates : std::views::join(by_kernel)) {
+      std::uint64_t& hash = fingerprints_[&candidates] = hash_of(resources.device.name());
+      for (const Variant& variant : candidates.variants) hash = hash_of(variant.source, hash);
     }
   }
 
   void run(const Listener& listener) {
-    // The largest first, so that the lane's memory is allocated once.
+    // The largest first, so that the workspace's memory is allocated once.
     std::map<int64_t, std::vector<Contest>, std::greater<>> by_batch;
-    for (const int64_t batch : resources_.settings.tune_batches) by_batch[std::min(batch, program_.largest_part)];
+    for (const int64_t batch : resources_.settings.tune_batches) by_batch[std::min(batch, tuned_.largest_submission)];
     if (by_batch.empty()) by_batch[batch_when_untuned];
 
     for (const int64_t batch : std::views::keys(by_batch)) draw_up_shortlists(batch);
@@ -53,7 +53,7 @@ class Tuner {
       if (untimed == 0) contests = fastest_series(contests);  // So a load compiles only the winners.
       to_time += untimed;
       for (const Contest& contest : contests) {
-        for (const std::size_t i : contest.contenders) needed.push_back(&contest.recipe->variants[i]);
+        for (const std::size_t i : contest.contenders) needed.push_back(&contest.candidates->variants[i]);
       }
     }
     resources_.compile(needed, listener);
@@ -64,46 +64,47 @@ class Tuner {
         if (!recall(contest)) hold(contest);  // An equal layer may have come before.
         listener.progress("tuning kernels", ++done, to_time);
       }
-      Program::Schedule& schedule = program_.schedules[batch];
+      TunedPlan::Schedule& schedule = tuned_.schedules[batch];
       for (const Contest& each : fastest_series(contests))
         schedule.push_back(choice_of(each, each.contenders.front(), true));
     }
   }
 
  private:
-  int64_t work_of(std::size_t first, const Recipe& recipe) const {
+  int64_t work_of(std::size_t first, const Candidates& candidates) const {
     int64_t work = 0;
-    for (const Kernel& kernel : std::span(program_.plan.kernels).subspan(first, recipe.kernels))
+    for (const Kernel& kernel : std::span(tuned_.plan.kernels).subspan(first, candidates.kernels))
       work += multiply_adds(kernel);
     return work;
   }
 
-  bool is_tuned(std::size_t first, const Recipe& recipe, int64_t batch) const {
-    return !resources_.settings.tune_batches.empty() && work_of(first, recipe) * batch >= fewest_multiply_adds;
+  bool is_tuned(std::size_t first, const Candidates& candidates, int64_t batch) const {
+    return !resources_.settings.tune_batches.empty() && work_of(first, candidates) * batch >= fewest_multiply_adds;
   }
 
   void draw_up_shortlists(int64_t batch) {
-    const auto& lists = shortlists_[batch] = shortlists(recipes_, batch);
-    for (std::size_t kernel = 0; kernel < recipes_.size(); ++kernel) {
-      for (const Recipe& recipe : recipes_[kernel]) {
-        if (is_tuned(kernel, recipe, batch))
-          ever_listed_[fingerprints_.at(&recipe)].insert(lists.at(&recipe).begin(), lists.at(&recipe).end());
+    const auto& lists = shortlists_[batch] = shortlists(by_kernel_, batch);
+    for (std::size_t kernel = 0; kernel < by_kernel_.size(); ++kernel) {
+      for (const Candidates& candidates : by_kernel_[kernel]) {
+        if (is_tuned(kernel, candidates, batch))
+          ever_listed_[fingerprints_.at(&candidates)].insert(lists.at(&candidates).begin(),
+                                                             lists.at(&candidates).end());
       }
     }
   }
 
   /// Where sizes vary they stay out of the key, so that a new one costs no tuning.
   std::string key_of(const Contest& contest) const {
-    return fmt::format("{:016x}-{}-{}{}", fingerprints_.at(contest.recipe),
-                       sizes_vary_ ? 0 : work_of(contest.kernel, *contest.recipe), contest.batch, timing_suffix);
+    return fmt::format("{:016x}-{}-{}{}", fingerprints_.at(contest.candidates),
+                       sizes_vary_ ? 0 : work_of(contest.kernel, *contest.candidates), contest.batch, timing_suffix);
   }
 
-  /// Variant number `n`, counting through all the recipes that start with a kernel.
+  /// Variant number `n`, counting through all the candidates that start at a kernel.
   Contest forced(std::size_t kernel, int64_t batch, std::size_t n) const {
     for (std::size_t i = 0;; ++i) {
-      const Recipe& recipe = recipes_[kernel][i % recipes_[kernel].size()];
-      if (n < recipe.variants.size()) return {kernel, &recipe, batch, {n}};
-      n -= recipe.variants.size();
+      const Candidates& candidates = by_kernel_[kernel][i % by_kernel_[kernel].size()];
+      if (n < candidates.variants.size()) return {kernel, &candidates, batch, {n}};
+      n -= candidates.variants.size();
     }
   }
 
@@ -111,17 +112,17 @@ class Tuner {
   std::vector<Contest> contests_at(int64_t batch) const {
     std::vector<Contest> contests;
     std::size_t end_of_joints = 0;
-    for (std::size_t kernel = 0; kernel < recipes_.size(); ++kernel) {
+    for (std::size_t kernel = 0; kernel < by_kernel_.size(); ++kernel) {
       if (const auto n = resources_.switches.variant) {
         contests.push_back(forced(kernel, batch, *n));
         continue;
       }
-      for (const Recipe& recipe : std::views::reverse(recipes_[kernel])) {
-        std::vector<std::size_t> contenders = contenders_of(kernel, recipe, batch);
+      for (const Candidates& candidates : std::views::reverse(by_kernel_[kernel])) {
+        std::vector<std::size_t> contenders = contenders_of(kernel, candidates, batch);
         if (contenders.empty()) continue;
-        if (recipe.kernels > 1) end_of_joints = std::max(end_of_joints, kernel + recipe.kernels);
-        Contest& contest = contests.emplace_back(Contest{kernel, &recipe, batch, std::move(contenders)});
-        // What a joint recipe would replace needs a time even where there is nothing to choose.
+        if (candidates.kernels > 1) end_of_joints = std::max(end_of_joints, kernel + candidates.kernels);
+        Contest& contest = contests.emplace_back(Contest{kernel, &candidates, batch, std::move(contenders)});
+        // A kernel that a joint could replace must be timed for the comparison, even if it has one contender.
         if (contest.contenders.size() > 1 || kernel < end_of_joints) contest.key = key_of(contest);
         if (!contest.key.empty() && recall(contest)) contest.key.clear();
       }
@@ -129,26 +130,26 @@ class Tuner {
     return contests;
   }
 
-  /// None for a joint recipe that is not worth trying.
-  std::vector<std::size_t> contenders_of(std::size_t kernel, const Recipe& recipe, int64_t batch) const {
-    const std::vector<std::size_t>& listed = shortlists_.at(batch).at(&recipe);
+  /// Empty for a joint that is not worth trying.
+  std::vector<std::size_t> contenders_of(std::size_t kernel, const Candidates& candidates, int64_t batch) const {
+    const std::vector<std::size_t>& listed = shortlists_.at(batch).at(&candidates);
     std::vector<std::size_t> contenders;
-    if (!is_tuned(kernel, recipe, batch)) {
-      if (recipe.kernels == 1) contenders.push_back(listed.front());
+    if (!is_tuned(kernel, candidates, batch)) {
+      if (candidates.kernels == 1) contenders.push_back(listed.front());
     } else if (resources_.switches.debug) {
-      for (std::size_t i = 0; i < recipe.variants.size(); ++i) contenders.push_back(i);
+      for (std::size_t i = 0; i < candidates.variants.size(); ++i) contenders.push_back(i);
     } else if (!listed.empty()) {
       // What is compiled anyway, for another batch or an equal layer, is cheap to try.
-      const double limit = 1.25 * recipe.doubt.margin * recipe.variants[listed.front()].cost(batch);
-      std::ranges::copy_if(ever_listed_.at(fingerprints_.at(&recipe)), std::back_inserter(contenders),
-                           [&](std::size_t i) { return recipe.variants[i].cost(batch) <= limit; });
+      const double limit = 1.25 * candidates.doubt.margin * candidates.variants[listed.front()].cost(batch);
+      std::ranges::copy_if(ever_listed_.at(fingerprints_.at(&candidates)), std::back_inserter(contenders),
+                           [&](std::size_t i) { return candidates.variants[i].cost(batch) <= limit; });
     }
     return contenders;
   }
 
-  Program::Choice choice_of(const Contest& contest, std::size_t number, bool for_good) const {
-    const Variant& variant = contest.recipe->variants[number];
-    return {contest.kernel, contest.recipe->kernels, variant, resources_.function_of(variant, for_good)};
+  TunedPlan::Choice choice_of(const Contest& contest, std::size_t number, bool for_good) const {
+    const Variant& variant = contest.candidates->variants[number];
+    return {contest.kernel, contest.candidates->kernels, variant, resources_.function_of(variant, for_good)};
   }
 
   /// Settles a contest by its stored result, if there is a valid one. It may come from a stranger's file.
@@ -158,7 +159,7 @@ class Tuner {
     std::size_t winner = 0;
     int64_t nanoseconds = 0;
     const bool is_read = static_cast<bool>(std::istringstream(*stored) >> winner >> nanoseconds);
-    if (!is_read || winner >= contest.recipe->variants.size() || nanoseconds < 0) return false;
+    if (!is_read || winner >= contest.candidates->variants.size() || nanoseconds < 0) return false;
     contest.contenders = {winner};
     contest.seconds = 1e-9 * static_cast<double>(nanoseconds);
     resources_.store.keep(contest.key);
@@ -166,18 +167,18 @@ class Tuner {
   }
 
   void hold(Contest& contest) const {
-    const Layout layout(program_.plan, contest.batch);
-    const std::shared_ptr<Lane> lane = resources_.lanes.borrow();
-    lane->reserve(layout.bytes, 0);
-    const Launcher launcher(program_, layout, *lane);
+    const Layout layout(tuned_.plan, contest.batch);
+    const std::shared_ptr<Workspace> workspace = resources_.workspaces.borrow();
+    workspace->reserve(layout.bytes, 0);
+    const Launcher launcher(tuned_, layout, *workspace);
     std::pair best(std::numeric_limits<double>::infinity(), std::size_t{0});
     for (const std::size_t i : contest.contenders) {
-      const Program::Choice choice = choice_of(contest, i, false);
+      const TunedPlan::Choice choice = choice_of(contest, i, false);
       const double seconds = launcher.time(choice);
       best = std::min(best, {seconds, i});
       if (!resources_.switches.debug) continue;
       fmt::print(stderr, "kernel {}+{}\t{}\tbatch {}\t{}\testimate {:.0f}\t{:.2f} us\n", contest.kernel,
-                 choice.kernels - 1, summary_of(program_.plan.kernels[contest.kernel]), contest.batch,
+                 choice.kernels - 1, summary_of(tuned_.plan.kernels[contest.kernel]), contest.batch,
                  choice.variant.name, choice.variant.cost(contest.batch), seconds * 1e6);
     }
     resources_.store.put(contest.key, fmt::format("{} {:.0f}", best.second, 1e9 * best.first));
@@ -186,33 +187,33 @@ class Tuner {
 
   std::vector<Contest> fastest_series(const std::vector<Contest>& contests) const {
     // From each kernel on: the least time, and the contest that it begins with.
-    std::vector<std::pair<double, const Contest*>> rest(recipes_.size() + 1);
+    std::vector<std::pair<double, const Contest*>> rest(by_kernel_.size() + 1);
     for (const Contest& contest : std::views::reverse(contests)) {
-      const double seconds = contest.seconds + rest[contest.kernel + contest.recipe->kernels].first;
+      const double seconds = contest.seconds + rest[contest.kernel + contest.candidates->kernels].first;
       auto& best = rest[contest.kernel];
       if (best.second == nullptr || seconds < best.first) best = {seconds, &contest};
     }
     std::vector<Contest> series;
     for (const Contest* next = rest.front().second; next != nullptr;
-         next = rest[next->kernel + next->recipe->kernels].second)
+         next = rest[next->kernel + next->candidates->kernels].second)
       series.push_back(*next);
     return series;
   }
 
-  Program& program_;
-  const std::vector<std::vector<Recipe>>& recipes_;
+  TunedPlan& tuned_;
+  const std::vector<std::vector<Candidates>>& by_kernel_;
   bool sizes_vary_;
   Resources& resources_;
-  std::map<const Recipe*, std::uint64_t> fingerprints_;         ///< Equal for equal layers on one kind of GPU.
+  std::map<const Candidates*, std::uint64_t> fingerprints_;     ///< Equal for equal layers on one kind of GPU.
   std::map<int64_t, Shortlists> shortlists_;                    ///< By batch.
   std::map<std::uint64_t, std::set<std::size_t>> ever_listed_;  ///< By fingerprint.
 };
 
 }  // namespace
 
-void choose_variants(Program& program, const std::vector<std::vector<Recipe>>& recipes, bool sizes_vary,
+void choose_variants(TunedPlan& tuned, const std::vector<std::vector<Candidates>>& by_kernel, bool sizes_vary,
                      Resources& resources, const Listener& listener) {
-  Tuner(program, recipes, sizes_vary, resources).run(listener);
+  Tuner(tuned, by_kernel, sizes_vary, resources).run(listener);
 }
 
 }  // namespace anybatch::cuda

@@ -4,10 +4,10 @@
 
 namespace anybatch::cuda {
 
-/// Makes a schedule for each batch to tune for: the fastest variant of each recipe, and of those the fastest series
-/// that does each kernel's work once. `recipes` has those that start with each kernel. Since all give the same bits,
-/// tuning changes nothing but the speed.
-void choose_variants(Program& program, const std::vector<std::vector<Recipe>>& recipes, bool sizes_vary,
+/// Makes a schedule for each batch to tune for: it finds the fastest variant in each set of candidates, then the
+/// fastest series of those that covers each kernel once. `by_kernel` has the candidates that start at each kernel. All
+/// variants give the same bits, so tuning changes only the speed.
+void choose_variants(TunedPlan& tuned, const std::vector<std::vector<Candidates>>& by_kernel, bool sizes_vary,
                      Resources& resources, const Listener& listener);
 
 }  // namespace anybatch::cuda

@@ -13,9 +13,9 @@ namespace {
 std::vector<Explanation::Variant> variants_of(const cuda::Setting& setting, int64_t batch) {
   std::vector<Explanation::Variant> variants;
   for (std::size_t first = 0; first < setting.plan.kernels.size(); ++first) {
-    for (const cuda::Recipe& recipe : cuda::recipes_for(first, setting)) {
-      for (const cuda::Variant& variant : recipe.variants)
-        variants.push_back({first, recipe.kernels, variant.name, variant.cost(batch), variant.source});
+    for (const cuda::Candidates& candidates : cuda::candidates_for(first, setting)) {
+      for (const cuda::Variant& variant : candidates.variants)
+        variants.push_back({first, candidates.kernels, variant.name, variant.cost(batch), variant.source});
     }
   }
   return variants;

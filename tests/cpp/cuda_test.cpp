@@ -46,15 +46,15 @@ class Samples : public testing::TestWithParam<samples::Sample> {
 
 using CudaSource = Samples;
 
-/// Each recipe in one variant, the next kernel in the next, so that all are met without compiling every pair.
+/// Compiles one variant from each set of candidates, another for each kernel, so that all kinds are met at little cost.
 void expect_to_compile(const Graph& graph, Arithmetic arithmetic, int architecture, bool sizes_vary) {
   const Plan plan = samples::plan_of(graph, arithmetic, target_for(best_tier(architecture)));
   const Setting setting(plan, typical_gpu(architecture), sizes_vary);
   const Compiler compiler(architecture, any_version, false);
   parallel_for(std::ssize(plan.kernels), [&](int64_t i) {
-    for (const Recipe& recipe : recipes_for(i, setting)) {
-      const Variant& variant = recipe.variants.at(i * 7 % recipe.variants.size());
-      for (const Variant& each : recipe.variants) EXPECT_LT(each.shared_bytes, setting.gpu.shared_bytes_per_sm);
+    for (const Candidates& candidates : candidates_for(i, setting)) {
+      const Variant& variant = candidates.variants.at(i * 7 % candidates.variants.size());
+      for (const Variant& each : candidates.variants) EXPECT_LT(each.shared_bytes, setting.gpu.shared_bytes_per_sm);
       const Compiled compiled = compiler.compile(variant.source);
       EXPECT_FALSE(compiled.cubin.empty());
       // C75xx: ptxas has serialized the wgmma instructions or ignored setmaxnreg.
@@ -136,7 +136,7 @@ TEST(CudaSourceTiers, GiveEveryDenseF16ConvolutionToWgmma) {
   const Plan plan = samples::plan_of(samples::all().front().make(), Arithmetic::f16, target);
   for (std::size_t i = 0; i < plan.kernels.size(); ++i) {
     if (multiply_adds(plan.kernels[i]) == 0) continue;
-    EXPECT_TRUE(recipes_for(i, {plan, typical_gpu(90), false}).front().variants.front().name.starts_with("wgmma"))
+    EXPECT_TRUE(candidates_for(i, {plan, typical_gpu(90), false}).front().variants.front().name.starts_with("wgmma"))
         << summary_of(plan.kernels[i]);
   }
 }
@@ -146,8 +146,9 @@ std::vector<std::string> joints_of(const Plan& plan) {
   const Setting setting(plan, typical_gpu(90), false);
   std::vector<std::string> joints;
   for (std::size_t i = 0; i < plan.kernels.size(); ++i) {
-    for (const Recipe& recipe : recipes_for(i, setting)) {
-      if (recipe.kernels > 1) joints.push_back(summary_of(plan.kernels[i]) + ": " + std::to_string(recipe.kernels));
+    for (const Candidates& candidates : candidates_for(i, setting)) {
+      if (candidates.kernels > 1)
+        joints.push_back(summary_of(plan.kernels[i]) + ": " + std::to_string(candidates.kernels));
     }
   }
   return joints;
@@ -231,7 +232,7 @@ TEST_P(OnGpu, EveryVariantThatTheTunerMayChooseGivesTheSameBits) {
     std::vector<std::unique_ptr<Backend>> backends;  // One for each number that a variant has.
     for (std::size_t kernel = 0; kernel < plan.kernels.size(); ++kernel) {
       std::size_t count = 0;
-      for (const Recipe& recipe : recipes_for(kernel, setting)) count += recipe.variants.size();
+      for (const Candidates& candidates : candidates_for(kernel, setting)) count += candidates.variants.size();
       while (backends.size() < count) {
         const Switch forced("ANYBATCH_CUDA_VARIANT", std::to_string(backends.size()));
         backends.push_back(make_backend(0, {available_threads()}));

@@ -13,7 +13,7 @@ int64_t row_bytes(int64_t length) { return 2 * round_up(length, 16) + 16; }
 
 }  // namespace
 
-Recipe attention(const kernel::Attention& kernel, const Setting& setting) {
+Candidates attention(const kernel::Attention& kernel, const Setting& setting) {
   const Shape& loops = kernel.mix.epilogue.loops;
   const std::size_t leading = loops.size() - 2;
   const int64_t matrices = element_count({loops.begin(), loops.end() - 2});
@@ -30,7 +30,7 @@ Recipe attention(const kernel::Attention& kernel, const Setting& setting) {
   const LoopNest& scores = kernel.scores.epilogue;
   common.line("INLINE f32 score(const Frame& f, f32 sum, Offset matrix, Offset row, int column) {{\n  {}",
               layout.preamble);
-  common.program(scores, static_cast<int>(scores.steps.size()) - 1, layout.counters, sums_in(scores));
+  common.print_steps(scores, static_cast<int>(scores.steps.size()) - 1, layout.counters, sums_in(scores));
   common.line("  return s{};\n}}", scores.steps.size() - 1);
 
   common.line("struct Rows {{ const f16* first; Offset step; int count; }};");
@@ -45,7 +45,7 @@ Recipe attention(const kernel::Attention& kernel, const Setting& setting) {
   print_rows("keys_of", kernel.scores.b, leading + 1, kernel.mix.depth);
   print_rows("values_of", kernel.mix.b, leading, kernel.mix.depth);
 
-  Recipe recipe;
+  Candidates candidates;
   for (const auto& [warps, row_blocks] : block_shapes) {
     if (row_blocks * std::max(depth, width) > kernel::widest_attention_head)
       continue;  // Its sums would not fit in registers.
@@ -65,9 +65,10 @@ Recipe attention(const kernel::Attention& kernel, const Setting& setting) {
     variant.cost = [=, sms = setting.gpu.sm_count](int64_t batch) {
       return static_cast<double>(ceil_div(batch * blocks, sms) * (rows + 48));
     };
-    if (variant.shared_bytes < setting.gpu.shared_bytes_per_sm - 1024) recipe.variants.push_back(std::move(variant));
+    if (variant.shared_bytes < setting.gpu.shared_bytes_per_sm - 1024)
+      candidates.variants.push_back(std::move(variant));
   }
-  return recipe;
+  return candidates;
 }
 
 }  // namespace anybatch::cuda

@@ -40,7 +40,7 @@ Tensor weights_by_tap(const Tensor& weights, DType element) {
 
 }  // namespace
 
-std::optional<Recipe> depthwise(const kernel::Conv& conv, const Setting& setting) {
+std::optional<Candidates> depthwise(const kernel::Conv& conv, const Setting& setting) {
   const int64_t channels = conv.image[3];
   const int64_t filter_height = conv.weights.shape()[1];
   const int64_t filter_width = conv.weights.shape()[2];
@@ -54,7 +54,7 @@ std::optional<Recipe> depthwise(const kernel::Conv& conv, const Setting& setting
   const bool is_compact = conv.geometry.dilation == op::Conv{}.dilation && filter_height <= 5 && filter_width <= 5 &&
                           std::ranges::max(conv.geometry.stride) <= 2;
 
-  Recipe recipe{.weights = weights_by_tap(conv.weights, element)};
+  Candidates candidates{.weights = weights_by_tap(conv.weights, element)};
   for (Patch patch : patches) {
     const int64_t reach = patch.width * conv.geometry.stride[1] + filter_width * conv.geometry.dilation[1];
     if ((patch.height > 1 && !is_compact) || (patch.width > 2 && reach > 32)) continue;  // Registers.
@@ -77,14 +77,14 @@ std::optional<Recipe> depthwise(const kernel::Conv& conv, const Setting& setting
     const int64_t work = conv.result[0] * ceil_div(conv.result[1], patch.height) *
                          ceil_div(conv.result[2], patch.width) * channels / patch.lanes;
     const std::string name = fmt::format("depthwise {}x{}x{}", patch.height, patch.width, patch.lanes);
-    recipe.variants.push_back(out.finish(name, [=](const Addresses& at) {
+    candidates.variants.push_back(out.finish(name, [=](const Addresses& at) {
       return Launch{ceil_div(at.batch * work, threads), threads};
     }));
-    recipe.variants.back().cost = [=](int64_t) {
+    candidates.variants.back().cost = [=](int64_t) {
       return static_cast<double>(work * (patch.height * patch.width + 1) * patch.lanes);
     };
   }
-  return recipe;
+  return candidates;
 }
 
 }  // namespace anybatch::cuda

@@ -7,15 +7,15 @@
 // One generator a file, each for the kernel template of the same name. One that cannot take a layer gives nothing.
 namespace anybatch::cuda {
 
-Recipe loop_nest(const LoopNest& nest, const Setting& setting);
-Recipe ordered(const kernel::Ordered& kernel, const Setting& setting);
-Recipe nms(const kernel::Ordered& kernel, const Setting& setting);
-Recipe tiled_product(const kernel::Conv& conv, const Setting& setting);
-Recipe tiled_product(const kernel::MatMul& matmul, const Setting& setting);
-Recipe attention(const kernel::Attention& kernel, const Setting& setting);
-std::optional<Recipe> depthwise(const kernel::Conv& conv, const Setting& setting);
-std::optional<Recipe> wgmma_conv(const kernel::Conv& conv, const Setting& setting);
+Candidates loop_nest(const LoopNest& nest, const Setting& setting);
+Candidates ordered(const kernel::Ordered& kernel, const Setting& setting);
+Candidates nms(const kernel::Ordered& kernel, const Setting& setting);
+Candidates tiled_product(const kernel::Conv& conv, const Setting& setting);
+Candidates tiled_product(const kernel::MatMul& matmul, const Setting& setting);
+Candidates attention(const kernel::Attention& kernel, const Setting& setting);
+std::optional<Candidates> depthwise(const kernel::Conv& conv, const Setting& setting);
+std::optional<Candidates> wgmma_conv(const kernel::Conv& conv, const Setting& setting);
 /// For the first two or three of `kernels` at once.
-std::vector<Recipe> wgmma_joints(std::span<const Kernel> kernels, const Setting& setting);
+std::vector<Candidates> wgmma_joints(std::span<const Kernel> kernels, const Setting& setting);
 
 }  // namespace anybatch::cuda

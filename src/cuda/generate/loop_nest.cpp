@@ -184,7 +184,7 @@ class NestPrinter {
       known.emplace(i, fmt::format("widen(p{}[lane])", i));
     }
     open_lanes(lanes);
-    out_.program(nest_, result, counters("j"), known);
+    out_.print_steps(nest_, result, counters("j"), known);
   }
 
   /// The load of a step that is whole words of unsigned bytes, perhaps padded with the zeros that a guarded load gives.
@@ -265,6 +265,6 @@ class NestPrinter {
 
 }  // namespace
 
-Recipe loop_nest(const LoopNest& nest, const Setting& setting) { return {{NestPrinter(nest, setting).print()}}; }
+Candidates loop_nest(const LoopNest& nest, const Setting& setting) { return {{NestPrinter(nest, setting).print()}}; }
 
 }  // namespace anybatch::cuda

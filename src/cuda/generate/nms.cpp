@@ -3,7 +3,7 @@
 
 namespace anybatch::cuda {
 
-Recipe nms(const kernel::Ordered& kernel, const Setting& setting) {
+Candidates nms(const kernel::Ordered& kernel, const Setting& setting) {
   constexpr int64_t threads = 512;
   const auto& op = std::get<op::Nms>(kernel.op);
   const Shape& boxes = kernel.operand_types[0].shape;

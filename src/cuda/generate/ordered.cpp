@@ -3,7 +3,7 @@
 
 namespace anybatch::cuda {
 
-Recipe ordered(const kernel::Ordered& kernel, const Setting& setting) {
+Candidates ordered(const kernel::Ordered& kernel, const Setting& setting) {
   const Type& data = kernel.operand_types[0];
   const int64_t rows = data.shape[0];
   const int64_t width = data.shape[1];
@@ -11,13 +11,13 @@ Recipe ordered(const kernel::Ordered& kernel, const Setting& setting) {
   const auto* scan = std::get_if<op::Scan>(&kernel.op);
   const int64_t threads = width > 4096 && scan == nullptr ? 1024 : 256;
   // A scatter has a block for each sample, top-k a block for each row, and a scan a thread for each row.
-  const int64_t parts = top != nullptr || scan != nullptr ? rows : 1;
+  const int64_t tasks = top != nullptr || scan != nullptr ? rows : 1;
 
   Printer out(setting);
   out.include("ordered.cuh");
   out.line("extern \"C\" __global__ void __launch_bounds__({}) run(const Frame f) {{", threads);
   out.line("Offset sample = {};", scan != nullptr ? "Offset{1} * blockIdx.x * blockDim.x + threadIdx.x" : "blockIdx.x");
-  out.line("const Offset row = take_counter(sample, {}), width = {};", out.size(parts), out.size(width));
+  out.line("const Offset row = take_counter(sample, {}), width = {};", out.size(tasks), out.size(width));
   out.line("release_next_kernel();\nawait_previous_kernel();\nif (sample >= f.batch) return;");
   const auto declare = [&](std::string_view name, int buffer, int64_t row_size) {
     out.line("auto* const {} = {};", name, out.address({buffer, {0, {row_size}}}, {"sample", {"row"}}));
@@ -41,9 +41,9 @@ Recipe ordered(const kernel::Ordered& kernel, const Setting& setting) {
              scatter.replace ? "[](auto, auto update) { return update; }" : joined_by(scatter.function));
   }
   out.line("}}");
-  const int64_t parts_per_block = scan != nullptr ? threads : 1;
+  const int64_t tasks_per_block = scan != nullptr ? threads : 1;
   return {{out.finish("ordered", [=](const Addresses& at) {
-    return Launch{ceil_div(at.batch * parts, parts_per_block), threads};
+    return Launch{ceil_div(at.batch * tasks, tasks_per_block), threads};
   })}};
 }
 

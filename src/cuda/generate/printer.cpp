@@ -130,7 +130,7 @@ std::string Printer::expression(const Step& step, const Counters& counters) {
                      arguments);
 }
 
-void Printer::program(const LoopNest& nest, int result, const Counters& counters, const KnownSteps& known) {
+void Printer::print_steps(const LoopNest& nest, int result, const Counters& counters, const KnownSteps& known) {
   for (const int i : steps_needed(nest, result, known)) {
     const Step& step = nest.steps[i];
     line("  const {} s{} = {};", register_name(step.dtype), i,

@@ -56,7 +56,7 @@ class Printer {
   std::string failure_of(int check);
 
   /// Prints `const T s<i> = ...;` for each step that `result` needs.
-  void program(const LoopNest& nest, int result, const Counters& counters, const KnownSteps& known);
+  void print_steps(const LoopNest& nest, int result, const Counters& counters, const KnownSteps& known);
 
   /// Allows cheaper functions from here on, where a product's operands and results are both f16.
   void set_f16_accuracy(bool allowed) { has_f16_accuracy_ = allowed; }

@@ -142,7 +142,7 @@ void print_epilogue(Printer& out, const LoopNest& epilogue, const EpilogueLayout
   of_lane.loops.back() = fmt::format("({} + min(i, last))", of_lane.loops.back());
   out.line("  {} results[n];", register_name(epilogue.steps[result].dtype));
   out.line("#pragma unroll\n  for (int i = 0; i < n; ++i) {{\n  const Sum sum = sums[i];");
-  out.program(epilogue, result, of_lane, known);
+  out.print_steps(epilogue, result, of_lane, known);
   out.line("  results[i] = s{};\n  }}\n  return narrow_pack<Stored>(results);\n}}", result);
 }
 

@@ -17,11 +17,11 @@ int64_t largest_count(const Plan& plan) {
   return count;
 }
 
-Recipe recipe_for(const Kernel& kernel, const Setting& setting) {
+Candidates candidates_alone(const Kernel& kernel, const Setting& setting) {
   const auto for_conv = [&](const kernel::Conv& conv) {
-    std::optional<Recipe> recipe = depthwise(conv, setting);
-    if (!recipe) recipe = wgmma_conv(conv, setting);
-    return recipe ? *recipe : tiled_product(conv, setting);
+    std::optional<Candidates> candidates = depthwise(conv, setting);
+    if (!candidates) candidates = wgmma_conv(conv, setting);
+    return candidates ? *candidates : tiled_product(conv, setting);
   };
   return std::visit(Overloaded{for_conv, [&](const kernel::MatMul& matmul) { return tiled_product(matmul, setting); },
                                [&](const kernel::Attention& work) { return attention(work, setting); },
@@ -68,14 +68,14 @@ Setting::Setting(const Plan& plan, const Gpu& gpu, bool sizes_vary)
 
 int64_t Setting::largest_batch() const { return std::max<int64_t>(most_narrow_elements / largest_count(plan), 1); }
 
-std::vector<Recipe> recipes_for(std::size_t first, const Setting& setting) {
+std::vector<Candidates> candidates_for(std::size_t first, const Setting& setting) {
   const std::span<const Kernel> kernels = std::span(setting.plan.kernels).subspan(first);
-  std::vector<Recipe> recipes{recipe_for(kernels.front(), setting)};
-  for (Recipe& joint : wgmma_joints(kernels, setting)) {
+  std::vector<Candidates> all{candidates_alone(kernels.front(), setting)};
+  for (Candidates& joint : wgmma_joints(kernels, setting)) {
     if (!joint.variants.empty() && keep_apart(kernels.first(joint.kernels), setting.plan))
-      recipes.push_back(std::move(joint));
+      all.push_back(std::move(joint));
   }
-  return recipes;
+  return all;
 }
 
 }  // namespace anybatch::cuda

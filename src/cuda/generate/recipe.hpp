@@ -65,7 +65,7 @@ struct Variant {
   std::string source;  ///< Defines the entry point `run`.
   int64_t shared_bytes = 0;
   std::function<Launch(const Addresses&)> launch;
-  /// A guess at the time for a batch, in cycles wherever a joint recipe competes, and else in any unit.
+  /// The estimated time for a batch: in cycles wherever a joint competes, and otherwise in any unit.
   std::function<double(int64_t batch)> cost = [](int64_t) { return launch_cycles; };
 };
 
@@ -75,11 +75,12 @@ struct Doubt {
   double margin = 1.7;
 };
 
-/// All variants of a recipe give the same bits, and read the same packed weights.
-struct Recipe {
+/// The variants from which the tuner chooses for a kernel. All give the same bits and read the same packed weights.
+struct Candidates {
   std::vector<Variant> variants;
   Tensor weights;
-  /// A joint recipe does the work of several neighbours. It gives the bits that they give apart, from their weights.
+  /// More than 1 for a joint, which fuses consecutive kernels into one launch. It uses their packed weights, and gives
+  /// the bits that they give separately.
   std::size_t kernels = 1;
   Doubt doubt = {};
 };
@@ -97,7 +98,7 @@ struct Setting {
   int64_t largest_batch() const;
 };
 
-/// The recipe for kernel number `first` of the plan, then the joint ones that start with it.
-std::vector<Recipe> recipes_for(std::size_t first, const Setting& setting);
+/// The candidates for kernel number `first` of the plan alone, then those for each joint that starts with it.
+std::vector<Candidates> candidates_for(std::size_t first, const Setting& setting);
 
 }  // namespace anybatch::cuda

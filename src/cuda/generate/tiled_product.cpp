@@ -45,7 +45,7 @@ struct Product {
   int64_t depth_bytes;
   bool batch_adds_rows;
   bool tensor_cores;
-  bool is_copied = false;  ///< Whether both operands lie in whole pieces of the type that is multiplied.
+  bool suits_cp_async = false;  ///< Whether both operands lie in whole pieces of the type that is multiplied.
 
   int64_t blocks(const Tile& tile, int64_t batch) const {
     const int64_t row_tiles =
@@ -69,7 +69,7 @@ struct Product {
 std::vector<Variant> variants(const Printer& common, const Product& product) {
   const Gpu& gpu = common.setting().gpu;
   const bool from_ampere = gpu.tier >= Tier::mma;
-  const bool runs_ahead = from_ampere && product.is_copied;
+  const bool runs_ahead = from_ampere && product.suits_cp_async;
   const int64_t room = gpu.shared_bytes_per_sm / 2 - 1024;  // For two blocks on an SM.
 
   std::vector<Variant> all;
@@ -131,7 +131,7 @@ bool print_matrix_operand(Printer& out, std::string_view function, std::string_v
 
 }  // namespace
 
-Recipe tiled_product(const kernel::Conv& conv, const Setting& setting) {
+Candidates tiled_product(const kernel::Conv& conv, const Setting& setting) {
   const DType element = element_type(conv, setting.plan);
   const int64_t groups = conv.geometry.groups;
   const int64_t channels = conv.weights.shape()[3];
@@ -145,7 +145,7 @@ Recipe tiled_product(const kernel::Conv& conv, const Setting& setting) {
                         .depth_bytes = depth * 16 / piece,
                         .batch_adds_rows = true,
                         .tensor_cores = uses_tensor_cores(element, conv.geometry.arithmetic, setting.gpu.tier),
-                        .is_copied = whole_pieces && source == element};
+                        .suits_cp_async = whole_pieces && source == element};
   const bool is_padded =
       conv.geometry.pad_before != op::Conv{}.pad_before || conv.geometry.pad_after != op::Conv{}.pad_after;
 
@@ -170,7 +170,7 @@ Recipe tiled_product(const kernel::Conv& conv, const Setting& setting) {
           pack_weights(conv.weights, element, padded_sequence(conv.result[3]), padded_sequence(depth, piece))};
 }
 
-Recipe tiled_product(const kernel::MatMul& matmul, const Setting& setting) {
+Candidates tiled_product(const kernel::MatMul& matmul, const Setting& setting) {
   const DType element = matmul.arithmetic == Arithmetic::f16 ? DType::f16 : DType::f32;
   const Shape& loops = matmul.epilogue.loops;
   const std::size_t leading = loops.size() - 2;
@@ -189,9 +189,9 @@ Recipe tiled_product(const kernel::MatMul& matmul, const Setting& setting) {
   for (const int64_t size : {product.columns, matmul.depth}) printed_sizes += fmt::format(", int({})", out.size(size));
   out.line("INLINE Sizes sizes_of(const Frame& f) {{ return {{{}}}; }}", printed_sizes);
   out.constants({{"b_is_constant", 0}});
-  product.is_copied =
+  product.suits_cp_async =
       print_matrix_operand(out, "a_row", "a_rows_are_neighbours", matmul, matmul.a, leading + 1, layout, element);
-  product.is_copied &=
+  product.suits_cp_async &=
       print_matrix_operand(out, "b_column", "b_columns_are_neighbours", matmul, matmul.b, leading, layout, element);
   return {variants(out, product)};
 }

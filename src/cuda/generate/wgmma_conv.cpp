@@ -81,21 +81,21 @@ Variant variant_of(const Printer& out, const std::shared_ptr<const Layer>& layer
   return variant;
 }
 
-Recipe one_layer(const std::shared_ptr<const Layer>& layer, const Setting& setting) {
+Candidates one_layer(const std::shared_ptr<const Layer>& layer, const Setting& setting) {
   Printer common(setting);
   print_layer(common, *layer, "layer");
-  Recipe recipe{.kernels = layer->kernels(), .doubt = doubt_of_estimates};
+  Candidates candidates{.kernels = layer->kernels(), .doubt = doubt_of_estimates};
   for (const Tiling& tiling : tilings_of(*layer, setting)) {
     Printer out = common;
     print_tiling(out, *layer, tiling, "layer", "wgmma_ring.cuh");
     out.include("wgmma_conv.cuh");
-    recipe.variants.push_back(variant_of(out, layer, tiling, nullptr));
+    candidates.variants.push_back(variant_of(out, layer, tiling, nullptr));
   }
-  return recipe;
+  return candidates;
 }
 
-Recipe two_layers(const std::shared_ptr<const Layer>& layer, const Layer& next, const Setting& setting) {
-  Recipe recipe{.kernels = layer->kernels() + 1, .doubt = doubt_of_estimates};
+Candidates two_layers(const std::shared_ptr<const Layer>& layer, const Layer& next, const Setting& setting) {
+  Candidates candidates{.kernels = layer->kernels() + 1, .doubt = doubt_of_estimates};
   for (const Chain& chain : chains_of(*layer, next, setting.gpu)) {
     Printer out(setting);
     print_layer(out, *layer, "layer");
@@ -103,22 +103,22 @@ Recipe two_layers(const std::shared_ptr<const Layer>& layer, const Layer& next, 
     print_layer(out, chain.next, "next");
     print_tiling(out, chain.next, chain.next_tiling, "next", "wgmma_epilogue.cuh");
     out.include("wgmma_chain.cuh");
-    recipe.variants.push_back(variant_of(out, layer, chain.tiling, std::make_shared<const Chain>(chain)));
+    candidates.variants.push_back(variant_of(out, layer, chain.tiling, std::make_shared<const Chain>(chain)));
   }
-  return recipe;
+  return candidates;
 }
 
 }  // namespace
 
-std::optional<Recipe> wgmma_conv(const kernel::Conv& conv, const Setting& setting) {
+std::optional<Candidates> wgmma_conv(const kernel::Conv& conv, const Setting& setting) {
   const std::optional<Layer> layer = layer_of(conv, setting);
   if (!layer) return std::nullopt;
-  Recipe recipe = one_layer(std::make_shared<const Layer>(*layer), setting);
-  recipe.weights = packed_weights(*layer);
-  return recipe;
+  Candidates candidates = one_layer(std::make_shared<const Layer>(*layer), setting);
+  candidates.weights = packed_weights(*layer);
+  return candidates;
 }
 
-std::vector<Recipe> wgmma_joints(std::span<const Kernel> kernels, const Setting& setting) {
+std::vector<Candidates> wgmma_joints(std::span<const Kernel> kernels, const Setting& setting) {
   const auto layer_at = [&](std::size_t i) {
     const auto* conv = i < kernels.size() ? std::get_if<kernel::Conv>(&kernels[i].work) : nullptr;
     return conv != nullptr ? layer_of(*conv, setting) : std::nullopt;
@@ -129,11 +129,11 @@ std::vector<Recipe> wgmma_joints(std::span<const Kernel> kernels, const Setting&
   if (!found || !kernels.front().checks_indices_of.empty()) return {};
 
   const auto layer = std::make_shared<const Layer>(*found);
-  std::vector<Recipe> recipes;
-  if (nest != nullptr) recipes.push_back(one_layer(layer, setting));
+  std::vector<Candidates> joints;
+  if (nest != nullptr) joints.push_back(one_layer(layer, setting));
   if (const auto next = layer_at(layer->kernels()); next && can_chain(*layer, *next))
-    recipes.push_back(two_layers(layer, *next, setting));
-  return recipes;
+    joints.push_back(two_layers(layer, *next, setting));
+  return joints;
 }
 
 }  // namespace anybatch::cuda

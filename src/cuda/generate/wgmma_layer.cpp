@@ -11,19 +11,19 @@ constexpr int64_t most_channel_values = 4;
 /// The widest product that one instruction takes.
 constexpr int64_t most_chained_columns = 256;
 
-bool on_copy_grid(std::initializer_list<int64_t> elements, DType dtype) {
+bool is_tma_aligned(std::initializer_list<int64_t> elements, DType dtype) {
   return common_alignment(elements, 16) * bytes_of(dtype) >= 16;
 }
 
 /// The limits of the copy engine's im2col mode.
-bool can_be_copied(const kernel::Conv& conv, DType element) {
+bool fits_tma_im2col(const kernel::Conv& conv, DType element) {
   const op::Conv& geometry = conv.geometry;
   const auto within_limits = [&](int axis) {
     const int64_t reach = (conv.weights.shape()[axis + 1] - 1) * geometry.dilation.at(axis);
     return geometry.stride.at(axis) <= 8 &&
            std::max({reach, geometry.pad_before.at(axis), geometry.pad_after.at(axis)}) <= 127;
   };
-  return within_limits(0) && within_limits(1) && on_copy_grid({conv.input.first, conv.input.pitch}, element);
+  return within_limits(0) && within_limits(1) && is_tma_aligned({conv.input.first, conv.input.pitch}, element);
 }
 
 /// A step of depth is 32 bytes. Pixels of 16 fill it if each is read together with its right neighbour.
@@ -46,7 +46,7 @@ bool is_matrix(const Access& access, const Shape& loops, const Plan& plan) {
   const Buffer& buffer = plan.buffers[access.buffer];
   const Strides& strides = access.at.strides;
   return strides[1] == 1 && strides[0] >= loops[1] && strides[0] * loops[0] == buffer.sample_stride() &&
-         on_copy_grid({access.at.offset, strides[0], loops[1]}, buffer.dtype);
+         is_tma_aligned({access.at.offset, strides[0], loops[1]}, buffer.dtype);
 }
 
 const step::Load* as_plain_load(const Step& step) {
@@ -96,7 +96,7 @@ std::optional<Borrowed> as_borrowed(const LoopNest& nest, const Layer& layer, co
   const Affine& at = load->from.at;
   const int64_t sample_stride = plan.buffers[load->from.buffer].sample_stride();
   const bool is_image = at.strides[2] == 1 && std::min({at.strides[0], at.strides[1], sample_stride}) >= end - start &&
-                        on_copy_grid({at.offset, at.strides[0], at.strides[1], sample_stride}, layer.element);
+                        is_tma_aligned({at.offset, at.strides[0], at.strides[1], sample_stride}, layer.element);
   return fills_chunks && is_image ? std::optional(Borrowed{load->from, sample_stride, start, end}) : std::nullopt;
 }
 
@@ -112,7 +112,7 @@ std::optional<Layer> layer_of(const kernel::Conv& conv, const Setting& setting) 
   const Plan& plan = setting.plan;
   const DType element = element_type(conv, plan);
   if (setting.gpu.tier != Tier::wgmma || (element == DType::f32 && conv.geometry.arithmetic != Arithmetic::tf32) ||
-      plan.buffers[conv.input.buffer].dtype != element || conv.geometry.groups > 1 || !can_be_copied(conv, element)) {
+      plan.buffers[conv.input.buffer].dtype != element || conv.geometry.groups > 1 || !fits_tma_im2col(conv, element)) {
     return std::nullopt;
   }
   Layer layer{with_pixels_paired(conv, element), element, conv.epilogue.steps.back().dtype,

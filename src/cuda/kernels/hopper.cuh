@@ -48,11 +48,11 @@ struct Barrier {
 };
 
 /// Makes this thread's ordinary writes to shared memory visible to the copy engine.
-INLINE void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+INLINE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 INLINE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  fence_for_copy_engine();
+  fence_for_tma();
 }
 
 /// A tensor and the box that one copy moves. What lies outside the tensor is read as zeros and is not written.

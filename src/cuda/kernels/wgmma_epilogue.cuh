@@ -148,7 +148,7 @@ class WarpEpilogue {
     for (int i = 0; i < block_groups / 2; ++i) store_fragment(words[i], fragment(i));
 
     const int column = column_ + block * block_columns;
-    if (!halo) fence_for_copy_engine();
+    if (!halo) fence_for_tma();
     __syncwarp();
     if constexpr (halo) {
       copy_real_rows(row, column, staging);

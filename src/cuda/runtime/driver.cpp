@@ -80,24 +80,24 @@ api::TensorMap encode(const TensorMapSpec& spec) {
 
 }  // namespace
 
-/// A call as the driver takes it.
+/// A launch as the driver takes it.
 class Arguments {
  public:
-  explicit Arguments(const KernelCall& call) : call_(call) {
-    for (const TensorMapSpec& spec : call.launch.maps) maps_.push_back(encode(spec));
+  explicit Arguments(const BoundLaunch& bound) : bound_(bound) {
+    for (const TensorMapSpec& spec : bound.launch.maps) maps_.push_back(encode(spec));
   }
 
   api::KernelNode node() {
-    pointers_ = {call_.launch.frame.data(), maps_.data()};
-    return {call_.function.function_,
-            {static_cast<unsigned>(call_.launch.blocks), 1, 1},
-            {static_cast<unsigned>(call_.launch.threads), 1, 1},
-            static_cast<unsigned>(call_.function.shared_bytes_),
+    pointers_ = {bound_.launch.frame.data(), maps_.data()};
+    return {bound_.function.function_,
+            {static_cast<unsigned>(bound_.launch.blocks), 1, 1},
+            {static_cast<unsigned>(bound_.launch.threads), 1, 1},
+            static_cast<unsigned>(bound_.function.shared_bytes_),
             pointers_.data()};
   }
 
  private:
-  const KernelCall& call_;
+  const BoundLaunch& bound_;
   std::vector<api::TensorMap> maps_;
   std::array<const void*, 2> pointers_{};
 };
@@ -195,11 +195,11 @@ Function::Function(const Device& device, const std::string& cubin, int64_t share
   call(&api::Driver::set_function_attribute, function_, api::preferred_shared_carveout, 100);
 }
 
-CudaGraph::CudaGraph(const Device& device, std::span<const KernelCall> calls)
+CudaGraph::CudaGraph(const Device& device, std::span<const BoundLaunch> launches)
     : graph_(create(device, &api::Driver::create_graph, &api::Driver::destroy_graph, 0)) {
   const bool starts_early = device.gpu().architecture >= 90 && device.driver_version() >= programmatic_edges_since;
-  for (const KernelCall& kernel : calls) {
-    Arguments arguments(kernel);
+  for (const BoundLaunch& bound : launches) {
+    Arguments arguments(bound);
     const api::KernelNode node = arguments.node();
     void* const* const previous = nodes_.empty() ? nullptr : &nodes_.back();
     const bool follows_in_full = previous != nullptr && !starts_early;
@@ -213,8 +213,8 @@ CudaGraph::CudaGraph(const Device& device, std::span<const KernelCall> calls)
   instance_ = create(device, &api::Driver::instantiate, &api::Driver::destroy_instance, graph_.get(), 0);
 }
 
-void CudaGraph::replace(std::size_t place, const KernelCall& kernel) {
-  Arguments arguments(kernel);
+void CudaGraph::replace(std::size_t place, const BoundLaunch& bound) {
+  Arguments arguments(bound);
   const api::KernelNode node = arguments.node();
   call(&api::Driver::update_node, instance_.get(), nodes_.at(place), &node);
 }
@@ -229,8 +229,8 @@ Stream::Stream(const Device& device)
     : device_(device),
       stream_(create(device, &api::Driver::create_stream, &api::Driver::destroy_stream, api::non_blocking_stream)) {}
 
-void Stream::launch(const KernelCall& kernel) const {
-  Arguments arguments(kernel);
+void Stream::launch(const BoundLaunch& bound) const {
+  Arguments arguments(bound);
   const api::KernelNode node = arguments.node();
   if (device_.gpu().architecture >= 90) {
     const api::LaunchAttribute starts_early;

@@ -86,19 +86,20 @@ class Function {
   int64_t shared_bytes_;
 };
 
-struct KernelCall {
+/// A launch together with the loaded kernel that it runs.
+struct BoundLaunch {
   Function function;
   Launch launch;
 };
 
-/// Calls in a row, as a CUDA graph to replay.
+/// A chain of launches, as a CUDA graph to replay.
 class CudaGraph {
  public:
   /// Built node by node. Capturing a stream would fail any other thread that synchronizes the device meanwhile.
-  CudaGraph(const Device& device, std::span<const KernelCall> calls);
+  CudaGraph(const Device& device, std::span<const BoundLaunch> launches);
 
   /// Replays that are already queued stay as they were.
-  void replace(std::size_t place, const KernelCall& kernel);
+  void replace(std::size_t place, const BoundLaunch& bound);
 
  private:
   friend class Stream;
@@ -127,7 +128,7 @@ class Stream {
   /// Someone else's.
   Stream(Device device, void* handle) : device_(std::move(device)), stream_(Handle(), handle) {}
 
-  void launch(const KernelCall& kernel) const;
+  void launch(const BoundLaunch& bound) const;
   void copy(Address to, Address from, int64_t bytes) const;
   void fill_with_zeros(const DeviceMemory& memory) const;
   void wait() const;
