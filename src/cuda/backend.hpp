@@ -7,7 +7,7 @@
 
 namespace anybatch::cuda {
 
-/// The copy engine, and the widest loads of every tier, take rows that start on 16 bytes.
+/// TMA, and the widest loads of every tier, need rows that are aligned to 16 bytes.
 constexpr Target target_for(Tier tier) {
   return {.stores_half = true,
           .row_alignment = 16,

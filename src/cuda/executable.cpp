@@ -32,7 +32,7 @@ class CudaExecutable final : public Executable {
     const std::vector<std::shared_ptr<Workspace>> workspaces = borrow_workspaces(samples, overlaps ? 2 : 1, moved > 0);
     if (moved == 0) return submit_all(bindings, samples, workspaces);
     with_threads(resources_->settings.threads, [&] {
-      const Handle current_here = resources_->device.make_current();  // A busy arena runs this on another thread.
+      const Handle current_here = resources_->device.make_current();  // A busy TBB arena may use another thread.
       submit_all(bindings, samples, workspaces);
     });
   }

@@ -10,7 +10,7 @@
 namespace anybatch::cuda {
 namespace {
 
-/// cudaStreamPerThread: one handle for as many streams as there are threads.
+/// cudaStreamPerThread. It names another stream in each thread, so the tensor pool cannot count it as one user.
 constexpr Address per_thread_stream = 2;
 
 class CudaMemory final : public GpuMemory {
@@ -52,7 +52,7 @@ class CudaMemory final : public GpuMemory {
     Stream(device(), stream).copy(address_of(to.data()), address_of(from.data()), std::ssize(from));
   }
 
-  /// By a kernel, because a copy for each row costs the host more than a fast model takes to run it.
+  /// Uses a kernel, because queuing a copy for each row takes the host longer than a fast model takes to run.
   void gather(std::span<std::byte> to, std::span<const Tensor> rows, StreamHandle stream) override {
     const Handle current = device().make_current();
     std::vector<Address> from(rows.size());
@@ -99,7 +99,7 @@ class CudaMemory final : public GpuMemory {
     resample_ = resources_->function_of(resampling_kernel(), true);
   }
 
-  /// Each decoding thread uploads through a workspace of its own, beside whatever the model is computing.
+  /// Each decoding thread uploads through its own workspace, so that it overlaps the model's kernels.
   std::vector<Tensor> resample(std::span<const Resampling> resamplings) override {
     const Handle current = device().make_current();
     std::vector<Tensor> tensors;

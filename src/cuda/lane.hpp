@@ -8,7 +8,7 @@
 namespace anybatch::cuda {
 
 /// Where a plan's buffers lie in a workspace, for one batch: the inputs, the error word, the outputs, then the arena.
-/// So one copy takes the inputs and clears the word, and one brings back the word and the outputs.
+/// In this order one copy uploads the inputs and resets the word, and one downloads the word and the outputs.
 struct Layout {
   Layout(const Plan& plan, int64_t batch);
 
@@ -25,7 +25,7 @@ struct Recording {
   int64_t batch;
   CudaGraph graph;
   std::vector<Address> buffers;
-  bool is_awaited;  ///< Whether its checks were last reported to the workspace.
+  bool is_awaited;  ///< Whether its last launch reported the checks to the workspace's own words.
 };
 
 /// What a submission needs to itself while it runs: a stream, memory, and the CUDA graphs bound to that memory.
@@ -39,16 +39,17 @@ class Workspace {
   std::span<std::byte> staging() const { return staging_.bytes(); }
   void reserve(int64_t bytes, int64_t staged_bytes);
 
-  /// A word for each sample on the GPU, and another on the host. Both are 0 between runs.
+  /// Makes room for the checks: a word for each sample on the GPU, and another on the host. Both are 0 between runs.
   void reserve_checks(int64_t samples);
   const DeviceMemory& failed_checks() const { return failed_checks_; }
   std::span<std::uint32_t> report() const { return report_.words(); }
 
-  /// A run on a caller's stream gives the workspace back with work still queued, which the next user must follow.
+  /// A run on a caller's stream returns the workspace with work still queued. `leave_on` records an event after that
+  /// work, and `take_up_on` makes the next user's stream wait for it.
   void leave_on(const Stream& stream);
   void take_up_on(const Stream& stream);
 
-  /// Null unless it is among the most recently used.
+  /// Null if there is none. Only the most recently used are kept.
   Recording* find(std::uint64_t plan_id, int64_t batch);
   Recording& add(Recording recording);
 
@@ -69,7 +70,7 @@ class WorkspacePool {
  public:
   explicit WorkspacePool(Device device) : device_(std::move(device)) {}
 
-  /// The workspace comes back when the last copy of the pointer is gone.
+  /// The workspace returns to the pool when the last copy of the pointer is gone.
   std::shared_ptr<Workspace> borrow();
   void free_idle_workspaces();
 

@@ -10,7 +10,7 @@ namespace {
 
 constexpr std::uint64_t no_error = ~std::uint64_t{0};
 
-/// One core cannot keep up with the bus.
+/// One core's memcpy is slower than PCIe.
 void copy_in_parallel(std::byte* to, const std::byte* from, int64_t bytes) {
   constexpr int64_t piece = int64_t{1} << 20;
   parallel_for(ceil_div(bytes, piece),
@@ -55,7 +55,7 @@ void Submission::copy(std::span<const Crossing> crossings, Way way) const {
     const int64_t begin = at->offset;
     const bool staged = at->memory == Memory::host;
     const Address outside = address_of(staged ? workspace_.staging().data() + begin : at->outside);
-    // Neighbours on the host go in one copy.
+    // Host tensors that are adjacent in the pinned memory share one copy.
     while (staged && at + 1 != crossings.end() && at[1].memory == Memory::host) ++at;
     const Address inside = workspace_.address() + begin;
     stream_.copy(way == Way::in ? inside : outside, way == Way::in ? outside : inside, at->offset + at->bytes - begin);

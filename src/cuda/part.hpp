@@ -4,9 +4,9 @@
 
 namespace anybatch::cuda {
 
-/// Some samples of a run, on their way through one workspace.
+/// Consecutive samples of a run that are queued together, on one stream and in one workspace.
 ///
-/// A tensor on the host passes through the workspace's pinned memory. One on the GPU is used where it lies.
+/// A host tensor is staged through the workspace's pinned memory. A GPU tensor is used in place, if it is aligned.
 class Submission {
  public:
   Submission(const TunedPlan& tuned, const Bindings& bindings, int64_t first, int64_t count, Workspace& workspace,
@@ -14,11 +14,11 @@ class Submission {
 
   /// Queues the copies and the kernels.
   void start() const;
-  /// Waits if anything comes back to the host, a verdict of the checks too, and hands it over.
+  /// Synchronizes if a host tensor is involved or the checks must be read now, and then delivers the results.
   void finish() const;
 
  private:
-  /// An input or an output.
+  /// An input or an output, and where the caller has it.
   struct Crossing {
     int buffer;
     std::byte* outside;

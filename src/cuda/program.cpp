@@ -111,13 +111,13 @@ void Launcher::replay(const Stream& stream, bool is_awaited) const {
 }
 
 double Launcher::time(const TunedPlan::Choice& choice) const {
-  constexpr int launches = 16;  // In a row, so that the start of the graph does not count for much.
+  constexpr int launches = 16;  // Back to back, to amortize the cost of starting the graph.
   constexpr int replays = 3;
   const Stream& stream = workspace_.stream();
   workspace_.take_up_on(stream);
   const CudaGraph graph(workspace_.device(), std::vector(launches, launch_of(choice, 0)));
   const double seconds = std::ranges::min(stream.time(replays, [&](int) { stream.replay(graph); })) / launches;
-  stream.fill_with_zeros(workspace_.failed_checks());  // The kernel ran on leftovers, and no report followed it.
+  stream.fill_with_zeros(workspace_.failed_checks());  // It ran on stale data, and no report cleared these.
   stream.wait();
   return seconds;
 }

@@ -4,7 +4,7 @@
 
 namespace anybatch::cuda {
 
-/// A word of pinned memory in which kernels/report.cuh leaves a failed check. Taking the check clears it.
+/// Reads and clears a word of pinned memory in which kernels/report.cuh leaves the number of a failed check.
 std::optional<int> take_failed_check(std::uint32_t& word);
 
 /// What a plan with checks needs beside its own kernels.
@@ -17,7 +17,7 @@ struct CheckReport {
   Function function;
   std::vector<int> checked_inputs;
   std::vector<int> spoiled_outputs;  ///< If there are none, each run must wait for its checks.
-  PinnedMemory late_word;            ///< For the runs that did not.
+  PinnedMemory late_word;            ///< Takes the failures of runs that did not wait.
 };
 
 /// A plan with its constants on the GPU and a choice of code for each kernel.
@@ -33,16 +33,16 @@ struct TunedPlan {
 
   explicit TunedPlan(Plan planned);
 
-  /// The one made for the nearest batch.
+  /// The schedule that was tuned for the nearest batch.
   const Schedule& schedule_for(int64_t batch) const;
 
-  std::uint64_t id;  ///< Tells its graphs from those of other plans in the same workspaces.
+  std::uint64_t id;  ///< Tells its CUDA graphs from those of other plans that share the workspaces.
   Plan plan;
   std::map<int, std::vector<std::size_t>> users;  ///< The kernels that touch each input and output.
   bool checks_indices = false;
   std::optional<CheckReport> report;
   std::vector<std::shared_ptr<const DeviceMemory>> constants;  ///< For each buffer.
-  std::vector<std::shared_ptr<const DeviceMemory>> weights;    ///< For each kernel, like the next.
+  std::vector<std::shared_ptr<const DeviceMemory>> weights;    ///< Packed, for each kernel.
   std::vector<Address> weight_addresses;
   std::map<int64_t, Schedule> schedules;  ///< By the batch that each was chosen for.
 
@@ -56,16 +56,16 @@ class Launcher {
  public:
   Launcher(const TunedPlan& tuned, const Layout& layout, Workspace& workspace);
 
-  /// Has a buffer used at an address outside the workspace.
+  /// Makes the kernels use a buffer at an address outside the workspace.
   void move(int buffer, Address address) { buffers_[buffer] = address; }
-  /// All the kernels. A CUDA graph is built once for a batch; where a buffer has moved, only its users change.
-  /// `is_awaited` says that the workspace's report will be read.
+  /// Queues all the kernels as a CUDA graph, which is built once for a batch. If a buffer has moved, only the nodes
+  /// that use it are updated. `is_awaited` says that the host will read the workspace's report.
   void replay(const Stream& stream, bool is_awaited) const;
   /// The seconds that a launch takes within a CUDA graph.
   double time(const TunedPlan::Choice& choice) const;
 
  private:
-  /// `place` counts the launches before it.
+  /// `place` is the launch's index in the schedule.
   BoundLaunch launch_of(const TunedPlan::Choice& choice, std::size_t place) const;
   BoundLaunch launch_of_report(bool is_awaited) const;
   Addresses addresses(std::size_t kernel, bool backwards) const;

@@ -53,7 +53,7 @@ Function Resources::function_of(const Variant& variant, bool for_good) {
   if (!functions_.contains(key)) {
     try {
       if (const auto stored = store.find(key)) functions_.emplace(key, Function(device, *stored, variant.shared_bytes));
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): its compiler was newer than this driver.
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): built for a newer driver, so compiled again below.
     }
   }
   if (!functions_.contains(key)) {

@@ -23,14 +23,14 @@ class Resources {
   WorkspacePool workspaces{device};
   const std::shared_ptr<TensorPool> tensors = std::make_shared<TensorPool>(device);
 
-  /// The device, held to the tier that the switches allow.
+  /// The device, limited to the tier that the switches allow.
   Gpu gpu() const;
 
-  /// Compiles, in parallel, those that are neither loaded nor stored.
+  /// Compiles, in parallel, the variants that are not in the store yet.
   void compile(const std::vector<const Variant*>& variants, const Listener& listener);
-  /// Compiles it if need be. `for_good` puts its code in the engine file too.
+  /// Loads the variant, compiling it if need be. `for_good` puts its code in the engine file too.
   Function function_of(const Variant& variant, bool for_good);
-  /// Equal contents are on the GPU once, for as long as a plan holds them.
+  /// Tensors with equal contents share one allocation, for as long as a plan holds it.
   std::shared_ptr<const DeviceMemory> upload(const Tensor& tensor);
 
  private:

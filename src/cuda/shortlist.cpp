@@ -28,7 +28,7 @@ Shortlists shortlists(const std::vector<std::vector<Candidates>>& by_kernel, int
     }
   }
 
-  // The least cost of the kernels before each one, and of those from it on.
+  // The lowest estimate for all the kernels before number i, and for all those from i on.
   std::vector<double> before(by_kernel.size() + 1, std::numeric_limits<double>::infinity());
   std::vector<double> from = before;
   before.front() = from.back() = 0;

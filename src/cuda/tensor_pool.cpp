@@ -10,7 +10,7 @@ namespace {
 
 constexpr int64_t most_idle_bytes = int64_t{1} << 30;
 
-/// Eight sizes to each doubling, so that batches of nearly one size share their blocks.
+/// Rounds up to one of eight sizes per power of two, so that batches of similar size reuse each other's blocks.
 int64_t block_size(int64_t bytes) {
   return round_up(bytes, std::max(static_cast<int64_t>(std::bit_floor<std::uint64_t>(bytes)) / 8, int64_t{512}));
 }
@@ -43,7 +43,7 @@ TensorPool::Block TensorPool::take(int64_t bytes, const void* user) {
 }
 
 void TensorPool::put_back(Block block) {
-  std::list<Block> freed;  // Outside the lock, since that waits.
+  std::list<Block> freed;  // Destroyed after the lock is released, since freeing synchronizes the device.
   const std::lock_guard lock(mutex_);
   if (given_up_.erase(block.memory.address()) > 0) return freed.push_back(std::move(block));
   idle_bytes_ += block.memory.size();

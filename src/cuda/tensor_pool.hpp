@@ -8,15 +8,15 @@
 
 namespace anybatch::cuda {
 
-/// Memory for tensors on the GPU, kept for reuse because allocating takes longer than a small model runs and freeing
-/// waits for the whole GPU. Thread-safe; tensors keep their pool alive.
+/// A caching allocator for tensors on the GPU, since allocating takes longer than a small model runs and freeing
+/// synchronizes the device. Thread-safe; tensors keep their pool alive.
 class TensorPool : public std::enable_shared_from_this<TensorPool> {
  public:
   explicit TensorPool(Device device) : device_(std::move(device)) {}
 
-  /// Work on a dropped tensor may still be queued, so its memory only goes to the same `user` again.
+  /// Work on a dropped tensor may still be queued, so its memory is reused only by the same `user`, such as a stream.
   Tensor allocate(DType dtype, const Shape& shape, const void* user);
-  /// For a tensor that has found a second user: its memory is freed, not reused.
+  /// For a tensor that a second user has touched: once dropped, its memory is freed and not reused.
   void give_up(const TensorView& tensor);
   void free_idle_blocks();
 

@@ -13,7 +13,7 @@
 namespace anybatch::cuda {
 namespace {
 
-/// A kernel with less work than this takes the time of a launch however it is cut.
+/// A kernel with less work than this is bound by launch latency whatever its tile, so it is not tuned.
 constexpr int64_t fewest_multiply_adds = 2'000'000;
 constexpr int64_t batch_when_untuned = 16;
 
@@ -50,7 +50,7 @@ class Tuner {
     for (auto& [batch, contests] : by_batch) {
       contests = contests_at(batch);
       const auto untimed = std::ranges::count_if(contests, [](const Contest& contest) { return !contest.key.empty(); });
-      if (untimed == 0) contests = fastest_series(contests);  // So a load compiles only the winners.
+      if (untimed == 0) contests = fastest_series(contests);  // So that loading compiles only the winners.
       to_time += untimed;
       for (const Contest& contest : contests) {
         for (const std::size_t i : contest.contenders) needed.push_back(&contest.candidates->variants[i]);
@@ -61,7 +61,7 @@ class Tuner {
     for (int64_t done = 0; auto& [batch, contests] : by_batch) {
       for (Contest& contest : contests) {
         if (contest.key.empty()) continue;
-        if (!recall(contest)) hold(contest);  // An equal layer may have come before.
+        if (!recall(contest)) hold(contest);  // An identical layer may just have been timed.
         listener.progress("tuning kernels", ++done, to_time);
       }
       TunedPlan::Schedule& schedule = tuned_.schedules[batch];
@@ -93,7 +93,7 @@ class Tuner {
     }
   }
 
-  /// Where sizes vary they stay out of the key, so that a new one costs no tuning.
+  /// If input sizes vary, they are left out of the key, so that a new size needs no tuning.
   std::string key_of(const Contest& contest) const {
     return fmt::format("{:016x}-{}-{}{}", fingerprints_.at(contest.candidates),
                        sizes_vary_ ? 0 : work_of(contest.kernel, *contest.candidates), contest.batch, timing_suffix);
@@ -139,7 +139,7 @@ class Tuner {
     } else if (resources_.switches.debug) {
       for (std::size_t i = 0; i < candidates.variants.size(); ++i) contenders.push_back(i);
     } else if (!listed.empty()) {
-      // What is compiled anyway, for another batch or an equal layer, is cheap to try.
+      // A variant that is compiled anyway, for another batch or an identical layer, is cheap to time.
       const double limit = 1.25 * candidates.doubt.margin * candidates.variants[listed.front()].cost(batch);
       std::ranges::copy_if(ever_listed_.at(fingerprints_.at(&candidates)), std::back_inserter(contenders),
                            [&](std::size_t i) { return candidates.variants[i].cost(batch) <= limit; });
@@ -152,7 +152,7 @@ class Tuner {
     return {contest.kernel, contest.candidates->kernels, variant, resources_.function_of(variant, for_good)};
   }
 
-  /// Settles a contest by its stored result, if there is a valid one. It may come from a stranger's file.
+  /// Settles a contest by its stored result, if there is a valid one. It may come from an untrusted engine file.
   bool recall(Contest& contest) const {
     const std::optional<std::string> stored = resources_.store.find(contest.key);
     if (!stored) return false;
@@ -186,7 +186,7 @@ class Tuner {
   }
 
   std::vector<Contest> fastest_series(const std::vector<Contest>& contests) const {
-    // From each kernel on: the least time, and the contest that it begins with.
+    // For each kernel: the least time from it to the plan's end, and the first contest of that series.
     std::vector<std::pair<double, const Contest*>> rest(by_kernel_.size() + 1);
     for (const Contest& contest : std::views::reverse(contests)) {
       const double seconds = contest.seconds + rest[contest.kernel + contest.candidates->kernels].first;

@@ -5,10 +5,10 @@ namespace anybatch::cuda {
 namespace {
 
 constexpr int64_t tile_keys = 64;
-/// {warps, blocks of 16 queries for each}. Seven suits the lengths that come of 224 pixels.
+/// {warps, blocks of 16 queries for each warp}. Seven warps suit the sequence lengths of 224-pixel images.
 constexpr std::array<std::array<int64_t, 2>, 5> block_shapes{{{4, 1}, {4, 2}, {8, 1}, {2, 1}, {7, 1}}};
 
-/// A row of shared memory: whole steps of 16 elements, and 16 spare bytes that put eight rows on different banks.
+/// A row in shared memory: a multiple of 16 elements, and 16 bytes of padding against bank conflicts.
 int64_t row_bytes(int64_t length) { return 2 * round_up(length, 16) + 16; }
 
 }  // namespace
@@ -48,7 +48,7 @@ Candidates attention(const kernel::Attention& kernel, const Setting& setting) {
   Candidates candidates;
   for (const auto& [warps, row_blocks] : block_shapes) {
     if (row_blocks * std::max(depth, width) > kernel::widest_attention_head)
-      continue;  // Its sums would not fit in registers.
+      continue;  // The accumulators would not fit in registers.
     const int64_t rows = 16 * warps * row_blocks;
     const int64_t blocks = matrices * ceil_div(queries, rows);
     Printer out = common;

@@ -18,10 +18,10 @@ struct Patch {
   int64_t lanes;
 };
 
-/// The large load least for each result. Sevens suit the sizes that come of 224 pixels.
+/// A larger patch needs fewer loads for each result. A width of 7 divides the feature maps of 224-pixel images.
 constexpr std::array<Patch, 5> patches{{{1, 2, 4}, {1, 7, 4}, {2, 4, 4}, {4, 2, 4}, {4, 7, 2}}};
 
-/// [tap][channel], in the type of the sums so that the kernel converts nothing.
+/// [tap][channel], in the accumulator's type so that the kernel converts nothing.
 Tensor weights_by_tap(const Tensor& weights, DType element) {
   const int64_t channels = weights.shape()[0];
   const int64_t taps = weights.size() / channels;
@@ -57,7 +57,7 @@ std::optional<Candidates> depthwise(const kernel::Conv& conv, const Setting& set
   Candidates candidates{.weights = weights_by_tap(conv.weights, element)};
   for (Patch patch : patches) {
     const int64_t reach = patch.width * conv.geometry.stride[1] + filter_width * conv.geometry.dilation[1];
-    if ((patch.height > 1 && !is_compact) || (patch.width > 2 && reach > 32)) continue;  // Registers.
+    if ((patch.height > 1 && !is_compact) || (patch.width > 2 && reach > 32)) continue;  // Too many registers.
     patch.lanes = std::min(patch.lanes, most_lanes);
     Printer out(setting);
     print_filter(out, conv);

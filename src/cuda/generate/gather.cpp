@@ -8,7 +8,7 @@ namespace anybatch::cuda {
 namespace {
 
 constexpr int64_t threads = 256;
-/// Their addresses are the kernel's argument, which may have 4 KB.
+/// The rows' addresses are passed as kernel parameters, which are limited to 4 KB.
 constexpr int64_t rows_per_launch = 256;
 
 }  // namespace

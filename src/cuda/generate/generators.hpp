@@ -4,7 +4,8 @@
 
 #include "cuda/generate/recipe.hpp"
 
-// One generator a file, each for the kernel template of the same name. One that cannot take a layer gives nothing.
+// Each generator has a file, and prints the kernel template of the same name. It returns nothing for a layer that it
+// does not support.
 namespace anybatch::cuda {
 
 Candidates loop_nest(const LoopNest& nest, const Setting& setting);
@@ -15,7 +16,7 @@ Candidates tiled_product(const kernel::MatMul& matmul, const Setting& setting);
 Candidates attention(const kernel::Attention& kernel, const Setting& setting);
 std::optional<Candidates> depthwise(const kernel::Conv& conv, const Setting& setting);
 std::optional<Candidates> wgmma_conv(const kernel::Conv& conv, const Setting& setting);
-/// For the first two or three of `kernels` at once.
+/// The joints that fuse the first two or three of `kernels` into one launch.
 std::vector<Candidates> wgmma_joints(std::span<const Kernel> kernels, const Setting& setting);
 
 }  // namespace anybatch::cuda

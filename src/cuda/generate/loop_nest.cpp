@@ -1,6 +1,6 @@
-// A loop nest as a kernel. A thread takes a few neighbouring elements at a time, its lanes; where the nest reduces, a
-// team of threads shares the inner loops. Both follow from the sizes of one sample alone, and so does the order of
-// sums.
+// A loop nest as a kernel. A thread takes a pack of adjacent elements at a time, as SIMD lanes; where the nest reduces,
+// a team of threads shares the inner loops. Both depend only on the sizes of one sample, so the order of sums does not
+// change with the batch.
 #include <algorithm>
 #include <bit>
 #include <numeric>
@@ -13,12 +13,12 @@ namespace {
 
 /// Enough outputs in one sample to keep a GPU busy with a thread for each.
 constexpr int64_t plenty_of_threads = 4096;
-/// The least work that is worth another member in a team.
+/// A team grows only while each member still has this many iterations.
 constexpr int64_t turns_per_member = 3;
 
 struct Division {
-  Shape lanes;              ///< For each loop, how many of its turns a thread takes at once.
-  bool along_rows = false;  ///< Whether lanes and neighbouring threads run along the inner loops.
+  Shape lanes;              ///< For each loop, how many iterations a thread takes at once.
+  bool along_rows = false;  ///< Whether lanes and adjacent threads run along the inner loops.
   int64_t threads = 256;
   int64_t members = 1;
   int64_t outer_packs = 1;
@@ -104,7 +104,7 @@ class NestPrinter {
  private:
   int depth() const { return static_cast<int>(nest_.loops.size()); }
 
-  /// A small window's sizes are the layer's own, and unroll.
+  /// A small pooling window's sizes do not follow the input's, so they are literals and its loops unroll.
   bool is_window() const { return !division_.along_rows && division_.inner_packs < 32; }
   std::string size_of_loop(int loop, int64_t value) {
     return loop >= nest_.outer_loops() && is_window() ? std::to_string(value) : out_.size(value);
@@ -144,7 +144,7 @@ class NestPrinter {
       out_.line("  const Offset j{0} = i{0} + lane / {1} % {2};", loop, below[loop], lanes[loop]);
   }
 
-  /// Whether the lanes of an access are neighbours in memory, and aligned as a pack.
+  /// Whether the lanes of an access are contiguous, and aligned for a vector load or store.
   bool is_pack(const Access& access, const Shape& lanes) const {
     const Buffer& buffer = out_.buffer(access.buffer);
     const int64_t alignment = std::min(element_count(lanes), 16 / static_cast<int64_t>(size_of(buffer.dtype)));
@@ -174,7 +174,7 @@ class NestPrinter {
     return fmt::format("load_pack<{}>({}, {})", element_count(lanes), from, out_.all_hold(load.guards, counters("i")));
   }
 
-  /// Loads as packs what can be, then opens a loop over the lanes that computes step `result`.
+  /// Prints vector loads where it can, then opens a loop over the lanes that computes step `result`.
   void open_computation(int result, const Shape& lanes) {
     KnownSteps known = reductions_;
     for (const int i : steps_needed(nest_, result, reductions_)) {
@@ -187,7 +187,7 @@ class NestPrinter {
     out_.print_steps(nest_, result, counters("j"), known);
   }
 
-  /// The load of a step that is whole words of unsigned bytes, perhaps padded with the zeros that a guarded load gives.
+  /// The step's load, if it reads whole words of unsigned bytes and any padding is the zeros that a guarded load gives.
   const step::Load* as_words_of_bytes(const Step& step) const {
     if (step.dtype != DType::u8 || element_count(division_.lanes) % 4 != 0) return nullptr;
     if (step.action != decltype(Step::action)(ScalarOp::select)) return as_pack_load(step, division_.lanes);
@@ -198,7 +198,7 @@ class NestPrinter {
     return pads && fill->integer == 0 ? load : nullptr;
   }
 
-  /// Four to an instruction: one at a time, a max pool would wait for its arithmetic.
+  /// Compares packed bytes, because one byte at a time a max pool would be compute-bound.
   void print_largest_bytes(int number, const step::Load& load) {
     out_.line("LargestBytes<{}> r{};", element_count(division_.lanes), number);
     open_inner_loops();

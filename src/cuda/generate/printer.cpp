@@ -91,7 +91,8 @@ std::string Printer::all_hold(const std::vector<Bound>& bounds, const Counters& 
 }
 
 std::string Printer::number(const Literal& value) {
-  // Round numbers help the compiler. Others, such as each layer's own scale, would only keep layers from sharing code.
+  // Round numbers are literals, which the compiler can fold. Others, such as a layer's scale, go in the frame, so that
+  // layers can share code.
   if (!is_float(value.dtype)) {
     if (value.dtype == DType::i64 && setting_->sizes_vary)
       return fmt::format("i64({})", word({static_cast<std::uint64_t>(value.integer), false}));

@@ -12,11 +12,11 @@ namespace anybatch::cuda {
 std::string_view stored_name(DType dtype);
 std::string_view register_name(DType dtype);
 
-/// The expressions that count a nest's loops at some place in a kernel.
+/// The expressions for a nest's loop indices at some place in a kernel.
 struct Counters {
   std::string sample;
   std::vector<std::string> loops;
-  /// If the sample and the first loop are also counted as one: that counter, and the first loop's size.
+  /// If one index runs over both the samples and the first loop, as a GEMM's M does: that index, and the loop's size.
   std::string batch_row;
   int64_t rows = 0;
 };
@@ -26,7 +26,7 @@ using KnownSteps = std::map<int, std::string>;
 
 /// The steps that `result` needs, itself included and in order, without those that only known steps need.
 std::vector<int> steps_needed(const LoopNest& nest, int result, const KnownSteps& known);
-/// The step to hand to narrow_pack: the last, or its operand if storing does the last one's work.
+/// The step to pass to narrow_pack: the last, or its operand if the last is a conversion that narrow_pack does anyway.
 int step_to_store(const LoopNest& nest);
 
 /// Builds the source of one kernel, and with it the list of what each launch must put in the kernel's Frame.
@@ -52,16 +52,16 @@ class Printer {
   std::string position(const Affine& at, const std::vector<std::string>& counters);
   std::string address(const Access& access, const Counters& counters);
   std::string all_hold(const std::vector<Bound>& bounds, const Counters& counters);
-  /// The statement by which `sample` fails a check of the plan. Its number is a word, so equal layers share code.
+  /// The statement that marks `sample` as failing a check. Its number is in the frame, so identical layers share code.
   std::string failure_of(int check);
 
   /// Prints `const T s<i> = ...;` for each step that `result` needs.
   void print_steps(const LoopNest& nest, int result, const Counters& counters, const KnownSteps& known);
 
-  /// Allows cheaper functions from here on, where a product's operands and results are both f16.
+  /// Allows approximate erf and sigmoid from here on, for a GEMM whose operands and results are both f16.
   void set_f16_accuracy(bool allowed) { has_f16_accuracy_ = allowed; }
 
-  /// The kernel as printed so far. `shape` gives each launch all but its frame.
+  /// The kernel as printed so far. `shape` supplies each launch's grid and tensor maps; the frame is added here.
   Variant finish(std::string name, std::function<Launch(const Addresses&)> shape) const;
 
  private:

@@ -17,7 +17,7 @@ void fill_rows(Tensor& packed, const Tensor& weights, const std::vector<int64_t>
   }
 }
 
-/// The most columns, up to 16, that are sure to be contiguous and aligned as a pack.
+/// The widest vector access, up to 16 columns, that is sure to be contiguous and aligned.
 int64_t column_alignment(const Printer& out, const Access& access, int64_t columns) {
   const Strides& strides = access.at.strides;
   int64_t alignment = common_alignment({access.at.offset, columns, out.buffer(access.buffer).sample_stride()},

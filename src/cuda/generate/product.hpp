@@ -2,13 +2,14 @@
 
 #include "cuda/generate/printer.hpp"
 
-// What the generators of products share.
+// What the generators of GEMMs share. Here and in the kernels, `rows` is M, `columns` is N, `depth` is K, and `sums`
+// are the accumulators. A convolution is an implicit GEMM. Nothing uses split-K, which would change the order of sums.
 namespace anybatch::cuda {
 
 /// The type in which a convolution's operands are multiplied.
 DType element_type(const kernel::Conv& conv, const Plan& plan);
 
-/// Weights as `dtype`: element i is weight number source[i % row] of filter filters[i / row], and 0 where either is -1.
+/// Packs weights as a `dtype` matrix. Element (r, c) is weight source[c] of filter filters[r], or 0 if either is -1.
 Tensor pack_weights(const Tensor& weights, DType dtype, const std::vector<int64_t>& filters,
                     const std::vector<int64_t>& source);
 /// 0, 1, ..., count - 1, then -1 up to a multiple of `multiple`.
@@ -22,24 +23,25 @@ void print_filter(Printer& out, const kernel::Conv& conv, std::string_view prefi
 /// Prints `Extent extent_of(f)`.
 void print_extent(Printer& out, const kernel::Conv& conv);
 
-/// How a product's matrix, row and column stand for the loops of its epilogue.
+/// How a GEMM's matrix, row and column map to the loops of its epilogue.
 struct EpilogueLayout {
   std::string preamble;  ///< Statements that the counters need.
   Counters counters;
   int64_t columns = 0;  ///< Of one matrix.
 };
-/// Rows are the pixels of the whole batch, and each group of `columns` filters is a matrix.
+/// M runs over the output pixels of the whole batch, and each group of `columns` filters is a matrix.
 EpilogueLayout conv_layout(Printer& out, const kernel::Conv& conv, int64_t columns);
 
-/// The matrices are those of the leading loops, in each sample.
+/// Each sample has a matrix for each index of the leading loops.
 EpilogueLayout matmul_layout(Printer& out, const Shape& loops);
 
-/// The steps of an epilogue that are the product's sum.
+/// The steps of an epilogue that read the accumulator.
 KnownSteps sums_in(const LoopNest& epilogue);
 
 /// Prints the types Sum and Stored, results.cuh with what it declares, and `epilogue<n>(f, sums, matrix, row, column,
-/// end)`, which finishes n sums from a multiple of n on, repeating the last column before `end` for those past it.
-/// `more_parameters` are added to the epilogue's, for the expressions in `known`, which are those of sum number `i`.
+/// end)`. That turns n accumulators into results, from a column that is a multiple of n; columns from `end` on repeat
+/// the last valid one. `more_parameters` extend its signature for the expressions in `known`, which refer to
+/// accumulator `i`.
 void print_epilogue(Printer& out, const LoopNest& epilogue, const EpilogueLayout& layout, DType element,
                     std::string_view more_parameters = "", KnownSteps known = {});
 

@@ -8,7 +8,7 @@ namespace {
 /// Leaves room below 2^31 for tiles, padding and halos that reach past a tensor's end.
 constexpr int64_t most_narrow_elements = int64_t{1} << 29;
 
-/// The most that any kernel counts to for one sample.
+/// The largest index that any kernel needs for one sample.
 int64_t largest_count(const Plan& plan) {
   int64_t count = 1;
   for (const Buffer& buffer : plan.buffers) {
@@ -33,7 +33,7 @@ Candidates candidates_alone(const Kernel& kernel, const Setting& setting) {
                     kernel.work);
 }
 
-/// Whether kernels can run at once: none writes to memory that the arena lent to one before it.
+/// Whether kernels can be fused: none may write to arena memory that an earlier one reads as another buffer.
 bool keep_apart(std::span<const Kernel> kernels, const Plan& plan) {
   std::vector<int> earlier;
   for (const Kernel& kernel : kernels) {
@@ -54,7 +54,7 @@ bool keep_apart(std::span<const Kernel> kernels, const Plan& plan) {
 }  // namespace
 
 Tier best_tier(int architecture) {
-  if (architecture == 90) return Tier::wgmma;  // Later GPUs lack it.
+  if (architecture == 90) return Tier::wgmma;  // Later architectures have no wgmma.
   if (architecture >= 80) return Tier::mma;
   return architecture >= 75 ? Tier::mma_turing : Tier::cores;
 }

@@ -13,7 +13,7 @@ namespace anybatch::cuda {
 
 using Address = std::uint64_t;
 
-/// The fastest instructions that products may use. Each tier also has those before it.
+/// The fastest instructions that GEMMs may use. Each tier includes those before it.
 enum class Tier : std::uint8_t { cores, mma_turing, mma, wgmma };
 
 struct Gpu {
@@ -36,7 +36,7 @@ struct Addresses {
   bool backwards = false;
 };
 
-/// A tensor as the copy engine sees it, innermost axis first. With four axes it is an image, read as im2col.
+/// A TMA tensor map, innermost axis first. With four axes it is an image, read in im2col mode.
 struct TensorMapSpec {
   Address address = 0;
   DType dtype = DType::f16;  ///< f32 is rounded to TF32 as it is read.
@@ -44,7 +44,7 @@ struct TensorMapSpec {
   Strides stride_bytes;  ///< Of all axes but the first.
   int64_t box_row_bytes = 0;
   int64_t box_rows = 0;
-  std::array<int, 2> lower_corner{};  ///< {x, y}, like the next two.
+  std::array<int, 2> lower_corner{};  ///< The corners and the step are {x, y}.
   std::array<int, 2> upper_corner{};
   std::array<int64_t, 2> step{1, 1};
 };
@@ -56,7 +56,7 @@ struct Launch {
   std::vector<TensorMapSpec> maps;   ///< Its second argument, if it has one.
 };
 
-/// What the least of kernels takes in a graph.
+/// What the smallest kernel takes in a CUDA graph.
 constexpr double launch_cycles = 2000;
 
 /// One way to run a kernel.
@@ -69,7 +69,8 @@ struct Variant {
   std::function<double(int64_t batch)> cost = [](int64_t) { return launch_cycles; };
 };
 
-/// How far down the ranking by cost the fastest variant may lie: in places, and as a multiple of the least cost.
+/// How far the estimates may be off: the fastest variant is taken to be among the best `places`, and to have at most
+/// `margin` times the lowest estimate.
 struct Doubt {
   std::size_t places = 6;
   double margin = 1.7;

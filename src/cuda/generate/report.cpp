@@ -6,7 +6,7 @@ namespace anybatch::cuda {
 namespace {
 
 constexpr int64_t threads = 128;
-/// Each takes up to three words of the kernel's argument, which may have 4 KB.
+/// Each takes up to three words of the kernel parameters, which are limited to 4 KB.
 constexpr std::size_t most_spoiled_outputs = 160;
 
 }  // namespace

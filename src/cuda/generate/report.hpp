@@ -4,7 +4,8 @@
 
 namespace anybatch::cuda {
 
-/// The outputs that a failed sample has filled with NaN, if nobody waits for it. None if it cannot be marked so.
+/// The outputs that are filled with NaN for a sample that fails a check in a run that is not awaited. Empty if the plan
+/// has no float outputs, or too many.
 std::vector<int> outputs_to_spoil(const Plan& plan);
 
 /// The kernel that ends a plan with checks. Its launch needs `send_report_to` as well.

@@ -16,10 +16,10 @@ struct Tile {
   int64_t warps() const { return warps_down * warps_across; }
   int64_t rows() const { return warps_down * warp_rows; }
   int64_t columns() const { return warps_across * warp_columns; }
-  int64_t sums() const { return warp_rows * warp_columns / 32; }  ///< Of one thread.
+  int64_t sums() const { return warp_rows * warp_columns / 32; }  ///< Accumulators for each thread.
 };
 
-/// The large serve large batches, the small fill the GPU at batch 1.
+/// Large tiles suit large batches, and small ones fill the SMs at batch 1.
 std::vector<Tile> tiles_for(bool tensor_cores) {
   std::vector<Tile> tiles{{2, 2, 64, 32}, {2, 2, 32, 32}, {4, 1, 32, 32},
                           {4, 1, 16, 32}, {2, 2, 16, 16}, {4, 1, 16, 16}};
@@ -37,7 +37,7 @@ bool uses_tensor_cores(DType element, Arithmetic arithmetic, Tier tier) {
   return element == DType::f32 ? arithmetic == Arithmetic::tf32 && tier >= Tier::mma : tier >= Tier::mma_turing;
 }
 
-/// The products of one sample. The batch multiplies either the matrices or their rows.
+/// The GEMMs of one sample. The batch multiplies either their number or their M.
 struct Product {
   int64_t matrices;
   int64_t rows;
@@ -45,7 +45,7 @@ struct Product {
   int64_t depth_bytes;
   bool batch_adds_rows;
   bool tensor_cores;
-  bool suits_cp_async = false;  ///< Whether both operands lie in whole pieces of the type that is multiplied.
+  bool suits_cp_async = false;  ///< Whether both operands lie in aligned 16-byte pieces of the multiplied type.
 
   int64_t blocks(const Tile& tile, int64_t batch) const {
     const int64_t row_tiles =
@@ -53,7 +53,7 @@ struct Product {
     return matrices * row_tiles * ceil_div(columns, tile.columns());
   }
 
-  /// For 64 bytes of depth a block takes the longest of its arithmetic, its reads of shared memory and those of L2.
+  /// For each 64 bytes of K, a block takes the longest of its arithmetic, its shared-memory reads and its L2 reads.
   double estimated_cycles(const Tile& tile, int64_t batch, int64_t sms) const {
     const int64_t area = tile.rows() * tile.columns();
     const int64_t reading = tile.warps() * (tensor_cores ? (tile.warp_rows + tile.warp_columns) / 2
@@ -74,8 +74,8 @@ std::vector<Variant> variants(const Printer& common, const Product& product) {
 
   std::vector<Variant> all;
   for (const Tile& tile : tiles_for(product.tensor_cores)) {
-    // All variants must add as many zeros past the depth, so their steps differ only where there are none. Only a
-    // convolution's depth is sure to be the same at every input size.
+    // All variants must pad K with the same number of zeros, so the step may depend on the tile only where there is no
+    // padding. Only a convolution's K is sure to be the same at every input size.
     const bool takes_long_steps = product.tensor_cores
                                       ? product.depth_bytes > 64 && room >= 96 * 1024
                                       : product.batch_adds_rows && product.depth_bytes % 128 == 0 && tile.sums() <= 32;
@@ -84,7 +84,7 @@ std::vector<Variant> variants(const Printer& common, const Product& product) {
     const int64_t stage_bytes = (tile.rows() + tile.columns()) * step_bytes;
     const int64_t wanted = std::clamp<int64_t>((product.tensor_cores ? 64 : 32) * int64_t{1024} / stage_bytes, 3, 8);
     const int64_t stages = runs_ahead ? std::clamp<int64_t>(room / stage_bytes, 2, std::min(wanted, steps + 1)) : 2;
-    // Measured: reading ahead gains at every size but the middle one, which loses a tenth by it.
+    // Measured: double-buffering the fragments helps every tile but the middle size, which it slows by a tenth.
     const bool reads_ahead = runs_ahead && product.tensor_cores && tile.sums() != 64;
     Printer out = common;
     out.constants({{"warps_down", tile.warps_down},
@@ -110,8 +110,8 @@ std::vector<Variant> variants(const Printer& common, const Product& product) {
   return all;
 }
 
-/// Prints the function that gives a matrix product's operand as rows along the depth, which is its loop `depth_loop`.
-/// Says whether they can be copied as they are.
+/// Prints the function that gives a GEMM's operand as rows along K, which is its loop `depth_loop`. Returns whether
+/// cp.async can copy them.
 bool print_matrix_operand(Printer& out, std::string_view function, std::string_view flag, const kernel::MatMul& matmul,
                           Access access, std::size_t depth_loop, const EpilogueLayout& layout, DType element) {
   const Buffer& buffer = out.buffer(access.buffer);

@@ -9,7 +9,7 @@ namespace {
 
 using namespace wgmma;
 
-/// The corners of the box in which a window's first pixel may lie, as offsets from the image's own. {x, y}.
+/// TMA's im2col bounding box, in which a window's first pixel may lie, as {x, y} offsets from the image's corners.
 std::array<std::array<int, 2>, 2> corners_of(const kernel::Conv& conv) {
   std::array<std::array<int, 2>, 2> corners{};
   for (int axis = 0; axis < 2; ++axis) {
@@ -25,7 +25,7 @@ TensorMapSpec matrix_map(Address start, DType dtype, int64_t rows, int64_t width
   return {start, dtype, {width, rows}, {pitch * bytes_of(dtype)}, box_row_bytes, box_rows};
 }
 
-/// In the order of the kernel's Maps. One that the kernel never uses repeats another.
+/// In the order of the kernel's Maps. A slot that the kernel does not use repeats the weights' map.
 std::vector<TensorMapSpec> tensor_maps(const Layer& layer, const Tiling& tiling, const Addresses& at, Address packed) {
   const kernel::Conv& conv = layer.conv;
   const int64_t rows = at.batch * conv.epilogue.loops[0];

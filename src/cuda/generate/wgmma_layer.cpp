@@ -8,14 +8,14 @@ namespace anybatch::cuda::wgmma {
 namespace {
 
 constexpr int64_t most_channel_values = 4;
-/// The widest product that one instruction takes.
+/// The largest N of one wgmma instruction.
 constexpr int64_t most_chained_columns = 256;
 
 bool is_tma_aligned(std::initializer_list<int64_t> elements, DType dtype) {
   return common_alignment(elements, 16) * bytes_of(dtype) >= 16;
 }
 
-/// The limits of the copy engine's im2col mode.
+/// The limits of TMA's im2col mode.
 bool fits_tma_im2col(const kernel::Conv& conv, DType element) {
   const op::Conv& geometry = conv.geometry;
   const auto within_limits = [&](int axis) {
@@ -26,7 +26,8 @@ bool fits_tma_im2col(const kernel::Conv& conv, DType element) {
   return within_limits(0) && within_limits(1) && is_tma_aligned({conv.input.first, conv.input.pitch}, element);
 }
 
-/// A step of depth is 32 bytes. Pixels of 16 fill it if each is read together with its right neighbour.
+/// wgmma takes 32 bytes of K at a time. Pixels of 16 bytes fill that if each is read together with the one to its
+/// right.
 kernel::Conv with_pixels_paired(kernel::Conv conv, DType element) {
   const Shape filter = conv.weights.shape();
   op::Conv& geometry = conv.geometry;
@@ -41,7 +42,7 @@ kernel::Conv with_pixels_paired(kernel::Conv conv, DType element) {
   return conv;
 }
 
-/// Whether the copy engine can move an access over `loops` = {rows, columns}, with a batch as more rows.
+/// Whether TMA can move an access over `loops` = {rows, columns}, with the batch as more rows.
 bool is_matrix(const Access& access, const Shape& loops, const Plan& plan) {
   const Buffer& buffer = plan.buffers[access.buffer];
   const Strides& strides = access.at.strides;
@@ -54,7 +55,7 @@ const step::Load* as_plain_load(const Step& step) {
   return load != nullptr && load->guards.empty() && step.operands.empty() ? load : nullptr;
 }
 
-/// All else that the nest reads must be the same for each pixel, and so cheap to read from anywhere.
+/// Apart from one operand, the nest may read only what is the same for every pixel, since that is cheap to load.
 std::optional<Prologue> as_prologue(const LoopNest& nest, const Layer& layer, const Plan& plan) {
   const Columns& input = layer.conv.input;
   const Shape loops{layer.conv.epilogue.loops[0], layer.conv.image[3]};
@@ -164,7 +165,7 @@ bool can_chain(const Layer& layer, const Layer& next) {
   const bool reads_result = result == Access{input.buffer, {input.first, {input.pitch, 1}}} &&
                             next.conv.epilogue.loops[0] == layer.conv.epilogue.loops[0] &&
                             next.conv.image[3] == layer.columns();
-  // Zeros past the depth are left to the layer on its own, so that both add the same.
+  // A layer whose K needs padding is not chained, so that fused and unfused kernels add the same terms.
   const bool fills_chunks = next.chunks * next.chunk_bytes == layer.columns() * bytes_of(layer.stored);
   return reads_result && layer.staged_result && next.is_pointwise() && fills_chunks &&
          next.columns() <= std::min(layer.columns(), most_chained_columns) &&
@@ -184,7 +185,8 @@ Tensor packed_weights(const Layer& layer) {
   const std::vector<int64_t> in_order = padded_sequence(layer.columns(), 16);
   std::vector<int64_t> filters = in_order;
   if (size_of(layer.stored) != 2) {
-    // Thread q holds the sums of rows 2q, 2q + 1, 2q + 8 and 2q + 9 of each 16: let those be four neighbouring filters.
+    // Thread q accumulates weight rows 2q, 2q + 1, 2q + 8 and 2q + 9 of each 16. Making those four adjacent filters
+    // lets it store them as one vector.
     for (std::size_t row = 0; row < filters.size(); ++row)
       filters[row] = in_order[row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2];
   }

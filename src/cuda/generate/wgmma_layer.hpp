@@ -2,16 +2,18 @@
 
 #include "cuda/generate/recipe.hpp"
 
-// Which convolutions the wgmma kernels can take, and with them which work of their neighbours.
+// Which convolutions the wgmma kernels support, and which work of adjacent kernels they can fuse.
 namespace anybatch::cuda::wgmma {
 
-/// Elementwise work that makes the input, done on the way from shared memory. The image is then its operand.
+/// Elementwise work that produces the input, done between shared memory and wgmma. TMA then loads that work's operand
+/// in place of the image.
 struct Prologue {
   LoopNest nest;
   int operand;  ///< The step that loads the image.
 };
 
-/// Channels of the input that would only be copied there, such as a strided shortcut's. They are read where they lie.
+/// Input channels that an earlier kernel would only copy into place, such as a strided shortcut's. TMA reads them from
+/// their source instead.
 struct Borrowed {
   Access from;  ///< Over the image's rows, its columns and these channels.
   int64_t sample_stride;
@@ -25,12 +27,12 @@ struct Layer {
   DType element;
   DType stored;
   int64_t row_pitch;  ///< From one row of the image to the next, in elements.
-  /// A stage holds this much depth of each row: the whole pixel if it is short, else 128 bytes.
+  /// The bytes of K in one shared-memory stage: the whole pixel if it is short, else 128.
   int64_t chunk_bytes;
   int64_t chunks;
-  /// Whether the result leaves through shared memory and the copy engine.
+  /// Whether the result is stored through shared memory, by TMA.
   bool staged_result;
-  std::optional<int> staged_residual;  ///< The load of the epilogue that arrives the same way.
+  std::optional<int> staged_residual;  ///< The epilogue's load that TMA brings to shared memory.
   std::vector<int> channel_values;     ///< The loads of the epilogue that are a constant for each filter.
 
   std::optional<Prologue> prologue;
@@ -38,7 +40,7 @@ struct Layer {
 
   int64_t taps() const { return conv.weights.shape()[1] * conv.weights.shape()[2]; }
   int64_t columns() const { return conv.result[3]; }
-  /// Whether the image is already the product's left matrix.
+  /// Whether the image is already the GEMM's A matrix, with no im2col.
   bool is_pointwise() const;
   /// The kernels of the plan whose work it does.
   std::size_t kernels() const { return prologue || borrowed ? 2 : 1; }
@@ -47,9 +49,9 @@ struct Layer {
 inline int64_t bytes_of(DType dtype) { return static_cast<int64_t>(size_of(dtype)); }
 
 std::optional<Layer> layer_of(const kernel::Conv& conv, const Setting& setting);
-/// The layer, doing also the work of a nest whose result it alone reads.
+/// The layer fused with a nest whose result only it reads.
 std::optional<Layer> fed_by(const LoopNest& nest, Layer layer, const Setting& setting);
-/// Whether `next` can take the results of `layer` from the registers, and gains by that.
+/// Whether `next` can take the results of `layer` from registers, and is likely to gain by it.
 bool can_chain(const Layer& layer, const Layer& next);
 
 /// [filter][chunk][tap][channel of the chunk].

@@ -5,7 +5,7 @@
 namespace anybatch::cuda::wgmma {
 namespace {
 
-/// As an epilogue whose sums are the image's elements, with the arithmetic that it has in a kernel of its own.
+/// Printed as an epilogue with the image's elements for accumulators, so that it rounds as it does in its own kernel.
 void print_prologue(Printer& out, const kernel::Conv& conv, const Prologue& prologue) {
   const DType operand = prologue.nest.steps[prologue.operand].dtype;
   out.line("#define HAS_PROLOGUE\nnamespace prologue {{\nusing Operand = {};", stored_name(operand));
@@ -15,7 +15,7 @@ void print_prologue(Printer& out, const kernel::Conv& conv, const Prologue& prol
   out.line("}}");
 }
 
-/// sums += a * b for 64 rows and 32 bytes of depth. It is printed because the instruction names each sum's register.
+/// sums += a * b, for M = 64 and 32 bytes of K. It is printed because wgmma names each accumulator register.
 void print_multiply(Printer& out, DType element, int64_t columns, bool from_registers) {
   const int64_t count = columns / 2;
   std::string registers;
@@ -43,7 +43,7 @@ void print_multiply(Printer& out, DType element, int64_t columns, bool from_regi
            from_registers ? R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))" : R"("l"(a))");
 }
 
-/// Results that are not staged wait for their operands once for each block, so theirs are as wide as registers allow.
+/// An epilogue that is not staged stalls on its loads once for each sub-tile, so those are as wide as registers allow.
 int64_t block_columns(const Layer& layer, const Tiling& tiling) {
   if (layer.staged_result) return tiling.block_row_bytes(layer.stored) / bytes_of(layer.stored);
   int64_t columns = tiling.row_blocks == 1 ? 80 : 64;

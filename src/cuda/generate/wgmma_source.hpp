@@ -8,7 +8,7 @@ namespace anybatch::cuda::wgmma {
 
 /// All that the variants of a layer have in common.
 void print_layer(Printer& out, const Layer& layer, std::string_view name);
-/// The rest, and then `header`, which uses it.
+/// What depends on the tiling, and then an include of `header`, which uses it.
 void print_tiling(Printer& out, const Layer& layer, const Tiling& tiling, std::string_view name,
                   std::string_view header);
 

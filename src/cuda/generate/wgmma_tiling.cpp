@@ -51,7 +51,7 @@ int64_t steps_of(const Layer& layer, const Tiling& tiling) {
   return layer.chunks * (tiling.halo_pitch > 0 ? 1 : layer.taps());
 }
 
-/// The tiles that a block takes one after another, since in a chain they make one tile of the next layer.
+/// How many tiles a block takes in a row. In a chain, all the tiles along N feed one tile of the next layer.
 int64_t run_length(const Layer& layer, const Tiling& tiling) {
   return tiling.chained_columns > 0 ? layer.columns() / tiling.columns : 1;
 }
@@ -81,7 +81,7 @@ void place_epilogue(const Layer& layer, Tiling& tiling, int64_t weights_end) {
   tiling.shared_bytes = tiling.barriers_offset + barrier_bytes;
 }
 
-/// With as many stages as there is room for, in a block's share of memory less the `reserved` bytes.
+/// Gives the tiling as many stages as fit in a block's share of shared memory, less `reserved` bytes.
 std::optional<Tiling> fit(const Layer& layer, Tiling tiling, bool halo, const Gpu& gpu, int64_t reserved = 0) {
   const int64_t column_tiles = ceil_div(layer.columns(), tiling.columns);
   const int64_t weight_tile = tiling.columns * layer.chunk_bytes;
@@ -100,7 +100,7 @@ std::optional<Tiling> fit(const Layer& layer, Tiling tiling, bool halo, const Gp
   tiling.image_stage_bytes = round_up(tiling.image_rows * layer.chunk_bytes, swizzle_alignment);
 
   tiling.stages = halo && layer.chunks < 4 ? 4 : most_stages;
-  // A small block leaves room on its SM for the next kernel to start early.
+  // A small block leaves room on its SM for the next kernel's programmatic dependent launch.
   if (alone) tiling.stages = std::clamp<int64_t>(steps_of(layer, tiling) * run_length(layer, tiling), 2, tiling.stages);
   for (; tiling.stages >= (halo || alone || is_chained ? 2 : 3); --tiling.stages) {
     tiling.weights_offset = tiling.stages * tiling.image_stage_bytes;
@@ -112,7 +112,7 @@ std::optional<Tiling> fit(const Layer& layer, Tiling tiling, bool halo, const Gp
   return std::nullopt;
 }
 
-/// With room for the next layer's weights for `tiles_ahead` tiles of the first.
+/// Fits a chain whose ring holds the next layer's weights for `tiles_ahead` tiles of the first.
 std::optional<Chain> fit(const Layer& layer, Layer next, const Tiling& shape, int64_t tiles_ahead, const Gpu& gpu) {
   next.chunk_bytes = shape.block_row_bytes(layer.stored);
   next.chunks = layer.columns() * bytes_of(layer.stored) / next.chunk_bytes;
@@ -131,7 +131,7 @@ std::optional<Chain> fit(const Layer& layer, Layer next, const Tiling& shape, in
   return Chain{*first, std::move(next), second};
 }
 
-/// The sums that a thread has registers for, beside all else that a chain keeps.
+/// The accumulators that a thread has registers for at this occupancy, beside all else that a chain keeps.
 int64_t most_chained_sums(const Tiling& shape) {
   return shape.warpgroups() * shape.blocks_per_sm > 3         ? 64
          : shape.warpgroups() == 3 || shape.blocks_per_sm > 1 ? 128
@@ -157,13 +157,13 @@ std::vector<Tiling> tilings_of(const Layer& layer, const Setting& setting) {
   for (const Tiling& shape : shapes) {
     if (shape.columns < fewest_columns || (shape.columns > fewest_columns && shape.columns >= 2 * layer.columns()))
       continue;
-    // A width that wastes columns where 128 would not is not worth compiling.
+    // A tile that pads N much more than one of 128 would is not worth compiling.
     if (20 * round_up(layer.columns(), shape.columns) > 21 * round_up(layer.columns(), 128)) continue;
     if (layer.prologue && shape.row_blocks * (layer.chunk_bytes + 2 * shape.columns) > 640) continue;  // Registers.
     for (const bool halo : {false, true}) {
       if (halo && (setting.sizes_vary || !can_have_halo(layer))) continue;  // A halo bakes in the image's width.
       const std::optional<Tiling> tiling = fit(layer, shape, halo, setting.gpu);
-      // An SM to itself helps a lone warpgroup only if it needs the memory.
+      // A lone warpgroup gains from an occupancy of one block only if it needs the shared memory.
       const bool wastes_sm = tiling && shape.warpgroups() * shape.blocks_per_sm == 1 &&
                              2 * (tiling->shared_bytes + reserved_per_block) <= setting.gpu.shared_bytes_per_sm;
       if (tiling && !wastes_sm) tilings.push_back(*tiling);
@@ -199,12 +199,12 @@ double estimated_cycles(const Layer& layer, const Tiling& tiling, const Gpu& gpu
   const int64_t depth_bytes = layer.chunks * layer.taps() * layer.chunk_bytes;
   const int64_t chained_weights = tiling.chained_columns * tiling.columns * bytes_of(layer.stored);
 
-  // The three kinds of work in a tile. An instruction takes the longer of its arithmetic and its reads of shared
-  // memory.
+  // A tile's cycles in wgmma, in loads and in the epilogue. A wgmma instruction takes the longer of its arithmetic and
+  // its shared-memory reads.
   const int64_t multiplying =
       tiling.rows() / 64 * (depth_bytes * std::max(tiling.columns / 2, 16 + tiling.columns / 4) + chained_weights / 2) /
       32;
-  const int64_t row_cost = std::max<int64_t>(layer.chunk_bytes, 64);  // The copy engine takes no less for short rows.
+  const int64_t row_cost = std::max<int64_t>(layer.chunk_bytes, 64);  // TMA is no faster for shorter rows.
   const int64_t weights = tiling.columns * depth_bytes / (tiling.resident_weights ? runs : 1) + chained_weights;
   // The SMs share L2's bandwidth, and one can take four times its share.
   const int64_t l2_bytes_per_cycle = std::min<int64_t>(53 * gpu.sm_count / busy_sms, 212);
@@ -212,12 +212,12 @@ double estimated_cycles(const Layer& layer, const Tiling& tiling, const Gpu& gpu
   const int64_t finishing =
       tiling.rows() * (tiling.columns + tiling.chained_columns / run) / (layer.staged_residual ? 16 : 32);
 
-  // An SM is bound either by that work, which overlaps imperfectly, or by the waits of the teams that it has.
+  // An SM is bound either by that work, which overlaps imperfectly, or by the latency that its teams cannot hide.
   const double work = std::cbrt(std::pow(multiplying, 3) + std::pow(loading, 3) + std::pow(finishing, 3));
   const int64_t latency = std::max({multiplying, loading, 140 * steps}) + finishing / tiling.team_size + 700;
   const double by_work = static_cast<double>(runs) * work + static_cast<double>(latency) / 6;
   const auto by_waits = static_cast<double>(ceil_div(runs, tiling.teams * tiling.blocks_per_sm) * latency);
-  // A large block is late to start, since it has to wait for the kernel before it to leave.
+  // A block with much shared memory starts late, since the previous kernel's blocks must leave the SM first.
   const double on_an_sm =
       static_cast<double>(run) * std::max(by_work, by_waits) + static_cast<double>(tiling.shared_bytes) / 250;
 

@@ -1,8 +1,8 @@
 // softmax(score(queries x keys)) x values on the tensor cores, with the scores never leaving the registers.
 //
-// A warp takes blocks of 16 queries through the keys, a tile at a time. It keeps each row's largest score so far and
-// scales its sums down when that grows. The tiles of keys are the same in every variant, and so are the bits.
-// generate/attention.cpp prints the operands and the constants.
+// A warp takes blocks of 16 queries through the keys, a tile at a time, with an online softmax: it keeps each row's
+// largest score so far, and rescales the accumulators when that grows. Every variant has the same tiles of keys, and so
+// gives the same bits. generate/attention.cpp prints the operands and the constants.
 #pragma once
 
 #include "shared_memory.cuh"
@@ -11,7 +11,7 @@ constexpr int threads = 32 * warps;
 constexpr int tile_queries = 16 * row_blocks * warps;
 constexpr int depth_steps = ceil_div(depth, 16), width_steps = ceil_div(width, 16), key_steps = tile_keys / 16;
 
-/// The sums of 16 rows by 16 columns. A thread holds [8 columns further on][8 rows further down][next column].
+/// The accumulators of a 16 x 16 tile. A thread's are indexed by [column / 8][row / 8][column % 2].
 using Square = f32[2][2][2];
 
 INLINE f32 minus_infinity() { return __uint_as_float(0xFF800000); }
@@ -38,7 +38,7 @@ INLINE void load_square(Fragment& words, u32 tile, int row_step, int column_step
       words, tile + (16 * row_step + threadIdx.x % 16) * row_bytes + 32 * column_step + threadIdx.x % 32 / 16 * 16);
 }
 
-/// The same with the words in the order of a right operand: both halves of the depth for 8 keys, then for the next 8.
+/// Loads keys as mma.sync's B operand: both halves of K for 8 keys, then for the next 8.
 INLINE void load_keys(Fragment& words, u32 tile, int key_step, int depth_step) {
   const int lane = threadIdx.x % 32;
   load_fragment(
@@ -57,14 +57,14 @@ INLINE f32 fast_exp(f32 x) {
   return x;
 }
 
-/// Joins what the four threads of a row hold.
+/// Reduces across the four threads that hold a row.
 template <class Join>
 INLINE f32 across_row(f32 x, Join join) {
   x = join(x, __shfl_xor_sync(~0U, x, 1));
   return join(x, __shfl_xor_sync(~0U, x, 2));
 }
 
-/// 16 queries on their way through the keys.
+/// The state of the online softmax for 16 queries.
 struct QueryBlock {
   Fragment queries[depth_steps];
   Square scores[key_steps];
@@ -141,7 +141,7 @@ INLINE void attend(const Frame& f, QueryBlock (&blocks)[row_blocks], Offset matr
 #pragma unroll
   for (int key = 0; key < key_steps; ++key) {
     if (!is_whole && 16 * key >= count) continue;
-    Fragment weights[row_blocks];  // The sums of one product lie just as the next takes its left operand.
+    Fragment weights[row_blocks];  // The first GEMM's accumulators have the layout of the second's A operand.
 #pragma unroll
     for (int i = 0; i < 4 * row_blocks; ++i)
       weights[i / 4][i % 4] = bit_cast<u32>(narrow_pack<f16>(blocks[i / 4].scores[key][i / 2 % 2][i % 2]));

@@ -1,5 +1,5 @@
-// What every kernel starts from. The generator has already defined `Offset`, an integer that can count all that a
-// launch touches, and `frame_words`.
+// What every kernel includes. The generator has already defined `frame_words` and `Offset`, an integer type that can
+// index all that a launch touches.
 #pragma once
 
 #define INLINE __device__ __forceinline__
@@ -46,18 +46,18 @@ INLINE constexpr T ceil_div(T a, int b) {
   return (a + b - 1) / b;
 }
 
-/// What a launch is given. The words are addresses of buffers, and sizes that are not baked into the source.
+/// A kernel's parameters. The words are addresses of buffers, and numbers that are not baked into the source.
 struct Frame {
   u64 weights;
   u64 first_bad_index;
   u64 failed_checks;
   u32 kernel;
   int batch;
-  u64 backwards;  ///< Every other launch starts where the one before it ended, on data that is still in L2.
+  u64 backwards;  ///< Every other launch reverses its blocks, to start on data that the last one left in L2.
   u64 word[frame_words];
 };
 
-/// Saying that an address is in global memory spares each access the test.
+/// Tells the compiler that an address is in global memory, so that it avoids generic loads and stores.
 template <class T>
 INLINE T* global(u64 address) {
   return static_cast<T*>(__cvta_global_to_generic(address));
@@ -65,17 +65,17 @@ INLINE T* global(u64 address) {
 
 INLINE u32 block_number(const Frame& f) { return f.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
 
-/// By a shuffle, so that the compiler knows that it is uniform.
+/// Uses a shuffle, so that the compiler knows that the result is warp-uniform.
 INLINE int warp_number() { return __shfl_sync(~0U, threadIdx.x / 32, 0); }
 
-/// Lets the next kernel start its preamble while this one runs.
+/// Programmatic dependent launch: lets the next kernel start its preamble while this one runs.
 INLINE void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-/// Only constants may be touched before this.
+/// Waits for the previous kernel to finish. Before this, a kernel may touch only memory that no kernel writes.
 INLINE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -93,7 +93,7 @@ INLINE f32 widen(f16 x) {
 }
 INLINE f32 widen(bf16 x) { return __uint_as_float(u32{x.bits} << 16); }
 
-/// A register's value as memory holds it. From f32 to an integer it rounds and saturates.
+/// Converts a register's value to its stored type. From f32 to an integer it rounds and saturates.
 template <class Stored, class T>
 INLINE Stored narrow(T x) {
   if constexpr (same<Stored, T>) {
@@ -112,7 +112,7 @@ INLINE Stored narrow(T x) {
   }
 }
 
-/// Neighbouring elements that move with as few instructions as possible.
+/// Adjacent elements, aligned for vector loads and stores.
 template <class T, int n>
 struct alignas(sizeof(T) * n < 16 ? sizeof(T) * n : 16) Pack {
   T lane[n];
@@ -137,7 +137,7 @@ INLINE auto words_of() {
   }
 }
 
-/// Zeros, with nothing read, unless `inside`.
+/// A predicated load: unless `inside`, it reads nothing and gives zeros.
 template <int n, class T>
 INLINE Pack<T, n> load_pack(const T* from, bool inside = true) {
   auto words = words_of<sizeof(T) * n>();
@@ -192,7 +192,7 @@ INLINE bool within(Offset position, Offset size) {
   }
 }
 
-/// Takes the counter of a loop of `size` turns off the low end of a flat index.
+/// Returns index % size and leaves index / size, which peels the innermost loop's index off a flat one.
 INLINE Offset take_counter(Offset& index, Offset size) {
   const Offset whole = index;
   index = sizeof(Offset) == 4 ? static_cast<u32>(whole) / static_cast<u32>(size) : whole / size;

@@ -3,13 +3,13 @@
 
 #include "base.cuh"
 
-/// The word holds the complement of the check's number, so that the greatest is the earliest.
+/// The word holds the complement of the check's number, so that atomicMax keeps the earliest check.
 INLINE void fail_check(const Frame& f, Offset sample, u32 check) {
   u32* const word = global<u32>(f.failed_checks) + sample;
   if (*static_cast<volatile u32*>(word) < ~check) atomicMax(word, ~check);  // Most threads then need no atomic.
 }
 
-/// Notices an infinity among results that are rounded to f16, at one instruction for two of them.
+/// Detects an infinity among results that are rounded to f16, at one instruction for each pair.
 class OverflowWatch {
  public:
   /// The first `count` lanes are results.
@@ -32,7 +32,7 @@ class OverflowWatch {
   INLINE u32 overflows() const { return (largest_ + 0x04000400) & 0x80008000; }
 
  private:
-  /// NaN is passed over: it comes from the model's own arithmetic, or from an earlier overflow.
+  /// NaN is ignored: it comes from the model's own arithmetic, or from an earlier overflow.
   INLINE void take_pair(u32 pair) {
 #if __CUDA_ARCH__ >= 800
     asm("{.reg .b32 size; abs.f16x2 size, %1; max.f16x2 %0, %0, size;}" : "+r"(largest_) : "r"(pair));

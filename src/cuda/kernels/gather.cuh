@@ -1,4 +1,4 @@
-// Puts rows that lie anywhere on the GPU one after another, with a thread for each 16 bytes.
+// Copies rows from anywhere on the GPU into one dense array, with a thread for each 16 bytes.
 #pragma once
 
 #include "base.cuh"

@@ -1,4 +1,4 @@
-// Hopper's barriers, copy engine (TMA) and warpgroup instructions.
+// Hopper's mbarrier, TMA and wgmma instructions.
 #pragma once
 
 #include "shared_memory.cuh"
@@ -10,7 +10,7 @@ INLINE bool is_leader() {
   return elected;
 }
 
-/// Completes a phase when all its arrivals, and all the bytes that it was told to expect, have come.
+/// An mbarrier. A phase completes when all its arrivals, and all the bytes that it was told to expect, have come.
 struct Barrier {
   u32 address;
 
@@ -26,7 +26,7 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
 
-  /// Until the phase of this parity is complete. A new barrier counts as having completed parity 1.
+  /// Waits until the phase of this parity is complete. A new barrier counts as having completed parity 1.
   INLINE void wait(u32 parity) const {
 #ifdef BOUNDED_WAITS
     asm volatile(
@@ -47,7 +47,7 @@ struct Barrier {
   }
 };
 
-/// Makes this thread's ordinary writes to shared memory visible to the copy engine.
+/// Makes this thread's ordinary writes to shared memory visible to TMA.
 INLINE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 INLINE void publish_barriers() {
@@ -55,7 +55,7 @@ INLINE void publish_barriers() {
   fence_for_tma();
 }
 
-/// A tensor and the box that one copy moves. What lies outside the tensor is read as zeros and is not written.
+/// A TMA descriptor: a tensor, and the box that one copy moves. Out of bounds, loads give zeros and stores are dropped.
 struct alignas(64) TensorMap {
   u64 opaque[16];
 
@@ -69,7 +69,8 @@ struct alignas(64) TensorMap {
         : "memory");
   }
 
-  /// What one filter tap sees of a run of output pixels, the first of whose windows starts at (x, y) of `image`.
+  /// An im2col load: one filter tap's inputs for a run of output pixels, whose first window starts at (x, y) of
+  /// `image`.
   INLINE void load_pixels(u32 to, int channel, int x, int y, int image, u16 tap_x, u16 tap_y, Barrier done) const {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes "
@@ -86,13 +87,13 @@ struct alignas(64) TensorMap {
   }
 };
 
-/// Until all but the latest `pending` stores of this thread have read their shared memory.
+/// Waits until all but this thread's latest `pending` TMA stores have read their shared memory.
 template <int pending>
 INLINE void await_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(pending) : "memory");
 }
 
-/// Tells wgmma of a swizzled matrix with rows of `row_bytes`. Adding n moves it on by 16 n bytes.
+/// wgmma's descriptor of a swizzled matrix with rows of `row_bytes`. Adding n advances it by 16 n bytes.
 template <int row_bytes>
 INLINE u64 matrix_descriptor(u32 address) {
   constexpr u64 swizzle = row_bytes == 128 ? 1 : row_bytes == 64 ? 2 : 3;
@@ -108,7 +109,7 @@ INLINE void await_multiplies() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory");
 }
 
-/// Keeps the compiler from reading a sum before the wait that completes it, or writing an operand after the fence.
+/// Keeps the compiler from reading an accumulator before wgmma's wait, or writing an operand after its fence.
 INLINE void pin(u32& word) { asm volatile("" : "+r"(word)::"memory"); }
 INLINE void pin(f32& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 INLINE void pin(i32& sum) { asm volatile("" : "+r"(sum)::"memory"); }
@@ -124,7 +125,7 @@ INLINE void store_fragment(const Fragment& words, u32 address) {
                : "memory");
 }
 
-/// Leaves each thread of the warpgroup `count` registers, as does the next; 0 changes nothing.
+/// This and the next set the registers of each thread of the warpgroup to `count`. With 0 they do nothing.
 template <int count>
 INLINE void give_up_registers() {
   if constexpr (count > 0) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(count));

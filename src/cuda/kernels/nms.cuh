@@ -1,10 +1,11 @@
-// op::Nms, with a block for each image. It goes in rounds: find the next best candidates, one for each thread, then let
-// each warp in turn settle its own. One round usually reaches the limit. generate/nms.cpp prints the constants.
+// op::Nms, with a block for each image. Each round finds the next best candidates, one for each thread, and then the
+// warps in turn decide which of theirs survive. One round usually reaches the limit. generate/nms.cpp prints the
+// constants.
 #pragma once
 
 #include "scalar.cuh"
 
-/// A place in the order of candidates: the score, inverted, above the position. NaN comes first.
+/// A sort key: the inverted score in the high word, and the position in the low one. NaN sorts first.
 using Key = u64;
 
 INLINE Key key_of(f32 score, u32 position) {
@@ -20,7 +21,7 @@ struct Shortlist {
   static constexpr u32 room = 2 * threads;
   static constexpr int in_flight = 16;
 
-  Key* keys;  ///< Shared, like the next.
+  Key* keys;  ///< This and `next_place` are in shared memory.
   u32* next_place;
   Key first, last;
   u32 count = 0;
@@ -41,7 +42,7 @@ struct Shortlist {
     sort_and_cut();
   }
 
-  /// Takes those that it wants and has room for out of `offers`.
+  /// Moves the `offers` that are in range into the list, and returns whether all the block's have fitted.
   INLINE bool has_room_for(Key (&offers)[in_flight]) const {
     bool all_taken = true;
 #pragma unroll
@@ -113,7 +114,8 @@ struct Nms {
     return (width >= 0 && height >= 0 && both > 0 && either > 0 ? both / either : 0) > most_overlap;
   }
 
-  /// The best candidates from `first` on. Boxes are read in the order of their ceilings, until none can have another.
+  /// The best candidates from `first` on. A box's ceiling bounds its scores, so boxes are read in that order until no
+  /// further one can hold a better candidate.
   INLINE Shortlist next_candidates(Key first, const u32* seen) const {
     __shared__ Key candidate_keys[Shortlist::room], box_keys[Shortlist::room];
     __shared__ u32 next_place;

@@ -60,7 +60,8 @@ struct SortedRow {
     return {ascending_bits(widen(values[i])) ^ (largest ? ~u64{0} >> (64 - key_bits) : 0), i};
   }
 
-  /// The element that `skipped` others come before, found a byte at a time: first of its key, then of its position.
+  /// Radix select: finds the element that `skipped` others precede, a byte at a time, first by key and then by
+  /// position.
   INLINE Rank find(u32 skipped) const {
     __shared__ u32 histogram[256];
     Rank found{0, 0};

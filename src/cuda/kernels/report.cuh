@@ -1,8 +1,8 @@
 // The last kernel of a plan that has checks. It tells the host which samples failed one, and clears their words.
 //
-// If the host waits, it reads a word for each sample and runs those again. If it does not, the sample's floats become
-// NaN, and one word is left for a later call to find. generate/report.cpp prints the two functions
-// that are only declared here.
+// If the host waits, it reads a word for each sample and deals with those that failed. If not, a failed sample's float
+// outputs become NaN, and one word is left for a later run to find. generate/report.cpp prints the two functions that
+// are only declared here.
 #pragma once
 
 struct Report {
@@ -18,7 +18,8 @@ INLINE void fill_with_nan(T* row, Offset count) {
   for (Offset i = threadIdx.x % 32; i < count; i += 32) row[i] = nan;
 }
 
-/// The rule of quant/outliers.cpp, at the same places: over 1% of up to 128 runs of 16 values. A warp takes a sample.
+/// The rule of quant/outliers.cpp, on the same values: whether over 1% of up to 128 runs of 16 are out of range. A warp
+/// takes a sample.
 template <class T>
 INLINE bool is_outlier(const T* values, i64 size, f32 lowest, f32 highest) {
   const i64 all_runs = ceil_div(size, 16), runs = min(all_runs, i64{128});

@@ -1,18 +1,16 @@
-// What stands around each product's printed epilogue. The generator has defined Stored, result_alignment and
-// checks_overflow.
-// Included once for each epilogue of a kernel, in that one's namespace.
+// The loads, stores and overflow checks around a GEMM's printed epilogue. The generator has defined Stored,
+// result_alignment and checks_overflow. Included once for each epilogue of a kernel, in that epilogue's namespace.
 
 INLINE Stored* result_address(const Frame& f, Offset matrix, Offset row, int column);
 INLINE void fail_overflow_check(const Frame& f, Offset matrix, Offset row);
 
-/// Shows the watch neighbouring results of one row, but none from column `end` on: those are not the same in all
-/// tilings.
+/// Checks adjacent results of one row for overflow. Columns from `end` on are skipped, as they differ between tilings.
 template <int n>
 INLINE void watch_results(OverflowWatch& watch, int column, int end, const Pack<Stored, n>& results) {
   if constexpr (checks_overflow) watch.take(results, column >= end ? 0 : result_alignment % n == 0 ? n : end - column);
 }
 
-/// After all results that a watch has seen, which are of one sample.
+/// Called after a watch's last result. All its results must belong to one sample.
 INLINE void report_overflow(const Frame& f, const OverflowWatch& watch, Offset matrix, Offset row) {
   if (checks_overflow && watch.overflows() != 0) fail_overflow_check(f, matrix, row);
 }

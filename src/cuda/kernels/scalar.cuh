@@ -1,5 +1,5 @@
-// The scalar operations of graph/scalar.hpp, under the same names. Kernels are compiled without contraction, so each
-// rounds as written whichever kernel it lands in.
+// The scalar operations of graph/scalar.hpp, under the same names. Kernels are compiled without FMA contraction, so
+// each operation rounds the same in whichever kernel it is fused into.
 #pragma once
 
 #include "checks.cuh"
@@ -11,7 +11,7 @@ INLINE auto cast(From x) {
   if constexpr (same<To, f16> || same<To, bf16>) {
     return widen(narrow<To>(static_cast<f32>(x)));
   } else if constexpr (same<To, f32> && is_byte<From>) {
-    // In the mantissa of 2^23, since the conversion unit has a quarter of the adder's speed.
+    // Puts the byte in the mantissa of 2^23 and subtracts, since a conversion has a quarter of an add's throughput.
     constexpr u32 bias = same<From, i8> ? 128 : 0;
     return __uint_as_float(0x4B000000 | (static_cast<u8>(x) ^ bias)) - (8388608.0F + bias);
   } else if constexpr (is_real<From> && !is_real<To> && !same<To, bool> && sizeof(To) < 4) {
@@ -59,8 +59,8 @@ INLINE f32 sigmoid(f32 x) {
 }
 INLINE f64 sigmoid(f64 x) { return 1.0 / (1.0 + ::exp(-x)); }
 
-/// For results that are rounded to f16: one special function in place of two, which SiLU would wait for. On an H100 it
-/// is within 4e-6.
+/// For results that are rounded to f16: one SFU instruction in place of two, since SiLU is bound by the SFU. On an H100
+/// it is within 4e-6.
 INLINE f32 rough_sigmoid(f32 x) {
 #if __CUDA_ARCH__ >= 750
   asm("tanh.approx.f32 %0, %1;" : "=f"(x) : "f"(0.5F * x));
@@ -71,7 +71,7 @@ INLINE f32 rough_sigmoid(f32 x) {
 }
 
 /// For results that are rounded to f16: a third of the instructions, and within 1e-6. The polynomial is a minimax fit
-/// of log2(1 - erf(t)), and falls for all t.
+/// of log2(1 - erf(t)), and decreases for all t, so it needs no clamp.
 INLINE f32 rough_erf(f32 x) {
   const f32 t = ::fabsf(x);
   f32 power = __fmaf_rn(t, -0.002944161F, 0.029590053F);
@@ -180,8 +180,8 @@ INLINE T select(bool test, T a, T b) {
 
 }  // namespace op
 
-/// An index out of range reads element 0, and leaves word of the earliest kernel and sample that met one. It does so as
-/// the thread ends, because a branch at each index would keep the loads from overlapping.
+/// An index out of range reads element 0, and the earliest kernel and sample with one are recorded. That happens as the
+/// thread ends, because a branch at each index would keep the loads from overlapping.
 struct IndexCheck {
   const Frame& f;
   Offset sample;

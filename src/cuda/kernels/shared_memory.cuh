@@ -3,28 +3,28 @@
 
 #include "base.cuh"
 
-/// Where a byte lies in a tile with rows of `row_bytes`, whose 16-byte pieces are shuffled so that eight rows fall on
-/// different banks. Hopper's copy engine lays its boxes out the same way.
+/// A byte's offset in a tile with rows of `row_bytes`, whose 16-byte pieces are swizzled so that eight rows fall on
+/// different banks. TMA uses the same swizzle.
 template <int row_bytes>
 INLINE u32 swizzled(u32 offset) {
   return offset ^ (offset >> 7 & (row_bytes / 16 - 1)) << 4;
 }
 
-/// Starts copying 16 bytes, or zeros unless `exists`, past the registers. From sm_80, like the next two.
+/// Starts a cp.async of 16 bytes, or of zeros unless `exists`. This and the next two need sm_80.
 INLINE void start_copy(u32 to, const void* from, bool exists) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0) : "memory");
 }
 
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-/// Until all but the latest `pending` commits of this thread have arrived.
+/// Waits until all but this thread's latest `pending` groups of copies have arrived.
 template <int pending>
 INLINE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
 }
 
-/// 16 rows of 32 bytes across a warp, as mma.sync takes its left operand. Lane l holds bytes 4 (l % 4) onwards of row
-/// l / 4 in word 0, of the row 8 below in word 1, and the same 16 bytes further on in words 2 and 3.
+/// 16 rows of 32 bytes across a warp, as mma.sync takes its A operand. Lane l holds bytes 4 (l % 4) onwards of row l /
+/// 4 in word 0, of the row 8 below in word 1, and the same 16 bytes further on in words 2 and 3.
 using Fragment = u32[4];
 
 /// Lane l gives the address of row l % 16 at byte l / 16 * 16.

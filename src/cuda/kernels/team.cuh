@@ -1,9 +1,9 @@
-// Reductions: the running results of a thread, and joining those of the threads that share one.
+// Reductions: a thread's partial results, and combining those of a team of threads.
 #pragma once
 
 #include "scalar.cuh"
 
-/// The largest so far of each of n bytes. They are compared as the upper halves of pairs of 16-bit numbers.
+/// A running maximum for each of n bytes. They are compared as the upper halves of pairs of 16-bit numbers.
 template <int n>
 struct LargestBytes {
   u32 even[n / 4] = {}, odd[n / 4] = {};

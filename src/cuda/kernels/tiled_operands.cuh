@@ -1,4 +1,4 @@
-// The operands of the tiled product. Both are read as rows that run along the depth, 16 bytes of Element at a time.
+// The operands of the tiled GEMM. Both are read as rows that run along K, in pieces of 16 bytes.
 #pragma once
 
 #include "scalar.cuh"
@@ -6,7 +6,7 @@
 constexpr int piece_elements = 16 / sizeof(Element);
 using Piece = Pack<Element, piece_elements>;
 
-/// Where an element of a row lies. One in the padding, or past the depth, is zero and must not be read.
+/// Where an element of a row lies. One in the padding, or past the end of K, is zero and must not be read.
 template <class Source>
 struct Spot {
   const Source* address;
@@ -23,7 +23,7 @@ struct MatrixRow {
   INLINE Spot<Source> spot(int index, int depth) const { return {start + index * step, index < depth}; }
 };
 
-/// The window of one output pixel: tap by tap, the `channels` of one group. Filter holds the layer's constants.
+/// An im2col row: one output pixel's window, tap by tap, with the `channels` of one group. Filter has the constants.
 template <class Source, class Filter, bool whole>
 struct WindowRow {
   static constexpr bool whole_pieces = whole;
@@ -71,7 +71,7 @@ INLINE Piece read_piece(const Row& row, int first, int depth) {
   return piece;
 }
 
-/// Each matrix is a product of [rows, depth] by [depth, columns].
+/// M, N and K of each GEMM.
 struct Sizes {
   Offset rows;
   int columns, depth;

@@ -1,7 +1,7 @@
-// Any convolution or matrix product on any GPU. generate/tiled_product.cpp prints the operands and the constants.
+// A GEMM for any convolution or matrix product on any GPU. generate/tiled_product.cpp prints operands and constants.
 //
-// A block takes one tile. Its operands pass through a ring of stages in shared memory, the later ones filling while
-// the first is multiplied. Sums go in order of depth whatever the tile.
+// A block computes one tile. Its operands pass through a ring of shared-memory stages, the later ones filling while the
+// first is multiplied. Every tile accumulates in order of K, with no split-K, so all give the same bits.
 #pragma once
 
 #include "tiled_sums.cuh"
@@ -11,13 +11,13 @@ constexpr int tile_rows = warps_down * warp_rows, tile_columns = warps_across * 
 constexpr int step_pieces = step_bytes / 16, step_elements = step_pieces * piece_elements;
 constexpr int stage_bytes = (tile_rows + tile_columns) * step_bytes;
 
-/// The columns are shuffled on their way into a stage, so that this many of a thread's sums are neighbours.
+/// Columns are permuted on their way into a stage, so that a thread's accumulators cover this many adjacent columns.
 constexpr int span = across * sizeof(Stored) < 16 ? across : 16 / sizeof(Stored);
 INLINE int column_in_row(int row) {
   return row / (4 * span) * (4 * span) + row % 8 / 2 * span + row % (4 * span) / 8 * 2 + row % 2;
 }
 
-/// Carries one operand's part of a step to a stage: by cp.async where it can, else through the registers.
+/// Loads one operand's tile for a step of K into a stage: by cp.async where it can, else through registers.
 template <class Row, int rows, int first_row, bool rows_are_neighbours>
 struct Carrier {
   static constexpr int share = ceil_div(rows * step_pieces, threads);
@@ -26,7 +26,7 @@ struct Carrier {
   Row sources[share];
   Piece pieces[share];
 
-  // Neighbouring threads take what are neighbours in memory.
+  // Adjacent threads take adjacent addresses, so that the loads coalesce.
   INLINE static int row(int i) {
     return rows_are_neighbours ? (threadIdx.x + i * threads) % rows
                                : threadIdx.x / step_pieces + i * (threads / step_pieces);
@@ -69,7 +69,7 @@ struct Ring {
   char* start;
   int full = 0, empty = (stages - 1) * stage_bytes;
 
-  /// After this one stage is full, and all threads have done with the one before it.
+  /// Waits until the next stage is full, and all threads have finished with the one before it.
   INLINE static void await() {
     if (from_ampere) await_copies<stages - 2>();
     __syncthreads();
@@ -105,10 +105,11 @@ INLINE void multiply_by_stages(Sums& sums, Ring ring, A& a, B& b, int depth, int
   }
 }
 
-/// The same sums where both operands go by cp.async, with each slice read while the one before it is multiplied.
+/// The same main loop for operands that both use cp.async, with double-buffered fragments: each slice is read while the
+/// one before it is multiplied.
 template <class A, class B>
 INLINE void multiply_reading_ahead(Sums& sums, Ring ring, A& a, B& b, int depth, int a_top, int b_top) {
-  // The largest tiles fetch zeros past the depth: with no branch, their many copies are spread among the multiplies.
+  // The largest tiles fetch zeros past the end of K: without a branch, their many copies interleave with the mma.sync.
   const bool runs_over = down * across >= 128 && (stages - 1) * step_elements < depth;
   Slice slices[2];
   ring.await();

@@ -1,8 +1,8 @@
-// The arithmetic of the tiled product: one warp's part of a tile, over one stage, on the CUDA cores or with mma.sync.
+// The arithmetic of the tiled GEMM: one warp's tile over one shared-memory stage, on the CUDA cores or with mma.sync.
 //
-// A stage holds `step_bytes` of depth for each row of the left operand, and after those for each column of the right.
-// Either way a lane has the sums of one row in each 8, and of one pair of columns in each 4 pairs. Depth is taken in
-// order, as words of one f32, two f16 or four bytes.
+// A stage holds `step_bytes` of K for each row of A, and after those for each column of B. On both paths a lane
+// accumulates one row in each 8, and one pair of columns in each 4 pairs. K is taken in order, as words of one f32, two
+// f16 or four bytes.
 #pragma once
 
 #include "shared_memory.cuh"
@@ -17,7 +17,8 @@ INLINE int lane_row() {
 }
 INLINE int lane_pair() { return uses_tensor_cores ? threadIdx.x % 4 : threadIdx.x / 4 % 2 * 2 + threadIdx.x % 2; }
 
-/// Where `byte` of a stage's row number row + 8 * block lies, in a form in which a constant block costs nothing.
+/// The offset of `byte` in a stage's row number row + 8 * block, written so that a constant block folds to an
+/// immediate.
 INLINE u32 in_stage(int row, int block, int byte) {
   return (swizzled<step_bytes>(row * step_bytes) ^ byte) + 8 * block * step_bytes;
 }
@@ -64,7 +65,7 @@ INLINE void multiply_on_cuda_cores(Sums& sums, const char* stage, int a, int b) 
 #define MMA_8_ROWS(types, sums, a, b) \
   asm("mma.sync.aligned." types " {%0, %1}, {%2}, {%3}, {%0, %1};" : "+r"(sums[0]), "+r"(sums[1]) : "r"(a), "r"(b))
 
-/// 16 rows by 8 columns by 32 bytes. Turing takes that in smaller instructions.
+/// M = 16, N = 8 and 32 bytes of K. Turing needs several smaller instructions for that.
 INLINE void mma(const Fragment& a, const u32 (&b)[2], f32* upper, f32* lower) {
   if constexpr (same<Element, f32>) {
     MMA_16_ROWS("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
@@ -100,7 +101,7 @@ INLINE void mma(const Fragment& a, const u32 (&b)[2], i32* upper, i32* lower) {
 #undef MMA_16_ROWS
 #undef MMA_8_ROWS
 
-/// A warp's operands for 32 bytes of depth. `a` and `b` are the stage's rows at which its rows and columns begin.
+/// A warp's fragments for 32 bytes of K. `a` and `b` are the stage's rows at which its rows and columns begin.
 struct Slice {
   Fragment rows[ceil_div(down, 2)], columns[across / 4];
 
@@ -109,7 +110,7 @@ struct Slice {
     load_fragment(words, __cvta_generic_to_shared(stage) + in_stage(first + lane % 16, block, byte + lane / 16 * 16));
   }
 
-  /// To the nearest TF32, where the tensor cores would truncate.
+  /// Rounds to the nearest TF32, since the tensor cores would truncate.
   INLINE static void round(Fragment& words) {
     if constexpr (same<Element, f32>) {
       for (u32& word : words) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));

@@ -1,7 +1,7 @@
 // A convolution and the 1x1 one that reads its result, in one kernel, so that the result is stored but not read back.
 //
-// A block takes some rows through all the columns of `layer`. Each block of results, still in the registers, is one
-// stage of depth for `next`, whose ring holds only weights. Its sums thus go in the order that they have on their own.
+// A block takes some rows through all of `layer`'s N. Each sub-tile of results, still in registers, is the A operand of
+// one K step of `next`, whose ring holds only weights. So `next` accumulates in the order that it does unfused.
 #pragma once
 
 struct Maps {
@@ -58,7 +58,7 @@ INLINE void consume(const Frame& f, const Maps& maps, const layer::Shared& share
 #pragma unroll 1
   for (u32 turn = 0, round = 0; rows.has_turn(turn); ++round) {
     const u32 row = rows.first_row(layer::Rows::tile(turn), warp);
-    next::Sums next_sums[1] = {};  // The zeros are not read, but show that the registers were free until now.
+    next::Sums next_sums[1] = {};  // Never read, but the zeros tell the compiler that the registers were free.
     pin(next_sums);
     next_epilogue.begin_tile(row, 0);
 #pragma unroll 1

@@ -1,6 +1,7 @@
-// Convolution as a matrix product on Hopper's tensor cores: rows are output pixels, columns are filters.
+// Convolution as an implicit GEMM on Hopper's tensor cores: M runs over output pixels, and N over filters.
 //
-// A block stays on its SM and takes tile after tile, one team multiplying while another finishes its tile.
+// Blocks are persistent and warp-specialized. One team of consumer warpgroups multiplies while another runs its
+// epilogue.
 #pragma once
 
 using namespace layer;

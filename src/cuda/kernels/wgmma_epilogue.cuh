@@ -1,9 +1,10 @@
-// Takes the sums of the wgmma convolution to memory. Each warp handles its own 16 rows, with no barrier between warps.
+// The epilogue of the wgmma convolution. Each warp stores its own 16 rows, with no barrier between warps. It works in
+// sub-tiles of 16 rows by `block_columns`, which the names here call blocks.
 
 #include "wgmma_layout.cuh"
 
-/// The neighbouring columns that a thread holds. wgmma gives it two, which fill a word if they are 16-bit. For other
-/// results the weights' rows are interleaved so that two such pairs lie side by side.
+/// The adjacent columns that a thread holds. wgmma gives it two, which fill a word if results are 16-bit. For other
+/// types the weights' rows are interleaved so that two such pairs lie side by side.
 constexpr int span = sizeof(Stored) == 2 ? 2 : 4;
 /// The four threads of a row hold a group of columns.
 constexpr int group_columns = 4 * span;
@@ -13,13 +14,13 @@ constexpr int block_row_bytes = block_groups * 16;
 constexpr int block_bytes = 16 * block_row_bytes;
 
 using Sums = Sum[tile_columns / 2];
-/// A block's results in the registers, where they lie just as wgmma takes its left operand.
+/// A sub-tile's results in registers, in the layout of wgmma's A operand.
 using Block = Fragment[ceil_div(block_groups, 2)];
 
 /// For a thread's upper and lower row of 16, which may belong to two samples.
 using RowWatches = OverflowWatch[2];
 
-/// Calls `fail(pixel)` for this thread's rows that overflowed. A row with no pixel mixes samples, and is passed over.
+/// Calls `fail(pixel)` for this thread's rows that overflowed. A row with no pixel mixes samples, and is skipped.
 template <class Fail>
 INLINE void report_rows(const RowWatches (&watches)[row_blocks], const Rows& rows, u32 first_row, Fail fail) {
   u32 overflowed = 0;
@@ -59,7 +60,7 @@ class WarpEpilogue {
         staging_(staging_offset + warp * staging_blocks * block_bytes),
         residual_loaded_(shared.residual_loaded()[warp]) {}
 
-  /// Starts the residual on its way, into the blocks from which the result will leave.
+  /// Starts the residual's TMA load, into the staging buffers from which the result will be stored.
   INLINE void begin_tile(u32 row, u32 column) {
     row_ = row;
     column_ = column;
@@ -122,7 +123,7 @@ class WarpEpilogue {
     return epilogue<span>(f_, own, 0, max(pixel, 0), column, columns, channel, residual);
   }
 
-  /// Through shared memory, so that whole rows of the block leave together.
+  /// Stores through shared memory, so that whole rows of the sub-tile are written together.
   INLINE void send_block(const Sums& sums, u32 row, int block, u32 staging, Block& words, RowWatches& watches) const {
     const auto fragment = [&](int i) {
       return shared_.address + staging +
@@ -136,7 +137,7 @@ class WarpEpilogue {
       const int pixel = rows_.pixel(row + i % 2 * 8 + lane_ / 4);
       const int group = block * block_groups + i / 2;
       const auto pack = results(sums, group, i % 2, pixel, bit_cast<Pack<Residual, span>>(staged_residual ? word : 0));
-      // Where the tiles cover just the columns, the test is known to hold.
+      // If the tiles divide N, every column exists, and a constant lets the compiler drop the test.
       watch_results(watches[i % 2], columns % tile_columns == 0 ? 0 : column_ + column_in_tile(group), columns, pack);
       word = bit_cast<u32>(pack);
     }
@@ -157,7 +158,7 @@ class WarpEpilogue {
     }
   }
 
-  /// The copy engine cannot leave out the rows that fall in the padding.
+  /// Uses ordinary stores, because TMA cannot skip the rows that fall in the halo's padding.
   INLINE void copy_real_rows(u32 first_row, int first_column, u32 staging) const {
 #pragma unroll
     for (int pass = 0; pass < block_bytes / 512; ++pass) {
@@ -169,7 +170,7 @@ class WarpEpilogue {
     }
   }
 
-  /// Straight from the registers, for results that are wide or lie off the copy engine's 16-byte grid.
+  /// Stores straight from registers, for results of a wide type or without the 16-byte alignment that TMA needs.
   INLINE void write_block(const Sums& sums, u32 row, int block, RowWatches& watches) const {
     const int pixels[2] = {rows_.pixel(row + lane_ / 4), rows_.pixel(row + 8 + lane_ / 4)};
     Pack<Stored, span> packs[2 * block_groups];  // All before any store, so that the epilogue's loads overlap.

@@ -35,7 +35,7 @@ struct Shared {
 
   INLINE Barrier filled() const { return {address + barriers_offset}; }
   INLINE Barrier drained() const { return filled()[stages]; }
-  /// A parity cannot tell a phase from the one two later, so teams that share the ring must go in turn.
+  /// An mbarrier's parity cannot tell a phase from the one two later, so teams that share the ring must take turns.
   INLINE Barrier turn() const { return drained()[stages]; }
   INLINE Barrier residual_loaded() const { return turn()[teams]; }
 
@@ -60,7 +60,7 @@ struct Ring {
   }
 };
 
-/// The rows of the product: output pixels, and with a halo also the places in the padding between them.
+/// The GEMM's M axis: output pixels, and with a halo also the padding between them.
 struct Rows {
   Extent extent;
   u32 width, height;

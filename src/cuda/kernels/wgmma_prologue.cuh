@@ -2,7 +2,7 @@
 // that work's operand, which passes through the registers. The generator prints the work as prologue::epilogue.
 #pragma once
 
-/// The neighbouring channels in one word of a fragment.
+/// Applies the prologue to the adjacent channels in one word of a fragment.
 INLINE u32 after_prologue(const Frame& f, u32 word, int pixel, int channel) {
   constexpr int count = 4 / sizeof(Element);
   const auto operand = bit_cast<Pack<prologue::Operand, count>>(word);

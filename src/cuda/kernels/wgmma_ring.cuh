@@ -1,8 +1,8 @@
-// The two ends of the wgmma convolution's ring of stages: one producer thread has the copy engine fill it, and teams of
-// warpgroups drain it.
+// The main loop of the wgmma convolution: one producer thread fills a ring of shared-memory stages by TMA, and teams of
+// consumer warpgroups drain it.
 //
-// Every variant sums in one order: 128-byte chunk of channels, then filter tap, then channel, 32 bytes a step. That is
-// why neither the tile nor the batch changes a bit.
+// Every variant accumulates along K in one order, with no split-K: 128-byte chunk of channels, then filter tap, then
+// channel, 32 bytes a step. That is why neither the tile nor the batch changes a bit.
 #pragma once
 
 #include "wgmma_epilogue.cuh"
@@ -12,8 +12,8 @@ INLINE u32 weights_of(const Shared& shared, int step, int stage) {
   return shared.weights(resident_weights ? step : stage);
 }
 
-/// Tells a stage what to expect, and sends for its weights. Resident ones come with the block's first tile, which later
-/// teams wait for as they wait their turn.
+/// Sets the bytes that a stage's barrier expects, and starts its weights' TMA loads. Resident weights are loaded only
+/// with the block's first tile; the other teams' wait for their turn also covers them.
 INLINE void begin_stage(const Maps& maps, const Shared& shared, u32 turn, int step, int stage) {
   const int tiles = resident_weights && turn > 0 ? 0 : step_taps;
   const u32 weights = weights_of(shared, step, stage);
@@ -26,8 +26,8 @@ INLINE void begin_stage(const Maps& maps, const Shared& shared, u32 turn, int st
 }
 
 INLINE void produce(const Maps& maps, const Shared& shared, const Rows& rows) {
-  // Weights do not depend on the previous layer, so the first are fetched while it still runs. But a block with several
-  // tiles is on a full GPU and starts late: there they would only hold up its first pixels.
+  // Weights do not depend on the previous kernel, so their first stages are loaded while it still runs. But a block
+  // with several tiles is on a full GPU and starts late, and there more weights would only delay its first pixels.
   int already_begun = rows.has_turn(1) ? 1 : min(steps, stages);
 #pragma unroll 1
   for (int step = 0; step < already_begun; ++step) begin_stage(maps, shared, 0, step, step);
@@ -72,7 +72,7 @@ struct Stage {
   u32 image;    ///< From its warpgroup's first row on.
   u64 weights;  ///< A matrix descriptor.
   int step;
-  u32 row;  ///< Its own first, in the whole product.
+  u32 row;  ///< The warp's first, along the whole of M.
 };
 
 #ifdef HAS_PROLOGUE
@@ -98,7 +98,7 @@ INLINE void multiply_stage(const Frame&, const Rows&, Sums (&sums)[row_blocks], 
 }
 #endif
 
-/// A warpgroup's sums for its block's tile number `turn`.
+/// Accumulates a warpgroup's share of its block's tile number `turn`.
 INLINE void multiply_tile(const Frame& f, const Shared& shared, const Rows& rows, int warp, u32 turn,
                           Sums (&sums)[row_blocks]) {
   const u32 team = turn % teams;

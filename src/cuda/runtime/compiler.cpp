@@ -60,7 +60,7 @@ Nvrtc open_nvrtc(int newest_major) {
     for (const auto& [major, file] : nvrtc_files) {
       void* library = major <= newest_major ? dlopen((folder / file).c_str(), RTLD_NOW) : nullptr;
       if (library == nullptr) continue;
-      // NVRTC opens its builtins by name alone, which finds them outside the system's folders only if they are loaded.
+      // NVRTC opens its builtins by bare name. Outside the system's folders that works only if they are already loaded.
       std::pair<int, int> version;
       Entry<int(int*, int*)>(library, "nvrtcVersion")(&version.first, &version.second);
       dlopen((folder / fmt::format("libnvrtc-builtins.so.{}.{}", major, version.second)).c_str(), RTLD_NOW);
@@ -113,7 +113,7 @@ Compiled Compiler::compile(const std::string& source) const {
   const std::string target = fmt::format("--gpu-architecture=sm_{}{}", architecture_, architecture_ == 90 ? "a" : "");
   std::vector<const char*> options{target.c_str(), "--std=c++17",        "--device-as-default-execution-space",
                                    "--fmad=false", "--ptxas-options=-v", "--diag-suppress=177,186,550"};
-  // Threads take turns in NVRTC's parser, so what it parses bounds a build on many cores.
+  // NVRTC's parser is serialized across threads, so a build on many cores is only as fast as the parsing.
   if (nvrtc.version >= std::pair(12, 4)) options.push_back("--minimal");
   if (nvrtc.version >= std::pair(12, 9)) options.push_back("--no-cache");  // The store is the cache.
   if (bounded_waits_) options.push_back("-DBOUNDED_WAITS");

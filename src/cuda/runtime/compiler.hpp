@@ -18,10 +18,10 @@ class Compiler {
   Compiler(int architecture, int newest_major, bool bounded_waits)
       : architecture_(architecture), newest_major_(newest_major), bounded_waits_(bounded_waits) {}
 
-  /// Changes with everything that the compiled code depends on, but for NVRTC's version.
+  /// A cache key that covers everything that the compiled code depends on, except NVRTC's version.
   std::string key_of(const std::string& source) const;
   Compiled compile(const std::string& source) const;
-  /// Throws as `compile` would if there is no NVRTC. It opens none whose file it can see, since that is slow.
+  /// Throws as `compile` would if there is no NVRTC. Loading it is slow, so it is enough that its file exists.
   void require_nvrtc() const;
 
  private:

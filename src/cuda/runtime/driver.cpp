@@ -9,7 +9,7 @@ namespace {
 
 constexpr int oldest_architecture = 70;
 constexpr int programmatic_edges_since = 12030;
-/// The stream of calls that name none. Other streams here do not wait for it.
+/// The legacy default stream. The streams made here are non-blocking, so they do not synchronize with it.
 constexpr void* default_stream = nullptr;
 
 const api::Driver& driver() {
@@ -191,7 +191,8 @@ Function::Function(const Device& device, const std::string& cubin, int64_t share
   call(&api::Driver::function, &function_, module_.get(), "run");
   if (shared_bytes == 0) return;
   call(&api::Driver::set_function_attribute, function_, api::max_dynamic_shared_bytes, static_cast<int>(shared_bytes));
-  // Even for a little: a product starts sooner after a norm that divides shared memory and L1 as it does.
+  // The largest carveout, even for little shared memory: a GEMM starts sooner after a norm that splits L1 and shared
+  // memory in the same way.
   call(&api::Driver::set_function_attribute, function_, api::preferred_shared_carveout, 100);
 }
 

@@ -6,12 +6,12 @@
 
 #include "cuda/generate/recipe.hpp"
 
-// The CUDA driver, as values that free what they own. Copies share it. Failures throw Error.
+// The CUDA driver's objects, as RAII values. Copies share the object. Failures throw Error.
 namespace anybatch::cuda {
 
 using Handle = std::shared_ptr<void>;
 
-/// The host's memory and the GPU's share one space of addresses.
+/// With unified addressing, the host's memory and the GPU's share one address space.
 inline Address address_of(const void* memory) { return reinterpret_cast<Address>(memory); }
 
 /// A GPU and its primary context, the one that PyTorch and the CUDA runtime use too.
@@ -19,7 +19,7 @@ class Device {
  public:
   explicit Device(int ordinal);
 
-  /// While the result lives, this thread's calls go to this GPU. All below but destructors need that.
+  /// Makes the context current on this thread while the result lives. Everything below needs that, except destructors.
   [[nodiscard]] Handle make_current() const;
 
   const std::string& name() const { return name_; }
@@ -30,7 +30,7 @@ class Device {
   /// The number of the GPU that has this address, if any has.
   static std::optional<int> holder_of(Address address);
 
-  /// `object`, which the last copy hands to `destroy` on this GPU.
+  /// Takes ownership of `object`. The handle's last copy calls `destroy` with this context current.
   Handle own(void* object, std::function<void(void*)> destroy) const;
 
  private:
@@ -40,7 +40,7 @@ class Device {
   int driver_version_ = 0;
 };
 
-/// Freeing it waits for all work on the GPU.
+/// Freeing it synchronizes the device.
 class DeviceMemory {
  public:
   DeviceMemory() = default;
@@ -60,7 +60,7 @@ class DeviceMemory {
   int64_t size_ = 0;
 };
 
-/// Host memory that the GPU reads and writes by itself.
+/// Page-locked host memory, which the GPU reads and writes directly.
 class PinnedMemory {
  public:
   PinnedMemory() = default;
@@ -98,7 +98,7 @@ class CudaGraph {
   /// Built node by node. Capturing a stream would fail any other thread that synchronizes the device meanwhile.
   CudaGraph(const Device& device, std::span<const BoundLaunch> launches);
 
-  /// Replays that are already queued stay as they were.
+  /// Updates the launch at index `place`. Replays that are already queued are not affected.
   void replace(std::size_t place, const BoundLaunch& bound);
 
  private:
@@ -113,7 +113,7 @@ class Event {
  public:
   explicit Event(const Device& device, bool timed = false);
 
-  /// Whether the work before it is done, or can never be.
+  /// Whether the work before it has finished or failed.
   bool is_reached() const;
 
  private:
@@ -123,9 +123,9 @@ class Event {
 
 class Stream {
  public:
-  /// A new one.
+  /// Creates a non-blocking stream.
   explicit Stream(const Device& device);
-  /// Someone else's.
+  /// Wraps a caller's stream, without owning it.
   Stream(Device device, void* handle) : device_(std::move(device)), stream_(Handle(), handle) {}
 
   void launch(const BoundLaunch& bound) const;

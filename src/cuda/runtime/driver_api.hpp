@@ -26,7 +26,7 @@ constexpr unsigned event_without_timing = 2;
 constexpr int pointer_device_ordinal = 9;
 
 struct LaunchAttribute {
-  int id = 6;  // Programmatic stream serialization: the kernel may start before the previous one ends.
+  int id = 6;  // Programmatic dependent launch: the kernel may start before the previous one ends.
   alignas(8) std::array<int, 16> value{1};
 };
 
@@ -48,7 +48,7 @@ struct KernelNode {
   void** extra;
 };
 
-/// An edge of a graph along which a kernel may start once the one before it has released it.
+/// A graph edge for programmatic dependent launch: a kernel may start once the one before it has released it.
 struct ProgrammaticEdge {
   std::uint8_t from_port = 1;
   std::uint8_t to_port = 0;

@@ -8,8 +8,8 @@
 
 namespace anybatch::cuda {
 
-/// A function of a library opened at run time, so that one build serves machines with and without a GPU. It is looked
-/// up at once but missed only when called, since an older driver lacks those that only newer GPUs need.
+/// A function of a library that is opened at run time, so that one build serves machines with and without a GPU. A
+/// missing symbol is an error only when called, since an older driver lacks those that only newer GPUs need.
 template <class Signature>
 class Entry;
 

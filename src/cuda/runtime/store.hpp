@@ -8,7 +8,7 @@
 
 namespace anybatch::cuda {
 
-/// Ends the key of a tuning result, which is data. All other entries are code.
+/// The suffix of a tuning result's key. Such an entry is data; all others are code.
 constexpr std::string_view timing_suffix = ".timing";
 
 /// Compiled kernels and tuning results: those that came with an engine file, and those in the user's cache folder.
