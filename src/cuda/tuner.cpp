@@ -16,6 +16,8 @@ namespace {
 /// A kernel with less work than this is bound by launch latency whatever its tile, so it is not tuned.
 constexpr int64_t fewest_multiply_adds = 2'000'000;
 constexpr int64_t batch_when_untuned = 16;
+/// How much wider the margin is for a variant that costs nothing more to compile.
+constexpr double slack_when_compiled = 1.25;
 
 /// The choice of one variant from a set of candidates.
 struct Contest {
@@ -140,7 +142,8 @@ class Tuner {
       for (std::size_t i = 0; i < candidates.variants.size(); ++i) contenders.push_back(i);
     } else if (!listed.empty()) {
       // A variant that is compiled anyway, for another batch or an identical layer, is cheap to time.
-      const double limit = 1.25 * candidates.doubt.margin * candidates.variants[listed.front()].cost(batch);
+      const double limit =
+          slack_when_compiled * candidates.doubt.margin * candidates.variants[listed.front()].cost(batch);
       std::ranges::copy_if(ever_listed_.at(fingerprints_.at(&candidates)), std::back_inserter(contenders),
                            [&](std::size_t i) { return candidates.variants[i].cost(batch) <= limit; });
     }

@@ -5,6 +5,8 @@ namespace anybatch::cuda {
 namespace {
 
 constexpr int64_t tile_keys = 64;
+/// A block's fixed cost, as the number of queries that would take as long.
+constexpr int64_t overhead_in_rows = 48;
 /// {warps, blocks of 16 queries for each warp}. Seven warps suit the sequence lengths of 224-pixel images.
 constexpr std::array<std::array<int64_t, 2>, 5> block_shapes{{{4, 1}, {4, 2}, {8, 1}, {2, 1}, {7, 1}}};
 
@@ -63,9 +65,9 @@ Candidates attention(const kernel::Attention& kernel, const Setting& setting) {
                                  });
     variant.shared_bytes = rows * row_bytes(depth) + 2 * tile_keys * (row_bytes(depth) + row_bytes(width));
     variant.cost = [=, sms = setting.gpu.sm_count](int64_t batch) {
-      return static_cast<double>(ceil_div(batch * blocks, sms) * (rows + 48));
+      return static_cast<double>(ceil_div(batch * blocks, sms) * (rows + overhead_in_rows));
     };
-    if (variant.shared_bytes < setting.gpu.shared_bytes_per_sm - 1024)
+    if (variant.shared_bytes < setting.gpu.shared_bytes_per_sm - reserved_shared_bytes)
       candidates.variants.push_back(std::move(variant));
   }
   return candidates;

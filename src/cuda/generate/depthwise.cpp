@@ -10,6 +10,11 @@ constexpr int64_t threads = 128;
 /// A row of taps is unrolled and kept in registers.
 constexpr int64_t widest_filter = 15;
 constexpr int64_t longest_reach = 128;
+// A patch's inputs must fit in registers. So only small filters and strides get patches of several rows, and a patch
+// of over two pixels across may read only so many.
+constexpr int64_t largest_compact_filter = 5;
+constexpr int64_t largest_compact_stride = 2;
+constexpr int64_t longest_reach_of_wide_patch = 32;
 
 /// What one thread computes.
 struct Patch {
@@ -51,13 +56,14 @@ std::optional<Candidates> depthwise(const kernel::Conv& conv, const Setting& set
   const DType element = element_type(conv, setting.plan);
   const DType source = setting.plan.buffers[conv.input.buffer].dtype;
   const int64_t most_lanes = common_alignment({channels, conv.input.first, conv.input.pitch}, 4);
-  const bool is_compact = conv.geometry.dilation == op::Conv{}.dilation && filter_height <= 5 && filter_width <= 5 &&
-                          std::ranges::max(conv.geometry.stride) <= 2;
+  const bool is_compact = conv.geometry.dilation == op::Conv{}.dilation &&
+                          std::max(filter_height, filter_width) <= largest_compact_filter &&
+                          std::ranges::max(conv.geometry.stride) <= largest_compact_stride;
 
   Candidates candidates{.weights = weights_by_tap(conv.weights, element)};
   for (Patch patch : patches) {
     const int64_t reach = patch.width * conv.geometry.stride[1] + filter_width * conv.geometry.dilation[1];
-    if ((patch.height > 1 && !is_compact) || (patch.width > 2 && reach > 32)) continue;  // Too many registers.
+    if ((patch.height > 1 && !is_compact) || (patch.width > 2 && reach > longest_reach_of_wide_patch)) continue;
     patch.lanes = std::min(patch.lanes, most_lanes);
     Printer out(setting);
     print_filter(out, conv);

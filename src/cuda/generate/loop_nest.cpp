@@ -15,11 +15,30 @@ namespace {
 constexpr int64_t plenty_of_threads = 4096;
 /// A team grows only while each member still has this many iterations.
 constexpr int64_t turns_per_member = 3;
+/// The widest vector load or store.
+constexpr int64_t pack_bytes = 16;
+/// A reduction of this many terms is long: a team may share it, and a thread takes fewer lanes of it.
+constexpr int64_t long_reduction = 32;
+constexpr int64_t most_lanes = 16;
+constexpr int64_t most_lanes_of_long_reduction = 8;
+
+constexpr int64_t usual_threads = 256;
+/// A block is larger if the inner loops have at least `huge_row_packs`.
+constexpr int64_t threads_for_huge_rows = 512;
+constexpr int64_t huge_row_packs = 4096;
+/// Teams along rows have small blocks, so that few rows still spread over many SMs.
+constexpr int64_t fewest_threads = 128;
+/// Teams across rows leave room in a block for this many side by side, so that their loads coalesce.
+constexpr int64_t adjacent_teams = 4;
+
+/// Inner loops are unrolled in full up to this many elements for each thread, and otherwise by `partial_unroll`.
+constexpr int64_t most_unrolled_elements = 64;
+constexpr int64_t partial_unroll = 4;
 
 struct Division {
   Shape lanes;              ///< For each loop, how many iterations a thread takes at once.
   bool along_rows = false;  ///< Whether lanes and adjacent threads run along the inner loops.
-  int64_t threads = 256;
+  int64_t threads = usual_threads;
   int64_t members = 1;
   int64_t outer_packs = 1;
   int64_t inner_packs = 1;
@@ -44,7 +63,9 @@ Division divide(const LoopNest& nest, const Plan& plan) {
     division.along_rows |= outer < depth && load->from.at.strides.back() == 1 && load->from.at.strides[outer - 1] != 1;
   }
 
-  int64_t wanted = std::min<int64_t>(16 / static_cast<int64_t>(narrowest), terms >= 32 ? 8 : 16);
+  const bool is_long = terms >= long_reduction;
+  int64_t wanted =
+      std::min(pack_bytes / static_cast<int64_t>(narrowest), is_long ? most_lanes_of_long_reduction : most_lanes);
   for (int loop = (division.along_rows ? depth : outer) - 1; loop >= (division.along_rows ? outer : 0); --loop) {
     division.lanes[loop] = std::gcd(nest.loops[loop], wanted);
     wanted /= division.lanes[loop];
@@ -54,14 +75,14 @@ Division divide(const LoopNest& nest, const Plan& plan) {
     (loop < outer ? division.outer_packs : division.inner_packs) *= nest.loops[loop] / division.lanes[loop];
   }
 
-  if (division.inner_packs >= 4096) division.threads = 512;
+  if (division.inner_packs >= huge_row_packs) division.threads = threads_for_huge_rows;
   const int64_t useful = floor_to_power_of_two(division.inner_packs / turns_per_member);
   if (division.along_rows) {
     division.members = std::min(useful, division.threads);
-    division.threads = std::max<int64_t>(division.members, 128);  // Few rows then still spread over many SMs.
-  } else if (terms >= 32 && division.outer_packs < plenty_of_threads) {
+    division.threads = std::max(division.members, fewest_threads);
+  } else if (is_long && division.outer_packs < plenty_of_threads) {
     division.members =
-        std::min(useful, division.threads / std::min<int64_t>(floor_to_power_of_two(division.outer_packs), 4));
+        std::min(useful, division.threads / std::min(floor_to_power_of_two(division.outer_packs), adjacent_teams));
   }
   return division;
 }
@@ -105,7 +126,7 @@ class NestPrinter {
   int depth() const { return static_cast<int>(nest_.loops.size()); }
 
   /// A small pooling window's sizes do not follow the input's, so they are literals and its loops unroll.
-  bool is_window() const { return !division_.along_rows && division_.inner_packs < 32; }
+  bool is_window() const { return !division_.along_rows && division_.inner_packs < long_reduction; }
   std::string size_of_loop(int loop, int64_t value) {
     return loop >= nest_.outer_loops() && is_window() ? std::to_string(value) : out_.size(value);
   }
@@ -127,8 +148,9 @@ class NestPrinter {
   /// A short loop is unrolled, so that its loads are all in flight at once and a later pass finds them in registers.
   void open_inner_loops() {
     const int64_t rounds = ceil_div(division_.inner_packs, division_.members);
-    const bool unrolls = is_window() || (!out_.setting().sizes_vary && rounds * element_count(division_.lanes) <= 64);
-    out_.line("#pragma unroll {}", unrolls ? rounds : 4);
+    const bool unrolls = is_window() || (!out_.setting().sizes_vary &&
+                                         rounds * element_count(division_.lanes) <= most_unrolled_elements);
+    out_.line("#pragma unroll {}", unrolls ? rounds : partial_unroll);
     out_.line("for (Offset round = 0; round < {}; ++round) {{", size_of_loop(depth(), rounds));
     out_.line("Offset index = round * members + member;");
     if (!unrolls || division_.inner_packs % division_.members != 0) {
@@ -147,7 +169,7 @@ class NestPrinter {
   /// Whether the lanes of an access are contiguous, and aligned for a vector load or store.
   bool is_pack(const Access& access, const Shape& lanes) const {
     const Buffer& buffer = out_.buffer(access.buffer);
-    const int64_t alignment = std::min(element_count(lanes), 16 / static_cast<int64_t>(size_of(buffer.dtype)));
+    const int64_t alignment = std::min(element_count(lanes), pack_bytes / static_cast<int64_t>(size_of(buffer.dtype)));
     const Strides below = dense_strides(lanes);
     for (int loop = 0; loop < depth(); ++loop) {
       const int64_t stride = access.at.strides[loop];

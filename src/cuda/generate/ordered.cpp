@@ -4,12 +4,13 @@
 namespace anybatch::cuda {
 
 Candidates ordered(const kernel::Ordered& kernel, const Setting& setting) {
+  constexpr int64_t widest_row_for_small_blocks = 4096;
   const Type& data = kernel.operand_types[0];
   const int64_t rows = data.shape[0];
   const int64_t width = data.shape[1];
   const auto* top = std::get_if<op::TopK>(&kernel.op);
   const auto* scan = std::get_if<op::Scan>(&kernel.op);
-  const int64_t threads = width > 4096 && scan == nullptr ? 1024 : 256;
+  const int64_t threads = width > widest_row_for_small_blocks && scan == nullptr ? 1024 : 256;
   // A scatter has a block for each sample, top-k a block for each row, and a scan a thread for each row.
   const int64_t tasks = top != nullptr || scan != nullptr ? rows : 1;
 

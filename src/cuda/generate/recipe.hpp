@@ -25,6 +25,9 @@ struct Gpu {
 
 Tier best_tier(int architecture);
 
+/// The driver keeps this much of an SM's shared memory for each block.
+constexpr int64_t reserved_shared_bytes = 1024;
+
 /// Where one launch finds its memory.
 struct Addresses {
   int64_t batch = 0;

@@ -7,6 +7,40 @@
 namespace anybatch::cuda {
 namespace {
 
+/// Operands are loaded in pieces of the widest vector access.
+constexpr int64_t piece_bytes = 16;
+
+// The bytes of K in one shared-memory stage. Long steps halve the number of barriers.
+constexpr int64_t short_step_bytes = 64;
+constexpr int64_t long_step_bytes = 128;
+/// On tensor cores, long steps need this much shared memory for a block.
+constexpr int64_t least_room_for_long_steps = int64_t{96} << 10;
+/// On CUDA cores, only tiles with at most this many accumulators for each thread take long steps.
+constexpr int64_t most_sums_for_long_steps = 32;
+/// Stands in for the number of steps where K may change with the input's size.
+constexpr int64_t steps_when_unknown = 8;
+
+// The ring of stages aims at this size, within these numbers of stages, but never has less than a double buffer.
+constexpr int64_t tensor_core_ring_bytes = int64_t{64} << 10;
+constexpr int64_t cuda_core_ring_bytes = int64_t{32} << 10;
+constexpr int64_t fewest_wanted_stages = 3;
+constexpr int64_t most_stages = 8;
+constexpr int64_t double_buffer = 2;
+
+/// The occupancy that shared memory is budgeted for, in blocks on an SM.
+constexpr int64_t wanted_blocks_per_sm = 2;
+/// Measured: double-buffering the fragments helps every tile but those with this many accumulators for each thread,
+/// which it slows by a tenth.
+constexpr int64_t sums_hurt_by_reading_ahead = 64;
+
+// The cost model. The first three are the elements of a tile that an SM takes through a short step of K, or through the
+// epilogue, in one cycle.
+constexpr int64_t tensor_core_sums_per_cycle = 40;
+constexpr int64_t cuda_core_sums_per_cycle = 7;
+constexpr int64_t results_per_cycle = 8;
+constexpr int64_t step_latency_cycles = 40;
+
+/// A block's tile: a grid of warps, and each warp's M and N.
 struct Tile {
   int64_t warps_down;
   int64_t warps_across;
@@ -21,6 +55,7 @@ struct Tile {
 
 /// Large tiles suit large batches, and small ones fill the SMs at batch 1.
 std::vector<Tile> tiles_for(bool tensor_cores) {
+  // {warps down, warps across, rows of a warp, columns of a warp}
   std::vector<Tile> tiles{{2, 2, 64, 32}, {2, 2, 32, 32}, {4, 1, 32, 32},
                           {4, 1, 16, 32}, {2, 2, 16, 16}, {4, 1, 16, 16}};
   if (tensor_cores) {
@@ -31,7 +66,7 @@ std::vector<Tile> tiles_for(bool tensor_cores) {
   return tiles;
 }
 
-int64_t piece_elements(DType element) { return 16 / static_cast<int64_t>(size_of(element)); }
+int64_t piece_elements(DType element) { return piece_bytes / static_cast<int64_t>(size_of(element)); }
 
 bool uses_tensor_cores(DType element, Arithmetic arithmetic, Tier tier) {
   return element == DType::f32 ? arithmetic == Arithmetic::tf32 && tier >= Tier::mma : tier >= Tier::mma_turing;
@@ -53,15 +88,19 @@ struct Product {
     return matrices * row_tiles * ceil_div(columns, tile.columns());
   }
 
-  /// For each 64 bytes of K, a block takes the longest of its arithmetic, its shared-memory reads and its L2 reads.
+  /// For each short step of K, a block takes the longest of its arithmetic, its shared-memory reads and its L2 reads.
   double estimated_cycles(const Tile& tile, int64_t batch, int64_t sms) const {
     const int64_t area = tile.rows() * tile.columns();
+    // Shared memory delivers two rows of a step in a cycle to ldmatrix. The CUDA cores read each row several times.
     const int64_t reading = tile.warps() * (tensor_cores ? (tile.warp_rows + tile.warp_columns) / 2
                                                          : tile.warp_rows + 2 * tile.warp_columns);
-    const int64_t step = std::max({area / (tensor_cores ? 40 : 7), reading, (tile.rows() + tile.columns()) * 3 / 2});
-    const int64_t steps = ceil_div(depth_bytes, 64);
-    const int64_t cycles = ceil_div(blocks(tile, batch), sms) * (steps * step + area / 8) + 40 * steps + 2000;
-    return static_cast<double>(cycles);
+    const int64_t multiplying = area / (tensor_cores ? tensor_core_sums_per_cycle : cuda_core_sums_per_cycle);
+    const int64_t loading = (tile.rows() + tile.columns()) * 3 / 2;  // L2 delivers a row's step in 1.5 cycles.
+    const int64_t step = std::max({multiplying, reading, loading});
+    const int64_t steps = ceil_div(depth_bytes, short_step_bytes);
+    const int64_t waves = ceil_div(blocks(tile, batch), sms);
+    const int64_t cycles = waves * (steps * step + area / results_per_cycle) + step_latency_cycles * steps;
+    return launch_cycles + static_cast<double>(cycles);
   }
 };
 
@@ -70,28 +109,31 @@ std::vector<Variant> variants(const Printer& common, const Product& product) {
   const Gpu& gpu = common.setting().gpu;
   const bool from_ampere = gpu.tier >= Tier::mma;
   const bool runs_ahead = from_ampere && product.suits_cp_async;
-  const int64_t room = gpu.shared_bytes_per_sm / 2 - 1024;  // For two blocks on an SM.
+  const int64_t room = gpu.shared_bytes_per_sm / wanted_blocks_per_sm - reserved_shared_bytes;
+  const int64_t ring_bytes = product.tensor_cores ? tensor_core_ring_bytes : cuda_core_ring_bytes;
 
   std::vector<Variant> all;
   for (const Tile& tile : tiles_for(product.tensor_cores)) {
     // All variants must pad K with the same number of zeros, so the step may depend on the tile only where there is no
     // padding. Only a convolution's K is sure to be the same at every input size.
     const bool takes_long_steps = product.tensor_cores
-                                      ? product.depth_bytes > 64 && room >= 96 * 1024
-                                      : product.batch_adds_rows && product.depth_bytes % 128 == 0 && tile.sums() <= 32;
-    const int64_t step_bytes = runs_ahead && takes_long_steps ? 128 : 64;
-    const int64_t steps = product.batch_adds_rows ? std::max<int64_t>(ceil_div(product.depth_bytes, step_bytes), 1) : 8;
+                                      ? product.depth_bytes > short_step_bytes && room >= least_room_for_long_steps
+                                      : product.batch_adds_rows && product.depth_bytes % long_step_bytes == 0 &&
+                                            tile.sums() <= most_sums_for_long_steps;
+    const int64_t step_bytes = runs_ahead && takes_long_steps ? long_step_bytes : short_step_bytes;
+    const int64_t steps =
+        product.batch_adds_rows ? std::max<int64_t>(ceil_div(product.depth_bytes, step_bytes), 1) : steps_when_unknown;
     const int64_t stage_bytes = (tile.rows() + tile.columns()) * step_bytes;
-    const int64_t wanted = std::clamp<int64_t>((product.tensor_cores ? 64 : 32) * int64_t{1024} / stage_bytes, 3, 8);
-    const int64_t stages = runs_ahead ? std::clamp<int64_t>(room / stage_bytes, 2, std::min(wanted, steps + 1)) : 2;
-    // Measured: double-buffering the fragments helps every tile but the middle size, which it slows by a tenth.
-    const bool reads_ahead = runs_ahead && product.tensor_cores && tile.sums() != 64;
+    const int64_t wanted = std::clamp(ring_bytes / stage_bytes, fewest_wanted_stages, most_stages);
+    const int64_t stages =
+        runs_ahead ? std::clamp(room / stage_bytes, double_buffer, std::min(wanted, steps + 1)) : double_buffer;
+    const bool reads_ahead = runs_ahead && product.tensor_cores && tile.sums() != sums_hurt_by_reading_ahead;
     Printer out = common;
     out.constants({{"warps_down", tile.warps_down},
                    {"warps_across", tile.warps_across},
                    {"warp_rows", tile.warp_rows},
                    {"warp_columns", tile.warp_columns},
-                   {"blocks_per_sm", runs_ahead ? 2 : 1},
+                   {"blocks_per_sm", runs_ahead ? wanted_blocks_per_sm : 1},
                    {"step_bytes", step_bytes},
                    {"stages", stages},
                    {"reads_ahead", reads_ahead ? 1 : 0},
@@ -142,7 +184,7 @@ Candidates tiled_product(const kernel::Conv& conv, const Setting& setting) {
   const Product product{.matrices = groups,
                         .rows = conv.epilogue.loops[0],
                         .columns = conv.result[3] / groups,
-                        .depth_bytes = depth * 16 / piece,
+                        .depth_bytes = depth * piece_bytes / piece,
                         .batch_adds_rows = true,
                         .tensor_cores = uses_tensor_cores(element, conv.geometry.arithmetic, setting.gpu.tier),
                         .suits_cp_async = whole_pieces && source == element};
@@ -177,7 +219,7 @@ Candidates tiled_product(const kernel::MatMul& matmul, const Setting& setting) {
   Product product{.matrices = element_count({loops.begin(), loops.end() - 2}),
                   .rows = loops[leading],
                   .columns = loops[leading + 1],
-                  .depth_bytes = matmul.depth * 16 / piece_elements(element),
+                  .depth_bytes = matmul.depth * piece_bytes / piece_elements(element),
                   .batch_adds_rows = false,
                   .tensor_cores = uses_tensor_cores(element, matmul.arithmetic, setting.gpu.tier)};
 

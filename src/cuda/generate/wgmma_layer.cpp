@@ -10,18 +10,20 @@ namespace {
 constexpr int64_t most_channel_values = 4;
 /// The largest N of one wgmma instruction.
 constexpr int64_t most_chained_columns = 256;
+// The limits of TMA's im2col mode.
+constexpr int64_t most_im2col_stride = 8;
+constexpr int64_t most_im2col_offset = 127;
 
 bool is_tma_aligned(std::initializer_list<int64_t> elements, DType dtype) {
   return common_alignment(elements, 16) * bytes_of(dtype) >= 16;
 }
 
-/// The limits of TMA's im2col mode.
 bool fits_tma_im2col(const kernel::Conv& conv, DType element) {
   const op::Conv& geometry = conv.geometry;
   const auto within_limits = [&](int axis) {
     const int64_t reach = (conv.weights.shape()[axis + 1] - 1) * geometry.dilation.at(axis);
-    return geometry.stride.at(axis) <= 8 &&
-           std::max({reach, geometry.pad_before.at(axis), geometry.pad_after.at(axis)}) <= 127;
+    return geometry.stride.at(axis) <= most_im2col_stride &&
+           std::max({reach, geometry.pad_before.at(axis), geometry.pad_after.at(axis)}) <= most_im2col_offset;
   };
   return within_limits(0) && within_limits(1) && is_tma_aligned({conv.input.first, conv.input.pitch}, element);
 }

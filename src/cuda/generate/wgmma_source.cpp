@@ -91,6 +91,7 @@ void print_layer(Printer& out, const Layer& layer, std::string_view name) {
 void print_tiling(Printer& out, const Layer& layer, const Tiling& tiling, std::string_view name,
                   std::string_view header) {
   out.line("namespace {} {{", name);
+  // With two consumer warpgroups or with three, these counts and the producer's fill an SM's 64 K registers.
   const bool two = tiling.warpgroups() == 2;
   out.constants({{"row_blocks", tiling.row_blocks},
                  {"team_size", tiling.team_size},

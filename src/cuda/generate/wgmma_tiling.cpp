@@ -10,29 +10,89 @@ namespace anybatch::cuda::wgmma {
 namespace {
 
 constexpr int64_t swizzle_alignment = 1024;
-/// The driver keeps this much of an SM's shared memory for each block.
-constexpr int64_t reserved_per_block = 1024;
 constexpr int64_t barrier_bytes = 512;
-constexpr int64_t most_stages = 12;
+/// The most pixels in one TMA im2col load.
 constexpr int64_t most_box_rows = 1024;
+/// With a halo, the main loop is unrolled over the taps, and all their weights are resident.
+constexpr int64_t most_halo_taps = 25;
+/// Without a halo, a tile's weights stay in shared memory only up to this size.
+constexpr int64_t most_resident_weight_bytes = int64_t{32} << 10;
+/// A block that moves along N keeps the per-channel constants of all of N in shared memory, which limits N.
+constexpr int64_t most_unfixed_columns = 4096;
+/// A thread's register budget under a prologue, for its accumulators and for making a stage's fragments.
+constexpr int64_t most_prologue_register_bytes = 640;
+/// A tile that pads N to over 5% more than the usual tile would is not worth compiling.
+constexpr int64_t usual_columns = 128;
+constexpr int64_t most_padded_percent = 105;
 
-/// {row blocks, team size, teams, columns, blocks per SM}. The large serve large batches, the small fill the GPU at
-/// batch 1.
-constexpr std::array<Tiling, 24> shapes{
-    {{2, 1, 2, 128, 1}, {2, 1, 2, 160, 1}, {1, 2, 1, 160, 1}, {1, 2, 1, 192, 1}, {2, 1, 2, 96, 1}, {1, 2, 1, 96, 2},
-     {1, 3, 1, 128, 1}, {1, 2, 1, 256, 1}, {1, 1, 2, 256, 1}, {1, 1, 2, 128, 1}, {4, 1, 2, 64, 1}, {2, 1, 3, 64, 1},
-     {2, 1, 3, 32, 1},  {4, 1, 3, 32, 1},  {4, 1, 3, 16, 1},  {1, 2, 1, 128, 2}, {1, 2, 1, 64, 2}, {1, 1, 1, 128, 2},
-     {1, 1, 1, 64, 2},  {1, 1, 1, 32, 2},  {1, 1, 1, 16, 2},  {1, 1, 1, 64, 1},  {1, 1, 1, 32, 1}, {1, 1, 1, 16, 1}}};
+constexpr int64_t most_stages = 12;
+/// A halo's stage serves all taps, so a layer with fewer chunks than this gets no more stages.
+constexpr int64_t short_halo_stages = 4;
+/// Halos, lone warpgroups and chains make do with a double buffer. Other tilings need `fewest_stages`.
+constexpr int64_t double_buffer = 2;
+constexpr int64_t fewest_stages = 3;
+/// A chain loads the next layer's weights two tiles ahead only if the first layer keeps this many stages.
+constexpr int64_t wanted_chain_stages = 4;
 
-constexpr std::array<Tiling, 9> chain_shapes{{{1, 3, 1, 128, 1},
-                                              {1, 2, 1, 128, 1},
-                                              {1, 2, 1, 256, 1},
-                                              {1, 3, 1, 64, 1},
-                                              {1, 2, 1, 64, 2},
-                                              {1, 2, 1, 32, 2},
-                                              {1, 1, 1, 256, 1},
-                                              {1, 1, 1, 128, 2},
-                                              {1, 1, 1, 128, 1}}};
+/// The cost model of `estimated_cycles`. Rates are those of one SM, except DRAM's.
+namespace cost {
+constexpr int64_t wgmma_columns_per_cycle = 2;
+constexpr int64_t shared_bytes_per_cycle = 128;
+constexpr int64_t least_tma_row_bytes = 64;  ///< TMA is no faster for shorter rows.
+constexpr int64_t l2_share_bytes_per_cycle = 53;
+constexpr int64_t most_l2_shares = 4;  ///< One SM can take this many SMs' share of L2's bandwidth, if those are idle.
+constexpr int64_t results_per_cycle = 32;
+constexpr int64_t results_per_cycle_with_residual = 16;
+constexpr int64_t step_latency_cycles = 140;
+constexpr int64_t tile_latency_cycles = 700;
+constexpr double latency_over_exposed = 6;  ///< An SM that is bound by work still sees a sixth of one tile's latency.
+constexpr double shared_bytes_per_cycle_of_delay = 250;
+constexpr double dram_bytes_per_cycle = 1800;
+}  // namespace cost
+
+// Large tiles suit large batches, and small ones fill the SMs at batch 1.
+// clang-format off
+constexpr auto shapes = std::to_array<Tiling>({
+    // row_blocks  team_size  teams  columns  blocks_per_sm
+    {           2,         1,     2,     128,             1},
+    {           2,         1,     2,     160,             1},
+    {           1,         2,     1,     160,             1},
+    {           1,         2,     1,     192,             1},
+    {           2,         1,     2,      96,             1},
+    {           1,         2,     1,      96,             2},
+    {           1,         3,     1,     128,             1},
+    {           1,         2,     1,     256,             1},
+    {           1,         1,     2,     256,             1},
+    {           1,         1,     2,     128,             1},
+    {           4,         1,     2,      64,             1},
+    {           2,         1,     3,      64,             1},
+    {           2,         1,     3,      32,             1},
+    {           4,         1,     3,      32,             1},
+    {           4,         1,     3,      16,             1},
+    {           1,         2,     1,     128,             2},
+    {           1,         2,     1,      64,             2},
+    {           1,         1,     1,     128,             2},
+    {           1,         1,     1,      64,             2},
+    {           1,         1,     1,      32,             2},
+    {           1,         1,     1,      16,             2},
+    {           1,         1,     1,      64,             1},
+    {           1,         1,     1,      32,             1},
+    {           1,         1,     1,      16,             1},
+});
+
+constexpr auto chain_shapes = std::to_array<Tiling>({
+    // row_blocks  team_size  teams  columns  blocks_per_sm
+    {           1,         3,     1,     128,             1},
+    {           1,         2,     1,     128,             1},
+    {           1,         2,     1,     256,             1},
+    {           1,         3,     1,      64,             1},
+    {           1,         2,     1,      64,             2},
+    {           1,         2,     1,      32,             2},
+    {           1,         1,     1,     256,             1},
+    {           1,         1,     1,     128,             2},
+    {           1,         1,     1,     128,             1},
+});
+// clang-format on
 
 int64_t reach(const Layer& layer, int axis) {
   return (layer.conv.weights.shape()[axis + 1] - 1) * layer.conv.geometry.dilation.at(axis);
@@ -44,7 +104,7 @@ bool can_have_halo(const Layer& layer) {
     return geometry.stride.at(axis) == 1 &&
            geometry.pad_after.at(axis) <= std::min(geometry.pad_before.at(axis), reach(layer, axis));
   };
-  return layer.taps() > 1 && layer.taps() <= 25 && suits(0) && suits(1) && !layer.staged_residual;
+  return layer.taps() > 1 && layer.taps() <= most_halo_taps && suits(0) && suits(1) && !layer.staged_residual;
 }
 
 int64_t steps_of(const Layer& layer, const Tiling& tiling) {
@@ -73,11 +133,14 @@ int64_t blocks_of_a_warp(const Layer& layer, const Tiling& tiling) {
 
 /// Places what follows the weights, which end at `weights_end`.
 void place_epilogue(const Layer& layer, Tiling& tiling, int64_t weights_end) {
-  const int64_t staging = 4 * tiling.warpgroups() * tiling.staging_blocks * 16 * tiling.block_row_bytes(layer.stored);
+  // The four warps of a warpgroup each stage their own rows.
+  const int64_t staging =
+      tiling.warpgroups() * wgmma_rows * tiling.staging_blocks * tiling.block_row_bytes(layer.stored);
   const int64_t columns = tiling.fixed_columns ? tiling.columns : round_up(layer.columns(), tiling.columns);
   tiling.staging_offset = round_up(weights_end, swizzle_alignment);
   tiling.channel_values_offset = tiling.staging_offset + (layer.staged_result ? staging : 0);
-  tiling.barriers_offset = tiling.channel_values_offset + columns * std::ssize(layer.channel_values) * 4;
+  tiling.barriers_offset =
+      tiling.channel_values_offset + columns * std::ssize(layer.channel_values) * bytes_of(DType::f32);
   tiling.shared_bytes = tiling.barriers_offset + barrier_bytes;
 }
 
@@ -92,22 +155,23 @@ std::optional<Tiling> fit(const Layer& layer, Tiling tiling, bool halo, const Gp
   tiling.image_rows = tiling.rows() + (halo ? reach(layer, 0) * tiling.halo_pitch + reach(layer, 1) : 0);
   if (tiling.image_rows > most_box_rows) return std::nullopt;
   if (!is_chained) {
-    tiling.resident_weights = halo || (!alone && all_weights <= 32 * 1024);
+    tiling.resident_weights = halo || (!alone && all_weights <= most_resident_weight_bytes);
     tiling.fixed_columns =
-        tiling.resident_weights || alone || gpu.sm_count % column_tiles == 0 || layer.columns() > 4096;
+        tiling.resident_weights || alone || gpu.sm_count % column_tiles == 0 || layer.columns() > most_unfixed_columns;
   }
   tiling.staging_blocks = layer.staged_residual ? blocks_of_a_warp(layer, tiling) : halo ? 1 : 2;
   tiling.image_stage_bytes = round_up(tiling.image_rows * layer.chunk_bytes, swizzle_alignment);
 
-  tiling.stages = halo && layer.chunks < 4 ? 4 : most_stages;
+  tiling.stages = halo && layer.chunks < short_halo_stages ? short_halo_stages : most_stages;
   // A small block leaves room on its SM for the next kernel's programmatic dependent launch.
-  if (alone) tiling.stages = std::clamp<int64_t>(steps_of(layer, tiling) * run_length(layer, tiling), 2, tiling.stages);
-  for (; tiling.stages >= (halo || alone || is_chained ? 2 : 3); --tiling.stages) {
+  if (alone)
+    tiling.stages = std::clamp(steps_of(layer, tiling) * run_length(layer, tiling), double_buffer, tiling.stages);
+  for (; tiling.stages >= (halo || alone || is_chained ? double_buffer : fewest_stages); --tiling.stages) {
     tiling.weights_offset = tiling.stages * tiling.image_stage_bytes;
     place_epilogue(layer, tiling,
                    tiling.weights_offset + (tiling.resident_weights ? all_weights : tiling.stages * weight_tile));
     const int64_t bytes = (is_chained ? round_up(tiling.shared_bytes, swizzle_alignment) : tiling.shared_bytes);
-    if (bytes + reserved + reserved_per_block <= gpu.shared_bytes_per_sm / tiling.blocks_per_sm) return tiling;
+    if (bytes + reserved + reserved_shared_bytes <= gpu.shared_bytes_per_sm / tiling.blocks_per_sm) return tiling;
   }
   return std::nullopt;
 }
@@ -116,7 +180,11 @@ std::optional<Tiling> fit(const Layer& layer, Tiling tiling, bool halo, const Gp
 std::optional<Chain> fit(const Layer& layer, Layer next, const Tiling& shape, int64_t tiles_ahead, const Gpu& gpu) {
   next.chunk_bytes = shape.block_row_bytes(layer.stored);
   next.chunks = layer.columns() * bytes_of(layer.stored) / next.chunk_bytes;
-  Tiling second{1, shape.team_size, 1, shape.chained_columns, shape.blocks_per_sm};
+  Tiling second{.row_blocks = 1,
+                .team_size = shape.team_size,
+                .teams = 1,
+                .columns = shape.chained_columns,
+                .blocks_per_sm = shape.blocks_per_sm};
   second.image_rows = second.rows();
   second.fixed_columns = true;
   second.stages = tiles_ahead * blocks_of_a_warp(layer, shape);
@@ -130,6 +198,9 @@ std::optional<Chain> fit(const Layer& layer, Layer next, const Tiling& shape, in
   place_epilogue(next, second, second.weights_offset + weights);
   return Chain{*first, std::move(next), second};
 }
+
+/// The narrowest tile: one fragment of results, 32 bytes wide, or 16 columns of wider results.
+int64_t fewest_columns(const Layer& layer) { return size_of(layer.stored) == 1 ? 32 : 16; }
 
 /// The accumulators that a thread has registers for at this occupancy, beside all else that a chain keeps.
 int64_t most_chained_sums(const Tiling& shape) {
@@ -152,20 +223,20 @@ std::string Tiling::name() const {
 }
 
 std::vector<Tiling> tilings_of(const Layer& layer, const Setting& setting) {
-  const int64_t fewest_columns = size_of(layer.stored) == 1 ? 32 : 16;
+  const int64_t fewest = fewest_columns(layer);
   std::vector<Tiling> tilings;
   for (const Tiling& shape : shapes) {
-    if (shape.columns < fewest_columns || (shape.columns > fewest_columns && shape.columns >= 2 * layer.columns()))
+    if (shape.columns < fewest || (shape.columns > fewest && shape.columns >= 2 * layer.columns())) continue;
+    if (100 * round_up(layer.columns(), shape.columns) > most_padded_percent * round_up(layer.columns(), usual_columns))
       continue;
-    // A tile that pads N much more than one of 128 would is not worth compiling.
-    if (20 * round_up(layer.columns(), shape.columns) > 21 * round_up(layer.columns(), 128)) continue;
-    if (layer.prologue && shape.row_blocks * (layer.chunk_bytes + 2 * shape.columns) > 640) continue;  // Registers.
+    if (layer.prologue && shape.row_blocks * (layer.chunk_bytes + 2 * shape.columns) > most_prologue_register_bytes)
+      continue;
     for (const bool halo : {false, true}) {
       if (halo && (setting.sizes_vary || !can_have_halo(layer))) continue;  // A halo bakes in the image's width.
       const std::optional<Tiling> tiling = fit(layer, shape, halo, setting.gpu);
       // A lone warpgroup gains from an occupancy of one block only if it needs the shared memory.
       const bool wastes_sm = tiling && shape.warpgroups() * shape.blocks_per_sm == 1 &&
-                             2 * (tiling->shared_bytes + reserved_per_block) <= setting.gpu.shared_bytes_per_sm;
+                             2 * (tiling->shared_bytes + reserved_shared_bytes) <= setting.gpu.shared_bytes_per_sm;
       if (tiling && !wastes_sm) tilings.push_back(*tiling);
     }
   }
@@ -175,11 +246,11 @@ std::vector<Tiling> tilings_of(const Layer& layer, const Setting& setting) {
 std::vector<Chain> chains_of(const Layer& layer, const Layer& next, const Gpu& gpu) {
   std::vector<Chain> chains;
   for (Tiling shape : chain_shapes) {
-    shape.chained_columns = round_up(next.columns(), size_of(next.stored) == 1 ? 32 : 16);
+    shape.chained_columns = round_up(next.columns(), fewest_columns(next));
     if (layer.columns() % shape.columns != 0 || (shape.columns + shape.chained_columns) / 2 > most_chained_sums(shape))
       continue;
     std::optional<Chain> chain = fit(layer, next, shape, 2, gpu);
-    if (!chain || chain->tiling.stages < 4) chain = fit(layer, next, shape, 1, gpu);
+    if (!chain || chain->tiling.stages < wanted_chain_stages) chain = fit(layer, next, shape, 1, gpu);
     if (chain) chains.push_back(std::move(*chain));
   }
   return chains;
@@ -201,31 +272,34 @@ double estimated_cycles(const Layer& layer, const Tiling& tiling, const Gpu& gpu
 
   // A tile's cycles in wgmma, in loads and in the epilogue. A wgmma instruction takes the longer of its arithmetic and
   // its shared-memory reads.
-  const int64_t multiplying =
-      tiling.rows() / 64 * (depth_bytes * std::max(tiling.columns / 2, 16 + tiling.columns / 4) + chained_weights / 2) /
-      32;
-  const int64_t row_cost = std::max<int64_t>(layer.chunk_bytes, 64);  // TMA is no faster for shorter rows.
+  const int64_t instruction =
+      std::max(tiling.columns / cost::wgmma_columns_per_cycle,
+               (wgmma_rows + tiling.columns) * wgmma_depth_bytes / cost::shared_bytes_per_cycle);
+  const int64_t multiplying = tiling.rows() / wgmma_rows *
+                              (depth_bytes * instruction + chained_weights / cost::wgmma_columns_per_cycle) /
+                              wgmma_depth_bytes;
+  const int64_t row_cost = std::max(layer.chunk_bytes, cost::least_tma_row_bytes);
   const int64_t weights = tiling.columns * depth_bytes / (tiling.resident_weights ? runs : 1) + chained_weights;
-  // The SMs share L2's bandwidth, and one can take four times its share.
-  const int64_t l2_bytes_per_cycle = std::min<int64_t>(53 * gpu.sm_count / busy_sms, 212);
+  const int64_t l2_bytes_per_cycle = std::min(cost::l2_share_bytes_per_cycle * gpu.sm_count / busy_sms,
+                                              cost::l2_share_bytes_per_cycle * cost::most_l2_shares);
   const int64_t loading = (steps * tiling.image_rows * row_cost + weights) / l2_bytes_per_cycle;
-  const int64_t finishing =
-      tiling.rows() * (tiling.columns + tiling.chained_columns / run) / (layer.staged_residual ? 16 : 32);
+  const int64_t finishing = tiling.rows() * (tiling.columns + tiling.chained_columns / run) /
+                            (layer.staged_residual ? cost::results_per_cycle_with_residual : cost::results_per_cycle);
 
   // An SM is bound either by that work, which overlaps imperfectly, or by the latency that its teams cannot hide.
   const double work = std::cbrt(std::pow(multiplying, 3) + std::pow(loading, 3) + std::pow(finishing, 3));
-  const int64_t latency = std::max({multiplying, loading, 140 * steps}) + finishing / tiling.team_size + 700;
-  const double by_work = static_cast<double>(runs) * work + static_cast<double>(latency) / 6;
+  const int64_t latency = std::max({multiplying, loading, cost::step_latency_cycles * steps}) +
+                          finishing / tiling.team_size + cost::tile_latency_cycles;
+  const double by_work = static_cast<double>(runs) * work + static_cast<double>(latency) / cost::latency_over_exposed;
   const auto by_waits = static_cast<double>(ceil_div(runs, tiling.teams * tiling.blocks_per_sm) * latency);
   // A block with much shared memory starts late, since the previous kernel's blocks must leave the SM first.
-  const double on_an_sm =
-      static_cast<double>(run) * std::max(by_work, by_waits) + static_cast<double>(tiling.shared_bytes) / 250;
+  const double on_an_sm = static_cast<double>(run) * std::max(by_work, by_waits) +
+                          static_cast<double>(tiling.shared_bytes) / cost::shared_bytes_per_cycle_of_delay;
 
-  constexpr double memory_bytes_per_cycle = 1800;
   const int64_t result_columns = layer.columns() * (layer.staged_residual ? 2 : 1) + tiling.chained_columns;
   const int64_t row_bytes = layer.chunks * layer.chunk_bytes + result_columns * bytes_of(layer.stored);
   const auto moved = static_cast<double>(batch * rows_of_a_sample(layer, tiling) * row_bytes);
-  return launch_cycles + std::hypot(on_an_sm, moved / memory_bytes_per_cycle);
+  return launch_cycles + std::hypot(on_an_sm, moved / cost::dram_bytes_per_cycle);
 }
 
 }  // namespace anybatch::cuda::wgmma

@@ -5,6 +5,12 @@
 // The ways to tile a convolution for the wgmma kernels, and the shared memory that each needs.
 namespace anybatch::cuda::wgmma {
 
+// The M and K of one wgmma instruction.
+constexpr int64_t wgmma_rows = 64;
+constexpr int64_t wgmma_depth_bytes = 32;
+/// From this many columns of accumulators on, consumers need more than an even share of the registers.
+constexpr int64_t register_hungry_columns = 192;
+
 struct Tiling {
   int64_t row_blocks;  ///< Of 64 rows, for each warpgroup.
   int64_t team_size;   ///< The warpgroups that share a tile.
@@ -30,12 +36,13 @@ struct Tiling {
   int64_t barriers_offset = 0;
   int64_t shared_bytes = 0;
 
-  int64_t rows() const { return 64 * row_blocks * team_size; }
+  int64_t rows() const { return wgmma_rows * row_blocks * team_size; }
   int64_t warpgroups() const { return team_size * teams; }
   /// Many accumulators need the producer's spare registers, and setmaxnreg frees those only for a whole warpgroup.
   bool moves_registers() const {
-    return warpgroups() > 1 && blocks_per_sm == 1 && row_blocks * columns + chained_columns >= 192;
+    return warpgroups() > 1 && blocks_per_sm == 1 && row_blocks * columns + chained_columns >= register_hungry_columns;
   }
+  /// The consumers, and a producer warp for each layer, or a whole warpgroup if it gives up its registers.
   int64_t threads() const { return 128 * warpgroups() + (moves_registers() ? 128 : chained_columns > 0 ? 64 : 32); }
   /// The width of the sub-tiles in which the epilogue stores results.
   int64_t block_row_bytes(DType stored) const;
