@@ -10,7 +10,7 @@
 namespace anybatch::cuda {
 namespace {
 
-/// cudaStreamPerThread: one handle for as many streams as there are threads.
+/// cudaStreamPerThread. It names another stream in each thread, so the tensor pool cannot count it as one user.
 constexpr Address per_thread_stream = 2;
 
 class CudaMemory final : public GpuMemory {
@@ -52,7 +52,7 @@ class CudaMemory final : public GpuMemory {
     Stream(device(), stream).copy(address_of(to.data()), address_of(from.data()), std::ssize(from));
   }
 
-  /// By a kernel, because a copy for each row costs the host more than a fast model takes to run it.
+  /// Uses a kernel, because queuing a copy for each row takes the host longer than a fast model takes to run.
   void gather(std::span<std::byte> to, std::span<const Tensor> rows, StreamHandle stream) override {
     const Handle current = device().make_current();
     std::vector<Address> from(rows.size());
@@ -99,20 +99,20 @@ class CudaMemory final : public GpuMemory {
     resample_ = resources_->function_of(resampling_kernel(), true);
   }
 
-  /// Each decoding thread uploads through a lane of its own, beside whatever the model is computing.
+  /// Each decoding thread uploads through its own workspace, so that it overlaps the model's kernels.
   std::vector<Tensor> resample(std::span<const Resampling> resamplings) override {
     const Handle current = device().make_current();
     std::vector<Tensor> tensors;
     for (const Resampling& each : resamplings)
       tensors.push_back(resources_->tensors->allocate(each.levels.dtype(), each.shape, this));
-    const std::shared_ptr<Lane> lane = image_lanes_.borrow();
+    const std::shared_ptr<Workspace> workspace = image_workspaces_.borrow();
     const int64_t bytes = packed_bytes(resamplings);
     const auto room = static_cast<int64_t>(std::bit_ceil<std::uint64_t>(std::max<int64_t>(bytes, 1 << 21)));
-    lane->reserve(room, room);
-    const Launch launch = pack_images(resamplings, tensors, lane->staging(), lane->address());
-    lane->stream().copy(lane->address(), address_of(lane->staging().data()), bytes);
-    lane->stream().launch({resample_.value(), launch});
-    lane->stream().wait();
+    workspace->reserve(room, room);
+    const Launch launch = pack_images(resamplings, tensors, workspace->staging(), workspace->address());
+    workspace->stream().copy(workspace->address(), address_of(workspace->staging().data()), bytes);
+    workspace->stream().launch({resample_.value(), launch});
+    workspace->stream().wait();
     return tensors;
   }
 
@@ -121,7 +121,7 @@ class CudaMemory final : public GpuMemory {
 
   int ordinal_;
   std::shared_ptr<Resources> resources_;
-  LanePool image_lanes_{resources_->device};
+  WorkspacePool image_workspaces_{resources_->device};
   std::optional<Function> resample_;
 };
 

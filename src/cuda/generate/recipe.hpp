@@ -13,7 +13,7 @@ namespace anybatch::cuda {
 
 using Address = std::uint64_t;
 
-/// The fastest instructions that products may use. Each tier also has those before it.
+/// The fastest instructions that GEMMs may use. Each tier includes those before it.
 enum class Tier : std::uint8_t { cores, mma_turing, mma, wgmma };
 
 struct Gpu {
@@ -24,6 +24,9 @@ struct Gpu {
 };
 
 Tier best_tier(int architecture);
+
+/// The driver keeps this much of an SM's shared memory for each block.
+constexpr int64_t reserved_shared_bytes = 1024;
 
 /// Where one launch finds its memory.
 struct Addresses {
@@ -36,7 +39,7 @@ struct Addresses {
   bool backwards = false;
 };
 
-/// A tensor as the copy engine sees it, innermost axis first. With four axes it is an image, read as im2col.
+/// A TMA tensor map, innermost axis first. With four axes it is an image, read in im2col mode.
 struct TensorMapSpec {
   Address address = 0;
   DType dtype = DType::f16;  ///< f32 is rounded to TF32 as it is read.
@@ -44,7 +47,7 @@ struct TensorMapSpec {
   Strides stride_bytes;  ///< Of all axes but the first.
   int64_t box_row_bytes = 0;
   int64_t box_rows = 0;
-  std::array<int, 2> lower_corner{};  ///< {x, y}, like the next two.
+  std::array<int, 2> lower_corner{};  ///< The corners and the step are {x, y}.
   std::array<int, 2> upper_corner{};
   std::array<int64_t, 2> step{1, 1};
 };
@@ -56,7 +59,7 @@ struct Launch {
   std::vector<TensorMapSpec> maps;   ///< Its second argument, if it has one.
 };
 
-/// What the least of kernels takes in a graph.
+/// What the smallest kernel takes in a CUDA graph.
 constexpr double launch_cycles = 2000;
 
 /// One way to run a kernel.
@@ -65,21 +68,23 @@ struct Variant {
   std::string source;  ///< Defines the entry point `run`.
   int64_t shared_bytes = 0;
   std::function<Launch(const Addresses&)> launch;
-  /// A guess at the time for a batch, in cycles wherever a joint recipe competes, and else in any unit.
+  /// The estimated time for a batch: in cycles wherever a joint competes, and otherwise in any unit.
   std::function<double(int64_t batch)> cost = [](int64_t) { return launch_cycles; };
 };
 
-/// How far down the ranking by cost the fastest variant may lie: in places, and as a multiple of the least cost.
+/// How far the estimates may be off: the fastest variant is taken to be among the best `places`, and to have at most
+/// `margin` times the lowest estimate.
 struct Doubt {
   std::size_t places = 6;
   double margin = 1.7;
 };
 
-/// All variants of a recipe give the same bits, and read the same packed weights.
-struct Recipe {
+/// The variants from which the tuner chooses for a kernel. All give the same bits and read the same packed weights.
+struct Candidates {
   std::vector<Variant> variants;
   Tensor weights;
-  /// A joint recipe does the work of several neighbours. It gives the bits that they give apart, from their weights.
+  /// More than 1 for a joint, which fuses consecutive kernels into one launch. It uses their packed weights, and gives
+  /// the bits that they give separately.
   std::size_t kernels = 1;
   Doubt doubt = {};
 };
@@ -97,7 +102,7 @@ struct Setting {
   int64_t largest_batch() const;
 };
 
-/// The recipe for kernel number `first` of the plan, then the joint ones that start with it.
-std::vector<Recipe> recipes_for(std::size_t first, const Setting& setting);
+/// The candidates for kernel number `first` of the plan alone, then those for each joint that starts with it.
+std::vector<Candidates> candidates_for(std::size_t first, const Setting& setting);
 
 }  // namespace anybatch::cuda

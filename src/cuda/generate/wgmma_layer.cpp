@@ -8,25 +8,28 @@ namespace anybatch::cuda::wgmma {
 namespace {
 
 constexpr int64_t most_channel_values = 4;
-/// The widest product that one instruction takes.
+/// The largest N of one wgmma instruction.
 constexpr int64_t most_chained_columns = 256;
+// The limits of TMA's im2col mode.
+constexpr int64_t most_im2col_stride = 8;
+constexpr int64_t most_im2col_offset = 127;
 
-bool on_copy_grid(std::initializer_list<int64_t> elements, DType dtype) {
+bool is_tma_aligned(std::initializer_list<int64_t> elements, DType dtype) {
   return common_alignment(elements, 16) * bytes_of(dtype) >= 16;
 }
 
-/// The limits of the copy engine's im2col mode.
-bool can_be_copied(const kernel::Conv& conv, DType element) {
+bool fits_tma_im2col(const kernel::Conv& conv, DType element) {
   const op::Conv& geometry = conv.geometry;
   const auto within_limits = [&](int axis) {
     const int64_t reach = (conv.weights.shape()[axis + 1] - 1) * geometry.dilation.at(axis);
-    return geometry.stride.at(axis) <= 8 &&
-           std::max({reach, geometry.pad_before.at(axis), geometry.pad_after.at(axis)}) <= 127;
+    return geometry.stride.at(axis) <= most_im2col_stride &&
+           std::max({reach, geometry.pad_before.at(axis), geometry.pad_after.at(axis)}) <= most_im2col_offset;
   };
-  return within_limits(0) && within_limits(1) && on_copy_grid({conv.input.first, conv.input.pitch}, element);
+  return within_limits(0) && within_limits(1) && is_tma_aligned({conv.input.first, conv.input.pitch}, element);
 }
 
-/// A step of depth is 32 bytes. Pixels of 16 fill it if each is read together with its right neighbour.
+/// wgmma takes 32 bytes of K at a time. Pixels of 16 bytes fill that if each is read together with the one to its
+/// right.
 kernel::Conv with_pixels_paired(kernel::Conv conv, DType element) {
   const Shape filter = conv.weights.shape();
   op::Conv& geometry = conv.geometry;
@@ -41,12 +44,12 @@ kernel::Conv with_pixels_paired(kernel::Conv conv, DType element) {
   return conv;
 }
 
-/// Whether the copy engine can move an access over `loops` = {rows, columns}, with a batch as more rows.
+/// Whether TMA can move an access over `loops` = {rows, columns}, with the batch as more rows.
 bool is_matrix(const Access& access, const Shape& loops, const Plan& plan) {
   const Buffer& buffer = plan.buffers[access.buffer];
   const Strides& strides = access.at.strides;
   return strides[1] == 1 && strides[0] >= loops[1] && strides[0] * loops[0] == buffer.sample_stride() &&
-         on_copy_grid({access.at.offset, strides[0], loops[1]}, buffer.dtype);
+         is_tma_aligned({access.at.offset, strides[0], loops[1]}, buffer.dtype);
 }
 
 const step::Load* as_plain_load(const Step& step) {
@@ -54,7 +57,7 @@ const step::Load* as_plain_load(const Step& step) {
   return load != nullptr && load->guards.empty() && step.operands.empty() ? load : nullptr;
 }
 
-/// All else that the nest reads must be the same for each pixel, and so cheap to read from anywhere.
+/// Apart from one operand, the nest may read only what is the same for every pixel, since that is cheap to load.
 std::optional<Prologue> as_prologue(const LoopNest& nest, const Layer& layer, const Plan& plan) {
   const Columns& input = layer.conv.input;
   const Shape loops{layer.conv.epilogue.loops[0], layer.conv.image[3]};
@@ -96,7 +99,7 @@ std::optional<Borrowed> as_borrowed(const LoopNest& nest, const Layer& layer, co
   const Affine& at = load->from.at;
   const int64_t sample_stride = plan.buffers[load->from.buffer].sample_stride();
   const bool is_image = at.strides[2] == 1 && std::min({at.strides[0], at.strides[1], sample_stride}) >= end - start &&
-                        on_copy_grid({at.offset, at.strides[0], at.strides[1], sample_stride}, layer.element);
+                        is_tma_aligned({at.offset, at.strides[0], at.strides[1], sample_stride}, layer.element);
   return fills_chunks && is_image ? std::optional(Borrowed{load->from, sample_stride, start, end}) : std::nullopt;
 }
 
@@ -112,7 +115,7 @@ std::optional<Layer> layer_of(const kernel::Conv& conv, const Setting& setting) 
   const Plan& plan = setting.plan;
   const DType element = element_type(conv, plan);
   if (setting.gpu.tier != Tier::wgmma || (element == DType::f32 && conv.geometry.arithmetic != Arithmetic::tf32) ||
-      plan.buffers[conv.input.buffer].dtype != element || conv.geometry.groups > 1 || !can_be_copied(conv, element)) {
+      plan.buffers[conv.input.buffer].dtype != element || conv.geometry.groups > 1 || !fits_tma_im2col(conv, element)) {
     return std::nullopt;
   }
   Layer layer{with_pixels_paired(conv, element), element, conv.epilogue.steps.back().dtype,
@@ -164,7 +167,7 @@ bool can_chain(const Layer& layer, const Layer& next) {
   const bool reads_result = result == Access{input.buffer, {input.first, {input.pitch, 1}}} &&
                             next.conv.epilogue.loops[0] == layer.conv.epilogue.loops[0] &&
                             next.conv.image[3] == layer.columns();
-  // Zeros past the depth are left to the layer on its own, so that both add the same.
+  // A layer whose K needs padding is not chained, so that fused and unfused kernels add the same terms.
   const bool fills_chunks = next.chunks * next.chunk_bytes == layer.columns() * bytes_of(layer.stored);
   return reads_result && layer.staged_result && next.is_pointwise() && fills_chunks &&
          next.columns() <= std::min(layer.columns(), most_chained_columns) &&
@@ -184,7 +187,8 @@ Tensor packed_weights(const Layer& layer) {
   const std::vector<int64_t> in_order = padded_sequence(layer.columns(), 16);
   std::vector<int64_t> filters = in_order;
   if (size_of(layer.stored) != 2) {
-    // Thread q holds the sums of rows 2q, 2q + 1, 2q + 8 and 2q + 9 of each 16: let those be four neighbouring filters.
+    // Thread q accumulates weight rows 2q, 2q + 1, 2q + 8 and 2q + 9 of each 16. Making those four adjacent filters
+    // lets it store them as one vector.
     for (std::size_t row = 0; row < filters.size(); ++row)
       filters[row] = in_order[row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2];
   }
