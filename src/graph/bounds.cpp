@@ -6,10 +6,6 @@
 namespace anybatch {
 namespace {
 
-Bounds either(const Bounds& a, const Bounds& b) { return {std::min(a.low, b.low), std::max(a.high, b.high)}; }
-
-bool is_finite(const Bounds& x) { return std::isfinite(x.low) && std::isfinite(x.high); }
-
 /// The bounds of `x` wherever `test` holds, as far as that compares it with constants.
 Bounds where_true(const Value& test, const Value& x, Bounds bounds) {
   if (test.is(ScalarOp::bit_and)) return where_true(test.operand(1), x, where_true(test.operand(0), x, bounds));
@@ -33,7 +29,7 @@ Bounds bounds_of_map(const Value& value, ScalarOp function, std::span<const Boun
     default: break;
   }
   // Floats round, and narrower integers wrap.
-  if (value.dtype() != DType::i64 || !std::ranges::all_of(x, is_finite)) return {};
+  if (value.dtype() != DType::i64 || !std::ranges::all_of(x, &Bounds::is_finite)) return {};
   if (function == ScalarOp::cast) return {std::trunc(x[0].low), std::trunc(x[0].high)};
   if (function == ScalarOp::add) return {x[0].low + x[1].low, x[0].high + x[1].high};
   if (x[0].low < 0 || x.back().low < 0) return {};
@@ -43,6 +39,8 @@ Bounds bounds_of_map(const Value& value, ScalarOp function, std::span<const Boun
 }
 
 }  // namespace
+
+Bounds either(const Bounds& a, const Bounds& b) { return {std::min(a.low, b.low), std::max(a.high, b.high)}; }
 
 Bounds bounds_of(const TensorView& tensor) {
   Bounds bounds{HUGE_VAL, -HUGE_VAL};

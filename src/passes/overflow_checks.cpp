@@ -5,37 +5,25 @@
 #include <cmath>
 #include <limits>
 
+#include "graph/bounds.hpp"
 #include "passes/passes.hpp"
 
 namespace anybatch {
 namespace {
 
-constexpr double infinity = std::numeric_limits<double>::infinity();
+constexpr Bounds all_of_f16{-largest_f16, largest_f16};
 
-/// Bounds on a value. NaN is ignored, since rounding neither makes nor hides one.
-struct Interval {
-  double low = -infinity;
-  double high = infinity;
-
-  bool fits_f16() const { return low >= -largest_f16 && high <= largest_f16; }
-  bool is_finite() const { return std::isfinite(low) && std::isfinite(high); }
-};
-
-constexpr Interval all_of_f16{-largest_f16, largest_f16};
-
-Interval hull(Interval a, Interval b) { return {std::min(a.low, b.low), std::max(a.high, b.high)}; }
-
-Interval sum(Interval a, Interval b) {
-  return a.is_finite() && b.is_finite() ? Interval{a.low + b.low, a.high + b.high} : Interval{};
+Bounds sum(Bounds a, Bounds b) {
+  return a.is_finite() && b.is_finite() ? Bounds{a.low + b.low, a.high + b.high} : Bounds{};
 }
 
-Interval product(Interval a, Interval b) {
+Bounds product(Bounds a, Bounds b) {
   if (!a.is_finite() || !b.is_finite()) return {};
   const auto [low, high] = std::minmax({a.low * b.low, a.low * b.high, a.high * b.low, a.high * b.high});
   return {low, high};
 }
 
-Interval result_of(ScalarOp op, const std::array<Interval, 3>& operands) {
+Bounds result_of(ScalarOp op, const std::array<Bounds, 3>& operands) {
   const auto& [a, b, c] = operands;
   switch (op) {
     case ScalarOp::cast: return a;
@@ -47,7 +35,7 @@ Interval result_of(ScalarOp op, const std::array<Interval, 3>& operands) {
     case ScalarOp::add: return sum(a, b);
     case ScalarOp::mul: return product(a, b);
     case ScalarOp::fma: return sum(product(a, b), c);
-    case ScalarOp::select: return hull(b, c);
+    case ScalarOp::select: return either(b, c);
     default: return {};
   }
 }
@@ -61,25 +49,25 @@ bool pads_a_pool(const LoopNest& nest, const Step& step) {
 }
 
 /// Bounds on a nest's result, given the bounds `stored` on each buffer.
-Interval result_of(const LoopNest& nest, const std::vector<std::optional<Interval>>& stored) {
-  std::vector<Interval> found;
+Bounds result_of(const LoopNest& nest, const std::vector<std::optional<Bounds>>& stored) {
+  std::vector<Bounds> found;
   for (const Step& step : nest.steps) {
-    std::array<Interval, 3> operands;
+    std::array<Bounds, 3> operands;
     std::ranges::transform(step.operands, operands.begin(), [&](int operand) { return found[operand]; });
-    const Interval interval = std::visit(
+    const Bounds bounds = std::visit(
         Overloaded{
             [](const Literal& x) {
-              return std::isnan(x.real) ? Interval{} : Interval{x.real, x.real};
+              return std::isnan(x.real) ? Bounds{} : Bounds{x.real, x.real};
             },
             [&](ScalarOp op) { return pads_a_pool(nest, step) ? operands[1] : result_of(op, operands); },
             [&](const step::Load& load) {
-              return hull(stored[load.from.buffer].value_or(Interval{}), {0, 0});
+              return either(stored[load.from.buffer].value_or(Bounds{}), {0, 0});
             },
-            [&](const step::Reduce& reduce) { return reduce.function == ReduceOp::max ? operands[0] : Interval{}; },
-            [](const auto& /*sum or test*/) { return Interval{}; }},
+            [&](const step::Reduce& reduce) { return reduce.function == ReduceOp::max ? operands[0] : Bounds{}; },
+            [](const auto& /*sum or test*/) { return Bounds{}; }},
         step.action);
     // What the model itself keeps in f16 is not rounded again.
-    found.push_back(step.dtype == DType::f16 ? all_of_f16 : step.dtype == DType::f32 ? interval : Interval{});
+    found.push_back(step.dtype == DType::f16 ? all_of_f16 : step.dtype == DType::f32 ? bounds : Bounds{});
   }
   return found.back();
 }
@@ -101,20 +89,20 @@ std::vector<std::vector<std::string>> f16_readers(const Plan& plan) {
 
 Plan with_overflow_checks(Plan plan, const std::vector<bool>& narrow) {
   const std::vector<std::vector<std::string>> readers = f16_readers(plan);
-  std::vector<std::optional<Interval>> stored(plan.buffers.size());
+  std::vector<std::optional<Bounds>> stored(plan.buffers.size());
   for (Kernel& kernel : plan.kernels) {
     const int written = buffer_written(kernel);
     LoopNest* nest = nest_of(kernel);
-    Interval result = nest != nullptr ? result_of(*nest, stored) : Interval{};
+    Bounds result = nest != nullptr ? result_of(*nest, stored) : Bounds{};
     // An operand that stays f32 for another reader is rounded as the product loads it.
     const bool is_rounded = narrow[written] || !readers[written].empty();
-    if (nest != nullptr && is_rounded && !result.fits_f16()) {
+    if (nest != nullptr && is_rounded && !result.within(-largest_f16, largest_f16)) {
       nest->overflow_check = static_cast<int>(plan.checks.size());
       Check& check = plan.checks.emplace_back(Check{readers[written]});
       if (check.layers.empty() && !kernel.origins.empty()) check.layers = {kernel.origins.front()};
       result = all_of_f16;  // This holds for every sample that passes the check.
     }
-    stored[written] = hull(result, stored[written].value_or(result));
+    stored[written] = either(result, stored[written].value_or(result));
   }
   return plan;
 }
