@@ -7,7 +7,8 @@
 #include <bit>
 
 #include "base/error.hpp"
-#include "engine/runtime.hpp"
+#include "engine/access.hpp"
+#include "engine/gpu_access.hpp"
 
 namespace anybatch {
 namespace {
@@ -78,7 +79,7 @@ struct Gpu {
 
 void bind_device_tensors(nb::module_& module) {
   module.def("gpu_of", [](const Engine& engine) {
-    const Gpu gpu{engine::Runtime::of(engine).backend().gpu_memory()};
+    const Gpu gpu{engine::gpu_memory_of(engine)};
     return gpu.memory ? std::optional(gpu) : std::nullopt;
   });
   nb::class_<Gpu>(module, "Gpu")

@@ -8,9 +8,9 @@
 #include "cli/console.hpp"
 #include "cli/results.hpp"
 #include "data/array_writer.hpp"
+#include "engine/access.hpp"
 #include "engine/feed.hpp"
 #include "engine/rows.hpp"
-#include "engine/runtime.hpp"
 
 namespace anybatch::cli {
 namespace {
@@ -110,7 +110,7 @@ void run(const Job& job, const RunSettings& settings) {
   check_outputs(job, outputs_of(job, settings), settings.labels);
   const Engine engine = Engine::load(job.model, job.options, job.listener);
   const Dataset dataset = engine::open_dataset(job.data, engine.inputs(), engine.report().preprocess, job.listener,
-                                               engine::Runtime::of(engine).resampler());
+                                               engine::resampler_of(engine));
   const std::vector<std::unique_ptr<Sink>> sinks = sinks_for(job, settings, engine, dataset);
   const int64_t total = dataset.size();
   const int64_t batch = settings.batch > 0 ? std::min(settings.batch, total + 1) : usual_batch(dataset);

@@ -9,8 +9,7 @@
 #include "base/files.hpp"
 #include "data/convert.hpp"
 #include "data/formats.hpp"
-#include "engine/calibrated_inputs.hpp"
-#include "engine/runtime.hpp"
+#include "engine/access.hpp"
 #include "engine/survey.hpp"
 
 namespace anybatch::cli {
@@ -83,10 +82,11 @@ std::vector<std::map<std::string, Shape>> shapes_to_compile(const TrtexecFlags& 
 }
 
 std::map<std::string, Tensor> make_inputs(const TrtexecFlags& flags, const Engine& engine, const Listener& listener) {
-  const engine::Blueprint& built = engine::Runtime::of(engine).blueprint();
-  auto [shapes, tensors] = Profile(flags, "shapes", built.model);
-  if (!built.options.shapes.empty()) shapes.insert(built.options.shapes[0].begin(), built.options.shapes[0].end());
-  tensors.merge(Profile(flags, "optShapes", built.model).values);
+  const onnx::Model& model = engine::model_of(engine);
+  const auto& built_for = engine::options_of(engine).shapes;
+  auto [shapes, tensors] = Profile(flags, "shapes", model);
+  if (!built_for.empty()) shapes.insert(built_for[0].begin(), built_for[0].end());
+  tensors.merge(Profile(flags, "optShapes", model).values);
   for (int64_t seed = 0; const TensorInfo& input : engine.inputs()) {
     Shape shape = input.shape;
     if (flags.has("batch") && input.batch_axis.kind == BatchAxis::Kind::declared && !shape.empty()) {
@@ -99,9 +99,9 @@ std::map<std::string, Tensor> make_inputs(const TrtexecFlags& flags, const Engin
     }
     tensors.try_emplace(input.name, engine::example_tensor({input.dtype, shape}, seed++));
   }
-  engine::shrink_into_range(tensors, built.recipe.calibration);
+  engine::shrink_into_range(tensors, engine);
   const auto files = flags.named_values("loadInputs");
-  for (const auto& [name, file] : resolved<std::string>({files.rbegin(), files.rend()}, "loadInputs", built.model)) {
+  for (const auto& [name, file] : resolved<std::string>({files.rbegin(), files.rend()}, "loadInputs", model)) {
     tensors[name] = loaded(file, name, tensors[name]);
   }
   return tensors;

@@ -8,9 +8,9 @@
 #include "base/error.hpp"
 #include "base/threads.hpp"
 #include "detect/heads.hpp"
+#include "engine/access.hpp"
 #include "engine/feed.hpp"
 #include "engine/image_list.hpp"
-#include "engine/runtime.hpp"
 
 namespace anybatch {
 namespace {
@@ -37,7 +37,7 @@ Detection in_image(Detection box, const Placement& at) {
 }
 
 Preprocessor preprocessor_of(const Engine& engine) {
-  const std::optional<Preprocess>& preprocess = engine::Runtime::of(engine).preprocess();
+  const std::optional<Preprocess>& preprocess = engine::preprocess_of(engine);
   if (engine.inputs().size() != 1) {
     throw Error(ErrorKind::bad_input,
                 fmt::format("detect gives only images, but the model has {} inputs", engine.inputs().size()),
@@ -89,9 +89,8 @@ std::vector<std::vector<Detection>> detect(const Engine& engine, const std::vect
                                            const DetectOptions& options, const Listener& listener) {
   check(options);
   if (images.empty()) return {};
-  const engine::Runtime& runtime = engine::Runtime::of(engine);
   const Preprocessor preprocessor = preprocessor_of(engine);
-  const std::int64_t each = engine::images_at_a_time(engine.inputs().front(), *runtime.preprocess());
+  const std::int64_t each = engine::images_at_a_time(engine.inputs().front(), *engine::preprocess_of(engine));
   std::vector<std::vector<Detection>> objects(images.size());
   for (std::int64_t first = 0; first < std::ssize(images); first += each) {
     listener.progress("detecting", first, std::ssize(images));
@@ -102,10 +101,10 @@ std::vector<std::vector<Detection>> detect(const Engine& engine, const std::vect
       return preprocessor.prepare(image);
     };
     std::vector<Tensor> tensors;
-    runtime.with_own_threads(
-        [&] { tensors = resample_in_parallel(std::ssize(placements), prepare, runtime.resampler()); });
+    engine::with_threads_of(
+        engine, [&] { tensors = resample_in_parallel(std::ssize(placements), prepare, engine::resampler_of(engine)); });
     const Outputs outputs = engine.run({{"", std::vector<TensorView>(tensors.begin(), tensors.end())}}, listener);
-    runtime.with_own_threads([&] {
+    engine::with_threads_of(engine, [&] {
       parallel_for(std::ssize(placements), [&](std::int64_t i) {
         const Placement& at = placements[i];
         objects[first + i] =
