@@ -32,12 +32,10 @@ std::optional<std::filesystem::path> cache_in(const Samples& calib) {
   return path;
 }
 
-void check_options(const Blueprint& blueprint, const Samples& calib) {
-  const Options& options = blueprint.options;
-  const Recipe& recipe = blueprint.recipe;
+void check_options(const onnx::Model& model, const Options& options, const Recipe& recipe, const Samples& calib) {
   const bool has_calib = !std::holds_alternative<std::monostate>(calib);
   const bool int8 = uses(recipe, Precision::int8);
-  if (int8 && !has_calib && !is_quantized(blueprint.model)) {
+  if (int8 && !has_calib && !is_quantized(model)) {
     throw Error(ErrorKind::bad_option,
                 "int8 needs calibration data: without it the ranges are guesses, and the results garbage",
                 "give calib a few hundred real samples (a folder of images, .npy, .npz or raw binary) or a TensorRT "
@@ -83,7 +81,9 @@ std::map<std::string, Shape> shapes_of(const SampleTensors& sample, const BatchR
   return shapes;
 }
 
-CalibrationInfo fit_to_samples(Recipe& recipe, Options& options, const Bench& bench, const SampleStore& samples) {
+CalibrationInfo fit_to_samples(Calibrated& result, const Options& options, const Bench& bench,
+                               const SampleStore& samples) {
+  Recipe& recipe = result.recipe;
   const Listener& listener = bench.listener;
   if (samples.size() == 0) {
     throw Error(ErrorKind::bad_input, "it holds no samples", "give a few hundred like those that the engine will meet");
@@ -95,9 +95,8 @@ CalibrationInfo fit_to_samples(Recipe& recipe, Options& options, const Bench& be
     for (const std::string& node : checkpoints.unchecked_layers) recipe.layers.try_emplace(node, Precision::fp16);
   }
   const Screening screened = screen_samples(samples, bench.rule, listener);
-  // The samples show which of the free sizes are worth compiling ahead.
   if (bench.rule.sizes_vary() && bench.rule.example && options.shapes.empty()) {
-    options.shapes.push_back(shapes_of(screened.chosen.front(), bench.rule));
+    result.sample_shapes = shapes_of(screened.chosen.front(), bench.rule);
   }
   const AccuracyGuard guard(bench, screened.chosen, checkpoints.tensors, options.min_similarity);
   if (uses(recipe, Precision::int8)) {
@@ -133,21 +132,20 @@ CalibrationInfo fit_to_samples(Recipe& recipe, Options& options, const Bench& be
 
 }  // namespace
 
-void choose_recipe(Blueprint& blueprint, const BatchRule& rule, const Samples& calib, const Listener& listener) {
-  const onnx::Model& model = blueprint.model;
-  Options& options = blueprint.options;
-  blueprint.recipe = {options.precision, pinned_layers(model, options)};
-  check_options(blueprint, calib);
-  if (std::holds_alternative<std::monostate>(calib)) return;
+Calibrated calibrate(const onnx::Model& model, const Options& options, const BatchRule& rule, const Samples& calib,
+                     const Listener& listener) {
+  Calibrated result{{options.precision, pinned_layers(model, options)}};
+  check_options(model, options, result.recipe, calib);
+  if (std::holds_alternative<std::monostate>(calib)) return result;
   try {
     if (const auto cache = cache_in(calib)) {
       const Recipe saved = read_cache(*cache, model, rule, listener);
       check_preprocess(saved.calibration, options.preprocess);
-      blueprint.recipe.calibration = saved.calibration;
-      blueprint.calibration = CalibrationInfo{.method = "cache"};
+      result.recipe.calibration = saved.calibration;
+      result.info = CalibrationInfo{.method = "cache"};
       for (const auto& layer : saved.layers) {
-        const bool added = layer.second != options.precision && blueprint.recipe.layers.insert(layer).second;
-        if (added) blueprint.calibration->raised_layers.push_back(layer.first);
+        const bool added = layer.second != options.precision && result.recipe.layers.insert(layer).second;
+        if (added) result.info->raised_layers.push_back(layer.first);
       }
       listener.note("the ranges come from a cache, so accuracy was not measured; `anybatch verify` does that");
     } else {
@@ -155,13 +153,14 @@ void choose_recipe(Blueprint& blueprint, const BatchRule& rule, const Samples& c
       const Bench bench{model, rule, open_device(options.device, {current_threads(), options.max_memory}, {}),
                         listener};
       const SampleStore samples(calib, rule, options.preprocess, listener);
-      blueprint.calibration = fit_to_samples(blueprint.recipe, options, bench, samples);
+      result.info = fit_to_samples(result, options, bench, samples);
     }
   } catch (const Error& error) {
     throw error.within("calib");
   }
-  settle_inputs(blueprint.recipe, model, options.preprocess);
-  if (!options.save_calib_cache.empty()) write_cache(options.save_calib_cache, blueprint.recipe, options.calib_method);
+  settle_inputs(result.recipe, model, options.preprocess);
+  if (!options.save_calib_cache.empty()) write_cache(options.save_calib_cache, result.recipe, options.calib_method);
+  return result;
 }
 
 }  // namespace anybatch::engine

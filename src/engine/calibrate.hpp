@@ -1,12 +1,21 @@
 #pragma once
 
 #include "engine/batch_rule.hpp"
-#include "engine/engine_file.hpp"
+#include "engine/recipe.hpp"
 
 namespace anybatch::engine {
 
-/// Settles a blueprint's recipe, from its options and from what `calib` holds or shows, and reports on that in it.
-/// Refuses options that would give a poor engine unnoticed.
-void choose_recipe(Blueprint& blueprint, const BatchRule& rule, const Samples& calib, const Listener& listener);
+struct Calibrated {
+  Recipe recipe;
+  std::optional<CalibrationInfo> info;
+  /// Of a sample in `calib`, where the model leaves sizes free and `shapes` gives none: those are worth compiling
+  /// ahead.
+  std::optional<std::map<std::string, Shape>> sample_shapes;
+};
+
+/// Settles the precision of each layer, from `options` and from what `calib` holds or shows. Refuses options that would
+/// give a poor engine unnoticed.
+Calibrated calibrate(const onnx::Model& model, const Options& options, const BatchRule& rule, const Samples& calib,
+                     const Listener& listener);
 
 }  // namespace anybatch::engine

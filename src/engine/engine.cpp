@@ -58,7 +58,10 @@ std::shared_ptr<const Runtime> build(const onnx::Model& model, const Options& op
     const BatchRule rule = read_batch_rule(model, options, *blueprint.verdict);
     std::shared_ptr<Backend> backend = open_device(options.device, settings_for(options, rule), listener);
     if (!backend->gpu_memory()) blueprint.options.device = "cpu";  // So that calibration does not choose again.
-    choose_recipe(blueprint, rule, options.calib, listener);
+    Calibrated calibrated = calibrate(model, blueprint.options, rule, options.calib, listener);
+    blueprint.recipe = std::move(calibrated.recipe);
+    blueprint.calibration = std::move(calibrated.info);
+    if (calibrated.sample_shapes) blueprint.options.shapes.push_back(*calibrated.sample_shapes);
     runtime = std::make_shared<Runtime>(std::move(blueprint), rule, std::move(backend), listener);
   });
   return runtime;
