@@ -8,7 +8,7 @@
 
 #include "base/error.hpp"
 #include "engine/access.hpp"
-#include "engine/gpu_access.hpp"
+#include "run/gpu_access.hpp"
 
 namespace anybatch {
 namespace {

@@ -24,17 +24,23 @@ endfunction()
 
 add_layer(base HOT LINKS TBB::tbb PkgConfig::xxhash)
 add_layer(graph)
-add_layer(eval HOT LINKS PkgConfig::hwy)
+add_layer(interpreter HOT LINKS PkgConfig::hwy)
+add_layer(builder)
 add_layer(plan)
 add_layer(onnx)
 add_layer(passes)
-add_layer(quant HOT)
 add_layer(cpu HOT LINKS PkgConfig::hwy)
 add_layer(cuda LINKS ${CMAKE_DL_LIBS})
 add_layer(data HOT LINKS JPEG::JPEG PNG::PNG ZLIB::ZLIB PkgConfig::exif PkgConfig::minizip PkgConfig::stb
           PkgConfig::tiff PkgConfig::webp)
+add_layer(run)
+add_layer(batching)
+add_layer(calibration)
+file(GLOB statistics CONFIGURE_DEPENDS calibration/statistics/*.cpp)  # These read every value of every tensor.
+set_source_files_properties(${statistics} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 add_layer(engine LINKS nlohmann_json::nlohmann_json)
 set_property(SOURCE engine/engine.cpp PROPERTY COMPILE_DEFINITIONS ANYBATCH_VERSION="${PROJECT_VERSION}")
+add_layer(diagnostics)
 add_layer(detect HOT)
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS cuda/kernels/*.cuh)
@@ -44,9 +50,9 @@ add_custom_command(
           -P ${PROJECT_SOURCE_DIR}/cmake/embed_kernels.cmake
   DEPENDS ${kernel_sources})
 target_sources(anybatch_cuda PRIVATE kernel_sources.inc)
-set_source_files_properties(cuda/runtime/compiler.cpp PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR})
+set_source_files_properties(cuda/driver/compiler.cpp PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR})
 
-file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
+file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(anybatch_cli ${cli_sources})
 set_target_properties(anybatch_cli PROPERTIES OUTPUT_NAME anybatch)
 target_link_libraries(anybatch_cli PRIVATE anybatch anybatch_internal CLI11::CLI11 nlohmann_json::nlohmann_json)

@@ -4,8 +4,8 @@
 #include <cstdlib>
 
 #include "base/error.hpp"
-#include "base/pages.hpp"
 #include "base/shape.hpp"
+#include "base/system/pages.hpp"
 
 namespace anybatch {
 namespace {

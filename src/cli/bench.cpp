@@ -6,7 +6,7 @@
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
 #include "cli/timing.hpp"
-#include "engine/measure.hpp"
+#include "diagnostics/measure.hpp"
 
 namespace anybatch::cli {
 namespace {

@@ -4,10 +4,10 @@
 #include <charconv>
 
 #include "base/error.hpp"
-#include "base/files.hpp"
+#include "base/system/files.hpp"
 #include "cli/console.hpp"
 #include "cli/results.hpp"
-#include "data/draw.hpp"
+#include "data/images/draw.hpp"
 #include "detect/heads.hpp"
 
 // `anybatch run --detect`.

@@ -4,7 +4,7 @@
 
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
-#include "engine/explain.hpp"
+#include "diagnostics/explain.hpp"
 
 namespace anybatch::cli {
 namespace {

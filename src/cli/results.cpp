@@ -8,11 +8,11 @@
 #include <sstream>
 
 #include "base/error.hpp"
-#include "base/files.hpp"
+#include "base/system/files.hpp"
+#include "batching/feed.hpp"
 #include "cli/console.hpp"
-#include "data/array_writer.hpp"
+#include "data/arrays/array_writer.hpp"
 #include "data/convert.hpp"
-#include "engine/feed.hpp"
 
 namespace anybatch::cli {
 namespace {

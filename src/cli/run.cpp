@@ -3,14 +3,14 @@
 #include <future>
 
 #include "base/error.hpp"
-#include "base/threads.hpp"
+#include "base/rows.hpp"
+#include "base/system/threads.hpp"
+#include "batching/feed.hpp"
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
 #include "cli/results.hpp"
-#include "data/array_writer.hpp"
+#include "data/arrays/array_writer.hpp"
 #include "engine/access.hpp"
-#include "engine/feed.hpp"
-#include "engine/rows.hpp"
 
 namespace anybatch::cli {
 namespace {

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "base/error.hpp"
-#include "base/threads.hpp"
+#include "base/system/threads.hpp"
 #include "cpu/kernels/kernels.hpp"
 #include "cpu/overflow_check.hpp"
 #include "cpu/routine.hpp"

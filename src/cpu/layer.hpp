@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cpu/routine.hpp"
-#include "eval/strip_ops.hpp"
+#include "interpreter/strip/ops.hpp"
 
 namespace anybatch::cpu {
 

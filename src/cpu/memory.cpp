@@ -8,10 +8,10 @@
 #include <fstream>
 #include <limits>
 
-#include "base/cgroup.hpp"
 #include "base/error.hpp"
 #include "base/hash.hpp"
-#include "base/pages.hpp"
+#include "base/system/cgroup.hpp"
+#include "base/system/pages.hpp"
 #include "cpu/kernels/kernels.hpp"
 
 namespace anybatch::cpu {

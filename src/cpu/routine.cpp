@@ -6,9 +6,9 @@
 #include <pmmintrin.h>
 #endif
 
-#include "base/threads.hpp"
-#include "eval/arithmetic.hpp"
-#include "eval/ordered.hpp"
+#include "base/system/threads.hpp"
+#include "interpreter/arithmetic.hpp"
+#include "interpreter/ordered.hpp"
 #include "plan/backend.hpp"
 
 namespace anybatch::cpu {

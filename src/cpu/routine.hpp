@@ -6,7 +6,7 @@
 #include <string>
 
 #include "cpu/memory.hpp"
-#include "eval/strip_program.hpp"
+#include "interpreter/strip/program.hpp"
 #include "plan/plan.hpp"
 
 namespace anybatch::cpu {

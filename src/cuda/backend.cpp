@@ -3,10 +3,10 @@
 #include <set>
 
 #include "base/error.hpp"
-#include "base/threads.hpp"
-#include "cuda/executable.hpp"
-#include "cuda/gpu_memory.hpp"
-#include "cuda/tuner.hpp"
+#include "base/system/threads.hpp"
+#include "cuda/execute/executable.hpp"
+#include "cuda/execute/gpu_memory.hpp"
+#include "cuda/tune/tuner.hpp"
 
 namespace anybatch::cuda {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "cuda/generate/recipe.hpp"
+#include "cuda/generate/candidates.hpp"
 #include "plan/backend.hpp"
 
 namespace anybatch::cuda {

@@ -5,7 +5,7 @@
 
 #include "base/error.hpp"
 #include "base/hash.hpp"
-#include "base/threads.hpp"
+#include "base/system/threads.hpp"
 
 namespace anybatch::cuda {
 namespace {

@@ -2,11 +2,11 @@
 
 #include <map>
 
-#include "cuda/lane.hpp"
-#include "cuda/runtime/compiler.hpp"
-#include "cuda/runtime/store.hpp"
+#include "cuda/driver/compiler.hpp"
+#include "cuda/driver/store.hpp"
+#include "cuda/execute/tensor_pool.hpp"
+#include "cuda/execute/workspace.hpp"
 #include "cuda/switches.hpp"
-#include "cuda/tensor_pool.hpp"
 
 namespace anybatch::cuda {
 

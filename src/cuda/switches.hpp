@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "cuda/generate/recipe.hpp"
+#include "cuda/generate/candidates.hpp"
 
 namespace anybatch::cuda {
 

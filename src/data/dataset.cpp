@@ -9,12 +9,12 @@
 #include <utility>
 
 #include "base/error.hpp"
+#include "base/rows.hpp"
 #include "base/shape.hpp"
-#include "data/array_file.hpp"
+#include "data/arrays/array_file.hpp"
 #include "data/convert.hpp"
 #include "data/folder.hpp"
 #include "data/formats.hpp"
-#include "engine/rows.hpp"
 
 namespace anybatch {
 namespace fs = std::filesystem;

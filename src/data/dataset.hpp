@@ -11,7 +11,7 @@
 #include "anybatch/error.hpp"
 #include "anybatch/listener.hpp"
 #include "anybatch/tensor.hpp"
-#include "data/resize.hpp"
+#include "data/images/resize.hpp"
 
 namespace anybatch {
 

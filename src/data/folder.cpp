@@ -4,7 +4,7 @@
 #include <set>
 
 #include "base/error.hpp"
-#include "data/array_file.hpp"
+#include "data/arrays/array_file.hpp"
 #include "data/formats.hpp"
 
 namespace anybatch {

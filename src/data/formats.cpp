@@ -6,8 +6,8 @@
 #include <set>
 
 #include "base/error.hpp"
-#include "data/codecs.hpp"
-#include "data/npy.hpp"
+#include "data/arrays/npy.hpp"
+#include "data/images/codecs.hpp"
 #include "data/open_file.hpp"
 
 namespace anybatch {

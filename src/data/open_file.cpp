@@ -8,7 +8,7 @@
 #include <system_error>
 
 #include "base/error.hpp"
-#include "base/signals.hpp"
+#include "base/system/signals.hpp"
 
 namespace anybatch {
 namespace {

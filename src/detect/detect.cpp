@@ -6,11 +6,11 @@
 #include <cmath>
 
 #include "base/error.hpp"
-#include "base/threads.hpp"
+#include "base/system/threads.hpp"
+#include "batching/feed.hpp"
+#include "batching/image_list.hpp"
 #include "detect/heads.hpp"
 #include "engine/access.hpp"
-#include "engine/feed.hpp"
-#include "engine/image_list.hpp"
 
 namespace anybatch {
 namespace {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "anybatch/detect.hpp"
-#include "data/preprocess.hpp"
+#include "data/images/preprocess.hpp"
 
 // Reading the outputs of detectors.
 namespace anybatch {

@@ -1,7 +1,7 @@
 #include "engine/access.hpp"
 
-#include "engine/calibrated_inputs.hpp"
-#include "engine/runtime.hpp"
+#include "calibration/calibrated_inputs.hpp"
+#include "engine/engine_state.hpp"
 
 namespace anybatch::engine {
 

@@ -5,8 +5,8 @@
 #include <optional>
 
 #include "anybatch/engine.hpp"
-#include "data/preprocess.hpp"
-#include "data/resize.hpp"
+#include "data/images/preprocess.hpp"
+#include "data/images/resize.hpp"
 #include "onnx/model.hpp"
 #include "plan/gpu_memory.hpp"
 

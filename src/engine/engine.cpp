@@ -3,16 +3,16 @@
 #include <algorithm>
 
 #include "base/error.hpp"
-#include "base/files.hpp"
-#include "base/threads.hpp"
-#include "engine/calibrate.hpp"
-#include "engine/calibrated_inputs.hpp"
-#include "engine/device.hpp"
-#include "engine/feed.hpp"
-#include "engine/image_list.hpp"
-#include "engine/judge.hpp"
+#include "base/system/files.hpp"
+#include "base/system/threads.hpp"
+#include "batching/feed.hpp"
+#include "batching/image_list.hpp"
+#include "batching/judge/judge.hpp"
+#include "calibration/calibrate.hpp"
+#include "calibration/calibrated_inputs.hpp"
+#include "engine/engine_state.hpp"
 #include "engine/output_files.hpp"
-#include "engine/runtime.hpp"
+#include "run/device.hpp"
 
 namespace anybatch {
 namespace engine {

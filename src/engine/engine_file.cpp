@@ -8,7 +8,7 @@
 
 #include "base/error.hpp"
 #include "base/hash.hpp"
-#include "engine/calibrated_inputs.hpp"
+#include "calibration/calibrated_inputs.hpp"
 #include "engine/verdict_file.hpp"
 
 namespace anybatch::engine {

@@ -4,9 +4,9 @@
 #include <string>
 #include <string_view>
 
-#include "engine/batch_rule.hpp"
-#include "engine/recipe.hpp"
+#include "batching/batch_rule.hpp"
 #include "onnx/model.hpp"
+#include "run/precision_plan.hpp"
 
 // The format is described in docs/engine-format.md.
 namespace anybatch::engine {

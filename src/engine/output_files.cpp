@@ -10,13 +10,13 @@
 #include <set>
 
 #include "base/error.hpp"
-#include "base/files.hpp"
-#include "data/draw.hpp"
+#include "base/system/files.hpp"
+#include "calibration/cache_file.hpp"
+#include "data/arrays/npy.hpp"
 #include "data/formats.hpp"
-#include "data/npy.hpp"
+#include "data/images/draw.hpp"
 #include "data/open_file.hpp"
 #include "engine/engine_file.hpp"
-#include "quant/cache_file.hpp"
 
 namespace anybatch::engine {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <nlohmann/json_fwd.hpp>
 
-#include "engine/batch_rule.hpp"
+#include "batching/batch_rule.hpp"
 
 // A verdict in an engine file's manifest, where null stands for none.
 namespace anybatch::engine {

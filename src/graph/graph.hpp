@@ -15,7 +15,7 @@ namespace anybatch {
 class Value {
  public:
   Value() = default;
-  /// Checks the operands and folds nothing; `apply` in eval/build.hpp does both.
+  /// Checks the operands and folds nothing; `apply` in builder/build.hpp does both.
   Value(Op op, std::vector<Value> operands);
 
   explicit operator bool() const { return node_ != nullptr; }

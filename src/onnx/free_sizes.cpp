@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <set>
 
-#include "onnx/call.hpp"
 #include "onnx/limits.hpp"
+#include "onnx/node_context.hpp"
 
 namespace anybatch::onnx {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "base/files.hpp"
+#include "base/system/files.hpp"
+#include "onnx/linked_model.hpp"
 #include "onnx/operators.hpp"
-#include "onnx/program.hpp"
 #include "onnx/refusals.hpp"
 
 namespace anybatch::onnx {

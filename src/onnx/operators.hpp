@@ -1,6 +1,6 @@
 #pragma once
 
-#include "onnx/program.hpp"
+#include "onnx/linked_model.hpp"
 
 namespace anybatch::onnx {
 

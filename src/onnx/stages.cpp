@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <ranges>
 
-#include "onnx/call.hpp"
 #include "onnx/limits.hpp"
+#include "onnx/node_context.hpp"
 
 namespace anybatch::onnx {
 

@@ -1,6 +1,6 @@
 #include <numeric>
 
-#include "eval/build.hpp"
+#include "builder/build.hpp"
 #include "passes/passes.hpp"
 
 namespace anybatch {

@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <limits>
 
-#include "eval/build.hpp"
+#include "builder/build.hpp"
 #include "passes/passes.hpp"
 
 namespace anybatch {

@@ -1,4 +1,4 @@
-#include "eval/build.hpp"
+#include "builder/build.hpp"
 #include "passes/passes.hpp"
 
 namespace anybatch {

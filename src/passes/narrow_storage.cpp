@@ -5,7 +5,7 @@
 #include <limits>
 #include <ranges>
 
-#include "eval/build.hpp"
+#include "builder/build.hpp"
 #include "passes/passes.hpp"
 
 namespace anybatch {

@@ -1,7 +1,7 @@
 #include "passes/shortcuts.hpp"
 
-#include "eval/build.hpp"
-#include "passes/byte_values.hpp"
+#include "builder/build.hpp"
+#include "passes/int8/byte_values.hpp"
 #include "passes/passes.hpp"
 
 namespace anybatch {

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <ranges>
 
-#include "eval/build.hpp"
+#include "builder/build.hpp"
 #include "passes/passes.hpp"
 
 namespace anybatch {

@@ -92,7 +92,8 @@ struct Kernel {
 
 /// Something that the kernels watch for in each sample, because it would spoil that sample's results.
 struct Check {
-  /// An input is an outlier by the rule of quant/outliers.hpp. Only a GPU looks, for tensors that the host cannot read.
+  /// An input is an outlier by the rule of calibration/statistics/outliers.hpp. Only a GPU looks, for tensors that the
+  /// host cannot read.
   struct Outlier {
     std::string name;
     int buffer;

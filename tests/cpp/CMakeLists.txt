@@ -8,6 +8,6 @@ target_compile_definitions(anybatch_tests PRIVATE ANYBATCH_SOURCE_DIR="${PROJECT
 add_test(NAME anybatch_tests COMMAND anybatch_tests)
 
 if(CMAKE_CXX_FLAGS_SANITIZE MATCHES -fsanitize=thread)
-  set_source_files_properties(../../src/base/threads.cpp TARGET_DIRECTORY anybatch_base PROPERTIES HEADER_FILE_ONLY ON)
+  set_source_files_properties(../../src/base/system/threads.cpp TARGET_DIRECTORY anybatch_base PROPERTIES HEADER_FILE_ONLY ON)
   target_sources(anybatch_base PRIVATE races/plain_threads.cpp)
 endif()

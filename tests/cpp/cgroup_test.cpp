@@ -1,4 +1,4 @@
-#include "base/cgroup.hpp"
+#include "base/system/cgroup.hpp"
 
 #include <gtest/gtest.h>
 #include <unistd.h>

@@ -9,7 +9,7 @@
 #include <random>
 #include <vector>
 
-#include "eval/targets.hpp"
+#include "interpreter/strip/targets.hpp"
 // The line above must come first.
 #include <hwy/targets.h>
 

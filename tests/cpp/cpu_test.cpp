@@ -2,11 +2,11 @@
 #include <cmath>
 #include <limits>
 
+#include "builder/build.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/kernels/kernels.hpp"
 #include "cpu_support.hpp"
-#include "eval/build.hpp"
-#include "eval/evaluate.hpp"
+#include "interpreter/evaluate.hpp"
 #include "passes/pipeline.hpp"
 
 namespace anybatch {

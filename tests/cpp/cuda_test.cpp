@@ -5,15 +5,15 @@
 #include <cstdlib>
 #include <map>
 
-#include "base/threads.hpp"
+#include "base/system/threads.hpp"
+#include "builder/build.hpp"
 #include "cuda/backend.hpp"
-#include "cuda/generate/gather.hpp"
-#include "cuda/generate/recipe.hpp"
+#include "cuda/driver/compiler.hpp"
+#include "cuda/generate/candidates.hpp"
 #include "cuda/generate/report.hpp"
-#include "cuda/generate/resample.hpp"
+#include "cuda/generate/tensors/copies.hpp"
+#include "cuda/generate/tensors/resample.hpp"
 #include "cuda/generate/typical_gpu.hpp"
-#include "cuda/runtime/compiler.hpp"
-#include "eval/build.hpp"
 #include "sample_graphs.hpp"
 
 namespace anybatch::cuda {

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "anybatch/error.hpp"
-#include "data/resize.hpp"
+#include "data/images/resize.hpp"
 
 namespace anybatch {
 namespace {

@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "anybatch/engine.hpp"
-#include "cuda/runtime/driver.hpp"
-#include "engine/measure.hpp"
+#include "cuda/driver/driver.hpp"
+#include "diagnostics/measure.hpp"
 #include "sample_graphs.hpp"
 
 namespace anybatch {

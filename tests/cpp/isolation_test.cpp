@@ -5,7 +5,7 @@
 #include "anybatch/engine.hpp"
 #include "cpu/backend.hpp"
 #include "cpu_support.hpp"
-#include "engine/measure.hpp"
+#include "diagnostics/measure.hpp"
 #include "sample_graphs.hpp"
 
 namespace anybatch {

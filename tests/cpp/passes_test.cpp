@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "builder/build.hpp"
 #include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
-#include "eval/build.hpp"
 #include "passes/passes.hpp"
 #include "passes/pipeline.hpp"
 #include "sample_graphs.hpp"

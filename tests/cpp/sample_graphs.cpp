@@ -7,9 +7,9 @@
 #include <cstring>
 #include <random>
 
-#include "engine/rows.hpp"
-#include "eval/build.hpp"
-#include "eval/evaluate.hpp"
+#include "base/rows.hpp"
+#include "builder/build.hpp"
+#include "interpreter/evaluate.hpp"
 
 namespace anybatch::samples {
 namespace {

@@ -1,4 +1,4 @@
-#include "cuda/shortlist.hpp"
+#include "cuda/tune/shortlist.hpp"
 
 #include <gmock/gmock.h>
 

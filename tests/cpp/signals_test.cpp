@@ -1,4 +1,4 @@
-#include "base/signals.hpp"
+#include "base/system/signals.hpp"
 
 #include <gtest/gtest.h>
 #include <unistd.h>
@@ -6,7 +6,7 @@
 #include <csignal>
 #include <cstdio>
 
-#include "base/files.hpp"
+#include "base/system/files.hpp"
 
 namespace anybatch {
 namespace {

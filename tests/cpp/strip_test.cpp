@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "cpu_support.hpp"
-#include "eval/strip_program.hpp"
+#include "interpreter/strip/program.hpp"
 
 namespace anybatch {
 namespace {

@@ -1,5 +1,5 @@
 // Files of samples: .npy, .npz, raw numbers and images.
-#include "data/array_file.hpp"
+#include "data/arrays/array_file.hpp"
 #include "data/dataset.hpp"
 #include "harness.hpp"
 

@@ -7,9 +7,9 @@
 #include <new>
 
 #include "base/error.hpp"
-#include "base/files.hpp"
-#include "engine/measure.hpp"
-#include "engine/verify.hpp"
+#include "base/system/files.hpp"
+#include "diagnostics/measure.hpp"
+#include "diagnostics/verify.hpp"
 
 // A large allocation fails, as it would on a small machine, and the product must cope.
 extern "C" const char* __asan_default_options() {

@@ -1,6 +1,6 @@
 // ONNX models, from their bytes through compiling to a run.
 #include "base/hash.hpp"
-#include "engine/measure.hpp"
+#include "diagnostics/measure.hpp"
 #include "harness.hpp"
 #include "mutate_message.hpp"
 

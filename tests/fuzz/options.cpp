@@ -1,8 +1,8 @@
 // Text that steers a build: a TensorRT calibration cache, or else a command line of trtexec with a flag on each line,
 // among which anybatch's own may stand.
-#include "cli/trtexec_flags.hpp"
+#include "calibration/cache_file.hpp"
+#include "cli/trtexec/flags.hpp"
 #include "harness.hpp"
-#include "quant/cache_file.hpp"
 
 namespace anybatch::fuzz {
 namespace {

@@ -1,5 +1,5 @@
 #include "cpu/kernels/kernels.hpp"
-#include "eval/targets.hpp"
+#include "interpreter/strip/targets.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/kernels/depthwise.cpp"

@@ -1,7 +1,7 @@
 #include <numbers>
 
 #include "cpu/kernels/kernels.hpp"
-#include "eval/targets.hpp"
+#include "interpreter/strip/targets.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/kernels/finish.cpp"

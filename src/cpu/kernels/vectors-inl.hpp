@@ -13,7 +13,7 @@
 #include <type_traits>
 
 #include "cpu/kernels/kernels.hpp"
-#include "eval/vector_math-inl.hpp"
+#include "interpreter/strip/vector_math-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace anybatch::HWY_NAMESPACE {

@@ -2,7 +2,7 @@
 #include <utility>
 
 #include "cpu/kernels/kernels.hpp"
-#include "eval/targets.hpp"
+#include "interpreter/strip/targets.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/kernels/winograd.cpp"

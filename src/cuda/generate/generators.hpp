@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "cuda/generate/recipe.hpp"
+#include "cuda/generate/candidates.hpp"
 
 // Each generator has a file, and prints the kernel template of the same name. It returns nothing for a layer that it
 // does not support.

@@ -4,7 +4,7 @@
 
 #include <map>
 
-#include "cuda/generate/recipe.hpp"
+#include "cuda/generate/candidates.hpp"
 
 namespace anybatch::cuda {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/generate/recipe.hpp"
+#include "cuda/generate/candidates.hpp"
 
 namespace anybatch::cuda {
 

@@ -18,8 +18,8 @@ INLINE void fill_with_nan(T* row, Offset count) {
   for (Offset i = threadIdx.x % 32; i < count; i += 32) row[i] = nan;
 }
 
-/// The rule of quant/outliers.cpp, on the same values: whether over 1% of up to 128 runs of 16 are out of range. A warp
-/// takes a sample.
+/// The rule of calibration/statistics/outliers.cpp, on the same values: whether over 1% of up to 128 runs of 16 are out
+/// of range. A warp takes a sample.
 template <class T>
 INLINE bool is_outlier(const T* values, i64 size, f32 lowest, f32 highest) {
   const i64 all_runs = ceil_div(size, 16), runs = min(all_runs, i64{128});

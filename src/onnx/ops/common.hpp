@@ -2,8 +2,8 @@
 
 #include <limits>
 
-#include "eval/build_functions.hpp"
-#include "onnx/call.hpp"
+#include "builder/functions.hpp"
+#include "onnx/node_context.hpp"
 
 // What every family of operators includes.
 namespace anybatch::onnx {

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "eval/nms.hpp"
+#include "interpreter/nms.hpp"
 #include "onnx/ops/common.hpp"
 
 // Non-maximum suppression under three contracts, which differ in their comparisons, caps and outputs. Equal scores

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "eval/bilinear.hpp"
+#include "interpreter/bilinear.hpp"
 #include "onnx/ops/common.hpp"
 
 // Resizing goes one axis at a time, by gathers with constant indices and weights. Coordinates are computed in f32, as

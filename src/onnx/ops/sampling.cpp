@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/threads.hpp"
-#include "eval/region_pooler.hpp"
+#include "base/system/threads.hpp"
+#include "interpreter/region_pooler.hpp"
 #include "onnx/ops/windows.hpp"
 
 namespace anybatch::onnx {

@@ -1,6 +1,6 @@
-// Takes the place of base/threads.cpp when the kernels are cross-compiled, since the host has no oneTBB for Arm.
+// Takes the place of base/system/threads.cpp when the kernels are cross-compiled, since the host has no oneTBB for Arm.
 // It claims two threads and runs tasks backwards, so work is still split and its order still changes.
-#include "base/threads.hpp"
+#include "base/system/threads.hpp"
 
 namespace anybatch {
 

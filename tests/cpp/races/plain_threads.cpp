@@ -1,10 +1,10 @@
-// Takes the place of base/threads.cpp under ThreadSanitizer, which cannot see how a prebuilt oneTBB hands tasks over
-// and would report each as a race. It claims four threads on any machine.
+// Takes the place of base/system/threads.cpp under ThreadSanitizer, which cannot see how a prebuilt oneTBB hands tasks
+// over and would report each as a race. It claims four threads on any machine.
 #include <algorithm>
 #include <future>
 #include <vector>
 
-#include "base/threads.hpp"
+#include "base/system/threads.hpp"
 
 namespace anybatch {
 

@@ -1,0 +1,166 @@
+#include "calibration/calibrate.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <ranges>
+
+#include "base/error.hpp"
+#include "base/system/files.hpp"
+#include "base/system/threads.hpp"
+#include "calibration/cache_file.hpp"
+#include "calibration/calibrated_inputs.hpp"
+#include "calibration/calibration_cache.hpp"
+#include "calibration/guard.hpp"
+#include "calibration/nodes.hpp"
+#include "run/device.hpp"
+
+namespace anybatch::engine {
+namespace {
+
+bool uses(const Recipe& recipe, Precision precision) {
+  return recipe.precision == precision || std::ranges::count(std::views::values(recipe.layers), precision) > 0;
+}
+
+std::optional<std::filesystem::path> cache_in(const Samples& calib) {
+  std::filesystem::path path;
+  if (const auto* only = std::get_if<std::filesystem::path>(&calib)) path = *only;
+  if (const auto* all = std::get_if<std::vector<std::string>>(&calib); all != nullptr && all->size() == 1) {
+    path = all->front();
+  }
+  if (!quant::starts_like_cache(read_start(path))) return std::nullopt;
+  return path;
+}
+
+void check_options(const onnx::Model& model, const Options& options, const Recipe& recipe, const Samples& calib) {
+  const bool has_calib = !std::holds_alternative<std::monostate>(calib);
+  const bool int8 = uses(recipe, Precision::int8);
+  if (int8 && !has_calib && !is_quantized(model)) {
+    throw Error(ErrorKind::bad_option,
+                "int8 needs calibration data: without it the ranges are guesses, and the results garbage",
+                "give calib a few hundred real samples (a folder of images, .npy, .npz or raw binary) or a TensorRT "
+                "calibration cache; or use fp16");
+  }
+  if (has_calib && !int8 && (!uses(recipe, Precision::fp16) || cache_in(calib))) {
+    throw Error(ErrorKind::bad_option,
+                fmt::format("calib would be ignored, because precision is {}", to_string(options.precision)),
+                "set precision to int8, or leave calib out");
+  }
+  if (!options.save_calib_cache.empty() && (!int8 || !has_calib)) {
+    throw Error(ErrorKind::bad_option, "save_calib_cache has nothing to save, because nothing is calibrated",
+                "set precision to int8 and give calib");
+  }
+}
+
+/// Leaves in `recipe` the ranges of the method that is asked for, or that gives the outputs most like FP32's.
+CalibMethod choose_ranges(Recipe& recipe, const Observations& seen, CalibMethod asked, const AccuracyGuard& guard,
+                          const Listener& listener) {
+  constexpr std::array methods = {CalibMethod::mse, CalibMethod::percentile, CalibMethod::minmax, CalibMethod::entropy};
+  constexpr std::size_t samples_per_method = 32;
+  CalibMethod best = asked;
+  double least = 0;
+  for (int64_t i = 0; asked == CalibMethod::automatic && i < std::ssize(methods); ++i) {
+    recipe.calibration = seen.calibration(methods.at(i));
+    double noise = 0;  // Each tensor's has a unit of its own, which their product does not depend on.
+    for (const Finding& each : guard.measure(recipe, samples_per_method)) noise += std::log(each.noise + 1e-12);
+    if (i == 0 || noise < least) {
+      least = noise;
+      best = methods.at(i);
+    }
+    listener.progress("comparing methods", i + 1, std::ssize(methods));
+  }
+  recipe.calibration = seen.calibration(best);
+  return best;
+}
+
+/// As an entry of the `shapes` option.
+std::map<std::string, Shape> shapes_of(const SampleTensors& sample, const BatchRule& rule) {
+  const Group call = calls_of(rule, {&sample, 1}).front();
+  std::map<std::string, Shape> shapes;
+  for (std::size_t i = 0; i < rule.inputs.size(); ++i) shapes[rule.inputs[i].name] = call.signature[i].type.shape;
+  return shapes;
+}
+
+CalibrationInfo fit_to_samples(Calibrated& result, const Options& options, const Bench& bench,
+                               const SampleStore& samples) {
+  Recipe& recipe = result.recipe;
+  const Listener& listener = bench.listener;
+  if (samples.size() == 0) {
+    throw Error(ErrorKind::bad_input, "it holds no samples", "give a few hundred like those that the engine will meet");
+  }
+  CalibrationInfo info{.samples = samples.size(), .min_similarity = options.min_similarity};
+  const std::map<std::string, Precision> pins = recipe.layers;
+  const Checkpoints checkpoints = checkpoints_of(bench.model);
+  if (recipe.precision == Precision::int8 && options.min_similarity > 0) {
+    for (const std::string& node : checkpoints.unchecked_layers) recipe.layers.try_emplace(node, Precision::fp16);
+  }
+  const Screening screened = screen_samples(samples, bench.rule, listener);
+  if (bench.rule.sizes_vary() && bench.rule.example && options.shapes.empty()) {
+    result.sample_shapes = shapes_of(screened.chosen.front(), bench.rule);
+  }
+  const AccuracyGuard guard(bench, screened.chosen, checkpoints.tensors, options.min_similarity);
+  if (uses(recipe, Precision::int8)) {
+    info.method = to_string(choose_ranges(recipe, observe(bench, samples), options.calib_method, guard, listener));
+    for (const auto& [name, largest] : screened.magnitudes) recipe.calibration.input_limits[name] = limits_for(largest);
+  }
+  Findings findings = guard.measure(recipe);
+  if (!guard.passes(findings)) {
+    recipe = guard.raised(recipe, findings);
+    findings = guard.measure(recipe);
+  }
+  info.similarity.assign(findings.begin(), findings.end());
+  std::erase_if(recipe.layers, [&](const auto& layer) { return layer.second == recipe.precision; });
+  for (const std::string& node : std::views::keys(recipe.layers)) {
+    if (!pins.contains(node)) info.raised_layers.push_back(node);
+  }
+
+  if (findings.empty()) return info;
+  const Finding worst = std::ranges::max(findings, {}, &Finding::excess);
+  const std::string found = fmt::format("against FP32, '{}' has {} {:.4f} and a cosine of {:.4f}", worst.tensor,
+                                        worst.measure, worst.value, worst.mean);
+  if (guard.passes(findings)) {
+    listener.note(fmt::format("on {} samples, {}; {} layers were raised for that", info.samples, found,
+                              info.raised_layers.size()));
+  } else {
+    listener.warning(
+        fmt::format("could not reach min_similarity {}, which asks for {} {:.4f}: {}, with every layer that is not "
+                    "pinned raised; loosen layer_precision, or lower min_similarity",
+                    options.min_similarity, worst.measure, worst.required, found));
+  }
+  return info;
+}
+
+}  // namespace
+
+Calibrated calibrate(const onnx::Model& model, const Options& options, const BatchRule& rule, const Samples& calib,
+                     const Listener& listener) {
+  Calibrated result{{options.precision, pinned_layers(model, options)}};
+  check_options(model, options, result.recipe, calib);
+  if (std::holds_alternative<std::monostate>(calib)) return result;
+  try {
+    if (const auto cache = cache_in(calib)) {
+      const Recipe saved = read_cache(*cache, model, rule, listener);
+      check_preprocess(saved.calibration, options.preprocess);
+      result.recipe.calibration = saved.calibration;
+      result.info = CalibrationInfo{.method = "cache"};
+      for (const auto& layer : saved.layers) {
+        const bool added = layer.second != options.precision && result.recipe.layers.insert(layer).second;
+        if (added) result.info->raised_layers.push_back(layer.first);
+      }
+      listener.note("the ranges come from a cache, so accuracy was not measured; `anybatch verify` does that");
+    } else {
+      // A back end of its own, so that nothing is tuned for these runs and none of their weights stay in the engine.
+      const Bench bench{model, rule, open_device(options.device, {current_threads(), options.max_memory}, {}),
+                        listener};
+      const SampleStore samples(calib, rule, options.preprocess, listener);
+      result.info = fit_to_samples(result, options, bench, samples);
+    }
+  } catch (const Error& error) {
+    throw error.within("calib");
+  }
+  settle_inputs(result.recipe, model, options.preprocess);
+  if (!options.save_calib_cache.empty()) write_cache(options.save_calib_cache, result.recipe, options.calib_method);
+  return result;
+}
+
+}  // namespace anybatch::engine

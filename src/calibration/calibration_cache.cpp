@@ -1,0 +1,139 @@
+#include "calibration/calibration_cache.hpp"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <ranges>
+#include <set>
+
+#include "base/error.hpp"
+#include "base/system/files.hpp"
+#include "base/text.hpp"
+#include "calibration/cache_file.hpp"
+#include "passes/pipeline.hpp"
+
+namespace anybatch::engine {
+namespace {
+
+/// What the format has no room for goes by names that no tensor has: "~anybatch/KIND/SUBJECT". They sort last.
+constexpr std::string_view own_mark = "~anybatch/";
+
+std::string own_name(std::string_view kind, std::string_view subject) {
+  return fmt::format("{}{}/{}", own_mark, kind, subject);
+}
+
+Error damaged(std::string_view entry) {
+  return {ErrorKind::bad_file, fmt::format("the calibration cache is damaged at '{}'", entry),
+          "save it again, or give calib the samples themselves"};
+}
+
+/// Reads the entries that `write_cache` adds into a recipe that has its ranges.
+void read_own_entries(const quant::Scales& entries, Recipe& recipe) {
+  Calibration& calibration = recipe.calibration;
+  std::map<std::string, std::map<std::size_t, float>> means;
+  for (const auto& [name, value] : entries) {
+    const std::size_t slash = name.find('/', own_mark.size());
+    if (slash == std::string::npos) throw damaged(name);
+    const std::string kind = name.substr(own_mark.size(), slash - own_mark.size());
+    const std::string subject = name.substr(slash + 1);
+    if (kind == "unsigned") {
+      if (calibration.ranges.contains(subject)) calibration.ranges.at(subject).negative = false;
+    } else if (kind == "limit") {
+      calibration.input_limits[subject] = {-value, value};
+    } else if (kind == "preprocess") {
+      calibration.preprocess = subject;
+    } else if (kind.starts_with("mean+") || kind.starts_with("mean-")) {
+      std::size_t channel = 0;
+      if (std::from_chars(kind.data() + 5, kind.data() + kind.size(), channel).ec != std::errc()) throw damaged(name);
+      means[subject][channel] = kind[4] == '-' ? -value : value;
+    }
+    for (const Precision precision : {Precision::fp32, Precision::tf32, Precision::fp16, Precision::int8}) {
+      if (kind == to_string(precision)) recipe.layers[subject] = precision;
+    }
+  }
+  for (const auto& [node, channels] : means) {
+    if (channels.rbegin()->first + 1 != channels.size()) throw damaged(own_name("mean", node));
+    for (const float mean : std::views::values(channels)) calibration.input_means[node].push_back(mean);
+  }
+}
+
+/// The names that quantizing the first stage asks for, as far as the model's sizes are known.
+std::set<std::string> names_needed(const onnx::Model& model, const BatchRule& rule) {
+  std::set<std::string> names;
+  if (!rule.example) return names;
+  const Graph graph = simplify(onnx::lower(model, rule.signature(*rule.example)).graph);
+  for (const auto& [name, value] : values_to_range(graph)) names.insert(name);
+  return names;
+}
+
+void check_names(const quant::Scales& scales, const std::filesystem::path& path, const onnx::Model& model,
+                 const BatchRule& rule, const Listener& listener) {
+  const std::set<std::string> needed = names_needed(model, rule);
+  std::set<std::string> missing = needed;
+  std::erase_if(missing, [&](const std::string& name) { return scales.contains(name); });
+  // Unrelated models often share the names of their inputs and outputs, so a few matches prove nothing.
+  std::set<std::string> tensors = needed;
+  for (const onnx::Declaration& input : model.inputs()) tensors.insert(input.name);
+  for (const onnx::NodeOutline& node : model.outline()) tensors.insert(node.outputs.begin(), node.outputs.end());
+  std::vector<std::string> strangers;
+  std::size_t known = 0;
+  for (const std::string& name : std::views::keys(scales)) {
+    if (tensors.contains(name)) {
+      ++known;
+    } else if (!name.starts_with("(Unnamed Layer")) {
+      strangers.push_back(name);
+    }
+  }
+  const bool gives_nothing = known == 0 || (!needed.empty() && missing.size() == needed.size());
+  if (gives_nothing || (strangers.size() > known && 2 * missing.size() >= needed.size())) {
+    throw Error(ErrorKind::bad_input,
+                fmt::format("the names in the calibration cache '{}' do not match the model: it has {}, where the "
+                            "model needs {}",
+                            path.string(), scales.empty() ? "none" : quoted_list(std::views::keys(scales)),
+                            quoted_list(needed)),
+                "use the cache that was made for this model, or give calib the samples themselves");
+  }
+  if (!missing.empty()) {
+    listener.warning(fmt::format("the calibration cache has no scale for {}, so the layers that read them stay in FP16",
+                                 quoted_list(missing)));
+  }
+}
+
+}  // namespace
+
+Recipe read_cache(const std::filesystem::path& path, const onnx::Model& model, const BatchRule& rule,
+                  const Listener& listener) {
+  quant::Scales scales;
+  quant::Scales own_entries;
+  for (const auto& entry : quant::parse_cache(read_file(path))) {
+    (entry.first.starts_with(own_mark) ? own_entries : scales).insert(entry);
+  }
+  check_names(scales, path, model, rule, listener);
+  Recipe recipe{Precision::int8};
+  for (const auto& [name, scale] : scales) recipe.calibration.ranges[name] = {scale};
+  read_own_entries(own_entries, recipe);
+  return recipe;
+}
+
+void write_cache(const std::filesystem::path& path, const Recipe& recipe, CalibMethod method) {
+  const Calibration& calibration = recipe.calibration;
+  quant::Scales entries;
+  for (const auto& [name, range] : calibration.ranges) {
+    entries[name] = range.scale;
+    if (!range.negative) entries[own_name("unsigned", name)] = 1;
+  }
+  for (const auto& [node, means] : calibration.input_means) {
+    // A scale is never negative, so the sign goes into the name.
+    for (std::size_t i = 0; i < means.size(); ++i) {
+      entries[own_name(fmt::format("mean{}{}", std::signbit(means[i]) ? '-' : '+', i), node)] = std::abs(means[i]);
+    }
+  }
+  for (const auto& [node, precision] : recipe.layers) entries[own_name(to_string(precision), node)] = 1;
+  for (const auto& [name, limits] : calibration.input_limits) entries[own_name("limit", name)] = limits.highest;
+  std::string preprocess = calibration.preprocess;
+  std::ranges::replace(preprocess, ' ', ',');
+  if (!preprocess.empty()) entries[own_name("preprocess", preprocess)] = 1;
+  write_atomically(path, quant::print_cache(entries, method));
+}
+
+}  // namespace anybatch::engine

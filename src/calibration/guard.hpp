@@ -1,0 +1,62 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "calibration/observe.hpp"
+#include "calibration/statistics/fidelity.hpp"
+
+namespace anybatch::engine {
+
+/// How one tensor compares with FP32.
+struct Finding : Similarity {
+  /// Its error over what `min_similarity` allows, by its measure or its cosine, as a ratio of variances.
+  double excess = 0;
+  double noise = 0;  ///< See calibration/statistics/measures.hpp.
+};
+using Findings = std::vector<Finding>;
+
+/// Compares recipes with FP32 on some samples, and raises the precision of layers until a recipe is close enough.
+class AccuracyGuard {
+ public:
+  /// `tensors` are the ONNX tensors to compare. It keeps as many of the samples as their measures need.
+  AccuracyGuard(const Bench& bench, std::vector<SampleTensors> samples, std::vector<std::string> tensors,
+                double min_similarity);
+
+  /// On the first `most_samples` samples, or all if that is 0.
+  Findings measure(const Recipe& recipe, std::size_t most_samples = 0) const;
+  bool passes(const Findings& findings) const;
+
+  /// Raises as few of the most sensitive layers as will do, or all if none will. It leaves alone those that
+  /// `recipe.layers` has already. `findings` are the recipe's own, which do not pass.
+  Recipe raised(const Recipe& recipe, Findings findings) const;
+
+ private:
+  struct Layer {
+    std::string node;
+    bool has_weights = false;  ///< Only such a layer can be INT8.
+    double multiply_adds = 0;
+  };
+  struct Reference {
+    std::vector<Tensor> samples;
+    std::optional<quant::Fidelity> fidelity;  ///< With nothing added.
+  };
+
+  void note_layers(const Graph& graph);
+  std::vector<Layer> by_sensitivity(const Recipe& accurate, std::vector<Layer> layers, Precision lower,
+                                    const Findings& all_lowered) const;
+  /// `accurate`, with all of `layers` that can be in the precision `lower`.
+  Recipe lowered(const Recipe& accurate, const std::vector<Layer>& layers, Precision lower,
+                 const Findings& all_lowered) const;
+
+  Bench bench_;
+  std::vector<SampleTensors> samples_;
+  std::vector<std::string> tensors_;
+  double min_similarity_;
+  std::size_t step_;  ///< Samples in a run.
+  std::map<std::string, Reference> references_;
+  std::vector<Layer> layers_;
+};
+
+}  // namespace anybatch::engine

@@ -1,0 +1,138 @@
+#include "calibration/observe.hpp"
+
+#include <algorithm>
+#include <mutex>
+
+#include "base/dtype.hpp"
+#include "base/error.hpp"
+#include "base/hash.hpp"
+#include "base/rows.hpp"
+#include "base/system/threads.hpp"
+
+namespace anybatch::engine {
+namespace {
+
+constexpr int64_t samples_at_once = 16;
+constexpr int64_t too_few_samples = 10;
+constexpr std::size_t most_samples_kept = 256;
+constexpr std::size_t most_bytes_kept = std::size_t{256} << 20;
+/// Tells the names of means from those of tensors.
+constexpr char mean_mark = '\0';
+
+bool is_constant(const Tensor& tensor) {
+  const std::span<const std::byte> bytes = tensor.bytes();
+  const std::size_t step = std::min(size_of(tensor.dtype()), bytes.size());
+  return std::ranges::equal(bytes.subspan(step), bytes.first(bytes.size() - step));
+}
+
+/// Adds `values` to `total` in parallel, through partial statistics that start as `empty`.
+template <class Statistic>
+void accumulate(Statistic& total, const Statistic& empty, std::span<const float> values) {
+  constexpr int64_t strip = int64_t{1} << 18;
+  std::mutex merging;
+  parallel_for(ceil_div(std::ssize(values), strip), [&](int64_t i) {
+    Statistic partial = empty;
+    partial.add(values.subspan(i * strip, std::min(strip, std::ssize(values) - i * strip)));
+    const std::scoped_lock lock(merging);
+    total.merge(partial);
+  });
+}
+
+NamedValues values_to_observe(const Graph& graph) {
+  NamedValues values = values_to_range(graph);
+  for (const auto& [node, means] : values_to_average(graph)) values.emplace_back(mean_mark + node, means);
+  return values;
+}
+
+}  // namespace
+
+Runner Bench::runner(Recipe recipe, Watch watch, std::vector<std::string> taps) const {
+  return Runner({model, backend, planner_for(std::move(recipe), std::move(watch)), rule.sizes_vary(), std::move(taps)});
+}
+
+Listener Bench::quiet() const { return {listener.warning, listener.note}; }
+
+Screening screen_samples(const SampleStore& samples, const BatchRule& rule, const Listener& listener) {
+  std::map<std::string, quant::Extremes> extremes;
+  std::map<std::uint64_t, SampleTensors> lowest_hashes;
+  std::size_t largest_sample = 1;
+  bool all_constant = true;
+  samples.for_each(samples_at_once, [&](int64_t first, std::span<const SampleTensors> some) {
+    for (int64_t at = 0; at < std::ssize(some); ++at) {
+      std::uint64_t hash = 0;
+      std::size_t bytes = 0;
+      for (std::size_t i = 0; i < rule.inputs.size(); ++i) {
+        const Tensor& tensor = some[at][i];
+        if (!is_finite(tensor)) {
+          throw Error(ErrorKind::bad_input,
+                      fmt::format("sample {} of input '{}' holds NaN or Inf", first + at, rule.inputs[i].name),
+                      "leave that sample out; if the file is raw binary, check that it has the input's type");
+        }
+        if (is_float(tensor.dtype())) extremes[rule.inputs[i].name].add(as_floats(tensor));
+        hash = hash_of(tensor.bytes(), hash_of(std::as_bytes(std::span(tensor.shape())), hash));
+        bytes += tensor.bytes().size();
+        all_constant = all_constant && is_constant(tensor);
+      }
+      largest_sample = std::max(largest_sample, bytes);
+      lowest_hashes.emplace(hash, some[at]);
+      const std::size_t room = std::clamp<std::size_t>(most_bytes_kept / largest_sample, 2, most_samples_kept);
+      while (lowest_hashes.size() > room) lowest_hashes.erase(std::prev(lowest_hashes.end()));
+    }
+    listener.progress("reading samples", first + std::ssize(some), samples.size());
+  });
+  if (all_constant || (samples.size() > 1 && lowest_hashes.size() == 1)) {
+    listener.warning(
+        "the calib samples are constant, or all the same, so accuracy on real data may be poor; give "
+        "samples like those that the engine will meet");
+  } else if (samples.size() < too_few_samples) {
+    listener.warning(fmt::format(
+        "calib has only {} samples, too few to show the range of real data; give a few hundred", samples.size()));
+  }
+  Screening found;
+  for (auto& [hash, sample] : lowest_hashes) found.chosen.push_back(std::move(sample));
+  for (const auto& [name, seen] : extremes) found.magnitudes[name] = seen.magnitude;
+  return found;
+}
+
+Observations observe(const Bench& bench, const SampleStore& samples) {
+  const Runner runner = bench.runner({}, values_to_observe);
+  const auto run_all = [&](int64_t pass, const Watcher& watcher) {
+    samples.for_each(batch_limit(bench.rule, samples_at_once), [&](int64_t first, std::span<const SampleTensors> some) {
+      runner.run(calls_of(bench.rule, some), bench.quiet(), watcher);
+      bench.listener.progress("measuring ranges", pass * samples.size() + first + std::ssize(some), 2 * samples.size());
+    });
+  };
+
+  Observations seen;
+  std::map<std::string, quant::Extremes> extremes;
+  std::map<std::string, quant::ColumnMeans> means;
+  run_all(0, [&](const std::string& name, const Tensor& values) {
+    if (!name.starts_with(mean_mark)) {
+      if (!extremes.contains(name)) seen.running_order.push_back(name);
+      return accumulate(extremes[name], {}, values.values<float>());
+    }
+    for (int64_t i = 0; i < values.shape().front(); ++i) means[name.substr(1)].add(row(values, i).values<float>());
+  });
+
+  for (const auto& [node, sums] : means) seen.input_means[node] = sums.means();
+  for (const auto& [name, found] : extremes) seen.histograms.emplace(name, found);
+  run_all(1, [&](const std::string& name, const Tensor& values) {
+    if (name.starts_with(mean_mark)) return;
+    accumulate(seen.histograms.at(name), quant::Histogram(extremes.at(name)), values.values<float>());
+  });
+  return seen;
+}
+
+Calibration Observations::calibration(CalibMethod method) const {
+  Calibration chosen{{}, input_means};
+  std::vector<std::pair<const quant::Histogram*, Range*>> work;
+  work.reserve(histograms.size());
+  for (const auto& [name, histogram] : histograms) work.emplace_back(&histogram, &chosen.ranges[name]);
+  parallel_for(std::ssize(work), [&](int64_t i) {
+    const auto [histogram, range] = work[i];
+    *range = {quant::choose_limit(*histogram, method) / 127, histogram->extremes().negative};
+  });
+  return chosen;
+}
+
+}  // namespace anybatch::engine

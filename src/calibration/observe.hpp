@@ -1,0 +1,44 @@
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "calibration/sample_store.hpp"
+#include "calibration/statistics/statistics.hpp"
+#include "run/precision_plan.hpp"
+
+namespace anybatch::engine {
+
+/// What it takes to try recipes on a model.
+struct Bench {
+  const onnx::Model& model;
+  const BatchRule& rule;
+  std::shared_ptr<Backend> backend;
+  const Listener& listener;
+
+  Runner runner(Recipe recipe, Watch watch = {}, std::vector<std::string> taps = {}) const;
+  /// The listener, deaf to the progress of compiling and running: those are small steps of a longer task here.
+  Listener quiet() const;
+};
+
+struct Screening {
+  std::vector<SampleTensors> chosen;        ///< To measure accuracy on, chosen and ordered by their content alone.
+  std::map<std::string, float> magnitudes;  ///< The largest of each float input, in all samples.
+};
+
+/// Refuses samples that hold NaN or Inf, and warns of those that cannot stand for real data.
+Screening screen_samples(const SampleStore& samples, const BatchRule& rule, const Listener& listener);
+
+/// What the model's tensors hold when it runs on some samples in FP32.
+struct Observations {
+  std::map<std::string, quant::Histogram> histograms;
+  std::vector<std::string> running_order;  ///< Of the tensors that have histograms.
+  std::map<std::string, std::vector<float>> input_means;
+
+  Calibration calibration(CalibMethod method) const;
+};
+
+/// Runs all samples twice: first for the extremes, which fix the bins, and then for the histograms.
+Observations observe(const Bench& bench, const SampleStore& samples);
+
+}  // namespace anybatch::engine

@@ -1,0 +1,180 @@
+#include "calibration/statistics/fidelity.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+#include <numeric>
+#include <utility>
+
+namespace anybatch::quant {
+namespace {
+
+using Holds = Clues::Holds;
+using References = std::span<const Tensor>;
+
+/// The share of winners, and of IoU, that may be lost for each part of relative error that a cosine allows.
+constexpr double winners_per_error = 0.2;
+constexpr double iou_per_error = 0.4;
+/// What only looks like scores is held to the centred cosine too, with twice the relative error allowed.
+constexpr double slack_in_doubt = 4;
+
+template <class Visit>
+void for_each_row(References references, int axis, const Visit& visit) {
+  for (const Tensor& tensor : references) {
+    const Rows rows(tensor.values<float>(), tensor.shape(), axis);
+    std::vector<float> row(rows.width());
+    for (int64_t i = 0; i < rows.count(); ++i) {
+      rows.read(i, row);
+      visit(row);
+    }
+  }
+}
+
+int class_axis(const Clues& clues, const Shape& shape) {
+  if (clues.axis) return *clues.axis;
+  if (!clues.channels_first || shape.size() < 3) return -1;
+  return shape.size() == 3 && shape.front() > 1 ? 0 : 1;
+}
+
+/// The axis of size 4 that would hold a box.
+std::optional<int> box_axis(const Clues& clues, const Shape& shape) {
+  const bool named = clues.holds == Holds::boxes;
+  if (clues.holds == Holds::scores || clues.holds == Holds::features || shape.empty()) return std::nullopt;
+  // Four numbers alone may as well be four classes.
+  if (shape.back() == 4 && (named || (shape.size() > 1 && element_count(shape) > 4 && !clues.channels_first)))
+    return -1;
+  if (shape.size() > 2 && shape[1] == 4 && (named || shape.size() == 3)) return 1;
+  return std::nullopt;
+}
+
+/// None for numbers that are no boxes as they stand, such as offsets from anchors.
+std::optional<Overlap::Boxes> box_format(References references, int axis) {
+  double count = 0;
+  double ordered = 0;
+  double sized = 0;
+  for_each_row(references, axis, [&](std::span<const float> box) {
+    if (box.size() != 4) return;
+    ++count;
+    ordered += box[2] >= box[0] && box[3] >= box[1] ? 1 : 0;
+    sized += box[2] >= 0 && box[3] >= 0 ? 1 : 0;
+  });
+  if (ordered > 0.95 * count) return Overlap::Boxes::corners;
+  if (sized > 0.95 * count) return Overlap::Boxes::centre_and_size;
+  return std::nullopt;
+}
+
+/// Whether some row has another winner than the first row, or comes near to it. Offsets alone decide it otherwise.
+bool is_contested(References references, int axis) {
+  std::optional<int64_t> first_winner;
+  double narrowest = std::numeric_limits<double>::infinity();
+  double widest = -narrowest;
+  for_each_row(references, axis, [&](std::span<float> row) {
+    if (!first_winner) first_winner = std::ranges::max_element(row) - row.begin();
+    if (*first_winner >= std::ssize(row)) return;
+    const float own = std::exchange(row[*first_winner], -std::numeric_limits<float>::infinity());
+    const double margin = own - std::ranges::max(row);
+    narrowest = std::min(narrowest, margin);
+    widest = std::max(widest, margin);
+  });
+  return narrowest < widest / 2;
+}
+
+/// None unless the rows are scores whose winners tell something.
+std::optional<Winners::Scores> score_format(Holds holds, References references, int axis, int64_t width) {
+  // A few columns may be colours or coordinates; if they are classes, the centred cosine leaves their winners little
+  // room. Networks choose round numbers of features, which classes come in only as a vocabulary.
+  const bool many = width > 4;
+  const bool round = width % 32 == 0 && width < 8192;
+  const bool may_be = holds == Holds::scores || (holds == Holds::sigmoids && (many || width == 1)) ||
+                      (holds == Holds::products && many && !round);
+  if (!may_be || (holds != Holds::scores && width > 1 && !is_contested(references, axis))) return std::nullopt;
+  bool probabilities = true;
+  bool sum_to_one = width > 1;
+  std::array<bool, 2> sides{};
+  for_each_row(references, axis, [&](std::span<const float> row) {
+    probabilities = probabilities && std::ranges::all_of(row, [](float x) { return x >= 0 && x <= 1; });
+    sum_to_one = sum_to_one && std::abs(std::accumulate(row.begin(), row.end(), 0.0) - 1) < 0.01;
+    sides.at(row[0] > 0.5F ? 1 : 0) = true;
+  });
+  if (width == 1 && !(sides[0] && sides[1])) return std::nullopt;
+  if (probabilities) return sum_to_one ? Winners::Scores::softmax : Winners::Scores::sigmoid;
+  return width > 1 ? std::optional(Winners::Scores::logits) : std::nullopt;
+}
+
+CentredCosine::Mean finest_mean(References references) {
+  using Mean = CentredCosine::Mean;
+  if (references.size() < 2) return Mean::tensor;
+  const auto like_first = [&](const Tensor& tensor) { return tensor.shape() == references.front().shape(); };
+  return std::ranges::all_of(references, like_first) ? Mean::element : Mean::column;
+}
+
+}  // namespace
+
+Fidelity::Fidelity(const Clues& clues, References references) : measure_(CentredCosine(finest_mean(references))) {
+  const Tensor& first = references.front();
+  if (const auto axis = box_axis(clues, first.shape())) {
+    if (const auto boxes = box_format(references, *axis)) {
+      axis_ = *axis;
+      measure_ = Overlap(*boxes);
+      return;
+    }
+  }
+  axis_ = class_axis(clues, first.shape());
+  const Rows rows(first.values<float>(), first.shape(), axis_);
+  rows_ = rows.count();
+  if (const auto scores = score_format(clues.holds, references, axis_, rows.width())) {
+    if (clues.holds != Holds::scores) in_doubt_ = std::get<CentredCosine>(measure_);
+    measure_ = Winners(*scores);
+  }
+}
+
+std::string Fidelity::measure() const {
+  constexpr std::array names = {"centred_cosine", "winners", "iou"};
+  return names.at(measure_.index());
+}
+
+double Fidelity::required(double min_similarity) const {
+  if (min_similarity == 0 || std::holds_alternative<CentredCosine>(measure_)) return min_similarity;
+  const double relative_error = std::sqrt(2 * (1 - min_similarity));
+  return 1 - relative_error * (std::holds_alternative<Winners>(measure_) ? winners_per_error : iou_per_error);
+}
+
+void Fidelity::add(std::span<const float> values, std::span<const float> reference, const Shape& shape) {
+  const auto comparable = [](float x, float y) {
+    return std::isfinite(x - y) || x == y || (std::isnan(x) && std::isnan(y));
+  };
+  ++samples_;
+  if (std::ranges::equal(values, reference, comparable)) {
+    std::visit([&](auto& measure) { measure.add({values, shape, axis_}, {reference, shape, axis_}); }, measure_);
+    if (in_doubt_) in_doubt_->add({values, shape, axis_}, {reference, shape, axis_});
+  } else {
+    ++broken_;
+  }
+}
+
+double Fidelity::whole_share() const {
+  return broken_ == 0 ? 1 : 1 - static_cast<double>(broken_) / static_cast<double>(samples_);
+}
+
+double Fidelity::value() const {
+  return whole_share() * std::visit([](const auto& measure) { return measure.value(); }, measure_);
+}
+
+double Fidelity::expected() const {
+  const auto* winners = std::get_if<Winners>(&measure_);
+  return winners != nullptr ? whole_share() * winners->expected() : value();
+}
+
+double Fidelity::excess(double min_similarity) const {
+  const double ratio = (1 - expected()) / std::max(1 - required(min_similarity), 1e-12);
+  if (std::holds_alternative<CentredCosine>(measure_)) return ratio;
+  const double centred = in_doubt_ ? in_doubt_->noise() / std::max(1 - min_similarity, 1e-12) / slack_in_doubt : 0;
+  return std::max(ratio * ratio, centred);
+}
+
+double Fidelity::noise() const {
+  return 1 - whole_share() + std::visit([](const auto& measure) { return measure.noise(); }, measure_);
+}
+
+}  // namespace anybatch::quant

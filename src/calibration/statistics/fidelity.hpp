@@ -1,0 +1,63 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+
+#include "calibration/statistics/measures.hpp"
+
+// Choosing the measure that fits what a user reads from a tensor.
+namespace anybatch::quant {
+
+/// What a model's nodes and names say of one of its tensors.
+struct Clues {
+  enum class Holds : std::uint8_t {
+    unknown,
+    products,  ///< What a convolution or matrix product gave: logits or features.
+    sigmoids,
+    scores,
+    boxes,
+    features,
+  };
+  Holds holds = Holds::unknown;
+  /// Of its classes or features, if known. A negative one counts from the end.
+  std::optional<int> axis;
+  /// They came from a convolution, and still lie before its pixels.
+  bool channels_first = false;
+};
+
+/// How well the samples of a tensor keep what is read from those of a reference.
+class Fidelity {
+ public:
+  /// `references` are some of the reference's samples, at least one. They settle the measure where the clues do not.
+  Fidelity(const Clues& clues, std::span<const Tensor> references);
+
+  /// "winners", "iou" or "centred_cosine".
+  std::string measure() const;
+  /// What the measure must reach to be as strict as this cosine.
+  double required(double min_similarity) const;
+  /// The winners that a sample has, or 0 under another measure.
+  int64_t winners() const { return std::holds_alternative<Winners>(measure_) ? rows_ : 0; }
+
+  /// A sample of another size, or with an infinity or NaN that the reference lacks, counts as all wrong.
+  void add(std::span<const float> values, std::span<const float> reference, const Shape& shape);
+
+  /// See calibration/statistics/measures.hpp.
+  double value() const;
+  double expected() const;
+  double noise() const;
+  /// The expected error over the one that `min_similarity` allows, as a ratio of variances.
+  double excess(double min_similarity) const;
+
+ private:
+  double whole_share() const;
+
+  std::variant<CentredCosine, Winners, Overlap> measure_;
+  std::optional<CentredCosine> in_doubt_;  ///< For scores that nothing but their looks calls so.
+  int axis_ = -1;
+  int64_t rows_ = 0;
+  int64_t samples_ = 0;
+  int64_t broken_ = 0;
+};
+
+}  // namespace anybatch::quant

@@ -1,0 +1,81 @@
+#include "calibration/statistics/statistics.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <limits>
+
+namespace anybatch::quant {
+namespace {
+
+constexpr std::int32_t infinity_bits = 0x7F80'0000;
+constexpr int fraction_bits = 40;
+
+/// 0 unless finite. As integers, magnitudes keep their order and compare in vector code.
+std::int32_t magnitude_bits(float value) {
+  const std::int32_t bits = std::bit_cast<std::int32_t>(value) & std::numeric_limits<std::int32_t>::max();
+  return bits < infinity_bits ? bits : 0;
+}
+
+}  // namespace
+
+void Extremes::add(std::span<const float> values) {
+  std::int32_t largest = 0;
+  int below_zero = 0;
+  for (const float value : values) {
+    const std::int32_t bits = magnitude_bits(value);
+    largest = bits > largest ? bits : largest;
+    below_zero |= static_cast<int>(value < 0);
+  }
+  merge({std::bit_cast<float>(largest), below_zero != 0});
+}
+
+void Extremes::merge(const Extremes& other) {
+  magnitude = std::max(magnitude, other.magnitude);
+  negative = negative || other.negative;
+}
+
+void Histogram::add(std::span<const float> values) {
+  const float bins_per_unit = bins / extremes_.magnitude;
+  if (!std::isfinite(bins_per_unit)) return;
+  // Without a branch for zeros, which are half of what follows a ReLU and come in no order.
+  constexpr std::size_t strip = 1024;
+  std::array<std::int32_t, strip> places{};
+  std::array<std::int32_t, strip> counted{};
+  for (std::size_t first = 0; first < values.size(); first += strip) {
+    const std::size_t count = std::min(strip, values.size() - first);
+    for (std::size_t i = 0; i < count; ++i) {
+      const std::int32_t bits = magnitude_bits(values[first + i]);
+      const float place = std::bit_cast<float>(bits) * bins_per_unit;
+      const auto bin = static_cast<std::int32_t>(place < bins - 1 ? place : bins - 1);
+      counted[i] = static_cast<std::int32_t>(bits != 0);
+      places[i] = bits != 0 ? bin : static_cast<std::int32_t>(i);
+    }
+    for (std::size_t i = 0; i < count; ++i) counts_[places[i]] += counted[i];
+  }
+}
+
+void Histogram::merge(const Histogram& other) {
+  std::ranges::transform(counts_, other.counts_, counts_.begin(), std::plus());
+}
+
+void ColumnMeans::add(std::span<const float> row) {
+  constexpr double largest = 0x1p40;
+  sums_.resize(std::max(sums_.size(), row.size()));
+  for (std::size_t i = 0; i < row.size(); ++i) {
+    if (std::abs(row[i]) < largest) sums_[i] += static_cast<__int128>(std::ldexp(double{row[i]}, fraction_bits));
+  }
+  ++rows_;
+}
+
+std::vector<float> ColumnMeans::means() const {
+  std::vector<float> means;
+  means.reserve(sums_.size());
+  for (const __int128 sum : sums_) {
+    const __int128 mean = sum / rows_;
+    means.push_back(static_cast<float>(std::ldexp(static_cast<double>(mean), -fraction_bits)));
+  }
+  return means;
+}
+
+}  // namespace anybatch::quant

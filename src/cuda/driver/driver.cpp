@@ -1,0 +1,283 @@
+#include "cuda/driver/driver.hpp"
+
+#include <unistd.h>
+
+#include "cuda/driver/driver_api.hpp"
+
+namespace anybatch::cuda {
+namespace {
+
+constexpr int oldest_architecture = 70;
+constexpr int programmatic_edges_since = 12030;
+/// The legacy default stream. The streams made here are non-blocking, so they do not synchronize with it.
+constexpr void* default_stream = nullptr;
+
+const api::Driver& driver() {
+  static const api::Driver loaded = [] {
+    void* library = dlopen("libcuda.so.1", RTLD_NOW);
+    if (library != nullptr) return api::Driver{library};
+    throw Error(ErrorKind::device, "no GPU can be used: the NVIDIA driver (libcuda.so.1) is not installed",
+                "install the driver (in a container, pass the GPU through), or use device 'cpu'");
+  }();
+  return loaded;
+}
+
+std::string describe(api::Status status) {
+  const char* text = nullptr;
+  driver().error_string(status, &text);
+  return fmt::format("{} (CUDA error {})", text != nullptr ? text : "unknown error", status);
+}
+
+template <class Signature, class... Arguments>
+void call(Entry<Signature> api::Driver::*member, Arguments... arguments) {
+  const Entry<Signature>& entry = driver().*member;
+  const api::Status status = entry(arguments...);
+  if (status == api::success) return;
+  if (status == api::out_of_memory) {
+    throw Error(ErrorKind::out_of_memory, fmt::format("the GPU is out of memory in {}", entry.name()),
+                "free some of its memory, or use device 'cpu'");
+  }
+  throw Error(ErrorKind::device, fmt::format("the GPU failed in {}: {}", entry.name(), describe(status)));
+}
+
+/// CUDA does not survive a fork, and what it then does is undefined.
+bool is_forked() {
+  static const pid_t first_user = getpid();
+  return getpid() != first_user;
+}
+
+template <class Signature, class... Arguments>
+Handle create(const Device& device, Entry<Signature> api::Driver::*make,
+              Entry<api::Status(void*)> api::Driver::*destroy, Arguments... arguments) {
+  void* object = nullptr;
+  call(make, &object, arguments...);
+  return device.own(object, [destroy](void* owned) { (driver().*destroy)(owned); });
+}
+
+api::TensorMap encode(const TensorMapSpec& spec) {
+  using u32 = std::uint32_t;
+  const std::vector<std::uint64_t> sizes(spec.sizes.begin(), spec.sizes.end());
+  const std::vector<std::uint64_t> strides(spec.stride_bytes.begin(), spec.stride_bytes.end());
+  const api::TensorMapType type = size_of(spec.dtype) == 1   ? api::map_of_u8
+                                  : size_of(spec.dtype) == 2 ? api::map_of_f16
+                                                             : api::map_of_tf32;
+  const api::TensorMapSwizzle swizzle = spec.box_row_bytes == 128  ? api::swizzle_128
+                                        : spec.box_row_bytes == 64 ? api::swizzle_64
+                                                                   : api::swizzle_32;
+  const std::array box{static_cast<u32>(spec.box_row_bytes / size_of(spec.dtype)), static_cast<u32>(spec.box_rows)};
+  const std::array<u32, 4> steps{1, static_cast<u32>(spec.step[0]), static_cast<u32>(spec.step[1]), 1};
+  api::TensorMap map{};
+  if (sizes.size() == 2) {
+    call(&api::Driver::encode_tiled, &map, type, 2, spec.address, sizes.data(), strides.data(), box.data(),
+         steps.data(), api::no_interleave, swizzle, api::promote_128_bytes, api::fill_with_zeros);
+  } else {
+    call(&api::Driver::encode_im2col, &map, type, 4, spec.address, sizes.data(), strides.data(),
+         spec.lower_corner.data(), spec.upper_corner.data(), box[0], box[1], steps.data(), api::no_interleave, swizzle,
+         api::promote_128_bytes, api::fill_with_zeros);
+  }
+  return map;
+}
+
+}  // namespace
+
+/// A launch as the driver takes it.
+class Arguments {
+ public:
+  explicit Arguments(const BoundLaunch& bound) : bound_(bound) {
+    for (const TensorMapSpec& spec : bound.launch.maps) maps_.push_back(encode(spec));
+  }
+
+  api::KernelNode node() {
+    pointers_ = {bound_.launch.frame.data(), maps_.data()};
+    return {bound_.function.function_,
+            {static_cast<unsigned>(bound_.launch.blocks), 1, 1},
+            {static_cast<unsigned>(bound_.launch.threads), 1, 1},
+            static_cast<unsigned>(bound_.function.shared_bytes_),
+            pointers_.data()};
+  }
+
+ private:
+  const BoundLaunch& bound_;
+  std::vector<api::TensorMap> maps_;
+  std::array<const void*, 2> pointers_{};
+};
+
+Device::Device(int ordinal) {
+  int count = 0;
+  if (const api::Status status = driver().init(0); status != api::success) {
+    throw Error(ErrorKind::device, fmt::format("no GPU can be used: {}", describe(status)),
+                "check that nvidia-smi lists one, or use device 'cpu'");
+  }
+  call(&api::Driver::device_count, &count);
+  if (ordinal >= count) {
+    throw Error(ErrorKind::device,
+                fmt::format("there is no GPU cuda:{}: this process sees {}, numbered from 0", ordinal, count),
+                "choose another, or check CUDA_VISIBLE_DEVICES");
+  }
+  int device = 0;
+  call(&api::Driver::device, &device, ordinal);
+  const auto attribute = [&](api::DeviceAttribute which) {
+    int value = 0;
+    call(&api::Driver::device_attribute, &value, which, device);
+    return value;
+  };
+  std::array<char, 256> name{};
+  call(&api::Driver::device_name, name.data(), static_cast<int>(name.size()), device);
+  name_ = name.data();
+  const int architecture = 10 * attribute(api::capability_major) + attribute(api::capability_minor);
+  if (architecture < oldest_architecture) {
+    throw Error(
+        ErrorKind::device,
+        fmt::format("the GPU {} is sm_{}, and anybatch needs sm_{} or later", name_, architecture, oldest_architecture),
+        "use device 'cpu'");
+  }
+  gpu_ = {architecture, attribute(api::multiprocessor_count), attribute(api::shared_bytes_per_multiprocessor),
+          best_tier(architecture)};
+  call(&api::Driver::version, &driver_version_);
+  // Never released: the next engine would pay a third of a second to make it again.
+  call(&api::Driver::retain_context, &context_, device);
+}
+
+Handle Device::make_current() const {
+  if (is_forked()) {
+    throw Error(ErrorKind::device, "the GPU cannot be used in a process that was forked after its parent used it",
+                "start worker processes with 'spawn', or build the engine after the fork");
+  }
+  call(&api::Driver::push_context, context_);
+  return {context_, [](void* context) { driver().pop_context(&context); }};
+}
+
+int64_t Device::free_bytes() {
+  std::size_t free = 0;
+  std::size_t total = 0;
+  call(&api::Driver::memory_info, &free, &total);
+  return static_cast<int64_t>(free);
+}
+
+std::optional<int> Device::holder_of(Address address) {
+  int ordinal = 0;
+  if (driver().pointer_attribute(&ordinal, api::pointer_device_ordinal, address) != api::success) return std::nullopt;
+  return ordinal;
+}
+
+Handle Device::own(void* object, std::function<void(void*)> destroy) const {
+  return {object, [context = context_, destroy = std::move(destroy)](void* owned) mutable {
+            if (is_forked() || driver().push_context(context) != api::success)
+              return;  // As when the process is ending.
+            destroy(owned);
+            driver().pop_context(&context);
+          }};
+}
+
+DeviceMemory::DeviceMemory(const Device& device, int64_t bytes)
+    : memory_(create(device, &api::Driver::allocate, &api::Driver::free, bytes)), size_(bytes) {
+  call(&api::Driver::fill, address(), 0, bytes, default_stream);
+  call(&api::Driver::synchronize, default_stream);
+}
+
+DeviceMemory::DeviceMemory(const Device& device, std::span<const std::byte> contents)
+    : memory_(create(device, &api::Driver::allocate, &api::Driver::free, contents.size())),
+      size_(std::ssize(contents)) {
+  call(&api::Driver::copy, address(), address_of(contents.data()), contents.size(), default_stream);
+  call(&api::Driver::synchronize, default_stream);
+}
+
+PinnedMemory::PinnedMemory(const Device& device, int64_t bytes)
+    : memory_(create(device, &api::Driver::allocate_pinned, &api::Driver::free_pinned, bytes)), size_(bytes) {}
+
+Function::Function(const Device& device, const std::string& cubin, int64_t shared_bytes)
+    : module_(create(device, &api::Driver::load_module, &api::Driver::unload_module, cubin.data())),
+      shared_bytes_(shared_bytes) {
+  call(&api::Driver::function, &function_, module_.get(), "run");
+  if (shared_bytes == 0) return;
+  call(&api::Driver::set_function_attribute, function_, api::max_dynamic_shared_bytes, static_cast<int>(shared_bytes));
+  // The largest carveout, even for little shared memory: a GEMM starts sooner after a norm that splits L1 and shared
+  // memory in the same way.
+  call(&api::Driver::set_function_attribute, function_, api::preferred_shared_carveout, 100);
+}
+
+CudaGraph::CudaGraph(const Device& device, std::span<const BoundLaunch> launches)
+    : graph_(create(device, &api::Driver::create_graph, &api::Driver::destroy_graph, 0)) {
+  const bool starts_early = device.gpu().architecture >= 90 && device.driver_version() >= programmatic_edges_since;
+  for (const BoundLaunch& bound : launches) {
+    Arguments arguments(bound);
+    const api::KernelNode node = arguments.node();
+    void* const* const previous = nodes_.empty() ? nullptr : &nodes_.back();
+    const bool follows_in_full = previous != nullptr && !starts_early;
+    void* added = nullptr;
+    call(&api::Driver::add_node, &added, graph_.get(), follows_in_full ? previous : nullptr, follows_in_full ? 1 : 0,
+         &node);
+    const api::ProgrammaticEdge edge;
+    if (previous != nullptr && starts_early) call(&api::Driver::add_edges, graph_.get(), previous, &added, &edge, 1);
+    nodes_.push_back(added);
+  }
+  instance_ = create(device, &api::Driver::instantiate, &api::Driver::destroy_instance, graph_.get(), 0);
+}
+
+void CudaGraph::replace(std::size_t place, const BoundLaunch& bound) {
+  Arguments arguments(bound);
+  const api::KernelNode node = arguments.node();
+  call(&api::Driver::update_node, instance_.get(), nodes_.at(place), &node);
+}
+
+Event::Event(const Device& device, bool timed)
+    : event_(create(device, &api::Driver::create_event, &api::Driver::destroy_event,
+                    timed ? 0 : api::event_without_timing)) {}
+
+bool Event::is_reached() const { return driver().query_event(event_.get()) != api::not_ready; }
+
+Stream::Stream(const Device& device)
+    : device_(device),
+      stream_(create(device, &api::Driver::create_stream, &api::Driver::destroy_stream, api::non_blocking_stream)) {}
+
+void Stream::launch(const BoundLaunch& bound) const {
+  Arguments arguments(bound);
+  const api::KernelNode node = arguments.node();
+  if (device_.gpu().architecture >= 90) {
+    const api::LaunchAttribute starts_early;
+    const api::LaunchConfig config{node.grid, node.block, node.shared_bytes, stream_.get(), &starts_early, 1};
+    call(&api::Driver::launch_with_attributes, &config, node.function, node.arguments, nullptr);
+  } else {
+    call(&api::Driver::launch, node.function, node.grid[0], 1, 1, node.block[0], 1, 1, node.shared_bytes, stream_.get(),
+         node.arguments, nullptr);
+  }
+}
+
+void Stream::copy(Address to, Address from, int64_t bytes) const {
+  if (bytes > 0) call(&api::Driver::copy, to, from, bytes, stream_.get());
+}
+
+void Stream::fill_with_zeros(const DeviceMemory& memory) const {
+  if (memory.size() > 0) call(&api::Driver::fill, memory.address(), 0, memory.size(), stream_.get());
+}
+
+void Stream::wait() const { call(&api::Driver::synchronize, stream_.get()); }
+
+void Stream::record(const Event& event) const { call(&api::Driver::record_event, event.event_.get(), stream_.get()); }
+
+void Stream::follow(const Event& event) const {
+  call(&api::Driver::wait_for_event, stream_.get(), event.event_.get(), 0);
+}
+
+void Stream::replay(const CudaGraph& graph) const {
+  call(&api::Driver::launch_graph, graph.instance_.get(), stream_.get());
+}
+
+std::vector<double> Stream::time(int count, const std::function<void(int)>& enqueue) const {
+  std::vector<Event> events;
+  while (std::ssize(events) <= count) events.emplace_back(device_, true);
+  for (int i = 0; i <= count; ++i) {
+    record(events[i]);
+    if (i < count) enqueue(i);
+  }
+  wait();
+  std::vector<double> seconds;
+  for (int i = 0; i < count; ++i) {
+    float milliseconds = 0;
+    call(&api::Driver::elapsed_milliseconds, &milliseconds, events[i].event_.get(), events[i + 1].event_.get());
+    seconds.push_back(milliseconds / 1e3);
+  }
+  return seconds;
+}
+
+}  // namespace anybatch::cuda

@@ -1,9 +1,0 @@
-#pragma once
-
-#include "cuda/program.hpp"
-
-namespace anybatch::cuda {
-
-std::unique_ptr<Executable> make_executable(TunedPlan tuned, std::shared_ptr<Resources> resources);
-
-}  // namespace anybatch::cuda

@@ -1,0 +1,198 @@
+#include "cuda/generate/wgmma/layer.hpp"
+
+#include <algorithm>
+
+#include "cuda/generate/product.hpp"
+
+namespace anybatch::cuda::wgmma {
+namespace {
+
+constexpr int64_t most_channel_values = 4;
+/// The largest N of one wgmma instruction.
+constexpr int64_t most_chained_columns = 256;
+// The limits of TMA's im2col mode.
+constexpr int64_t most_im2col_stride = 8;
+constexpr int64_t most_im2col_offset = 127;
+
+bool is_tma_aligned(std::initializer_list<int64_t> elements, DType dtype) {
+  return common_alignment(elements, 16) * bytes_of(dtype) >= 16;
+}
+
+bool fits_tma_im2col(const kernel::Conv& conv, DType element) {
+  const op::Conv& geometry = conv.geometry;
+  const auto within_limits = [&](int axis) {
+    const int64_t reach = (conv.weights.shape()[axis + 1] - 1) * geometry.dilation.at(axis);
+    return geometry.stride.at(axis) <= most_im2col_stride &&
+           std::max({reach, geometry.pad_before.at(axis), geometry.pad_after.at(axis)}) <= most_im2col_offset;
+  };
+  return within_limits(0) && within_limits(1) && is_tma_aligned({conv.input.first, conv.input.pitch}, element);
+}
+
+/// wgmma takes 32 bytes of K at a time. Pixels of 16 bytes fill that if each is read together with the one to its
+/// right.
+kernel::Conv with_pixels_paired(kernel::Conv conv, DType element) {
+  const Shape filter = conv.weights.shape();
+  op::Conv& geometry = conv.geometry;
+  if (conv.input.pitch * bytes_of(element) != 16 || conv.input.pitch != filter[3] || filter[2] % 2 != 0 ||
+      geometry.dilation[1] != 1 || geometry.stride[1] != 1 || geometry.pad_before[1] + geometry.pad_after[1] != 0) {
+    return conv;
+  }
+  conv.weights = conv.weights.reshaped({filter[0], filter[1], filter[2] / 2, 2 * filter[3]});
+  conv.image[2] -= 1;
+  conv.image[3] *= 2;
+  geometry.dilation[1] = 2;
+  return conv;
+}
+
+/// Whether TMA can move an access over `loops` = {rows, columns}, with the batch as more rows.
+bool is_matrix(const Access& access, const Shape& loops, const Plan& plan) {
+  const Buffer& buffer = plan.buffers[access.buffer];
+  const Strides& strides = access.at.strides;
+  return strides[1] == 1 && strides[0] >= loops[1] && strides[0] * loops[0] == buffer.sample_stride() &&
+         is_tma_aligned({access.at.offset, strides[0], loops[1]}, buffer.dtype);
+}
+
+const step::Load* as_plain_load(const Step& step) {
+  const auto* load = std::get_if<step::Load>(&step.action);
+  return load != nullptr && load->guards.empty() && step.operands.empty() ? load : nullptr;
+}
+
+/// Apart from one operand, the nest may read only what is the same for every pixel, since that is cheap to load.
+std::optional<Prologue> as_prologue(const LoopNest& nest, const Layer& layer, const Plan& plan) {
+  const Columns& input = layer.conv.input;
+  const Shape loops{layer.conv.epilogue.loops[0], layer.conv.image[3]};
+  if (nest.loops != loops || nest.store.at != Affine{input.first, {input.pitch, 1}}) return std::nullopt;
+  std::optional<Prologue> prologue;
+  for (int i = 0; i < std::ssize(nest.steps); ++i) {
+    const Step& step = nest.steps[i];
+    if (std::holds_alternative<Literal>(step.action) || std::holds_alternative<ScalarOp>(step.action)) continue;
+    const step::Load* load = as_plain_load(step);
+    if (load == nullptr) return std::nullopt;
+    if (load->from.at.strides[0] == 0) continue;
+    const bool has_type = is_byte(layer.element) ? is_byte(step.dtype) : step.dtype == DType::f16;
+    if (prologue || !has_type || !is_matrix(load->from, loops, plan)) return std::nullopt;
+    prologue = {nest, i};
+  }
+  return prologue;
+}
+
+std::optional<Borrowed> as_borrowed(const LoopNest& nest, const Layer& layer, const Plan& plan) {
+  const Shape& image = layer.conv.image;
+  const Columns& input = layer.conv.input;
+  const step::Load* load = as_plain_load(nest.steps.front());
+  const auto keeps_value = [&](const Step& step) {
+    return step.action == decltype(Step::action)(ScalarOp::cast) &&
+           (step.dtype == layer.element || step.dtype == DType::f32);
+  };
+  if (load == nullptr || nest.overflow_check || nest.steps.front().dtype != layer.element ||
+      !std::all_of(nest.steps.begin() + 1, nest.steps.end(), keeps_value) || image[0] != 1 ||
+      nest.loops != Shape{image[1], image[2], nest.loops.back()} ||
+      nest.store.at.strides != Strides{layer.row_pitch, input.pitch, 1}) {
+    return std::nullopt;
+  }
+  const int64_t start = nest.store.at.offset - input.first;
+  const int64_t end = start + nest.loops.back();
+  const int64_t chunk = layer.chunk_bytes / bytes_of(layer.element);
+  const bool fills_chunks =
+      start >= 0 && start % chunk == 0 && (end == image[3] || (end < image[3] && end % chunk == 0));
+
+  const Affine& at = load->from.at;
+  const int64_t sample_stride = plan.buffers[load->from.buffer].sample_stride();
+  const bool is_image = at.strides[2] == 1 && std::min({at.strides[0], at.strides[1], sample_stride}) >= end - start &&
+                        is_tma_aligned({at.offset, at.strides[0], at.strides[1], sample_stride}, layer.element);
+  return fills_chunks && is_image ? std::optional(Borrowed{load->from, sample_stride, start, end}) : std::nullopt;
+}
+
+}  // namespace
+
+bool Layer::is_pointwise() const {
+  const op::Conv& geometry = conv.geometry;
+  return taps() == 1 && geometry.stride[0] * geometry.stride[1] == 1 && conv.result[1] == conv.image[1] &&
+         conv.result[2] == conv.image[2];
+}
+
+std::optional<Layer> layer_of(const kernel::Conv& conv, const Setting& setting) {
+  const Plan& plan = setting.plan;
+  const DType element = element_type(conv, plan);
+  if (setting.gpu.tier != Tier::wgmma || (element == DType::f32 && conv.geometry.arithmetic != Arithmetic::tf32) ||
+      plan.buffers[conv.input.buffer].dtype != element || conv.geometry.groups > 1 || !fits_tma_im2col(conv, element)) {
+    return std::nullopt;
+  }
+  Layer layer{with_pixels_paired(conv, element), element, conv.epilogue.steps.back().dtype,
+              conv.image[2] * conv.input.pitch};
+  const int64_t pixel_bytes = layer.conv.image[3] * bytes_of(element);
+  layer.chunk_bytes = pixel_bytes <= 32 ? 32 : pixel_bytes <= 64 ? 64 : 128;
+  layer.chunks = ceil_div(pixel_bytes, layer.chunk_bytes);
+
+  const auto is_staged = [&](const Access& access, DType dtype) {
+    return size_of(dtype) <= 2 && size_of(dtype) == size_of(layer.stored) &&
+           is_matrix(access, conv.epilogue.loops, plan);
+  };
+  layer.staged_result = is_staged(conv.epilogue.store, layer.stored);
+  for (int i = 0; i < std::ssize(conv.epilogue.steps); ++i) {
+    const Step& step = conv.epilogue.steps[i];
+    const auto* load = std::get_if<step::Load>(&step.action);
+    if (load == nullptr) continue;
+    if (plan.buffers[load->from.buffer].role == Buffer::Role::constant && step.dtype == DType::f32 &&
+        (load->from.at.strides[0] == 0 || conv.epilogue.loops[0] == 1) &&
+        std::ssize(layer.channel_values) < most_channel_values) {
+      layer.channel_values.push_back(i);
+    } else if (layer.staged_result && !layer.staged_residual && is_staged(load->from, step.dtype)) {
+      layer.staged_residual = i;
+    }
+  }
+  return layer;
+}
+
+std::optional<Layer> fed_by(const LoopNest& nest, Layer layer, const Setting& setting) {
+  Columns& input = layer.conv.input;
+  const bool is_only_reader = setting.plan.buffers[input.buffer].role == Buffer::Role::scratch &&
+                              setting.reader_counts[input.buffer] == 1 &&
+                              std::ranges::count(buffers_read({layer.conv.epilogue}), input.buffer) == 0;
+  if (nest.inner_loops > 0 || nest.store.buffer != input.buffer || !is_only_reader || !layer.is_pointwise())
+    return std::nullopt;
+  layer.borrowed = as_borrowed(nest, layer, setting.plan);
+  if (layer.borrowed) return layer;
+
+  layer.prologue = layer.element == DType::f32 ? std::nullopt : as_prologue(nest, layer, setting.plan);
+  if (!layer.prologue) return std::nullopt;
+  const Access& operand = std::get<step::Load>(nest.steps[layer.prologue->operand].action).from;
+  input = {operand.buffer, operand.at.offset, operand.at.strides[0]};
+  return layer;
+}
+
+bool can_chain(const Layer& layer, const Layer& next) {
+  const Access& result = layer.conv.epilogue.store;
+  const Columns& input = next.conv.input;
+  const bool reads_result = result == Access{input.buffer, {input.first, {input.pitch, 1}}} &&
+                            next.conv.epilogue.loops[0] == layer.conv.epilogue.loops[0] &&
+                            next.conv.image[3] == layer.columns();
+  // A layer whose K needs padding is not chained, so that fused and unfused kernels add the same terms.
+  const bool fills_chunks = next.chunks * next.chunk_bytes == layer.columns() * bytes_of(layer.stored);
+  return reads_result && layer.staged_result && next.is_pointwise() && fills_chunks &&
+         next.columns() <= std::min(layer.columns(), most_chained_columns) &&
+         std::ranges::count(buffers_read({next.conv.epilogue}), result.buffer) == 0;
+}
+
+Tensor packed_weights(const Layer& layer) {
+  const int64_t channels = layer.conv.image[3];
+  const int64_t chunk = layer.chunk_bytes / bytes_of(layer.element);
+  std::vector<int64_t> source;
+  for (int64_t first = 0; first < channels; first += chunk) {
+    for (int64_t i = 0; i < layer.taps() * chunk; ++i) {
+      const int64_t channel = first + i % chunk;
+      source.push_back(channel < channels ? i / chunk * channels + channel : -1);
+    }
+  }
+  const std::vector<int64_t> in_order = padded_sequence(layer.columns(), 16);
+  std::vector<int64_t> filters = in_order;
+  if (size_of(layer.stored) != 2) {
+    // Thread q accumulates weight rows 2q, 2q + 1, 2q + 8 and 2q + 9 of each 16. Making those four adjacent filters
+    // lets it store them as one vector.
+    for (std::size_t row = 0; row < filters.size(); ++row)
+      filters[row] = in_order[row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2];
+  }
+  return pack_weights(layer.conv.weights, layer.element, filters, source);
+}
+
+}  // namespace anybatch::cuda::wgmma

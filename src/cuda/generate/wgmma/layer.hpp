@@ -1,0 +1,60 @@
+#pragma once
+
+#include "cuda/generate/candidates.hpp"
+
+// Which convolutions the wgmma kernels support, and which work of adjacent kernels they can fuse.
+namespace anybatch::cuda::wgmma {
+
+/// Elementwise work that produces the input, done between shared memory and wgmma. TMA then loads that work's operand
+/// in place of the image.
+struct Prologue {
+  LoopNest nest;
+  int operand;  ///< The step that loads the image.
+};
+
+/// Input channels that an earlier kernel would only copy into place, such as a strided shortcut's. TMA reads them from
+/// their source instead.
+struct Borrowed {
+  Access from;  ///< Over the image's rows, its columns and these channels.
+  int64_t sample_stride;
+  int64_t start;
+  int64_t end;
+};
+
+/// A convolution as the kernel sees it.
+struct Layer {
+  kernel::Conv conv;
+  DType element;
+  DType stored;
+  int64_t row_pitch;  ///< From one row of the image to the next, in elements.
+  /// The bytes of K in one shared-memory stage: the whole pixel if it is short, else 128.
+  int64_t chunk_bytes;
+  int64_t chunks;
+  /// Whether the result is stored through shared memory, by TMA.
+  bool staged_result;
+  std::optional<int> staged_residual;  ///< The epilogue's load that TMA brings to shared memory.
+  std::vector<int> channel_values;     ///< The loads of the epilogue that are a constant for each filter.
+
+  std::optional<Prologue> prologue;
+  std::optional<Borrowed> borrowed;
+
+  int64_t taps() const { return conv.weights.shape()[1] * conv.weights.shape()[2]; }
+  int64_t columns() const { return conv.result[3]; }
+  /// Whether the image is already the GEMM's A matrix, with no im2col.
+  bool is_pointwise() const;
+  /// The kernels of the plan whose work it does.
+  std::size_t kernels() const { return prologue || borrowed ? 2 : 1; }
+};
+
+inline int64_t bytes_of(DType dtype) { return static_cast<int64_t>(size_of(dtype)); }
+
+std::optional<Layer> layer_of(const kernel::Conv& conv, const Setting& setting);
+/// The layer fused with a nest whose result only it reads.
+std::optional<Layer> fed_by(const LoopNest& nest, Layer layer, const Setting& setting);
+/// Whether `next` can take the results of `layer` from registers, and is likely to gain by it.
+bool can_chain(const Layer& layer, const Layer& next);
+
+/// [filter][chunk][tap][channel of the chunk].
+Tensor packed_weights(const Layer& layer);
+
+}  // namespace anybatch::cuda::wgmma

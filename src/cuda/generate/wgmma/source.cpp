@@ -1,0 +1,125 @@
+#include "cuda/generate/wgmma/source.hpp"
+
+#include "cuda/generate/product.hpp"
+
+namespace anybatch::cuda::wgmma {
+namespace {
+
+/// Printed as an epilogue with the image's elements for accumulators, so that it rounds as it does in its own kernel.
+void print_prologue(Printer& out, const kernel::Conv& conv, const Prologue& prologue) {
+  const DType operand = prologue.nest.steps[prologue.operand].dtype;
+  out.line("#define HAS_PROLOGUE\nnamespace prologue {{\nusing Operand = {};", stored_name(operand));
+  out.constants({{"channels", conv.image[3]}});
+  print_epilogue(out, prologue.nest, conv_layout(out, conv, conv.image[3]), is_byte(operand) ? operand : DType::f32, "",
+                 {{prologue.operand, "sum"}});
+  out.line("}}");
+}
+
+/// sums += a * b, for M = 64 and 32 bytes of K. It is printed because wgmma names each accumulator register.
+void print_multiply(Printer& out, DType element, int64_t columns, bool from_registers) {
+  const int64_t count = columns / 2;
+  std::string registers;
+  std::string sums;
+  for (int64_t i = 0; i < count; ++i) {
+    registers += fmt::format("{}%{}", i > 0 ? ", " : "", i);
+    sums += fmt::format("{}\"+{}\"(sums[{}])", i > 0 ? ", " : "", is_byte(element) ? 'r' : 'f', i);
+  }
+  static const std::map<DType, std::pair<std::string_view, std::string_view>> types_and_flags{
+      {DType::u8, {"k32.s32.u8.s8", ""}},
+      {DType::i8, {"k32.s32.s8.s8", ""}},
+      {DType::f16, {"k16.f32.f16.f16", ", 1, 1, 0"}},
+      {DType::f32, {"k8.f32.tf32.tf32", ", 1, 1"}}};
+  const auto [types, flags] = types_and_flags.at(element);
+  const std::string a = from_registers
+                            ? fmt::format("{{%{}, %{}, %{}, %{}}}", count + 2, count + 3, count + 4, count + 5)
+                            : fmt::format("%{}", count + 2);
+  const std::string_view transposes_a = element == DType::f16 && !from_registers ? ", 0" : "";
+  out.line("INLINE void multiply(Sum (&sums)[{}], {} a, u64 b, int adds) {{", count,
+           from_registers ? "const Fragment&" : "u64");
+  out.line(
+      R"(  asm volatile("{{.reg .pred adds; setp.ne.b32 adds, %{}, 0; wgmma.mma_async.sync.aligned.m64n{}{} {{{}}}, {}, %{}, adds{}{};}}")",
+      count + 1, columns, types, registers, a, count, flags, transposes_a);
+  out.line("               : {} : \"l\"(b), \"r\"(adds), {});\n}}", sums,
+           from_registers ? R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))" : R"("l"(a))");
+}
+
+/// An epilogue that is not staged stalls on its loads once for each sub-tile, so those are as wide as registers allow.
+int64_t block_columns(const Layer& layer, const Tiling& tiling) {
+  if (layer.staged_result) return tiling.block_row_bytes(layer.stored) / bytes_of(layer.stored);
+  int64_t columns = tiling.row_blocks == 1 ? 80 : 64;
+  while (tiling.columns % columns != 0) columns -= 16;
+  return columns;
+}
+
+}  // namespace
+
+void print_layer(Printer& out, const Layer& layer, std::string_view name) {
+  const kernel::Conv& conv = layer.conv;
+  const LoopNest& epilogue = conv.epilogue;
+  if (layer.prologue) print_prologue(out, layer.conv, *layer.prologue);
+  out.include("hopper.cuh");
+  out.line("namespace {} {{", name);
+  print_filter(out, conv);
+  print_extent(out, conv);
+  out.constants({{"columns", layer.columns()},
+                 {"chunk_bytes", layer.chunk_bytes},
+                 {"chunks", layer.chunks},
+                 {"pointwise", layer.is_pointwise() ? 1 : 0},
+                 {"borrowed_start", layer.borrowed ? layer.borrowed->start : 0},
+                 {"borrowed_end", layer.borrowed ? layer.borrowed->end : 0},
+                 {"staged_result", layer.staged_result ? 1 : 0},
+                 {"staged_residual", layer.staged_residual ? 1 : 0},
+                 {"channel_value_count", std::ssize(layer.channel_values)}});
+
+  KnownSteps known;
+  out.line("INLINE f32 channel_value(const Frame& f, int value, int column) {{");
+  for (int value = 0; value < std::ssize(layer.channel_values); ++value) {
+    const int step = layer.channel_values[value];
+    const Access& from = std::get<step::Load>(epilogue.steps[step].action).from;
+    out.line("  if (value == {}) return *({});", value, out.address(from, {"0", {"0", "column"}}));
+    known.emplace(step, fmt::format("channel[{}][i]", value));
+  }
+  out.line("  return 0;\n}}");
+  if (layer.staged_residual) known.emplace(*layer.staged_residual, "widen(residual[i])");
+  out.line("using Residual = {};",
+           stored_name(layer.staged_residual ? epilogue.steps[*layer.staged_residual].dtype : layer.stored));
+  print_epilogue(out, epilogue, conv_layout(out, conv, layer.columns()), layer.element,
+                 ", const Pack<f32, n>* channel, const Pack<Residual, n>& residual", known);
+  out.line("}}");
+}
+
+void print_tiling(Printer& out, const Layer& layer, const Tiling& tiling, std::string_view name,
+                  std::string_view header) {
+  out.line("namespace {} {{", name);
+  // With two consumer warpgroups or with three, these counts and the producer's fill an SM's 64 K registers.
+  const bool two = tiling.warpgroups() == 2;
+  out.constants({{"row_blocks", tiling.row_blocks},
+                 {"team_size", tiling.team_size},
+                 {"teams", tiling.teams},
+                 {"tile_columns", tiling.columns},
+                 {"block_columns", block_columns(layer, tiling)},
+                 {"threads", tiling.threads()},
+                 {"blocks_per_sm", tiling.blocks_per_sm},
+                 {"consumer_registers", tiling.moves_registers() ? (two ? 232 : 160) : 0},
+                 {"producer_registers", tiling.moves_registers() ? (two ? 40 : 32) : 0},
+                 {"is_chained", tiling.chained_columns > 0 ? 1 : 0},
+                 {"halo_pitch", tiling.halo_pitch},
+                 {"image_rows", tiling.image_rows},
+                 {"resident_weights", tiling.resident_weights ? 1 : 0},
+                 {"fixed_columns", tiling.fixed_columns ? 1 : 0},
+                 {"stages", tiling.stages},
+                 {"staging_blocks", tiling.staging_blocks},
+                 {"image_stage_bytes", tiling.image_stage_bytes},
+                 {"weights_offset", tiling.weights_offset},
+                 {"staging_offset", tiling.staging_offset},
+                 {"channel_values_offset", tiling.channel_values_offset},
+                 {"barriers_offset", tiling.barriers_offset}});
+  for (const bool from_registers : {false, true}) {
+    if (!from_registers || layer.element != DType::f32)
+      print_multiply(out, layer.element, tiling.columns, from_registers);
+  }
+  out.include(header);
+  out.line("}}");
+}
+
+}  // namespace anybatch::cuda::wgmma

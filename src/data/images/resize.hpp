@@ -1,0 +1,30 @@
+#pragma once
+
+#include "base/resampling.hpp"
+#include "data/images/preprocess.hpp"
+
+namespace anybatch {
+
+/// Of a weight in Pillow's form.
+constexpr int tap_fraction_bits = 22;
+
+/// For `count` positions from `first` on, of an axis that is resized from `from_size` to `to_size`. In Pillow's form.
+Taps pillow_taps(int from_size, int to_size, int first, int count, Filter filter);
+/// The same for Filter::linear, in OpenCV's form.
+Taps opencv_taps(int from_size, int to_size, int first, int count);
+
+/// The part of `image` that the taps read. They count within it afterwards.
+Image crop_to_taps(const Image& image, Taps& across, Taps& down);
+
+/// The Resampler of the host.
+std::vector<Tensor> resample(std::span<const Resampling> resamplings);
+
+/// A tensor for each of `count` images. Threads ask for the images, and hand small ones to `resampler` several at a
+/// time, since each call to a GPU takes as long as decoding one.
+std::vector<Tensor> resample_in_parallel(std::int64_t count, const std::function<Prepared(std::int64_t)>& nth,
+                                         const Resampler& resampler);
+
+/// By the ITU-R 601 weights, as Pillow and OpenCV do it.
+Image to_grey(const Image& image);
+
+}  // namespace anybatch

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string_view>
+
+#include "data/images/bitmap.hpp"
+
+namespace anybatch {
+
+/// Its first page.
+Bitmap decode_tiff(std::string_view bytes);
+
+}  // namespace anybatch

@@ -1,0 +1,54 @@
+#include "diagnostics/explain.hpp"
+
+#include <algorithm>
+
+#include "base/error.hpp"
+#include "cuda/backend.hpp"
+#include "cuda/generate/typical_gpu.hpp"
+#include "engine/engine_state.hpp"
+
+namespace anybatch::engine {
+namespace {
+
+std::vector<Explanation::Variant> variants_of(const cuda::Setting& setting, int64_t batch) {
+  std::vector<Explanation::Variant> variants;
+  for (std::size_t first = 0; first < setting.plan.kernels.size(); ++first) {
+    for (const cuda::Candidates& candidates : cuda::candidates_for(first, setting)) {
+      for (const cuda::Variant& variant : candidates.variants)
+        variants.push_back({first, candidates.kernels, variant.name, variant.cost(batch), variant.source});
+    }
+  }
+  return variants;
+}
+
+}  // namespace
+
+Explanation explain(const Engine& engine, std::optional<int> architecture) {
+  const Runtime& runtime = Runtime::of(engine);
+  const Blueprint& blueprint = runtime.blueprint();
+  const BatchRule& rule = runtime.rule();
+  const std::optional<cuda::Gpu> gpu = architecture ? std::optional(cuda::typical_gpu(*architecture)) : std::nullopt;
+  if (!rule.example) {
+    throw Error(ErrorKind::bad_option, "a plan is for given sizes, and the model takes none of the usual ones",
+                "give sizes with shapes");
+  }
+  Explanation explained;
+  const Trace trace = [&](std::string_view pass, const std::string& text) {
+    explained.passes.push_back({std::string(pass), text});
+  };
+  runtime.with_own_threads([&] {
+    const onnx::Stage stage = onnx::lower(blueprint.model, rule.signature(*rule.example));
+    explained.has_later_stages = stage.rest != nullptr;
+    trace("lower", to_string(stage.graph));
+    const Target target = gpu ? cuda::target_for(gpu->tier) : runtime.backend().target();
+    const Plan plan = planner_for(blueprint.recipe, {}, trace)(stage.graph, target).plan;
+    explained.plan = to_string(plan);
+    const std::vector<int64_t>& batches = blueprint.options.tune_batch;
+    if (gpu)
+      explained.variants =
+          variants_of({plan, *gpu, rule.sizes_vary()}, batches.empty() ? 1 : std::ranges::max(batches));
+  });
+  return explained;
+}
+
+}  // namespace anybatch::engine

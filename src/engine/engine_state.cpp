@@ -1,0 +1,158 @@
+#include "engine/engine_state.hpp"
+
+#include <malloc.h>
+
+#include <algorithm>
+#include <atomic>
+
+#include "base/error.hpp"
+#include "base/system/threads.hpp"
+#include "base/text.hpp"
+#include "batching/destination.hpp"
+#include "batching/feed.hpp"
+#include "calibration/calibrated_inputs.hpp"
+
+namespace anybatch::engine {
+namespace {
+
+/// The tensors of a batch's images all exist before it runs. Past this size, the rest of them stay on the host.
+constexpr int64_t most_image_bytes_on_gpu = int64_t{1} << 30;
+
+std::string overflow_warning(const std::set<std::string>& layers, std::string_view outcome) {
+  return fmt::format(
+      "a sample overflowed FP16 at {}, {}. Pin {} to fp32 with layer_precision, or build with calib samples",
+      quoted_list(layers), outcome, layers.size() > 1 ? "those layers" : "that layer");
+}
+
+std::string outlier_warning(const std::string& input, std::string_view outcome) {
+  return fmt::format(
+      "a sample of input '{}' lay far outside the calibrated range, {}. Scale it as the calib samples were", input,
+      outcome);
+}
+
+Batch on_host(Batch batch) {
+  for (Given& given : batch.inputs) {
+    for (Tensor& tensor : given.tensors) tensor = batch.gpu.moved_to(Memory::host, tensor);
+  }
+  return batch;
+}
+
+}  // namespace
+
+int threads_of(const Options& options) { return options.threads > 0 ? options.threads : available_threads(); }
+
+std::vector<LayerInfo> describe_layers(const CompiledStage& compiled, int64_t calls) {
+  std::vector<LayerInfo> layers = compiled.layers;
+  const std::vector<std::string> kernels = compiled.executable->kernel_names(calls);
+  for (std::size_t i = 0; i < layers.size(); ++i) layers[i].kernel = kernels.at(i);
+  if (compiled.stage.rest) layers.push_back({.operation = "data-dependent steps", .kernel = "host"});
+  return layers;
+}
+
+Runtime::Runtime(Blueprint blueprint, const BatchRule& rule, std::shared_ptr<Backend> backend, const Listener& listener)
+    : blueprint_(std::move(blueprint)),
+      rules_(blueprint_.model, blueprint_.options, rule),
+      preprocess_(preprocess_from(blueprint_.options.preprocess)),
+      backend_(std::move(backend)),
+      gpu_(backend_->gpu_memory()),
+      runner_({blueprint_.model, backend_, planner_for(blueprint_.recipe), rule.sizes_vary(), {}, planner_for({})}),
+      threads_(threads_of(blueprint_.options)) {
+  for (const auto& shapes : blueprint_.options.shapes) compile(rule.call_shapes(shapes), listener);
+  if (!rule.sizes_vary()) compile(rule.call_shapes({}), listener);
+  if (gpu_ && preprocess_) gpu_->prepare_to_resample(listener);
+  malloc_trim(0);  // Compiling leaves freed copies of the weights in the heap, where they would count as memory in use.
+}
+
+void Runtime::compile(const CallShapes& shapes, const Listener& listener) const {
+  if (std::ranges::any_of(rule().inputs, &InputRule::joins_plan_key)) return;
+  runner_.stages().first(rule().signature(shapes), listener);
+}
+
+void Runtime::with_own_threads(const std::function<void()>& work) const { with_threads(threads_, work); }
+
+Resampler Runtime::resampler() const {
+  if (!gpu_ || !preprocess_ || blueprint_.options.max_memory > 0) return resample;
+  return [gpu = gpu_, held = std::make_shared<std::atomic<int64_t>>(0)](std::span<const Resampling> resamplings) {
+    if (*held > most_image_bytes_on_gpu) return resample(resamplings);
+    std::vector<Tensor> tensors = gpu->resample(resamplings);
+    for (Tensor& tensor : tensors) {
+      *held += std::ssize(tensor.bytes());
+      tensor = Tensor(tensor, {nullptr, [tensor, held](const void*) { *held -= std::ssize(tensor.bytes()); }});
+    }
+    return tensors;
+  };
+}
+
+Outputs Runtime::run(const Inputs& inputs, const Destination& destination, const Listener& listener) const {
+  const GpuAccess gpu{gpu_.get(), destination.stream.value_or(nullptr)};
+  const auto is_images = [](const auto& entry) { return std::holds_alternative<std::vector<Image>>(entry.second); };
+  const bool has_images = std::ranges::any_of(inputs, is_images);
+  const bool is_queued = destination.stream && !has_images;
+  warn_of_late_failures(listener);
+  Outputs outputs;
+  with_own_threads([&] {
+    const Batch batch = rules_.check(inputs, preprocess_, gpu, has_images ? resampler() : resample, listener);
+    check_destination(destination, rule(), batch);
+    check_ranges(blueprint_.recipe.calibration, rule(), batch);
+    outputs = deliver(run(batch, listener, destination, is_queued), destination, gpu);
+    // An output on the host has been waited for already.
+    const bool pending = std::ranges::any_of(outputs, is_on_gpu, &Outputs::Entry::second);
+    if (pending && !is_queued) gpu_->wait(gpu.stream);
+  });
+  if (!is_queued) warn_of_late_failures(listener);
+  return outputs;
+}
+
+Outputs Runtime::run(const Batch& batch, const Listener& listener, const Destination& destination,
+                     bool is_queued) const {
+  Calls calls = split(rule(), batch);
+  const bool shares_calls = rule().samples_per_call() > 1;
+  if ((destination.memory == Memory::gpu || !destination.buffers.empty()) && joins_in_place(rule(), batch, calls)) {
+    Group& group = calls.groups.front();
+    const auto stage = runner_.stages().first(group.signature, listener);
+    if (!stage->stage.rest) {
+      group.outputs = outputs_in_place(destination, *stage, std::ssize(group.calls), batch.gpu);
+      group.is_only_queued = is_queued && !shares_calls;
+    }
+  }
+  Failures failures;
+  const Results results = runner_.run(calls.groups, listener, {}, &failures);
+  if (failures.has_outlier) check_ranges(blueprint_.recipe.calibration, rule(), on_host(batch));
+  if (failures.overflowed.empty()) return join(rule(), batch, calls, results);
+  listener.warning(overflow_warning(failures.overflowed, "so it was run again in FP32, which is slower"));
+  if (!shares_calls) return join(rule(), batch, calls, results);
+
+  // A whole call is run again, which would change the bits of the other samples in it. So each gets a call to itself.
+  BatchRule apart = rule();
+  apart.batching = Batching::copies;
+  calls = split(apart, batch);
+  return join(apart, batch, calls, runner_.run(calls.groups, listener));
+}
+
+void Runtime::warn_of_late_failures(const Listener& listener) const {
+  if (!gpu_) return;
+  for (const Check& check : runner_.stages().take_late_failures()) {
+    constexpr std::string_view outcome = "in an earlier run that was only queued on a stream, so its floats are NaN";
+    listener.warning(check.outlier ? outlier_warning(check.outlier->name, outcome)
+                                   : overflow_warning({check.layers.begin(), check.layers.end()}, outcome));
+  }
+}
+
+Report Runtime::report() const {
+  const Options& options = blueprint_.options;
+  Report report{backend_->device_name(),  options.precision, options.preprocess, inputs(), outputs(),
+                describe_batching(rule())};
+  const int64_t samples = options.tune_batch.empty() ? 1 : std::ranges::max(options.tune_batch);
+  for (const auto& stage : runner_.stages().oldest()) {
+    for (LayerInfo& layer : describe_layers(*stage, ceil_div(samples, rule().samples_per_call()))) {
+      layer.multiply_adds /= rule().samples_per_call();
+      report.layers.push_back(std::move(layer));
+    }
+    report.weight_bytes += stage->weight_bytes;
+    report.bytes_per_sample += ceil_div(stage->bytes_per_call, rule().samples_per_call());
+  }
+  report.calibration = blueprint_.calibration;
+  return report;
+}
+
+}  // namespace anybatch::engine

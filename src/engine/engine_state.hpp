@@ -1,0 +1,59 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "anybatch/engine.hpp"
+#include "batching/batch.hpp"
+#include "batching/rule_keeper.hpp"
+#include "engine/engine_file.hpp"
+#include "run/runner.hpp"
+
+namespace anybatch::engine {
+
+/// What an Engine is: a blueprint, compiled for one device.
+class Runtime {
+ public:
+  /// Compiles for all the input sizes that are known.
+  Runtime(Blueprint blueprint, const BatchRule& rule, std::shared_ptr<Backend> backend, const Listener& listener);
+
+  static const Runtime& of(const Engine& engine) { return *engine.runtime_; }
+
+  Outputs run(const Inputs& inputs, const Destination& destination, const Listener& listener) const;
+  /// `is_queued` says that the caller will not wait for the destination's stream.
+  Outputs run(const Batch& batch, const Listener& listener, const Destination& destination = {},
+              bool is_queued = false) const;
+  Report report() const;
+
+  /// For the images of one batch or stream of batches. It uses the GPU while their tensors leave room there.
+  Resampler resampler() const;
+
+  /// Runs `work` with the threads that the engine may use.
+  void with_own_threads(const std::function<void()>& work) const;
+
+  const Blueprint& blueprint() const { return blueprint_; }
+  const BatchRule& rule() const { return rules_.rule(); }
+  const std::optional<Preprocess>& preprocess() const { return preprocess_; }
+  const Backend& backend() const { return *backend_; }
+  const Runner& runner() const { return runner_; }
+  const std::vector<TensorInfo>& inputs() const { return rules_.inputs(); }
+  const std::vector<TensorInfo>& outputs() const { return rules_.outputs(); }
+
+ private:
+  void compile(const CallShapes& shapes, const Listener& listener) const;
+  void warn_of_late_failures(const Listener& listener) const;
+
+  Blueprint blueprint_;
+  RuleKeeper rules_;
+  std::optional<Preprocess> preprocess_;
+  std::shared_ptr<Backend> backend_;
+  std::shared_ptr<GpuMemory> gpu_;
+  Runner runner_;
+  int threads_;
+};
+
+int threads_of(const Options& options);
+/// The layers of a stage with the kernels that run them for this many calls, then its host step if it has one.
+std::vector<LayerInfo> describe_layers(const CompiledStage& compiled, int64_t calls);
+
+}  // namespace anybatch::engine

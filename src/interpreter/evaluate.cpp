@@ -1,0 +1,130 @@
+#include "interpreter/evaluate.hpp"
+
+#include <algorithm>
+
+#include "base/error.hpp"
+#include "base/system/threads.hpp"
+#include "graph/element.hpp"
+#include "interpreter/ordered.hpp"
+#include "interpreter/strip/program.hpp"
+
+namespace anybatch {
+namespace {
+
+/// Sums the products of what two loads give, over the inner loops.
+std::vector<Step> dot_product_steps(step::Load a, DType a_type, step::Load b, DType b_type, DType sum) {
+  return {{std::move(a), a_type, {}}, {std::move(b), b_type, {}},   {ScalarOp::cast, sum, {0}},
+          {ScalarOp::cast, sum, {1}}, {ScalarOp::mul, sum, {2, 3}}, {step::Reduce{ReduceOp::sum}, sum, {4}}};
+}
+
+/// The loops are the leading axes, m, n and k.
+LoopNest matmul_nest(const Type& a, const Type& b, const Type& result) {
+  const auto strides_of = [](const Shape& shape) {
+    Strides strides = dense_strides(shape);
+    for (std::size_t axis = 0; axis < shape.size(); ++axis) strides[axis] *= shape[axis] == 1 ? 0 : 1;
+    return strides;
+  };
+  Strides along_a = strides_of(a.shape);
+  along_a.insert(along_a.end() - 1, 0);
+  Strides along_b = strides_of(b.shape);
+  along_b.push_back(std::exchange(along_b[along_b.size() - 2], 0));
+  LoopNest nest{result.shape,
+                1,
+                dot_product_steps({{0, {0, along_a}}, {}}, a.dtype, {{1, {0, along_b}}, {}}, b.dtype, result.dtype),
+                {2, {0, dense_strides(result.shape)}}};
+  nest.loops.push_back(a.shape.back());
+  nest.store.at.strides.push_back(0);
+  return nest;
+}
+
+/// The loops are n, p, q, the group and its filter, then r, s and the group's channel.
+LoopNest conv_nest(const op::Conv& conv, const Type& image, const Type& weights, const Type& result) {
+  const int64_t channels = weights.shape[3];
+  const int64_t filters = weights.shape[0] / conv.groups;
+  const Strides in = dense_strides(image.shape);
+  const Strides w = dense_strides(weights.shape);
+  const Strides out = dense_strides(result.shape);
+  const Affine y{-conv.pad_before[0], {0, conv.stride[0], 0, 0, 0, conv.dilation[0], 0, 0}};
+  const Affine x{-conv.pad_before[1], {0, 0, conv.stride[1], 0, 0, 0, conv.dilation[1], 0}};
+  Affine pixel{y.offset * in[1] + x.offset * in[2], {in[0], 0, 0, channels, 0, 0, 0, 1}};
+  for (std::size_t loop = 0; loop < pixel.strides.size(); ++loop) {
+    pixel.strides[loop] += y.strides[loop] * in[1] + x.strides[loop] * in[2];
+  }
+  const std::vector<Bound> in_image{{y, image.shape[1]}, {x, image.shape[2]}};
+  const Access pixels{0, pixel};
+  const step::Load load_pixel{pixels, in_image};
+  const step::Load load_weight{{1, {0, {0, 0, 0, filters * w[0], w[0], w[1], w[2], 1}}}, {}};
+  return {{result.shape[0], result.shape[1], result.shape[2], conv.groups, filters, weights.shape[1], weights.shape[2],
+           channels},
+          3,
+          dot_product_steps(load_pixel, image.dtype, load_weight, weights.dtype, result.dtype),
+          {2, {0, {out[0], out[1], out[2], filters, 1, 0, 0, 0}}}};
+}
+
+void run(const LoopNest& nest, const NestMemory& memory) {
+  const StripProgram program(nest);
+  // Most tensors here are tiny, and waking a thread would take longer than computing them.
+  constexpr int64_t cycles_per_task = 200'000;
+  const int64_t per_task = ceil_div(program.blocks(), 1 + program.cycles() / cycles_per_task);
+  parallel_for(ceil_div(program.blocks(), per_task), [&](int64_t task) {
+    program.run(memory, task * per_task, std::min((task + 1) * per_task, program.blocks()));
+  });
+}
+
+}  // namespace
+
+Tensor evaluate(const Op& op, std::span<const Tensor> operands) {
+  if (const auto* constant = std::get_if<op::Constant>(&op)) return constant->tensor;
+  ensure(!std::holds_alternative<op::Input>(op), "an input is given, not computed");
+  std::vector<Type> types;
+  std::vector<SampleArray> buffers;
+  for (const Tensor& operand : operands) {
+    types.push_back({operand.dtype(), operand.shape()});
+    buffers.push_back({operand.bytes().data()});
+  }
+  const Type type = infer(op, types);
+  const auto* conv = std::get_if<op::Conv>(&op);
+  const bool is_product = conv != nullptr || std::holds_alternative<op::MatMul>(op);
+  if (is_product && (operands[0].size() == 0 || operands[1].size() == 0)) return Tensor::zeros(type.dtype, type.shape);
+  Tensor result(type.dtype, type.shape);
+  if (result.size() == 0) return result;
+
+  const NestMemory memory{buffers, result.mutable_bytes().data()};
+  if (is_product) {
+    run(conv != nullptr ? conv_nest(*conv, types[0], types[1], type) : matmul_nest(types[0], types[1], type), memory);
+  } else if (is_ordered(op)) {
+    std::array<const std::byte*, 3> data{};
+    std::ranges::transform(buffers, data.begin(), &SampleArray::first);
+    run_ordered(op, types, data, memory.result);
+  } else {
+    for (const LoopNest& nest : nests_of(op, types)) run(nest, memory);
+  }
+  return result;
+}
+
+std::vector<Tensor> evaluate(const Graph& graph, std::span<const Tensor> inputs) {
+  ensure(inputs.size() == graph.inputs.size(), "a graph is evaluated with one tensor for each input");
+  const std::vector<Value> order = topological_order(graph);
+  ValueMap<int> reads_left;
+  for (const Value& value : order) {
+    for (const Value& operand : value.operands()) ++reads_left[operand];
+  }
+  for (const Value& output : graph.outputs) ++reads_left[output];
+
+  ValueMap<Tensor> tensors;
+  for (std::size_t i = 0; i < inputs.size(); ++i) tensors[graph.inputs[i]] = inputs[i];
+  const auto take = [&](const std::vector<Value>& values) {
+    std::vector<Tensor> taken;
+    for (const Value& value : values) {
+      taken.push_back(tensors.at(value));
+      if (--reads_left[value] == 0) tensors.erase(value);
+    }
+    return taken;
+  };
+  for (const Value& value : order) {
+    if (!tensors.contains(value)) tensors[value] = evaluate(value.op(), take(value.operands()));
+  }
+  return take(graph.outputs);
+}
+
+}  // namespace anybatch

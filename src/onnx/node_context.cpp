@@ -1,0 +1,296 @@
+#include "onnx/node_context.hpp"
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#include "onnx/limits.hpp"
+
+namespace anybatch::onnx {
+namespace {
+
+/// The part of the weight cache that holds a node's own outputs.
+constexpr int whole_node = -1;
+
+/// Runs `work`, and puts the node's name on its errors.
+template <class Work>
+auto within_node(const Node& node, const Work& work) {
+  const auto place = [&] { return fmt::format("node '{}' ({})", node.name, node.type); };
+  try {
+    return work();
+  } catch (const Error& error) {
+    throw error.within(place());
+  } catch (const std::out_of_range&) {  // Lowerings index shapes and lists with at(), and leave the check to this.
+    throw invalid("an operand has too low a rank, or a list is too short").within(place());
+  } catch (const std::bad_alloc&) {
+    throw Error(ErrorKind::out_of_memory, "there is not enough memory for its operands and result").within(place());
+  }
+}
+
+Operands inputs_of(const Node& node, Frame& frame) {
+  Operands inputs;
+  inputs.reserve(node.inputs.size());
+  for (const Slot slot : node.inputs) inputs.push_back(slot == no_slot ? Operand() : frame[slot]);
+  return inputs;
+}
+
+/// Compares the elements only of small constants, such as a loop's indices.
+bool plainly_equal(const Operand& a, const Operand& b) {
+  if (!a.tensor || !b.tensor || a.quantized != b.quantized || a.tensor.type() != b.tensor.type()) return false;
+  const Tensor* x = a.tensor.constant();
+  const Tensor* y = b.tensor.constant();
+  return a.tensor == b.tensor ||
+         (x != nullptr && y != nullptr && x->size() <= max_decider_size && std::ranges::equal(x->bytes(), y->bytes()));
+}
+
+void cast_all(Operands& operands, DType from, DType to) {
+  for (Operand& operand : operands) {
+    if (operand.tensor && operand.tensor.dtype() == from) operand = cast(operand.tensor, to);
+  }
+}
+
+}  // namespace
+
+Operands Frame::results_of(const Node& node) {
+  Operands inputs = inputs_of(node, *this);
+  const DType dtype = !inputs.empty() && inputs[0].tensor ? inputs[0].tensor.dtype() : DType::f32;
+  const bool widen = is_half(dtype) && node.op->is(Trait::in_f32);
+  if (widen) cast_all(inputs, dtype, DType::f32);
+  const NodeContext context(node, std::move(inputs), *this);
+  const auto* one = std::get_if<Operator::OneResult>(&node.op->lower);
+  Operands results =
+      one != nullptr ? Operands{(*one)(context)} : std::get<Operator::ManyResults>(node.op->lower)(context);
+  if (widen) cast_all(results, DType::f32, dtype);
+  for (int i = 0; i < context.output_count(); ++i) {
+    if (!context.wants_output(i)) continue;
+    if (i >= std::ssize(results)) throw unsupported("output {} is not supported", i);
+    if (results[i].tensor && results[i].tensor.rank() > max_rank) {
+      throw unsupported("its result passes the limit of {} axes", max_rank);
+    }
+  }
+  return results;
+}
+
+void Frame::run(const Node& node) {
+  const bool fixed = std::ranges::all_of(node.reads, [&](Slot slot) { return linked_.slots[slot].fixed; });
+  Operands results = within_node(node, [&] {
+    if (!fixed || !linked_.cache) return results_of(node);
+    return linked_.cache->get(node, whole_node, [&] { return results_of(node); });
+  });
+  for (std::size_t i = 0; i < node.outputs.size(); ++i) {
+    const Slot slot = node.outputs[i];
+    if (slot == no_slot) continue;
+    if (results[i].tensor) results[i].tensor.label(repeating_ ? "" : linked_.slots[slot].name, node.name);
+    if (results[i].sequence) {
+      for (const Value& element : *results[i].sequence) element.label("", node.name);
+    }
+    assign(slot, std::move(results[i]));
+  }
+}
+
+void Frame::assign(Slot slot, Operand operand) {
+  if (!plainly_equal(slots_[slot], operand)) changed_at_[slot] = ++clock_;
+  slots_[slot] = std::move(operand);
+}
+
+void Frame::refresh(const Node& node) {
+  const auto ran = ran_at_.find(&node);
+  if (ran != ran_at_.end() &&
+      std::ranges::all_of(node.reads, [&](Slot slot) { return changed_at_[slot] <= ran->second; }))
+    return;
+  run(node);
+  ran_at_[&node] = clock_;
+}
+
+Operands Frame::run(const Block& body, const Operands& arguments, int64_t trip) {
+  if (trip > 0 && ++trips_ >= max_trips)
+    throw unsupported("loops passed the limit of {} trips for one sample", max_trips);
+  if (arguments.size() != body.inputs.size()) {
+    throw invalid("its body takes {} inputs, but is given {}", body.inputs.size(), arguments.size());
+  }
+  for (std::size_t i = 0; i < arguments.size(); ++i) assign(body.inputs[i], arguments[i]);
+  const bool was_repeating = std::exchange(repeating_, repeating_ || trip > 0);
+  try {
+    for (const Node& node : body.nodes) refresh(node);
+  } catch (const NeedsValue&) {
+    repeating_ = was_repeating;
+    throw NeedsValue();  // Drops the output types, which are those of the inner node.
+  }
+  repeating_ = was_repeating;
+  Operands results;
+  for (const Slot slot : body.outputs) results.push_back(slots_[slot]);
+  return results;
+}
+
+double Frame::work_of(const Node& node) {
+  if (node.op->work == nullptr) return 0;
+  return within_node(node, [&] { return node.op->work(NodeContext(node, inputs_of(node, *this), *this)); });
+}
+
+const Operand& NodeContext::operand(int i) const {
+  if (i >= input_count()) throw invalid("input {} is missing", i);
+  return inputs_[i];
+}
+
+const Value& NodeContext::input(int i) const {
+  if (!operand(i).tensor) throw invalid("input {} is {}", i, has_input(i) ? "a sequence, not a tensor" : "missing");
+  return inputs_[i].tensor;
+}
+
+const Value& NodeContext::input_of_rank(int i, int rank) const {
+  const Value& x = input(i);
+  if (x.rank() != rank) throw invalid("input {} has shape {}, but must have {} axes", i, to_string(x.shape()), rank);
+  return x;
+}
+
+Value NodeContext::scalar_input(int i) const {
+  const Value& x = input(i);
+  if (x.size() != 1) throw invalid("input {} has shape {}, but must be one number", i, to_string(x.shape()));
+  return reshape(x, {});
+}
+
+std::vector<Value> NodeContext::inputs(int first) const {
+  std::vector<Value> values{input(first)};
+  for (int i = first + 1; i < input_count(); ++i) values.push_back(input(i));
+  return values;
+}
+
+const std::vector<Value>& NodeContext::sequence(int i) const {
+  if (!operand(i).sequence) throw invalid("input {} is not a sequence", i);
+  return *inputs_[i].sequence;
+}
+
+std::vector<int64_t> NodeContext::known_integers(int i) const { return onnx::known_integers(input(i)); }
+std::vector<double> NodeContext::known_reals(int i) const { return onnx::known_reals(input(i)); }
+int64_t NodeContext::known_integer(int i) const { return onnx::known_integers(scalar_input(i)).front(); }
+double NodeContext::known_real(int i) const { return onnx::known_reals(scalar_input(i)).front(); }
+
+void NodeContext::need_all_values(std::vector<Type> outputs) const {
+  const auto varies = [](const Operand& input) { return input.tensor && input.tensor.constant() == nullptr; };
+  if (std::ranges::any_of(inputs_, varies)) throw NeedsValue(std::move(outputs));
+}
+
+template <class T>
+const T* NodeContext::find(std::string_view name, bool required) const {
+  const auto found = node_.attributes.find(name);
+  if (found == node_.attributes.end()) {
+    if (required) throw invalid("the attribute '{}' is missing", name);
+    return nullptr;
+  }
+  const T* value = std::get_if<T>(&found->second->value);
+  if (value == nullptr) throw invalid("the attribute '{}' has the wrong type", name);
+  return value;
+}
+
+int64_t NodeContext::integer(std::string_view name, std::optional<int64_t> fallback) const {
+  // The scripts that add plugin nodes to YOLO models write the background class as a list of one.
+  const auto* list =
+      has(name) ? std::get_if<std::vector<int64_t>>(&node_.attributes.find(name)->second->value) : nullptr;
+  if (list != nullptr && list->size() == 1) return list->front();
+  const auto* value = find<int64_t>(name, !fallback);
+  return value != nullptr ? *value : fallback.value_or(0);
+}
+
+int64_t NodeContext::count(std::string_view name, std::optional<int64_t> fallback) const {
+  const int64_t value = integer(name, fallback);
+  if (value < 1 || value > INT32_MAX) throw invalid("the attribute '{}' is {}, which is out of range", name, value);
+  return value;
+}
+
+double NodeContext::real(std::string_view name, std::optional<float> fallback) const {
+  // Scripts that add plugin nodes write a threshold of 0 or 1 as an integer.
+  const auto* whole = has(name) ? std::get_if<int64_t>(&node_.attributes.find(name)->second->value) : nullptr;
+  if (whole != nullptr) return static_cast<double>(*whole);
+  const auto* value = find<float>(name, !fallback);
+  return value != nullptr ? *value : fallback.value_or(0);
+}
+
+std::string NodeContext::text(std::string_view name, std::optional<std::string_view> fallback) const {
+  const auto* value = find<std::string>(name, !fallback);
+  return value != nullptr ? *value : std::string(fallback.value_or(""));
+}
+
+std::string_view NodeContext::choice(std::string_view name, std::initializer_list<std::string_view> choices) const {
+  const std::string given = text(name, *choices.begin());
+  const auto* found = std::ranges::find(choices, given);
+  if (found == choices.end()) throw unsupported("{}='{}' is not supported", name, given);
+  return *found;
+}
+
+std::vector<int64_t> NodeContext::integers(std::string_view name, std::vector<int64_t> fallback) const {
+  if (const auto* values = find<std::vector<int64_t>>(name, false)) return *values;
+  return fallback;
+}
+
+std::vector<double> NodeContext::reals(std::string_view name) const {
+  const auto* values = find<std::vector<float>>(name, false);
+  return values != nullptr ? std::vector<double>(values->begin(), values->end()) : std::vector<double>();
+}
+
+std::vector<std::string> NodeContext::texts(std::string_view name) const {
+  const auto* values = find<std::vector<std::string>>(name, false);
+  return values != nullptr ? *values : std::vector<std::string>();
+}
+
+Tensor NodeContext::tensor(std::string_view name) const { return find<TensorProto>(name, true)->load(); }
+
+int NodeContext::axis(int rank, std::optional<int64_t> fallback) const {
+  return checked_axis(integer("axis", fallback), rank);
+}
+
+std::vector<int64_t> NodeContext::integers_or_input(std::string_view name, int i) const {
+  return has_input(i) ? known_integers(i) : integers(name);
+}
+
+const Block& NodeContext::body(std::string_view name) const {
+  const auto found = node_.bodies.find(name);
+  if (found == node_.bodies.end()) throw invalid("the subgraph '{}' is missing", name);
+  return *found->second;
+}
+
+Value NodeContext::prepared(std::initializer_list<int> sources, const std::function<Value()>& prepare, int part) const {
+  const LinkedModel& linked = frame_.linked();
+  const auto is_fixed = [&](int i) { return !has_input(i) || linked.slots[node_.inputs[i]].fixed; };
+  if (!linked.cache || !std::ranges::all_of(sources, is_fixed)) return prepare();
+  return linked.cache->get(node_, part, [&] { return Operands{prepare()}; }).front().tensor;
+}
+
+int checked_axis(int64_t axis, int rank) {
+  if (axis < -rank || axis >= rank) throw invalid("axis {} is out of range for a tensor of {} axes", axis, rank);
+  return static_cast<int>(axis < 0 ? axis + rank : axis);
+}
+
+Axes checked_axes(const std::vector<int64_t>& axes, int rank) {
+  Axes checked;
+  for (const int64_t axis : axes) {
+    if (std::ranges::count(checked, checked_axis(axis, rank)) > 0) throw invalid("axis {} is given twice", axis);
+    checked.push_back(checked_axis(axis, rank));
+  }
+  return checked;
+}
+
+const Tensor& known(const Value& value) {
+  if (value.constant() == nullptr) throw NeedsValue();
+  return *value.constant();
+}
+
+std::vector<int64_t> known_integers(const Value& value) {
+  // Every trip of a loop asks for its condition, which is not worth a cast.
+  if (value.size() == 1 && !is_float(value.dtype())) return {element_of(known(value), 0).integer};
+  const Value wide = cast(value, DType::i64);
+  const auto values = known(wide).values<int64_t>();
+  return {values.begin(), values.end()};
+}
+
+std::vector<double> known_reals(const Value& value) {
+  const Value wide = cast(value, DType::f64);
+  const auto values = known(wide).values<double>();
+  return {values.begin(), values.end()};
+}
+
+bool known_truth(const Value& value) {
+  require(value && value.size() == 1, "a condition must be a tensor of one element");
+  return known_integers(value).front() != 0;
+}
+
+}  // namespace anybatch::onnx

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <optional>
+
+#include "passes/int8/quantize.hpp"
+#include "passes/shortcuts.hpp"
+
+namespace anybatch {
+
+/// A symmetric 8-bit format: a real value is its code times `step`, the scale.
+struct ByteFormat {
+  DType dtype = DType::i8;
+  float step = 1;
+};
+
+/// Which values of a simplified graph become 8-bit, and how.
+struct ByteValues {
+  ValueSet convolutions;   ///< Those that become integer ones on their own.
+  ValueMap<Terms> joined;  ///< Sums that become one integer convolution.
+  /// Values that are quantized where they are computed, and those that only move such codes.
+  ValueMap<ByteFormat> formats;
+  ValueSet moved;  ///< Those of `formats` that only move codes.
+  /// Values that a float product or an output needs unquantized. Only integer convolutions read their codes.
+  ValueSet kept_real;
+};
+
+ByteValues choose_byte_values(const Graph& graph, const Calibration& calibration,
+                              const std::function<bool(const std::string& origin)>& wanted);
+
+/// For max(x, bound) and min(x, bound) with one constant bound: x and the bound.
+std::optional<std::pair<Value, double>> as_clamp(const Value& value);
+/// For a convolution plus a constant for each channel: the convolution and the bias.
+std::optional<std::pair<Value, Value>> as_biased_conv(const Value& value);
+
+}  // namespace anybatch

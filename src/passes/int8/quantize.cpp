@@ -1,0 +1,215 @@
+#include "passes/int8/quantize.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "base/system/threads.hpp"
+#include "builder/build.hpp"
+#include "passes/int8/byte_values.hpp"
+
+namespace anybatch {
+namespace {
+
+constexpr double unbounded = std::numeric_limits<double>::infinity();
+
+/// A convolution of bytes, cast to f32. Channel k of the float one is about sum * scales[k] + offsets[k].
+struct IntegerConv {
+  Value sum;
+  std::vector<float> scales;
+  std::vector<float> offsets;
+};
+
+/// Rounding the weights shifts each channel's mean by the errors times the inputs' means. The offsets take that back.
+IntegerConv integer_conv(const op::Conv& geometry, const Value& image, float step, const Tensor& weights,
+                         std::span<const float> input_means) {
+  const int64_t filters = weights.shape().front();
+  const int64_t channels = weights.shape().back();
+  const int64_t length = weights.size() / filters;
+  Tensor bytes(DType::i8, weights.shape());
+  IntegerConv result{{}, std::vector<float>(filters), std::vector<float>(filters)};
+  parallel_for(filters, [&](int64_t k) {
+    const std::span<const float> filter = weights.values<float>().subspan(k * length, length);
+    const std::span<std::int8_t> rounded = bytes.mutable_values<std::int8_t>().subspan(k * length, length);
+    float largest = 0;
+    for (const float weight : filter) largest = std::max(largest, std::abs(weight));
+    const float scale = std::max(largest / 127, std::numeric_limits<float>::min());
+    const int64_t first_channel = k / (filters / geometry.groups) * channels;
+    double shift = 0;
+    for (int64_t tap = 0; tap < length; tap += channels) {
+      for (int64_t c = 0; c < channels; ++c) {
+        const auto byte = static_cast<std::int8_t>(std::lrint(filter[tap + c] / scale));
+        rounded[tap + c] = byte;
+        shift += (static_cast<float>(byte) * scale - filter[tap + c]) * input_means[first_channel + c];
+      }
+    }
+    result.scales[k] = scale * step;
+    result.offsets[k] = static_cast<float>(-shift);
+  });
+  result.sum = cast(conv(image, constant(bytes), geometry), DType::f32);
+  return result;
+}
+
+Value channel_constant(const std::vector<float>& values) {
+  return constant(Tensor::copy_of(TensorView(std::span(values), {std::ssize(values)})));
+}
+
+Value multiply_add(const Value& a, const Value& b, const Value& c) { return map(ScalarOp::fma, {a, b, c}); }
+
+/// Builds the new graph value by value. Its maps go from old values to new ones.
+class Quantizer {
+ public:
+  Quantizer(const Graph& graph, const Calibration& calibration, ByteValues chosen)
+      : calibration_(calibration), chosen_(std::move(chosen)), users_(users_of(graph)) {}
+
+  void add(const Value& old) {
+    if (chosen_.convolutions.contains(old)) add_convolution(old);
+    if (const auto sum = chosen_.joined.find(old); sum != chosen_.joined.end()) add_joined(old, sum->second);
+    const Value real = reals_[old] = computed(old, {});
+    if (real != old) real.label(old.name(), old.origin());
+    const auto format = chosen_.formats.find(old);
+    if (format == chosen_.formats.end()) return;
+
+    const bool moved = chosen_.moved.contains(old);
+    const Value bytes = bytes_[old] = moved ? moved_bytes(old) : rounded(old, format->second);
+    // The name goes to the bytes, which are what is stored: they are the tensor's numbers but for a factor.
+    bytes.label(old.name(), old.origin());
+    const bool from_real = moved && !is_read_as_bytes(old.operand(0));
+    const bool padded_for_max = old.as<op::Pad>() != nullptr && old.as<op::Pad>()->fill.real != 0;
+    if (chosen_.kept_real.contains(old) || from_real) return;
+    read_as_bytes_.insert(old);
+    if (padded_for_max) return;
+    reals_[old] = cast(bytes, DType::f32) * format->second.step;
+    reals_[old].label("", old.origin());
+  }
+
+  const Value& real(const Value& old) const { return reals_.at(old); }
+
+ private:
+  /// What is wanted of a value: to be multiplied by a positive factor, and then clamped to [lowest, highest] anyway.
+  struct Use {
+    double factor = 1;
+    double lowest = -unbounded;
+    double highest = unbounded;
+  };
+
+  bool is_read_as_bytes(const Value& old) const { return read_as_bytes_.contains(old); }
+  /// Whether the value may be computed anew for its user, because no other needs it as it is.
+  bool is_private(const Value& old) const {
+    return users_.at(old).size() == 1 && !chosen_.kept_real.contains(old) && !bytes_.contains(old);
+  }
+
+  /// Of each channel that a convolution reads; zeros where the calibration has none.
+  std::vector<float> input_means(const Value& conv) const {
+    const int64_t channels = conv.operand(0).dim(-1);
+    const auto means = calibration_.input_means.find(conv.origin());
+    const bool known = means != calibration_.input_means.end() && std::ssize(means->second) == channels;
+    return known ? means->second : std::vector<float>(channels);
+  }
+
+  void add_convolution(const Value& old) {
+    const Value& image = old.operand(0);
+    convolutions_[old] = integer_conv(*old.as<op::Conv>(), bytes_.at(image), chosen_.formats.at(image).step,
+                                      *old.operand(1).constant(), input_means(old));
+    convolutions_[old].sum.label("", old.origin());
+  }
+
+  /// Each input's step goes into its weights, so that all the products of a filter have one scale.
+  void add_joined(const Value& old, const Terms& terms) {
+    const auto& [a, b] = terms;
+    std::vector<Value> weights;
+    std::vector<float> means;
+    for (const Term& term : terms) {
+      const float step = chosen_.formats.at(term.conv.operand(0)).step;
+      weights.push_back(term.conv.operand(1) * step);
+      for (const float mean : input_means(term.conv)) means.push_back(mean / step);
+    }
+    const Value image = side_by_side(terms, bytes_.at(a.conv.operand(0)), bytes_.at(b.conv.operand(0)));
+    const Value& sum = (convolutions_[old] = integer_conv({}, image, 1, *concat(weights, 3).constant(), means)).sum;
+    sum.operand(0).label("", a.conv.origin());
+    sum.label("", b.conv.origin());
+  }
+
+  Value moved_bytes(const Value& old) const {
+    std::vector<Value> operands;
+    for (const Value& operand : old.operands()) {
+      operands.push_back(operand.dtype() == DType::f32 ? bytes_.at(operand) : real(operand));
+    }
+    Op op = old.op();
+    if (auto* pad = std::get_if<op::Pad>(&op)) {
+      pad->fill = literal(operands.front().dtype(), pad->fill.real == 0 ? 0 : -unbounded);
+    }
+    return apply(std::move(op), std::move(operands));
+  }
+
+  Value rounded(const Value& old, const ByteFormat& format) const {
+    const bool is_signed = format.dtype == DType::i8;
+    const Use use{1.0 / format.step, is_signed ? -128.0 : 0.0, is_signed ? 127.0 : 255.0};
+    return saturate(chosen_.kept_real.contains(old) ? real(old) * use.factor : computed(old, use), format.dtype);
+  }
+
+  /// An operand as `use` wants it.
+  Value operand(const Value& old, const Use& use) const {
+    if (use.factor == 1) return real(old);
+    if (is_read_as_bytes(old)) return cast(bytes_.at(old), DType::f32) * (chosen_.formats.at(old).step * use.factor);
+    return is_private(old) ? computed(old, use) : real(old) * use.factor;
+  }
+
+  /// The value from its operands, with the factor folded into constants as far back as it goes.
+  Value computed(const Value& old, const Use& use) const {
+    if (const auto sum = chosen_.joined.find(old); sum != chosen_.joined.end()) {
+      return reshape(scaled_sum(old, sum->second[0].bias + sum->second[1].bias, use.factor), old.shape());
+    }
+    if (convolutions_.contains(old)) return scaled_sum(old, scalar(DType::f32, 0), use.factor);
+    if (const auto biased = as_biased_conv(old); biased && convolutions_.contains(biased->first)) {
+      return reshape(scaled_sum(biased->first, biased->second, use.factor), old.shape());
+    }
+    if (is_reshape(old)) return reshape(operand(old.operand(0), use), old.shape());
+    if (const auto clamp = as_clamp(old); clamp && use.factor != 1) {
+      const double bound = clamp->second * use.factor;
+      const Value inner = operand(clamp->first, use);
+      if (old.is(ScalarOp::max)) return bound < use.lowest + 0.5 ? inner : max(inner, bound);
+      return bound > use.highest - 0.5 ? inner : min(inner, bound);
+    }
+    for (const int side : {1, 0}) {
+      if (!old.is(ScalarOp::add) || !is_read_as_bytes(old.operand(side))) continue;
+      const Value& residual = old.operand(side);
+      return multiply_add(cast(bytes_.at(residual), DType::f32),
+                          scalar(DType::f32, chosen_.formats.at(residual).step * use.factor),
+                          operand(old.operand(1 - side), {use.factor}));
+    }
+    if (use.factor != 1) return real(old) * use.factor;
+    std::vector<Value> operands;
+    for (const Value& each : old.operands()) operands.push_back(real(each));
+    return operands == old.operands() ? old : apply(old.op(), std::move(operands));
+  }
+
+  Value scaled_sum(const Value& old, const Value& bias, double factor) const {
+    const IntegerConv& integer = convolutions_.at(old);
+    return multiply_add(integer.sum, channel_constant(integer.scales) * factor,
+                        (channel_constant(integer.offsets) + bias) * factor);
+  }
+
+  const Calibration& calibration_;
+  ByteValues chosen_;
+  ValueMap<std::vector<Value>> users_;
+  ValueMap<Value> reals_;
+  ValueMap<Value> bytes_;
+  ValueMap<IntegerConv> convolutions_;
+  ValueSet read_as_bytes_;  ///< All their users read their bytes, so the unrounded values are never stored.
+};
+
+}  // namespace
+
+Graph quantize(const Graph& graph, const Calibration& calibration,
+               const std::function<bool(const std::string&)>& wanted) {
+  ByteValues chosen = choose_byte_values(graph, calibration, wanted);
+  if (chosen.convolutions.empty() && chosen.joined.empty()) return graph;
+  Quantizer quantizer(graph, calibration, std::move(chosen));
+  for (const Value& value : topological_order(graph)) quantizer.add(value);
+  Graph result{graph.inputs, {}};
+  for (const Value& output : graph.outputs) result.outputs.push_back(quantizer.real(output));
+  return result;
+}
+
+}  // namespace anybatch

@@ -1,0 +1,36 @@
+#include "run/gpu_access.hpp"
+
+#include <algorithm>
+
+#include "base/error.hpp"
+
+namespace anybatch::engine {
+
+void GpuAccess::check(std::span<const std::byte> bytes, Memory where) const {
+  if (where == Memory::host) return;
+  if (memory != nullptr) return memory->check(bytes);
+  throw Error(ErrorKind::bad_input, "only a run of an engine on a GPU can use memory on a GPU",
+              "use memory on the host, or set device to cuda");
+}
+
+Tensor GpuAccess::allocate(DType dtype, const Shape& shape, Memory where) const {
+  return where == Memory::host ? Tensor(dtype, shape) : memory->allocate(dtype, shape, stream);
+}
+
+void GpuAccess::copy(const TensorView& from, Tensor to) const {
+  if (!is_on_gpu(from) && !is_on_gpu(to)) {
+    std::ranges::copy(from.bytes(), to.mutable_bytes().begin());
+    return;
+  }
+  memory->copy(to.mutable_bytes(), from.bytes(), stream);
+  if (from.memory() != to.memory()) memory->wait(stream);  // The host's side is read, or freed, next.
+}
+
+Tensor GpuAccess::moved_to(Memory where, const Tensor& tensor) const {
+  if (tensor.memory() == where) return tensor;
+  Tensor moved = allocate(tensor.dtype(), tensor.shape(), where);
+  copy(tensor, moved);
+  return moved;
+}
+
+}  // namespace anybatch::engine

@@ -1,0 +1,44 @@
+#include "run/precision_plan.hpp"
+
+namespace anybatch::engine {
+namespace {
+
+Arithmetic float_arithmetic(Precision precision) {
+  if (precision == Precision::fp32) return Arithmetic::f32;
+  return precision == Precision::tf32 ? Arithmetic::tf32 : Arithmetic::f16;
+}
+
+}  // namespace
+
+Precision Recipe::precision_of(const std::string& node) const {
+  const auto found = layers.find(node);
+  return found == layers.end() ? precision : found->second;
+}
+
+Planner planner_for(Recipe recipe, Watch watch, Trace trace) {
+  return [recipe = std::move(recipe), watch = std::move(watch), trace = std::move(trace)](const Graph& lowered,
+                                                                                          const Target& target) {
+    Graph graph = simplify(lowered, trace);
+    if (!recipe.calibration.ranges.empty()) {
+      const auto is_int8 = [&](const std::string& node) { return recipe.precision_of(node) == Precision::int8; };
+      graph = quantize(graph, recipe.calibration, is_int8);
+      if (trace) trace("quantize", to_string(graph));
+    }
+    StagePlan planned;
+    for (const auto& [name, value] : watch ? watch(graph) : NamedValues()) {
+      graph.outputs.push_back(value);
+      planned.watched.emplace_back(name, value.type());
+    }
+    const auto arithmetic = [&](const std::string& node) { return float_arithmetic(recipe.precision_of(node)); };
+    planned.plan = make_plan(graph, arithmetic, target, trace);
+    for (std::size_t i = 0; i < lowered.inputs.size(); ++i) {
+      const auto found = recipe.calibration.input_limits.find(lowered.inputs[i].name());
+      if (found == recipe.calibration.input_limits.end()) continue;
+      const auto& [name, limits] = *found;
+      planned.plan.checks.push_back({.outlier = {{name, planned.plan.inputs[i], limits.lowest, limits.highest}}});
+    }
+    return planned;
+  };
+}
+
+}  // namespace anybatch::engine

@@ -1,0 +1,136 @@
+#include "run/stage_cache.hpp"
+
+#include <algorithm>
+
+#include "base/error.hpp"
+#include "base/rows.hpp"
+
+namespace anybatch::engine {
+namespace {
+
+/// Of first stages, and as many again of later ones, so that sizes which depend on data never push out a backbone.
+constexpr int64_t most_stages_kept = 64;
+
+std::string key_of(std::span<const onnx::StageInput> signature) {
+  std::string key;
+  for (const onnx::StageInput& input : signature) {
+    key += to_string(input.type) + (input.shared ? "s" : "") + (input.value ? "=" : ";");
+    if (input.value)
+      key.append(reinterpret_cast<const char*>(input.value->bytes().data()), input.value->bytes().size());
+  }
+  return key;
+}
+
+std::vector<LayerInfo> layers_of(const Plan& plan) {
+  std::vector<LayerInfo> layers;
+  layers.reserve(plan.kernels.size());
+  for (const Kernel& kernel : plan.kernels) {
+    layers.push_back({kernel.origins, summary_of(kernel), precision_of(plan, kernel), "", multiply_adds(kernel)});
+  }
+  return layers;
+}
+
+}  // namespace
+
+std::vector<Tensor> CompiledStage::allocate(int64_t count) const {
+  std::vector<Tensor> tensors;
+  tensors.reserve(outputs.size() + watched.size());
+  for (const Type& type : outputs) tensors.emplace_back(type.dtype, with_axis(type.shape, 0, count));
+  for (const auto& [name, type] : watched) tensors.emplace_back(type.dtype, with_axis(type.shape, 0, count));
+  return tensors;
+}
+
+struct StageCache::Entry {
+  Key key;
+  std::mutex compiling;
+  std::atomic<bool> ready = false;
+  CompiledStage compiled;  ///< Until it is ready, only the holder of `compiling` may touch more than its id.
+};
+
+StageCache::Source StageCache::first_source(std::span<const onnx::StageInput> signature) const {
+  const auto lower = [this, signature] {
+    try {
+      return onnx::lower(setup_.model, signature, setup_.taps);
+    } catch (const Error& error) {
+      if (!setup_.sizes_vary || error.kind() != ErrorKind::bad_model) throw;
+      std::string sizes;
+      for (std::size_t i = 0; i < signature.size(); ++i) {
+        sizes += fmt::format("{}'{}' {}", i == 0 ? "" : ", ", setup_.model.inputs()[i].name,
+                             to_string(signature[i].type.shape));
+      }
+      throw Error(ErrorKind::bad_input, fmt::format("the model cannot take {}: {}", sizes, error.message()),
+                  "give the sizes that the model was made for; if an axis 0 holds no samples, say so with batch_axis");
+    }
+  };
+  return {{std::nullopt, key_of(signature)}, lower};
+}
+
+std::shared_ptr<const CompiledStage> StageCache::get(const Source& source, const Listener& listener) const {
+  const std::shared_ptr<Entry> entry = entry_for(source.key);
+  if (!entry->ready) {
+    // Only the threads that want this same stage wait for it. After a failure the next one tries again.
+    const std::scoped_lock lock(entry->compiling);
+    if (!entry->ready) compile(source, entry->compiled, listener);
+    entry->ready = true;
+  }
+  return {entry, &entry->compiled};
+}
+
+std::shared_ptr<StageCache::Entry> StageCache::entry_for(const Key& key) const {
+  const std::scoped_lock lock(mutex_);
+  if (const auto found = std::ranges::find(entries_, key, &Entry::key); found != entries_.end()) {
+    entries_.splice(entries_.begin(), entries_, found);
+    return entries_.front();
+  }
+  Entry& entry = *entries_.emplace_front(std::make_shared<Entry>());
+  entry.key = key;
+  entry.compiled.id = entries_made_++;
+  int64_t alike = 0;
+  std::erase_if(entries_, [&](const std::shared_ptr<Entry>& each) {
+    return each->key.parent.has_value() == key.parent.has_value() && ++alike > most_stages_kept;
+  });
+  return entries_.front();
+}
+
+void StageCache::compile(const Source& source, CompiledStage& compiled, const Listener& listener) const {
+  onnx::Stage stage = source.lower();
+  std::vector<Type> outputs(stage.graph.outputs.size());
+  std::ranges::transform(stage.graph.outputs, outputs.begin(), &Value::type);
+  const Planner& planner = source.key.is_wider ? setup_.wider_planner : setup_.planner;
+  StagePlan planned = planner(stage.graph, setup_.backend->target());
+  if (!stage.rest) stage.graph = {};
+  compiled.executable = setup_.backend->compile(planned.plan, setup_.sizes_vary || source.key.parent, listener);
+  compiled.stage = std::move(stage);
+  compiled.outputs = std::move(outputs);
+  compiled.watched = std::move(planned.watched);
+  compiled.checks = planned.plan.checks;
+  compiled.layers = layers_of(planned.plan);
+  compiled.weight_bytes = weight_bytes(planned.plan);
+  compiled.bytes_per_call = bytes_per_sample(planned.plan);
+}
+
+std::vector<std::shared_ptr<const CompiledStage>> StageCache::oldest() const {
+  const std::scoped_lock lock(mutex_);
+  std::vector<std::shared_ptr<Entry>> by_age(entries_.begin(), entries_.end());
+  std::ranges::sort(by_age, {}, [](const std::shared_ptr<Entry>& entry) { return entry->compiled.id; });
+  std::vector<std::shared_ptr<const CompiledStage>> stages;
+  std::optional<int64_t> parent;
+  for (const std::shared_ptr<Entry>& entry : by_age) {
+    if (entry->key.parent != parent || entry->key.is_wider || !entry->ready) continue;
+    stages.emplace_back(entry, &entry->compiled);
+    parent = entry->compiled.id;
+  }
+  return stages;
+}
+
+std::vector<Check> StageCache::take_late_failures() const {
+  const std::scoped_lock lock(mutex_);
+  std::vector<Check> failures;
+  for (const std::shared_ptr<Entry>& entry : entries_) {
+    const std::optional<int> check = entry->ready ? entry->compiled.executable->take_late_failure() : std::nullopt;
+    if (check) failures.push_back(entry->compiled.checks.at(*check));
+  }
+  return failures;
+}
+
+}  // namespace anybatch::engine
