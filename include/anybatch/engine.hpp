@@ -15,7 +15,7 @@
 namespace anybatch {
 
 namespace engine {
-class Runtime;
+class EngineState;
 }
 
 /// A model compiled for one device. It never changes, may be run from many threads at once, and is cheap to copy.
@@ -47,10 +47,10 @@ class Engine {
   Report report() const;
 
  private:
-  friend class engine::Runtime;
-  explicit Engine(std::shared_ptr<const engine::Runtime> runtime) : runtime_(std::move(runtime)) {}
+  friend class engine::EngineState;
+  explicit Engine(std::shared_ptr<const engine::EngineState> state) : state_(std::move(state)) {}
 
-  std::shared_ptr<const engine::Runtime> runtime_;
+  std::shared_ptr<const engine::EngineState> state_;
 };
 
 }  // namespace anybatch

@@ -18,8 +18,8 @@
 namespace anybatch::engine {
 namespace {
 
-bool uses(const Recipe& recipe, Precision precision) {
-  return recipe.precision == precision || std::ranges::count(std::views::values(recipe.layers), precision) > 0;
+bool uses(const PrecisionPlan& precisions, Precision precision) {
+  return precisions.precision == precision || std::ranges::count(std::views::values(precisions.layers), precision) > 0;
 }
 
 std::optional<std::filesystem::path> cache_in(const Samples& calib) {
@@ -32,16 +32,17 @@ std::optional<std::filesystem::path> cache_in(const Samples& calib) {
   return path;
 }
 
-void check_options(const onnx::Model& model, const Options& options, const Recipe& recipe, const Samples& calib) {
+void check_options(const onnx::Model& model, const Options& options, const PrecisionPlan& precisions,
+                   const Samples& calib) {
   const bool has_calib = !std::holds_alternative<std::monostate>(calib);
-  const bool int8 = uses(recipe, Precision::int8);
+  const bool int8 = uses(precisions, Precision::int8);
   if (int8 && !has_calib && !is_quantized(model)) {
     throw Error(ErrorKind::bad_option,
                 "int8 needs calibration data: without it the ranges are guesses, and the results garbage",
                 "give calib a few hundred real samples (a folder of images, .npy, .npz or raw binary) or a TensorRT "
                 "calibration cache; or use fp16");
   }
-  if (has_calib && !int8 && (!uses(recipe, Precision::fp16) || cache_in(calib))) {
+  if (has_calib && !int8 && (!uses(precisions, Precision::fp16) || cache_in(calib))) {
     throw Error(ErrorKind::bad_option,
                 fmt::format("calib would be ignored, because precision is {}", to_string(options.precision)),
                 "set precision to int8, or leave calib out");
@@ -52,24 +53,24 @@ void check_options(const onnx::Model& model, const Options& options, const Recip
   }
 }
 
-/// Leaves in `recipe` the ranges of the method that is asked for, or that gives the outputs most like FP32's.
-CalibMethod choose_ranges(Recipe& recipe, const Observations& seen, CalibMethod asked, const AccuracyGuard& guard,
-                          const Listener& listener) {
+/// Leaves in `precisions` the ranges of the method that is asked for, or that gives the outputs most like FP32's.
+CalibMethod choose_ranges(PrecisionPlan& precisions, const Observations& seen, CalibMethod asked,
+                          const AccuracyGuard& guard, const Listener& listener) {
   constexpr std::array methods = {CalibMethod::mse, CalibMethod::percentile, CalibMethod::minmax, CalibMethod::entropy};
   constexpr std::size_t samples_per_method = 32;
   CalibMethod best = asked;
   double least = 0;
   for (int64_t i = 0; asked == CalibMethod::automatic && i < std::ssize(methods); ++i) {
-    recipe.calibration = seen.calibration(methods.at(i));
+    precisions.calibration = seen.calibration(methods.at(i));
     double noise = 0;  // Each tensor's has a unit of its own, which their product does not depend on.
-    for (const Finding& each : guard.measure(recipe, samples_per_method)) noise += std::log(each.noise + 1e-12);
+    for (const Finding& each : guard.measure(precisions, samples_per_method)) noise += std::log(each.noise + 1e-12);
     if (i == 0 || noise < least) {
       least = noise;
       best = methods.at(i);
     }
     listener.progress("comparing methods", i + 1, std::ssize(methods));
   }
-  recipe.calibration = seen.calibration(best);
+  precisions.calibration = seen.calibration(best);
   return best;
 }
 
@@ -81,36 +82,37 @@ std::map<std::string, Shape> shapes_of(const SampleTensors& sample, const BatchR
   return shapes;
 }
 
-CalibrationInfo fit_to_samples(Calibrated& result, const Options& options, const Bench& bench,
+CalibrationInfo fit_to_samples(Calibrated& result, const Options& options, const TrialSetup& trial,
                                const SampleStore& samples) {
-  Recipe& recipe = result.recipe;
-  const Listener& listener = bench.listener;
+  PrecisionPlan& precisions = result.precisions;
+  const Listener& listener = trial.listener;
   if (samples.size() == 0) {
     throw Error(ErrorKind::bad_input, "it holds no samples", "give a few hundred like those that the engine will meet");
   }
   CalibrationInfo info{.samples = samples.size(), .min_similarity = options.min_similarity};
-  const std::map<std::string, Precision> pins = recipe.layers;
-  const Checkpoints checkpoints = checkpoints_of(bench.model);
-  if (recipe.precision == Precision::int8 && options.min_similarity > 0) {
-    for (const std::string& node : checkpoints.unchecked_layers) recipe.layers.try_emplace(node, Precision::fp16);
+  const std::map<std::string, Precision> pins = precisions.layers;
+  const Checkpoints checkpoints = checkpoints_of(trial.model);
+  if (precisions.precision == Precision::int8 && options.min_similarity > 0) {
+    for (const std::string& node : checkpoints.unchecked_layers) precisions.layers.try_emplace(node, Precision::fp16);
   }
-  const Screening screened = screen_samples(samples, bench.rule, listener);
-  if (bench.rule.sizes_vary() && bench.rule.example && options.shapes.empty()) {
-    result.sample_shapes = shapes_of(screened.chosen.front(), bench.rule);
+  const Screening screened = screen_samples(samples, trial.rule, listener);
+  if (trial.rule.sizes_vary() && trial.rule.example && options.shapes.empty()) {
+    result.sample_shapes = shapes_of(screened.chosen.front(), trial.rule);
   }
-  const AccuracyGuard guard(bench, screened.chosen, checkpoints.tensors, options.min_similarity);
-  if (uses(recipe, Precision::int8)) {
-    info.method = to_string(choose_ranges(recipe, observe(bench, samples), options.calib_method, guard, listener));
-    for (const auto& [name, largest] : screened.magnitudes) recipe.calibration.input_limits[name] = limits_for(largest);
+  const AccuracyGuard guard(trial, screened.chosen, checkpoints.tensors, options.min_similarity);
+  if (uses(precisions, Precision::int8)) {
+    info.method = to_string(choose_ranges(precisions, observe(trial, samples), options.calib_method, guard, listener));
+    for (const auto& [name, largest] : screened.magnitudes)
+      precisions.calibration.input_limits[name] = limits_for(largest);
   }
-  Findings findings = guard.measure(recipe);
+  Findings findings = guard.measure(precisions);
   if (!guard.passes(findings)) {
-    recipe = guard.raised(recipe, findings);
-    findings = guard.measure(recipe);
+    precisions = guard.raised(precisions, findings);
+    findings = guard.measure(precisions);
   }
   info.similarity.assign(findings.begin(), findings.end());
-  std::erase_if(recipe.layers, [&](const auto& layer) { return layer.second == recipe.precision; });
-  for (const std::string& node : std::views::keys(recipe.layers)) {
+  std::erase_if(precisions.layers, [&](const auto& layer) { return layer.second == precisions.precision; });
+  for (const std::string& node : std::views::keys(precisions.layers)) {
     if (!pins.contains(node)) info.raised_layers.push_back(node);
   }
 
@@ -135,31 +137,31 @@ CalibrationInfo fit_to_samples(Calibrated& result, const Options& options, const
 Calibrated calibrate(const onnx::Model& model, const Options& options, const BatchRule& rule, const Samples& calib,
                      const Listener& listener) {
   Calibrated result{{options.precision, pinned_layers(model, options)}};
-  check_options(model, options, result.recipe, calib);
+  check_options(model, options, result.precisions, calib);
   if (std::holds_alternative<std::monostate>(calib)) return result;
   try {
     if (const auto cache = cache_in(calib)) {
-      const Recipe saved = read_cache(*cache, model, rule, listener);
+      const PrecisionPlan saved = read_cache(*cache, model, rule, listener);
       check_preprocess(saved.calibration, options.preprocess);
-      result.recipe.calibration = saved.calibration;
+      result.precisions.calibration = saved.calibration;
       result.info = CalibrationInfo{.method = "cache"};
       for (const auto& layer : saved.layers) {
-        const bool added = layer.second != options.precision && result.recipe.layers.insert(layer).second;
+        const bool added = layer.second != options.precision && result.precisions.layers.insert(layer).second;
         if (added) result.info->raised_layers.push_back(layer.first);
       }
       listener.note("the ranges come from a cache, so accuracy was not measured; `anybatch verify` does that");
     } else {
       // A back end of its own, so that nothing is tuned for these runs and none of their weights stay in the engine.
-      const Bench bench{model, rule, open_device(options.device, {current_threads(), options.max_memory}, {}),
-                        listener};
+      const TrialSetup trial{model, rule, open_device(options.device, {current_threads(), options.max_memory}, {}),
+                             listener};
       const SampleStore samples(calib, rule, options.preprocess, listener);
-      result.info = fit_to_samples(result, options, bench, samples);
+      result.info = fit_to_samples(result, options, trial, samples);
     }
   } catch (const Error& error) {
     throw error.within("calib");
   }
-  settle_inputs(result.recipe, model, options.preprocess);
-  if (!options.save_calib_cache.empty()) write_cache(options.save_calib_cache, result.recipe, options.calib_method);
+  settle_inputs(result.precisions, model, options.preprocess);
+  if (!options.save_calib_cache.empty()) write_cache(options.save_calib_cache, result.precisions, options.calib_method);
   return result;
 }
 

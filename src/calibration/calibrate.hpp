@@ -6,7 +6,7 @@
 namespace anybatch::engine {
 
 struct Calibrated {
-  Recipe recipe;
+  PrecisionPlan precisions;
   std::optional<CalibrationInfo> info;
   /// Of a sample in `calib`, where the model leaves sizes free and `shapes` gives none: those are worth compiling
   /// ahead.

@@ -41,12 +41,12 @@ Limits limits_for(float largest) {
   return {-limit, limit};
 }
 
-void settle_inputs(Recipe& recipe, const onnx::Model& model, const std::string& preprocess) {
-  Calibration& calibration = recipe.calibration;
+void settle_inputs(PrecisionPlan& precisions, const onnx::Model& model, const std::string& preprocess) {
+  Calibration& calibration = precisions.calibration;
   if (calibration.ranges.empty()) return;
   if (calibration.preprocess.empty()) calibration.preprocess = preprocess;
   const std::set<std::string> rounded =
-      tensors_feeding(model, [&](const std::string& node) { return recipe.precision_of(node) == Precision::int8; });
+      tensors_feeding(model, [&](const std::string& node) { return precisions.precision_of(node) == Precision::int8; });
   std::map<std::string, Limits> settled;
   for (const auto& input : model.inputs()) {
     if (!rounded.contains(input.name) || !is_float(*input.dtype)) continue;

@@ -14,7 +14,7 @@ Limits limits_for(float largest);
 
 /// Leaves limits for each float input that feeds an INT8 layer and has limits or a scale above 0, and for no other.
 /// A calibration that names no preprocess takes the engine's.
-void settle_inputs(Recipe& recipe, const onnx::Model& model, const std::string& preprocess);
+void settle_inputs(PrecisionPlan& precisions, const onnx::Model& model, const std::string& preprocess);
 
 /// Throws if `preprocess` gives a pixel other values than the calibration's did.
 void check_preprocess(const Calibration& calibration, const std::string& preprocess);

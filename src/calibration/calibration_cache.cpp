@@ -27,9 +27,9 @@ Error damaged(std::string_view entry) {
           "save it again, or give calib the samples themselves"};
 }
 
-/// Reads the entries that `write_cache` adds into a recipe that has its ranges.
-void read_own_entries(const quant::Scales& entries, Recipe& recipe) {
-  Calibration& calibration = recipe.calibration;
+/// Reads the entries that `write_cache` adds into a precision plan that has its ranges.
+void read_own_entries(const quant::Scales& entries, PrecisionPlan& precisions) {
+  Calibration& calibration = precisions.calibration;
   std::map<std::string, std::map<std::size_t, float>> means;
   for (const auto& [name, value] : entries) {
     const std::size_t slash = name.find('/', own_mark.size());
@@ -48,7 +48,7 @@ void read_own_entries(const quant::Scales& entries, Recipe& recipe) {
       means[subject][channel] = kind[4] == '-' ? -value : value;
     }
     for (const Precision precision : {Precision::fp32, Precision::tf32, Precision::fp16, Precision::int8}) {
-      if (kind == to_string(precision)) recipe.layers[subject] = precision;
+      if (kind == to_string(precision)) precisions.layers[subject] = precision;
     }
   }
   for (const auto& [node, channels] : means) {
@@ -101,22 +101,22 @@ void check_names(const quant::Scales& scales, const std::filesystem::path& path,
 
 }  // namespace
 
-Recipe read_cache(const std::filesystem::path& path, const onnx::Model& model, const BatchRule& rule,
-                  const Listener& listener) {
+PrecisionPlan read_cache(const std::filesystem::path& path, const onnx::Model& model, const BatchRule& rule,
+                         const Listener& listener) {
   quant::Scales scales;
   quant::Scales own_entries;
   for (const auto& entry : quant::parse_cache(read_file(path))) {
     (entry.first.starts_with(own_mark) ? own_entries : scales).insert(entry);
   }
   check_names(scales, path, model, rule, listener);
-  Recipe recipe{Precision::int8};
-  for (const auto& [name, scale] : scales) recipe.calibration.ranges[name] = {scale};
-  read_own_entries(own_entries, recipe);
-  return recipe;
+  PrecisionPlan precisions{Precision::int8};
+  for (const auto& [name, scale] : scales) precisions.calibration.ranges[name] = {scale};
+  read_own_entries(own_entries, precisions);
+  return precisions;
 }
 
-void write_cache(const std::filesystem::path& path, const Recipe& recipe, CalibMethod method) {
-  const Calibration& calibration = recipe.calibration;
+void write_cache(const std::filesystem::path& path, const PrecisionPlan& precisions, CalibMethod method) {
+  const Calibration& calibration = precisions.calibration;
   quant::Scales entries;
   for (const auto& [name, range] : calibration.ranges) {
     entries[name] = range.scale;
@@ -128,7 +128,7 @@ void write_cache(const std::filesystem::path& path, const Recipe& recipe, CalibM
       entries[own_name(fmt::format("mean{}{}", std::signbit(means[i]) ? '-' : '+', i), node)] = std::abs(means[i]);
     }
   }
-  for (const auto& [node, precision] : recipe.layers) entries[own_name(to_string(precision), node)] = 1;
+  for (const auto& [node, precision] : precisions.layers) entries[own_name(to_string(precision), node)] = 1;
   for (const auto& [name, limits] : calibration.input_limits) entries[own_name("limit", name)] = limits.highest;
   std::string preprocess = calibration.preprocess;
   std::ranges::replace(preprocess, ' ', ',');

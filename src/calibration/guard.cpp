@@ -23,9 +23,9 @@ constexpr int64_t most_trials = 64;
 constexpr double multiply_adds_per_trial = 32e9;
 
 template <class Layers>
-Recipe with_precision(Recipe recipe, const Layers& layers, Precision precision) {
-  for (const auto& layer : layers) recipe.layers[layer.node] = precision;
-  return recipe;
+PrecisionPlan with_precision(PrecisionPlan precisions, const Layers& layers, Precision precision) {
+  for (const auto& layer : layers) precisions.layers[layer.node] = precision;
+  return precisions;
 }
 
 /// Compares the samples of one tensor with FP32's.
@@ -65,24 +65,24 @@ class Comparer {
 
 }  // namespace
 
-AccuracyGuard::AccuracyGuard(const Bench& bench, std::vector<SampleTensors> samples, std::vector<std::string> tensors,
-                             double min_similarity)
-    : bench_(bench),
+AccuracyGuard::AccuracyGuard(const TrialSetup& trial, std::vector<SampleTensors> samples,
+                             std::vector<std::string> tensors, double min_similarity)
+    : trial_(trial),
       samples_(std::move(samples)),
       tensors_(std::move(tensors)),
       min_similarity_(min_similarity),
-      step_(batch_limit(bench.rule, samples_at_once)) {
+      step_(batch_limit(trial.rule, samples_at_once)) {
   const Watch watch = [&](const Graph& graph) {
     note_layers(graph);
     return NamedValues();
   };
-  const Runner runner = bench_.runner({}, watch, tensors_);
+  const Runner runner = trial_.runner({}, watch, tensors_);
   std::size_t done = 0;
   std::size_t bytes = 0;
   const auto run_up_to = [&](std::size_t count) {
     while (done < count && bytes < most_reference_bytes) {
       const auto some = std::span(samples_).subspan(done, std::min(step_, count - done));
-      const Results results = runner.run(calls_of(bench_.rule, some), bench_.quiet());
+      const Results results = runner.run(calls_of(trial_.rule, some), trial_.quiet());
       for (const std::string& name : tensors_) {
         for (const Tensor& tensor : by_sample(results.at(name))) {
           if (is_float(tensor.dtype())) references_[name].samples.push_back(tensor);
@@ -90,13 +90,13 @@ AccuracyGuard::AccuracyGuard(const Bench& bench, std::vector<SampleTensors> samp
         }
       }
       done += some.size();
-      bench_.listener.progress("running in FP32", static_cast<int64_t>(done), static_cast<int64_t>(count));
+      trial_.listener.progress("running in FP32", static_cast<int64_t>(done), static_cast<int64_t>(count));
     }
   };
   run_up_to(std::min(usual_samples, samples_.size()));
   std::size_t wanted = 0;
   for (auto& [name, reference] : references_) {
-    const int64_t winners = reference.fidelity.emplace(fidelity_for(bench_.model, name, reference.samples)).winners();
+    const int64_t winners = reference.fidelity.emplace(fidelity_for(trial_.model, name, reference.samples)).winners();
     if (winners > 0 && min_similarity > 0) wanted = std::max<std::size_t>(wanted, ceil_div(enough_winners, winners));
   }
   run_up_to(std::min(wanted, samples_.size()));
@@ -115,14 +115,14 @@ void AccuracyGuard::note_layers(const Graph& graph) {
   }
 }
 
-Findings AccuracyGuard::measure(const Recipe& recipe, std::size_t most_samples) const {
+Findings AccuracyGuard::measure(const PrecisionPlan& precisions, std::size_t most_samples) const {
   const std::size_t count = most_samples == 0 ? samples_.size() : std::min(most_samples, samples_.size());
-  const Runner runner = bench_.runner(recipe, {}, tensors_);
+  const Runner runner = trial_.runner(precisions, {}, tensors_);
   std::map<std::string, Comparer> comparers;
   for (const auto& [name, reference] : references_) comparers.emplace(name, *reference.fidelity);
   for (std::size_t first = 0; first < count; first += step_) {
     const auto some = std::span(samples_).subspan(first, std::min(step_, count - first));
-    const Results results = runner.run(calls_of(bench_.rule, some), bench_.quiet());
+    const Results results = runner.run(calls_of(trial_.rule, some), trial_.quiet());
     for (auto& [name, comparer] : comparers) {
       std::size_t sample = first;
       for (const Tensor& own : by_sample(results.at(name)))
@@ -141,14 +141,15 @@ bool AccuracyGuard::passes(const Findings& findings) const {
 }
 
 /// The most sensitive first: by the error that a layer causes when it alone is lowered, against the work that it does.
-std::vector<AccuracyGuard::Layer> AccuracyGuard::by_sensitivity(const Recipe& accurate, std::vector<Layer> layers,
-                                                                Precision lower, const Findings& all_lowered) const {
+std::vector<AccuracyGuard::Layer> AccuracyGuard::by_sensitivity(const PrecisionPlan& accurate,
+                                                                std::vector<Layer> layers, Precision lower,
+                                                                const Findings& all_lowered) const {
   double work = 1;
   for (const Layer& layer : layers_) work += layer.multiply_adds;
   const auto samples = static_cast<std::size_t>(std::clamp(multiply_adds_per_trial / work, 2.0, 16.0));
   // A trial is too short to count winners, so a tensor's noise stands in, at the rate that all the samples have shown.
-  const auto error_of = [&](const Recipe& recipe) {
-    const Findings findings = measure(recipe, samples);
+  const auto error_of = [&](const PrecisionPlan& precisions) {
+    const Findings findings = measure(precisions, samples);
     double error = 0;
     for (std::size_t i = 0; i < findings.size(); ++i) {
       if (all_lowered[i].noise > 0) error += findings[i].noise / all_lowered[i].noise * all_lowered[i].excess;
@@ -165,14 +166,14 @@ std::vector<AccuracyGuard::Layer> AccuracyGuard::by_sensitivity(const Recipe& ac
     const auto tried = std::span(layers).subspan(first, std::min(run, count - first));
     const double error = error_of(with_precision(accurate, tried, lower)) - floor;
     for (const Layer& layer : tried) harm[layer.node] = error / (average_work + layer.multiply_adds);
-    bench_.listener.progress("finding sensitive layers", first + std::ssize(tried), count);
+    trial_.listener.progress("finding sensitive layers", first + std::ssize(tried), count);
   }
   std::ranges::stable_sort(layers, std::greater(), [&](const Layer& layer) { return harm.at(layer.node); });
   return layers;
 }
 
-Recipe AccuracyGuard::lowered(const Recipe& accurate, const std::vector<Layer>& layers, Precision lower,
-                              const Findings& all_lowered) const {
+PrecisionPlan AccuracyGuard::lowered(const PrecisionPlan& accurate, const std::vector<Layer>& layers, Precision lower,
+                                     const Findings& all_lowered) const {
   const std::vector<Layer> ranked = by_sensitivity(accurate, layers, lower, all_lowered);
   const auto keeping = [&](std::size_t count) {
     return with_precision(accurate, std::span(ranked).subspan(count), lower);
@@ -187,23 +188,23 @@ Recipe AccuracyGuard::lowered(const Recipe& accurate, const std::vector<Layer>& 
     } else {
       too_few = middle;
     }
-    bench_.listener.progress("raising layers", steps + 1 - static_cast<int64_t>(std::bit_width(enough - too_few)),
+    trial_.listener.progress("raising layers", steps + 1 - static_cast<int64_t>(std::bit_width(enough - too_few)),
                              steps);
   }
   return keeping(enough);
 }
 
-Recipe AccuracyGuard::raised(const Recipe& recipe, Findings findings) const {
+PrecisionPlan AccuracyGuard::raised(const PrecisionPlan& precisions, Findings findings) const {
   std::vector<Layer> free = layers_;
-  std::erase_if(free, [&](const Layer& layer) { return recipe.layers.contains(layer.node); });
-  if (free.empty()) return recipe;
+  std::erase_if(free, [&](const Layer& layer) { return precisions.layers.contains(layer.node); });
+  if (free.empty()) return precisions;
 
   // First what overflows FP16 or needs its last bits, which no choice among INT8 layers would mend.
-  const bool int8 = recipe.precision == Precision::int8;
-  const Precision narrow_float = int8 ? Precision::fp16 : recipe.precision;
-  Recipe floats = with_precision(recipe, free, narrow_float);
+  const bool int8 = precisions.precision == Precision::int8;
+  const Precision narrow_float = int8 ? Precision::fp16 : precisions.precision;
+  PrecisionPlan floats = with_precision(precisions, free, narrow_float);
   if (const Findings narrow = int8 ? measure(floats) : findings; !passes(narrow)) {
-    floats = with_precision(recipe, free, Precision::fp32);
+    floats = with_precision(precisions, free, Precision::fp32);
     if (!passes(measure(floats))) return floats;
     floats = lowered(floats, free, narrow_float, narrow);
   }
@@ -211,7 +212,7 @@ Recipe AccuracyGuard::raised(const Recipe& recipe, Findings findings) const {
 
   const auto in_fp32 = [&](const Layer& layer) { return floats.precision_of(layer.node) == Precision::fp32; };
   if (std::erase_if(free, in_fp32) > 0) {
-    Recipe bytes = with_precision(floats, free, Precision::int8);
+    PrecisionPlan bytes = with_precision(floats, free, Precision::int8);
     findings = measure(bytes);
     if (passes(findings)) return bytes;
   }

@@ -17,20 +17,21 @@ struct Finding : Similarity {
 };
 using Findings = std::vector<Finding>;
 
-/// Compares recipes with FP32 on some samples, and raises the precision of layers until a recipe is close enough.
+/// Compares precision plans with FP32 on some samples, and raises the precision of layers until a precision plan is
+/// close enough.
 class AccuracyGuard {
  public:
   /// `tensors` are the ONNX tensors to compare. It keeps as many of the samples as their measures need.
-  AccuracyGuard(const Bench& bench, std::vector<SampleTensors> samples, std::vector<std::string> tensors,
+  AccuracyGuard(const TrialSetup& trial, std::vector<SampleTensors> samples, std::vector<std::string> tensors,
                 double min_similarity);
 
   /// On the first `most_samples` samples, or all if that is 0.
-  Findings measure(const Recipe& recipe, std::size_t most_samples = 0) const;
+  Findings measure(const PrecisionPlan& precisions, std::size_t most_samples = 0) const;
   bool passes(const Findings& findings) const;
 
   /// Raises as few of the most sensitive layers as will do, or all if none will. It leaves alone those that
-  /// `recipe.layers` has already. `findings` are the recipe's own, which do not pass.
-  Recipe raised(const Recipe& recipe, Findings findings) const;
+  /// `precisions.layers` has already. `findings` are the precision plan's own, which do not pass.
+  PrecisionPlan raised(const PrecisionPlan& precisions, Findings findings) const;
 
  private:
   struct Layer {
@@ -44,13 +45,13 @@ class AccuracyGuard {
   };
 
   void note_layers(const Graph& graph);
-  std::vector<Layer> by_sensitivity(const Recipe& accurate, std::vector<Layer> layers, Precision lower,
+  std::vector<Layer> by_sensitivity(const PrecisionPlan& accurate, std::vector<Layer> layers, Precision lower,
                                     const Findings& all_lowered) const;
   /// `accurate`, with all of `layers` that can be in the precision `lower`.
-  Recipe lowered(const Recipe& accurate, const std::vector<Layer>& layers, Precision lower,
-                 const Findings& all_lowered) const;
+  PrecisionPlan lowered(const PrecisionPlan& accurate, const std::vector<Layer>& layers, Precision lower,
+                        const Findings& all_lowered) const;
 
-  Bench bench_;
+  TrialSetup trial_;
   std::vector<SampleTensors> samples_;
   std::vector<std::string> tensors_;
   double min_similarity_;

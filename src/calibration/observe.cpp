@@ -46,11 +46,12 @@ NamedValues values_to_observe(const Graph& graph) {
 
 }  // namespace
 
-Runner Bench::runner(Recipe recipe, Watch watch, std::vector<std::string> taps) const {
-  return Runner({model, backend, planner_for(std::move(recipe), std::move(watch)), rule.sizes_vary(), std::move(taps)});
+Runner TrialSetup::runner(PrecisionPlan precisions, Watch watch, std::vector<std::string> taps) const {
+  return Runner(
+      {model, backend, planner_for(std::move(precisions), std::move(watch)), rule.sizes_vary(), std::move(taps)});
 }
 
-Listener Bench::quiet() const { return {listener.warning, listener.note}; }
+Listener TrialSetup::quiet() const { return {listener.warning, listener.note}; }
 
 Screening screen_samples(const SampleStore& samples, const BatchRule& rule, const Listener& listener) {
   std::map<std::string, quant::Extremes> extremes;
@@ -94,12 +95,12 @@ Screening screen_samples(const SampleStore& samples, const BatchRule& rule, cons
   return found;
 }
 
-Observations observe(const Bench& bench, const SampleStore& samples) {
-  const Runner runner = bench.runner({}, values_to_observe);
+Observations observe(const TrialSetup& trial, const SampleStore& samples) {
+  const Runner runner = trial.runner({}, values_to_observe);
   const auto run_all = [&](int64_t pass, const Watcher& watcher) {
-    samples.for_each(batch_limit(bench.rule, samples_at_once), [&](int64_t first, std::span<const SampleTensors> some) {
-      runner.run(calls_of(bench.rule, some), bench.quiet(), watcher);
-      bench.listener.progress("measuring ranges", pass * samples.size() + first + std::ssize(some), 2 * samples.size());
+    samples.for_each(batch_limit(trial.rule, samples_at_once), [&](int64_t first, std::span<const SampleTensors> some) {
+      runner.run(calls_of(trial.rule, some), trial.quiet(), watcher);
+      trial.listener.progress("measuring ranges", pass * samples.size() + first + std::ssize(some), 2 * samples.size());
     });
   };
 

@@ -9,14 +9,14 @@
 
 namespace anybatch::engine {
 
-/// What it takes to try recipes on a model.
-struct Bench {
+/// What it takes to try precision plans on a model.
+struct TrialSetup {
   const onnx::Model& model;
   const BatchRule& rule;
   std::shared_ptr<Backend> backend;
   const Listener& listener;
 
-  Runner runner(Recipe recipe, Watch watch = {}, std::vector<std::string> taps = {}) const;
+  Runner runner(PrecisionPlan precisions, Watch watch = {}, std::vector<std::string> taps = {}) const;
   /// The listener, deaf to the progress of compiling and running: those are small steps of a longer task here.
   Listener quiet() const;
 };
@@ -39,6 +39,6 @@ struct Observations {
 };
 
 /// Runs all samples twice: first for the extremes, which fix the bins, and then for the histograms.
-Observations observe(const Bench& bench, const SampleStore& samples);
+Observations observe(const TrialSetup& trial, const SampleStore& samples);
 
 }  // namespace anybatch::engine

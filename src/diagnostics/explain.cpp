@@ -24,9 +24,9 @@ std::vector<Explanation::Variant> variants_of(const cuda::Setting& setting, int6
 }  // namespace
 
 Explanation explain(const Engine& engine, std::optional<int> architecture) {
-  const Runtime& runtime = Runtime::of(engine);
-  const Blueprint& blueprint = runtime.blueprint();
-  const BatchRule& rule = runtime.rule();
+  const EngineState& state = EngineState::of(engine);
+  const Blueprint& blueprint = state.blueprint();
+  const BatchRule& rule = state.rule();
   const std::optional<cuda::Gpu> gpu = architecture ? std::optional(cuda::typical_gpu(*architecture)) : std::nullopt;
   if (!rule.example) {
     throw Error(ErrorKind::bad_option, "a plan is for given sizes, and the model takes none of the usual ones",
@@ -36,12 +36,12 @@ Explanation explain(const Engine& engine, std::optional<int> architecture) {
   const Trace trace = [&](std::string_view pass, const std::string& text) {
     explained.passes.push_back({std::string(pass), text});
   };
-  runtime.with_own_threads([&] {
+  state.with_own_threads([&] {
     const onnx::Stage stage = onnx::lower(blueprint.model, rule.signature(*rule.example));
     explained.has_later_stages = stage.rest != nullptr;
     trace("lower", to_string(stage.graph));
-    const Target target = gpu ? cuda::target_for(gpu->tier) : runtime.backend().target();
-    const Plan plan = planner_for(blueprint.recipe, {}, trace)(stage.graph, target).plan;
+    const Target target = gpu ? cuda::target_for(gpu->tier) : state.backend().target();
+    const Plan plan = planner_for(blueprint.precisions, {}, trace)(stage.graph, target).plan;
     explained.plan = to_string(plan);
     const std::vector<int64_t>& batches = blueprint.options.tune_batch;
     if (gpu)

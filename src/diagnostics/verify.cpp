@@ -51,14 +51,14 @@ quant::Agreement& agreement_for(std::vector<Comparison>& comparisons, const std:
 
 class Verifier {
  public:
-  Verifier(const Engine& engine, const Bench& bench, std::map<std::string, StoredArray> expected)
+  Verifier(const Engine& engine, const TrialSetup& trial, std::map<std::string, StoredArray> expected)
       : engine_(engine),
-        runtime_(Runtime::of(engine)),
-        rule_(runtime_.rule()),
-        quiet_{bench.listener.warning},
-        reference_(bench.runner({})),
-        reference_layers_(bench.runner({}, named_values)),
-        own_layers_(bench.runner(runtime_.blueprint().recipe, named_values)),
+        state_(EngineState::of(engine)),
+        rule_(state_.rule()),
+        quiet_{trial.listener.warning},
+        reference_(trial.runner({})),
+        reference_layers_(trial.runner({}, named_values)),
+        own_layers_(trial.runner(state_.blueprint().precisions, named_values)),
         expected_(std::move(expected)) {}
 
   void check(int64_t first, std::span<const SampleTensors> samples) {
@@ -83,7 +83,7 @@ class Verifier {
   }
 
   Verification result() {
-    const double allowed = tolerance(runtime_.blueprint().recipe.precision);
+    const double allowed = tolerance(state_.blueprint().precisions.precision);
     for (const auto& [tensor, agreement, fidelity] : found_.expected) {
       if (agreement.relative_error() <= allowed) continue;
       found_.failures.push_back(fmt::format("output '{}' differs from the expected one by {:.3g} of its norm, above {}",
@@ -94,8 +94,8 @@ class Verifier {
 
  private:
   bool is_fp32() const {
-    const Recipe& recipe = runtime_.blueprint().recipe;
-    return recipe.precision == Precision::fp32 && recipe.layers.empty();
+    const PrecisionPlan& precisions = state_.blueprint().precisions;
+    return precisions.precision == Precision::fp32 && precisions.layers.empty();
   }
 
   /// Of a row of output `k`, as the model has it for one sample.
@@ -112,7 +112,7 @@ class Verifier {
       std::vector<Tensor> references;
       references.reserve(exact.size());
       for (const Row& row : exact) references.push_back(row[k].reshaped(declared_shape(k, row[k])));
-      output.fidelity = fidelity_for(runtime_.blueprint().model, output.tensor, std::move(references));
+      output.fidelity = fidelity_for(state_.blueprint().model, output.tensor, std::move(references));
     }
   }
 
@@ -126,7 +126,7 @@ class Verifier {
   }
 
   std::vector<Row> run(std::span<const SampleTensors> samples) const {
-    return rows_of(runtime_.run(batch_of(rule_, samples), quiet_), std::ssize(samples));
+    return rows_of(state_.run(batch_of(rule_, samples), quiet_), std::ssize(samples));
   }
 
   std::vector<Row> run_in_fp32(std::span<const SampleTensors> samples) const {
@@ -205,7 +205,7 @@ class Verifier {
   }
 
   const Engine& engine_;
-  const Runtime& runtime_;
+  const EngineState& state_;
   const BatchRule& rule_;
   Listener quiet_;
   Runner reference_;
@@ -255,23 +255,23 @@ Verification verify(const Engine& engine, const Samples& samples, const Extras& 
     const std::map<std::string, Tensor> made_up = example_inputs(engine, made_up_samples);
     return verify(engine, Inputs(made_up.begin(), made_up.end()), extras, listener);
   }
-  const Runtime& runtime = Runtime::of(engine);
-  const Blueprint& blueprint = runtime.blueprint();
+  const EngineState& state = EngineState::of(engine);
+  const Blueprint& blueprint = state.blueprint();
   const Options& options = blueprint.options;
   Verification found;
-  runtime.with_own_threads([&] {
-    const SampleStore store(samples, runtime.rule(), options.preprocess, listener);
+  state.with_own_threads([&] {
+    const SampleStore store(samples, state.rule(), options.preprocess, listener);
     if (store.size() == 0) throw Error(ErrorKind::bad_input, "there are no samples to verify with");
-    const Bench bench{blueprint.model, runtime.rule(), open_device(options.device, {current_threads()}, {}), listener};
-    Verifier verifier(engine, bench, open_expected(extras.expect, runtime.rule(), store.size()));
-    store.for_each(batch_limit(runtime.rule(), samples_at_once),
-                   [&](int64_t first, std::span<const SampleTensors> some) {
-                     verifier.check(first, some);
-                     listener.progress("verifying", first + std::ssize(some), store.size());
-                   });
+    const TrialSetup trial{blueprint.model, state.rule(), open_device(options.device, {current_threads()}, {}),
+                           listener};
+    Verifier verifier(engine, trial, open_expected(extras.expect, state.rule(), store.size()));
+    store.for_each(batch_limit(state.rule(), samples_at_once), [&](int64_t first, std::span<const SampleTensors> some) {
+      verifier.check(first, some);
+      listener.progress("verifying", first + std::ssize(some), store.size());
+    });
     found = verifier.result();
     if (extras.distributions)
-      found.distributions = distributions_of(observe(bench, store), blueprint.recipe.calibration);
+      found.distributions = distributions_of(observe(trial, store), blueprint.precisions.calibration);
   });
   return found;
 }

@@ -5,22 +5,24 @@
 
 namespace anybatch::engine {
 
-const onnx::Model& model_of(const Engine& engine) { return Runtime::of(engine).blueprint().model; }
+const onnx::Model& model_of(const Engine& engine) { return EngineState::of(engine).blueprint().model; }
 
-const Options& options_of(const Engine& engine) { return Runtime::of(engine).blueprint().options; }
+const Options& options_of(const Engine& engine) { return EngineState::of(engine).blueprint().options; }
 
-const std::optional<Preprocess>& preprocess_of(const Engine& engine) { return Runtime::of(engine).preprocess(); }
+const std::optional<Preprocess>& preprocess_of(const Engine& engine) { return EngineState::of(engine).preprocess(); }
 
-Resampler resampler_of(const Engine& engine) { return Runtime::of(engine).resampler(); }
+Resampler resampler_of(const Engine& engine) { return EngineState::of(engine).resampler(); }
 
-std::shared_ptr<GpuMemory> gpu_memory_of(const Engine& engine) { return Runtime::of(engine).backend().gpu_memory(); }
+std::shared_ptr<GpuMemory> gpu_memory_of(const Engine& engine) {
+  return EngineState::of(engine).backend().gpu_memory();
+}
 
 void with_threads_of(const Engine& engine, const std::function<void()>& work) {
-  Runtime::of(engine).with_own_threads(work);
+  EngineState::of(engine).with_own_threads(work);
 }
 
 void shrink_into_range(std::map<std::string, Tensor>& inputs, const Engine& engine) {
-  shrink_into_range(inputs, Runtime::of(engine).blueprint().recipe.calibration);
+  shrink_into_range(inputs, EngineState::of(engine).blueprint().precisions.calibration);
 }
 
 }  // namespace anybatch::engine

@@ -46,25 +46,25 @@ BackendSettings settings_for(const Options& options, const BatchRule& rule) {
   return settings;
 }
 
-std::shared_ptr<const Runtime> build(const onnx::Model& model, const Options& options, const Listener& listener) {
+std::shared_ptr<const EngineState> build(const onnx::Model& model, const Options& options, const Listener& listener) {
   check_numbers(options);
   check_outputs({}, options);
   Blueprint blueprint{model, options};
   blueprint.options.calib = {};
   blueprint.options.preprocess = settled_preprocess(options);
-  std::shared_ptr<const Runtime> runtime;
+  std::shared_ptr<const EngineState> state;
   with_threads(threads_of(options), [&] {
     blueprint.verdict = judge(model, options, listener);
     const BatchRule rule = read_batch_rule(model, options, *blueprint.verdict);
     std::shared_ptr<Backend> backend = open_device(options.device, settings_for(options, rule), listener);
     if (!backend->gpu_memory()) blueprint.options.device = "cpu";  // So that calibration does not choose again.
     Calibrated calibrated = calibrate(model, blueprint.options, rule, options.calib, listener);
-    blueprint.recipe = std::move(calibrated.recipe);
+    blueprint.precisions = std::move(calibrated.precisions);
     blueprint.calibration = std::move(calibrated.info);
     if (calibrated.sample_shapes) blueprint.options.shapes.push_back(*calibrated.sample_shapes);
-    runtime = std::make_shared<Runtime>(std::move(blueprint), rule, std::move(backend), listener);
+    state = std::make_shared<EngineState>(std::move(blueprint), rule, std::move(backend), listener);
   });
-  return runtime;
+  return state;
 }
 
 /// The options of a saved engine, with those that only affect how it runs replaced where `given` sets them.
@@ -95,14 +95,14 @@ Options options_for_loading(Options saved, const Options& given) {
   return saved;
 }
 
-std::shared_ptr<const Runtime> load(EngineFile file, const Options& given, const Listener& listener) {
+std::shared_ptr<const EngineState> load(EngineFile file, const Options& given, const Listener& listener) {
   Blueprint& blueprint = file.blueprint;
   SavedKernels& saved = file.saved;
   blueprint.options = options_for_loading(std::move(blueprint.options), given);
   const Options& options = blueprint.options;
-  check_preprocess(blueprint.recipe.calibration, options.preprocess);
+  check_preprocess(blueprint.precisions.calibration, options.preprocess);
   if (saved.release != release) saved.kernels.clear();
-  std::shared_ptr<const Runtime> runtime;
+  std::shared_ptr<const EngineState> state;
   with_threads(threads_of(options), [&] {
     if (!blueprint.verdict) blueprint.verdict = judge(blueprint.model, options, listener);
     const BatchRule rule = read_batch_rule(blueprint.model, options, *blueprint.verdict);
@@ -115,9 +115,9 @@ std::shared_ptr<const Runtime> load(EngineFile file, const Options& given, const
       listener.warning(fmt::format("the engine was saved by anybatch {} for {}, so it is recompiled for {}",
                                    saved.release, saved.device, device));
     }
-    runtime = std::make_shared<Runtime>(std::move(blueprint), rule, std::move(backend), listener);
+    state = std::make_shared<EngineState>(std::move(blueprint), rule, std::move(backend), listener);
   });
-  return runtime;
+  return state;
 }
 
 /// So that a failed allocation is an Error like any other.
@@ -179,8 +179,8 @@ void Engine::save(const std::filesystem::path& file) const {
 }
 
 std::string Engine::serialize() const {
-  const Backend& backend = runtime_->backend();
-  return engine::print_engine_file(runtime_->blueprint(),
+  const Backend& backend = state_->backend();
+  return engine::print_engine_file(state_->blueprint(),
                                    {std::string(engine::release), backend.device_kind(), backend.cache()});
 }
 
@@ -189,16 +189,15 @@ Outputs Engine::run(const Inputs& inputs, const Listener& listener) const { retu
 Outputs Engine::run_into(const Inputs& inputs, const Destination& destination, const Listener& listener) const {
   return engine::within_memory([&] {
     const bool to_host = destination.buffers.empty() && destination.memory == Memory::host && !destination.stream;
-    const auto parts =
-        to_host ? engine::parts_of(inputs, this->inputs(), runtime_->preprocess()) : std::vector<Inputs>();
-    return parts.empty() ? runtime_->run(inputs, destination, listener) : engine::run_parts(*this, parts, listener);
+    const auto parts = to_host ? engine::parts_of(inputs, this->inputs(), state_->preprocess()) : std::vector<Inputs>();
+    return parts.empty() ? state_->run(inputs, destination, listener) : engine::run_parts(*this, parts, listener);
   });
 }
 
-const std::vector<TensorInfo>& Engine::inputs() const { return runtime_->inputs(); }
+const std::vector<TensorInfo>& Engine::inputs() const { return state_->inputs(); }
 
-const std::vector<TensorInfo>& Engine::outputs() const { return runtime_->outputs(); }
+const std::vector<TensorInfo>& Engine::outputs() const { return state_->outputs(); }
 
-Report Engine::report() const { return runtime_->report(); }
+Report Engine::report() const { return state_->report(); }
 
 }  // namespace anybatch

@@ -96,36 +96,37 @@ Options parse_options(const Json& json) {
   return options;
 }
 
-Json print_recipe(const Recipe& recipe) {
+Json print_precisions(const PrecisionPlan& precisions) {
   Json json = {{"layers", Json::object()},
                {"ranges", Json::object()},
-               {"input_means", recipe.calibration.input_means},
+               {"input_means", precisions.calibration.input_means},
                {"input_limits", Json::object()},
-               {"preprocess", recipe.calibration.preprocess}};
-  for (const auto& [node, precision] : recipe.layers) json["layers"][node] = to_string(precision);
-  for (const auto& [name, range] : recipe.calibration.ranges) json["ranges"][name] = {range.scale, range.negative};
-  for (const auto& [name, limits] : recipe.calibration.input_limits) {
+               {"preprocess", precisions.calibration.preprocess}};
+  for (const auto& [node, precision] : precisions.layers) json["layers"][node] = to_string(precision);
+  for (const auto& [name, range] : precisions.calibration.ranges) json["ranges"][name] = {range.scale, range.negative};
+  for (const auto& [name, limits] : precisions.calibration.input_limits) {
     json["input_limits"][name] = {limits.lowest, limits.highest};
   }
   return json;
 }
 
-Recipe parse_recipe(const Json& json, std::uint64_t version, const onnx::Model& model, const Options& options) {
-  Recipe recipe{options.precision};
-  for (const auto& [node, own] : json.at("layers").items()) recipe.layers[node] = precision_from(own);
+PrecisionPlan parse_precisions(const Json& json, std::uint64_t version, const onnx::Model& model,
+                               const Options& options) {
+  PrecisionPlan precisions{options.precision};
+  for (const auto& [node, own] : json.at("layers").items()) precisions.layers[node] = precision_from(own);
   for (const auto& [name, range] : json.at("ranges").items()) {
-    recipe.calibration.ranges[name] = {range.at(0).get<float>(), range.at(1).get<bool>()};
+    precisions.calibration.ranges[name] = {range.at(0).get<float>(), range.at(1).get<bool>()};
   }
-  json.at("input_means").get_to(recipe.calibration.input_means);
+  json.at("input_means").get_to(precisions.calibration.input_means);
   if (version == 1) {
-    settle_inputs(recipe, model, options.preprocess);
-    return recipe;
+    settle_inputs(precisions, model, options.preprocess);
+    return precisions;
   }
   for (const auto& [name, limits] : json.at("input_limits").items()) {
-    recipe.calibration.input_limits[name] = {limits.at(0).get<float>(), limits.at(1).get<float>()};
+    precisions.calibration.input_limits[name] = {limits.at(0).get<float>(), limits.at(1).get<float>()};
   }
-  recipe.calibration.preprocess = text_of(json.at("preprocess"));
-  return recipe;
+  precisions.calibration.preprocess = text_of(json.at("preprocess"));
+  return precisions;
 }
 
 Json print_calibration(const std::optional<CalibrationInfo>& info) {
@@ -190,7 +191,7 @@ EngineFile parse_manifest(const Json& manifest, std::uint64_t version, const onn
     saved.kernels.emplace(blob_at(bytes.view, entry.at(0)), blob_at(bytes.view, entry.at(1)));
   }
   return {{model, options, parse_verdict(manifest.value("verdict", Json()), model),
-           parse_recipe(manifest.at("recipe"), version, model, options),
+           parse_precisions(manifest.at("recipe"), version, model, options),
            parse_calibration(manifest.at("calibration"), version)},
           std::move(saved)};
 }
@@ -205,7 +206,7 @@ std::string print_engine_file(const Blueprint& blueprint, const SavedKernels& sa
                    {"external_data", Json::object()},
                    {"options", print_options(blueprint.options)},
                    {"verdict", print_verdict(blueprint.verdict)},
-                   {"recipe", print_recipe(blueprint.recipe)},
+                   {"recipe", print_precisions(blueprint.precisions)},
                    {"calibration", print_calibration(blueprint.calibration)},
                    {"cache", {{"release", saved.release}, {"device", saved.device}, {"entries", Json::array()}}}};
   for (const auto& [name, bytes] : blueprint.model.files().external) {

@@ -16,7 +16,7 @@ struct Blueprint {
   onnx::Model model;
   Options options;                 ///< Without `calib`.
   std::optional<Verdict> verdict;  ///< None in a file from before the present batch rule.
-  Recipe recipe;
+  PrecisionPlan precisions;
   std::optional<CalibrationInfo> calibration;
 };
 

@@ -49,13 +49,14 @@ std::vector<LayerInfo> describe_layers(const CompiledStage& compiled, int64_t ca
   return layers;
 }
 
-Runtime::Runtime(Blueprint blueprint, const BatchRule& rule, std::shared_ptr<Backend> backend, const Listener& listener)
+EngineState::EngineState(Blueprint blueprint, const BatchRule& rule, std::shared_ptr<Backend> backend,
+                         const Listener& listener)
     : blueprint_(std::move(blueprint)),
       rules_(blueprint_.model, blueprint_.options, rule),
       preprocess_(preprocess_from(blueprint_.options.preprocess)),
       backend_(std::move(backend)),
       gpu_(backend_->gpu_memory()),
-      runner_({blueprint_.model, backend_, planner_for(blueprint_.recipe), rule.sizes_vary(), {}, planner_for({})}),
+      runner_({blueprint_.model, backend_, planner_for(blueprint_.precisions), rule.sizes_vary(), {}, planner_for({})}),
       threads_(threads_of(blueprint_.options)) {
   for (const auto& shapes : blueprint_.options.shapes) compile(rule.call_shapes(shapes), listener);
   if (!rule.sizes_vary()) compile(rule.call_shapes({}), listener);
@@ -63,14 +64,14 @@ Runtime::Runtime(Blueprint blueprint, const BatchRule& rule, std::shared_ptr<Bac
   malloc_trim(0);  // Compiling leaves freed copies of the weights in the heap, where they would count as memory in use.
 }
 
-void Runtime::compile(const CallShapes& shapes, const Listener& listener) const {
+void EngineState::compile(const CallShapes& shapes, const Listener& listener) const {
   if (std::ranges::any_of(rule().inputs, &InputRule::joins_plan_key)) return;
   runner_.stages().first(rule().signature(shapes), listener);
 }
 
-void Runtime::with_own_threads(const std::function<void()>& work) const { with_threads(threads_, work); }
+void EngineState::with_own_threads(const std::function<void()>& work) const { with_threads(threads_, work); }
 
-Resampler Runtime::resampler() const {
+Resampler EngineState::resampler() const {
   if (!gpu_ || !preprocess_ || blueprint_.options.max_memory > 0) return resample;
   return [gpu = gpu_, held = std::make_shared<std::atomic<int64_t>>(0)](std::span<const Resampling> resamplings) {
     if (*held > most_image_bytes_on_gpu) return resample(resamplings);
@@ -83,7 +84,7 @@ Resampler Runtime::resampler() const {
   };
 }
 
-Outputs Runtime::run(const Inputs& inputs, const Destination& destination, const Listener& listener) const {
+Outputs EngineState::run(const Inputs& inputs, const Destination& destination, const Listener& listener) const {
   const GpuAccess gpu{gpu_.get(), destination.stream.value_or(nullptr)};
   const auto is_images = [](const auto& entry) { return std::holds_alternative<std::vector<Image>>(entry.second); };
   const bool has_images = std::ranges::any_of(inputs, is_images);
@@ -93,7 +94,7 @@ Outputs Runtime::run(const Inputs& inputs, const Destination& destination, const
   with_own_threads([&] {
     const Batch batch = rules_.check(inputs, preprocess_, gpu, has_images ? resampler() : resample, listener);
     check_destination(destination, rule(), batch);
-    check_ranges(blueprint_.recipe.calibration, rule(), batch);
+    check_ranges(blueprint_.precisions.calibration, rule(), batch);
     outputs = deliver(run(batch, listener, destination, is_queued), destination, gpu);
     // An output on the host has been waited for already.
     const bool pending = std::ranges::any_of(outputs, is_on_gpu, &Outputs::Entry::second);
@@ -103,8 +104,8 @@ Outputs Runtime::run(const Inputs& inputs, const Destination& destination, const
   return outputs;
 }
 
-Outputs Runtime::run(const Batch& batch, const Listener& listener, const Destination& destination,
-                     bool is_queued) const {
+Outputs EngineState::run(const Batch& batch, const Listener& listener, const Destination& destination,
+                         bool is_queued) const {
   Calls calls = split(rule(), batch);
   const bool shares_calls = rule().samples_per_call() > 1;
   if ((destination.memory == Memory::gpu || !destination.buffers.empty()) && joins_in_place(rule(), batch, calls)) {
@@ -117,7 +118,7 @@ Outputs Runtime::run(const Batch& batch, const Listener& listener, const Destina
   }
   Failures failures;
   const Results results = runner_.run(calls.groups, listener, {}, &failures);
-  if (failures.has_outlier) check_ranges(blueprint_.recipe.calibration, rule(), on_host(batch));
+  if (failures.has_outlier) check_ranges(blueprint_.precisions.calibration, rule(), on_host(batch));
   if (failures.overflowed.empty()) return join(rule(), batch, calls, results);
   listener.warning(overflow_warning(failures.overflowed, "so it was run again in FP32, which is slower"));
   if (!shares_calls) return join(rule(), batch, calls, results);
@@ -129,7 +130,7 @@ Outputs Runtime::run(const Batch& batch, const Listener& listener, const Destina
   return join(apart, batch, calls, runner_.run(calls.groups, listener));
 }
 
-void Runtime::warn_of_late_failures(const Listener& listener) const {
+void EngineState::warn_of_late_failures(const Listener& listener) const {
   if (!gpu_) return;
   for (const Check& check : runner_.stages().take_late_failures()) {
     constexpr std::string_view outcome = "in an earlier run that was only queued on a stream, so its floats are NaN";
@@ -138,7 +139,7 @@ void Runtime::warn_of_late_failures(const Listener& listener) const {
   }
 }
 
-Report Runtime::report() const {
+Report EngineState::report() const {
   const Options& options = blueprint_.options;
   Report report{backend_->device_name(),  options.precision, options.preprocess, inputs(), outputs(),
                 describe_batching(rule())};

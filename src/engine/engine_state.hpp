@@ -12,12 +12,12 @@
 namespace anybatch::engine {
 
 /// What an Engine is: a blueprint, compiled for one device.
-class Runtime {
+class EngineState {
  public:
   /// Compiles for all the input sizes that are known.
-  Runtime(Blueprint blueprint, const BatchRule& rule, std::shared_ptr<Backend> backend, const Listener& listener);
+  EngineState(Blueprint blueprint, const BatchRule& rule, std::shared_ptr<Backend> backend, const Listener& listener);
 
-  static const Runtime& of(const Engine& engine) { return *engine.runtime_; }
+  static const EngineState& of(const Engine& engine) { return *engine.state_; }
 
   Outputs run(const Inputs& inputs, const Destination& destination, const Listener& listener) const;
   /// `is_queued` says that the caller will not wait for the destination's stream.

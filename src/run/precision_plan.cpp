@@ -10,18 +10,18 @@ Arithmetic float_arithmetic(Precision precision) {
 
 }  // namespace
 
-Precision Recipe::precision_of(const std::string& node) const {
+Precision PrecisionPlan::precision_of(const std::string& node) const {
   const auto found = layers.find(node);
   return found == layers.end() ? precision : found->second;
 }
 
-Planner planner_for(Recipe recipe, Watch watch, Trace trace) {
-  return [recipe = std::move(recipe), watch = std::move(watch), trace = std::move(trace)](const Graph& lowered,
-                                                                                          const Target& target) {
+Planner planner_for(PrecisionPlan precisions, Watch watch, Trace trace) {
+  return [precisions = std::move(precisions), watch = std::move(watch), trace = std::move(trace)](
+             const Graph& lowered, const Target& target) {
     Graph graph = simplify(lowered, trace);
-    if (!recipe.calibration.ranges.empty()) {
-      const auto is_int8 = [&](const std::string& node) { return recipe.precision_of(node) == Precision::int8; };
-      graph = quantize(graph, recipe.calibration, is_int8);
+    if (!precisions.calibration.ranges.empty()) {
+      const auto is_int8 = [&](const std::string& node) { return precisions.precision_of(node) == Precision::int8; };
+      graph = quantize(graph, precisions.calibration, is_int8);
       if (trace) trace("quantize", to_string(graph));
     }
     StagePlan planned;
@@ -29,11 +29,11 @@ Planner planner_for(Recipe recipe, Watch watch, Trace trace) {
       graph.outputs.push_back(value);
       planned.watched.emplace_back(name, value.type());
     }
-    const auto arithmetic = [&](const std::string& node) { return float_arithmetic(recipe.precision_of(node)); };
+    const auto arithmetic = [&](const std::string& node) { return float_arithmetic(precisions.precision_of(node)); };
     planned.plan = make_plan(graph, arithmetic, target, trace);
     for (std::size_t i = 0; i < lowered.inputs.size(); ++i) {
-      const auto found = recipe.calibration.input_limits.find(lowered.inputs[i].name());
-      if (found == recipe.calibration.input_limits.end()) continue;
+      const auto found = precisions.calibration.input_limits.find(lowered.inputs[i].name());
+      if (found == precisions.calibration.input_limits.end()) continue;
       const auto& [name, limits] = *found;
       planned.plan.checks.push_back({.outlier = {{name, planned.plan.inputs[i], limits.lowest, limits.highest}}});
     }

@@ -11,7 +11,7 @@
 namespace anybatch::engine {
 
 /// All that decides the numbers that an engine gives, beside its model and its device.
-struct Recipe {
+struct PrecisionPlan {
   Precision precision = Precision::fp32;
   /// The exceptions, by ONNX node: pins, and what the accuracy guard has raised.
   std::map<std::string, Precision> layers;
@@ -23,6 +23,6 @@ struct Recipe {
 /// Chooses values to watch in a graph that is simplified and quantized.
 using Watch = std::function<NamedValues(const Graph&)>;
 
-Planner planner_for(Recipe recipe, Watch watch = {}, Trace trace = {});
+Planner planner_for(PrecisionPlan precisions, Watch watch = {}, Trace trace = {});
 
 }  // namespace anybatch::engine

@@ -46,7 +46,7 @@ class Prober {
       : model_(model),
         rule_(rule),
         call_(call),
-        runner_({model, cpu::make_backend({.threads = current_threads()}), planner_for(Recipe())}) {}
+        runner_({model, cpu::make_backend({.threads = current_threads()}), planner_for(PrecisionPlan())}) {}
 
   /// A few booleans or bytes may agree by chance, so a small model is tried on many samples. It must have run.
   int64_t affordable_rounds() const {
