@@ -1,5 +1,5 @@
 // How the wgmma convolution divides its work and its shared memory. The constants that this file and its users take
-// as given are explained in generate/wgmma/layer.hpp and wgmma_tiling.hpp.
+// as given are explained in generate/wgmma/layer.hpp and tiling.hpp.
 // Included once for each layer of a kernel, in that layer's namespace.
 
 constexpr int taps = filter_height * filter_width;

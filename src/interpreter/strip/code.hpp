@@ -8,7 +8,7 @@
 #include "interpreter/strip/ops.hpp"
 #include "interpreter/strip/shape.hpp"
 
-// A nest's scalar program as instructions on strips. See strip_program.hpp.
+// A nest's scalar program as instructions on strips. See program.hpp.
 namespace anybatch::strip {
 
 /// The axes of the block along which a value varies, and so which elements its strip holds.
