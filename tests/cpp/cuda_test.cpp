@@ -222,13 +222,16 @@ TEST_P(OnGpu, SizesGivenAtLaunchAndSmallPartsChangeNoBit) {
 
 TEST_P(OnGpu, EveryVariantThatTheTunerMayChooseGivesTheSameBits) {
   constexpr int large_batch = 150;  // So that each block takes several tiles and the ring of stages wraps.
-  for (const auto& [tier, arithmetic] : {std::pair{Tier::wgmma, Arithmetic::f16},
-                                         {Tier::wgmma, Arithmetic::tf32},
-                                         {Tier::mma, Arithmetic::f16},
-                                         {Tier::mma, Arithmetic::f32}}) {
-    const Switch forced_tier("ANYBATCH_CUDA_TIER", tier == Tier::wgmma ? "wgmma" : "mma");
-    const Plan plan = samples::plan_of(graph, arithmetic, target);
-    const Setting setting(plan, typical_gpu(tier == Tier::wgmma ? 90 : 80), false);
+  for (const auto& [tier, architecture, arithmetic] : {std::tuple{"wgmma", 90, Arithmetic::f16},
+                                                       {"wgmma", 90, Arithmetic::tf32},
+                                                       {"mma", 80, Arithmetic::f16},
+                                                       {"mma", 80, Arithmetic::f32},
+                                                       {"mma-turing", 75, Arithmetic::f16},
+                                                       {"cores", 72, Arithmetic::f16}}) {
+    SCOPED_TRACE(tier);
+    const Switch forced_tier("ANYBATCH_CUDA_TIER", tier);
+    const Plan plan = samples::plan_of(graph, arithmetic, target_for(best_tier(architecture)));
+    const Setting setting(plan, typical_gpu(architecture), false);
     std::vector<std::unique_ptr<Backend>> backends;  // One for each number that a variant has.
     for (std::size_t kernel = 0; kernel < plan.kernels.size(); ++kernel) {
       std::size_t count = 0;

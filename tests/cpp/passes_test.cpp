@@ -25,9 +25,11 @@ TEST(Passes, KeepTheMeaningOfEveryGraph) {
     const Graph graph = sample.make();
     const samples::Rows expected = samples::evaluate_each(graph, 0, 2);
     for (const Arithmetic arithmetic : {Arithmetic::f32, Arithmetic::f16}) {
-      for (const int64_t alignment : {1, 16}) {  // 16 is the GPU's, whose rewrites are thus checked without one.
-        SCOPED_TRACE(sample.name + (arithmetic == Arithmetic::f16 ? " f16 " : " f32 ") + std::to_string(alignment));
-        const auto executable = backend->compile(samples::plan_of(graph, arithmetic, {false, alignment}), false, {});
+      // The second has a GPU's rewrites, which are thus checked without one.
+      for (const Target& target : {Target{}, Target{.row_alignment = hopper.row_alignment, .joins_products = true}}) {
+        SCOPED_TRACE(sample.name + (arithmetic == Arithmetic::f16 ? " f16 " : " f32 ") +
+                     (target.joins_products ? "as on a GPU" : ""));
+        const auto executable = backend->compile(samples::plan_of(graph, arithmetic, target), false, {});
         samples::expect_close(samples::run(*executable, graph, 0, 2), expected, samples::tolerance_of(arithmetic));
       }
     }
