@@ -33,15 +33,15 @@ Explanation explain(const Engine& engine, std::optional<int> architecture) {
                 "give sizes with shapes");
   }
   Explanation explained;
-  const Trace trace = [&](std::string_view pass, const std::string& text) {
+  const PassObserver observe = [&](std::string_view pass, const std::string& text) {
     explained.passes.push_back({std::string(pass), text});
   };
   state.with_own_threads([&] {
     const onnx::Stage stage = onnx::lower(blueprint.model, rule.signature(*rule.example));
     explained.has_later_stages = stage.rest != nullptr;
-    trace("lower", to_string(stage.graph));
+    observe("lower", to_string(stage.graph));
     const Target target = gpu ? cuda::target_for(gpu->tier) : state.backend().target();
-    const Plan plan = planner_for(blueprint.precisions, {}, trace)(stage.graph, target).plan;
+    const Plan plan = planner_for(blueprint.precisions, {}, observe)(stage.graph, target).plan;
     explained.plan = to_string(plan);
     const std::vector<int64_t>& batches = blueprint.options.tune_batch;
     if (gpu)

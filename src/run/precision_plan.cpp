@@ -15,14 +15,14 @@ Precision PrecisionPlan::precision_of(const std::string& node) const {
   return found == layers.end() ? precision : found->second;
 }
 
-Planner planner_for(PrecisionPlan precisions, Watch watch, Trace trace) {
-  return [precisions = std::move(precisions), watch = std::move(watch), trace = std::move(trace)](
+Planner planner_for(PrecisionPlan precisions, Watch watch, PassObserver observe) {
+  return [precisions = std::move(precisions), watch = std::move(watch), observe = std::move(observe)](
              const Graph& lowered, const Target& target) {
-    Graph graph = simplify(lowered, trace);
+    Graph graph = simplify(lowered, observe);
     if (!precisions.calibration.ranges.empty()) {
       const auto is_int8 = [&](const std::string& node) { return precisions.precision_of(node) == Precision::int8; };
       graph = quantize(graph, precisions.calibration, is_int8);
-      if (trace) trace("quantize", to_string(graph));
+      if (observe) observe("quantize", to_string(graph));
     }
     StagePlan planned;
     for (const auto& [name, value] : watch ? watch(graph) : NamedValues()) {
@@ -30,7 +30,7 @@ Planner planner_for(PrecisionPlan precisions, Watch watch, Trace trace) {
       planned.watched.emplace_back(name, value.type());
     }
     const auto arithmetic = [&](const std::string& node) { return float_arithmetic(precisions.precision_of(node)); };
-    planned.plan = make_plan(graph, arithmetic, target, trace);
+    planned.plan = make_plan(graph, arithmetic, target, observe);
     for (std::size_t i = 0; i < lowered.inputs.size(); ++i) {
       const auto found = precisions.calibration.input_limits.find(lowered.inputs[i].name());
       if (found == precisions.calibration.input_limits.end()) continue;

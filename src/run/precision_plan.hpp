@@ -23,6 +23,6 @@ struct PrecisionPlan {
 /// Chooses values to watch in a graph that is simplified and quantized.
 using Watch = std::function<NamedValues(const Graph&)>;
 
-Planner planner_for(PrecisionPlan precisions, Watch watch = {}, Trace trace = {});
+Planner planner_for(PrecisionPlan precisions, Watch watch = {}, PassObserver observe = {});
 
 }  // namespace anybatch::engine
