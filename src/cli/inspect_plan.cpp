@@ -1,4 +1,6 @@
 // `anybatch inspect --plan`.
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
