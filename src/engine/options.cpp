@@ -144,7 +144,7 @@ constexpr auto all_options = std::to_array<Option>({
      [](Options& o, Text text) { o.threads = number(text, 0, 1 << 16); }},
     {{"calib_method", "auto|entropy|minmax|percentile|mse", "How INT8 ranges are chosen. auto keeps the best"},
      [](Options& o, Text text) { o.calib_method = choice<CalibMethod>(text, method_names); }},
-    {{"min_similarity", "0..1", "The mean cosine with FP32 that outputs must keep on the calib samples (0.995)"},
+    {{"min_similarity", "0..1", "How like FP32's the outputs must stay on the calib samples, as a cosine (0.995)"},
      [](Options& o, Text text) { o.min_similarity = number(text, 0.0, 1.0); }},
     {{"layer_precision", "PATTERN:PRECISION,...", "Pins layers by node or output name; * stands for any text"},
      add_pins},
