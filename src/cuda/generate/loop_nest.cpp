@@ -275,7 +275,7 @@ class NestPrinter {
       out_.line("  *({}) = pack[lane];\n}}", out_.address(nest_.store, counters("j")));
     }
     if (fills_rows) out_.line("}}");
-    if (nest_.overflow_check) out_.line("if (watch.overflows() != 0) {}", out_.failure_of(*nest_.overflow_check));
+    if (nest_.overflow_check) out_.line("if (watch.has_overflowed()) {}", out_.failure_of(*nest_.overflow_check));
   }
 
   const LoopNest& nest_;

@@ -9,6 +9,13 @@ INLINE void fail_check(const Frame& f, Offset sample, u32 check) {
   if (*static_cast<volatile u32*>(word) < ~check) atomicMax(word, ~check);  // Most threads then need no atomic.
 }
 
+/// Calls `visit(i)` for each bit i that is set. It is a loop, so that code which hardly ever runs takes little room.
+template <class Visit>
+INLINE void for_each_bit(u32 bits, Visit visit) {
+#pragma unroll 1
+  for (; bits != 0; bits &= bits - 1) visit(__ffs(bits) - 1);
+}
+
 /// Detects an infinity among results that are rounded to f16, at one instruction for each pair.
 class OverflowWatch {
  public:
@@ -28,8 +35,8 @@ class OverflowWatch {
     }
   }
 
-  /// Not 0 if it has seen one. An infinity, 0x7C00, is the one magnitude here that carries into the sign bit.
-  INLINE u32 overflows() const { return (largest_ + 0x04000400) & 0x80008000; }
+  /// An infinity, 0x7C00, is the one magnitude here that carries into the sign bit.
+  INLINE bool has_overflowed() const { return ((largest_ + 0x04000400) & 0x80008000) != 0; }
 
  private:
   /// NaN is ignored: it comes from the model's own arithmetic, or from an earlier overflow.

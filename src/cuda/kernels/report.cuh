@@ -60,6 +60,6 @@ extern "C" __global__ void __launch_bounds__(threads) run(const Report report) {
     }
   }
   if (report.is_awaited) return;
-  for (u32 lanes = __ballot_sync(~0U, failure != 0 && thread % members == 0); lanes != 0; lanes &= lanes - 1)
-    spoil_outputs(f, (thread / 32 * 32 + __ffs(lanes) - 1) / members);
+  for_each_bit(__ballot_sync(~0U, failure != 0 && thread % members == 0),
+               [&](int lane) { spoil_outputs(f, (thread / 32 * 32 + lane) / members); });
 }

@@ -12,7 +12,7 @@ INLINE void watch_results(OverflowWatch& watch, int column, int end, const Pack<
 
 /// Called after a watch's last result. All its results must belong to one sample.
 INLINE void report_overflow(const Frame& f, const OverflowWatch& watch, Offset matrix, Offset row) {
-  if (checks_overflow && watch.overflows() != 0) fail_overflow_check(f, matrix, row);
+  if (watch.has_overflowed()) fail_overflow_check(f, matrix, row);
 }
 
 /// An operand of the epilogue for n neighbouring columns, of which those up to lane `last` exist.

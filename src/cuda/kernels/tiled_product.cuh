@@ -146,6 +146,7 @@ INLINE void finish_tile(const Frame& f, const Sums& sums, Offset matrix, Offset 
         epilogue<span>(f, &sums[i / groups][i % groups * span], matrix, op::min(row + i / groups * 8, sizes.rows - 1),
                        column + i % groups * 4 * span, sizes.columns);
   }
+  u32 overflowed = 0;
 #pragma unroll
   for (int i = 0; i < down; ++i) {
     if (row + i * 8 >= sizes.rows) continue;
@@ -153,8 +154,9 @@ INLINE void finish_tile(const Frame& f, const Sums& sums, Offset matrix, Offset 
 #pragma unroll
     for (int group = 0; group < groups; ++group)
       store_results(f, matrix, row + i * 8, column + group * 4 * span, sizes.columns, packs[i][group], watch);
-    report_overflow(f, watch, matrix, row + i * 8);
+    overflowed |= u32{watch.has_overflowed()} << i;
   }
+  for_each_bit(overflowed, [&](int i) { fail_overflow_check(f, matrix, row + i * 8); });
 }
 
 extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm) run(const Frame f) {

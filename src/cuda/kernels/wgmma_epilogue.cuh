@@ -25,13 +25,11 @@ template <class Fail>
 INLINE void report_rows(const RowWatches (&watches)[row_blocks], const Rows& rows, u32 first_row, Fail fail) {
   u32 overflowed = 0;
 #pragma unroll
-  for (int i = 0; i < 2 * row_blocks; ++i) overflowed |= watches[i / 2][i % 2].overflows();
-  if (overflowed == 0) return;
-#pragma unroll
-  for (int i = 0; i < 2 * row_blocks; ++i) {
+  for (int i = 0; i < 2 * row_blocks; ++i) overflowed |= u32{watches[i / 2][i % 2].has_overflowed()} << i;
+  for_each_bit(overflowed, [&](int i) {
     const int pixel = rows.pixel(first_row + i / 2 * 64 + i % 2 * 8 + threadIdx.x % 32 / 4);
-    if (pixel >= 0 && watches[i / 2][i % 2].overflows() != 0) fail(pixel);
-  }
+    if (pixel >= 0) fail(pixel);
+  });
 }
 
 /// Copies the per-channel constants of this block's columns to shared memory, as [column / span][value][span].
