@@ -140,6 +140,13 @@ def test_files_of_every_format_keep_their_calibration(version, measure):
         engine.run(X * 255)
 
 
+def test_a_cache_of_scales_alone_opens(device):
+    """As release 0.1.0 wrote it, from `model` and `X`."""
+    engine = anybatch.build(model(), device=device, precision="int8", calib=ENGINES / "scales-alone.cache")
+    assert {layer["precision"] for layer in engine.report["layers"] if layer["multiply_adds"]} == {"int8"}
+    assert relative_error(engine.run(X[:2])["y"], ort_session(model()).run(None, {"x": X[:2]})[0]) < 0.03
+
+
 def write_engines():
     """For a new version of the format: PYTHONPATH=tests:examples python tests/python/test_engine_file.py"""
     for precision, options in {"fp32": {}, "int8": {"calib": X, "preprocess": "imagenet"}}.items():

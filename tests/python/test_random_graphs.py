@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import anybatch
-from helpers import ort_session
+from helpers import ort_session, relative_error
 from onnx_helpers import assert_same, make_model, one_node, run_once
 
 
@@ -212,3 +212,24 @@ def check_graph(seed, device):
 def test_random_graphs_match_onnx_runtime(device, block):
     for seed in range(block * 100, block * 100 + (100 if device == "cpu" else 15)):
         check_graph(seed, device)
+
+
+@pytest.mark.parametrize("block", [0, *(pytest.param(i, marks=pytest.mark.full) for i in range(1, 10))])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 0.02), ("int8", 0.15)])  # Those of `anybatch verify`.
+def test_random_graphs_in_low_precision(precision, tolerance, device, block):
+    for seed in range(block * 100, block * 100 + (100 if device == "cpu" else 10)):
+        graph = RandomGraph(seed)
+        if not graph.outputs:
+            continue
+        x = graph.inputs["x"]
+        samples = np.stack([x, *(graph.floats(*x.shape) for _ in range(15))])
+        # No guard, so that every layer that can be 8-bit is.
+        options = {"calib": samples, "calib_method": "minmax", "min_similarity": 0} if precision == "int8" else {}
+        model = make_model(graph.nodes, graph.inputs, graph.constants, graph.outputs)
+        engine = anybatch.build(model, device=device, batch_axis="new", precision=precision, **options)
+        together, alone, session = engine.run(samples), engine.run(samples[3:4]), ort_session(model)
+        rows = [session.run(None, {"x": sample}) for sample in samples]
+        for name, expected in zip(graph.outputs, map(np.stack, zip(*rows, strict=True)), strict=True):
+            assert together[name][3].tobytes() == alone[name].tobytes(), seed
+            if expected.dtype == np.float32 and expected.any():
+                assert relative_error(together[name], expected) < tolerance, seed
