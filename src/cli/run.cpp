@@ -3,14 +3,14 @@
 #include <future>
 
 #include "base/error.hpp"
-#include "base/threads.hpp"
+#include "base/rows.hpp"
+#include "base/system/threads.hpp"
+#include "batching/feed.hpp"
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
 #include "cli/results.hpp"
-#include "data/array_writer.hpp"
-#include "engine/feed.hpp"
-#include "engine/rows.hpp"
-#include "engine/runtime.hpp"
+#include "data/arrays/array_writer.hpp"
+#include "engine/access.hpp"
 
 namespace anybatch::cli {
 namespace {
@@ -45,8 +45,8 @@ void drop_failures(std::vector<Sample>& samples, bool skip_bad, const Listener& 
 
 Tensor joined(const std::vector<TensorView>& batches_of_one, int axis) {
   const TensorView& first = batches_of_one.front();
-  Tensor batch(first.dtype(), engine::resized(first.shape(), axis, std::ssize(batches_of_one)));
-  for (int64_t i = 0; i < std::ssize(batches_of_one); ++i) engine::copy_row(batches_of_one[i], 0, batch, i, axis);
+  Tensor batch(first.dtype(), resized(first.shape(), axis, std::ssize(batches_of_one)));
+  for (int64_t i = 0; i < std::ssize(batches_of_one); ++i) copy_row(batches_of_one[i], 0, batch, i, axis);
   return batch;
 }
 
@@ -110,7 +110,7 @@ void run(const Job& job, const RunSettings& settings) {
   check_outputs(job, outputs_of(job, settings), settings.labels);
   const Engine engine = Engine::load(job.model, job.options, job.listener);
   const Dataset dataset = engine::open_dataset(job.data, engine.inputs(), engine.report().preprocess, job.listener,
-                                               engine::Runtime::of(engine).resampler());
+                                               engine::resampler_of(engine));
   const std::vector<std::unique_ptr<Sink>> sinks = sinks_for(job, settings, engine, dataset);
   const int64_t total = dataset.size();
   const int64_t batch = settings.batch > 0 ? std::min(settings.batch, total + 1) : usual_batch(dataset);

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "base/error.hpp"
-#include "base/threads.hpp"
+#include "base/system/threads.hpp"
 #include "cpu/kernels/kernels.hpp"
 #include "cpu/overflow_check.hpp"
 #include "cpu/routine.hpp"
@@ -28,7 +28,7 @@ double seconds_taken(const std::function<void()>& work) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-/// Roughly, for one sample.
+/// A rough estimate of the CPU cycles that one sample takes.
 int64_t cycles_of(const Plan& plan) {
   int64_t cycles = 0;
   for (const Kernel& kernel : plan.kernels) {
@@ -65,7 +65,7 @@ class CpuExecutable final : public Executable {
                               weights + arena_bytes_, weights, arena_bytes_, available),
                   "raise max_memory, or use smaller inputs or a lower precision");
     }
-    // Samples that go together share each fetch of the weights, but push one another's activations out of cache.
+    // Samples that run together reuse the weights while they are in cache, but evict one another's activations.
     constexpr int64_t always_cached = 512 << 10;
     samples_at_once_ = std::max<int64_t>(std::max(always_cached, weights / 16) / arena_bytes_, 1);
   }
@@ -75,7 +75,7 @@ class CpuExecutable final : public Executable {
     constexpr int64_t too_short_to_share = 100'000;
     const int threads = bindings.batch * cycles_ < too_short_to_share ? 1 : resources_->threads;
     const int64_t fitting = arena_limit_ / arena_bytes_;
-    // Threads that each take samples of their own never wait for one another. What is left over, they share.
+    // Whole samples for each thread need no barrier between kernels. For the remainder, threads split each kernel.
     const int64_t apart = fitting >= threads ? bindings.batch / threads * threads : 0;
     const auto run_all = [&] {
       run_samples(bindings, 0, apart, threads, 1);
@@ -126,25 +126,25 @@ class CpuExecutable final : public Executable {
     return bytes;
   }
 
-  void run_kernels(const Part& part, std::span<std::optional<int>> failed_checks) const {
+  void run_kernels(const SampleRange& range, std::span<std::optional<int>> failed_checks) const {
     for (std::size_t i = 0; i < routines_.size(); ++i) {
-      routines_[i]->run(part);
-      if (checks_[i] && !failed_checks.empty()) checks_[i]->run(part, failed_checks);
+      routines_[i]->run(range);
+      if (checks_[i] && !failed_checks.empty()) checks_[i]->run(range, failed_checks);
     }
   }
 
-  /// Runs the samples [first, last) in parts, `workers` parts at a time, each of them on `threads` threads.
+  /// Runs the samples [first, last) in ranges, `workers` ranges at a time, each of them on `threads` threads.
   void run_samples(const Bindings& bindings, int64_t first, int64_t last, int workers, int threads) const {
     const int64_t samples = last - first;
     if (samples == 0) return;
     const int64_t most = std::min(samples_at_once_ * threads, arena_limit_ / arena_bytes_ / workers);
-    const int64_t parts = round_up(ceil_div(samples, most), workers);
-    const int64_t worker_bytes = ceil_div(samples, parts) * arena_bytes_;
+    const int64_t ranges = round_up(ceil_div(samples, most), workers);
+    const int64_t worker_bytes = ceil_div(samples, ranges) * arena_bytes_;
     const ArenaPool::Loan arena = resources_->arenas.borrow(workers * worker_bytes, arena_limit_);
     std::atomic<int64_t> next = 0;
     parallel_for(workers, [&](int64_t worker) {
-      for (int64_t i = next++; i < parts; i = next++) {
-        const Share share(samples, parts, i);
+      for (int64_t i = next++; i < ranges; i = next++) {
+        const Share share(samples, ranges, i);
         const std::vector<SampleArray> buffers =
             locate_buffers(bindings, first + share.first, share.size(), arena->data() + worker * worker_bytes);
         run_kernels({buffers, share.size(), first + share.first, threads}, bindings.failed_checks);
@@ -193,6 +193,7 @@ class CpuBackend final : public Backend {
                        resources_->threads, resources_->threads == 1 ? "" : "s");
   }
 
+  std::string device_kind() const override { return "cpu"; }
   Target target() const override { return {}; }
 
   std::unique_ptr<Executable> compile(const Plan& plan, bool /*sizes_vary*/, const Listener& /*listener*/) override {

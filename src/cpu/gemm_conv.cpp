@@ -1,5 +1,5 @@
-// Convolution as a matrix product whose rows are output pixels. A row's words are read where they lie in the image, so
-// nothing is unfolded. Only if the image needs padding or another type is each patch of it first copied.
+// Convolution as an implicit GEMM: M is the output pixels, N the filters, and K the taps times the channels. Rows of A
+// are read in place, with no im2col. A patch of the image is copied first only if it needs padding or another type.
 #include <algorithm>
 #include <cstring>
 #include <numeric>
@@ -12,17 +12,17 @@
 namespace anybatch::cpu {
 namespace {
 
-/// A patch of the input should stay in the L2 cache while all the weights pass.
+/// A patch of the input should stay in the L2 cache while all the weights stream past.
 constexpr int64_t patch_bytes = 256 << 10;
 constexpr int64_t fewest_pixels = 64;
 constexpr int64_t most_pixels = 256;
-/// Weights up to this size stay there from one patch to the next.
+/// Weights up to this size stay in the L2 cache from one patch to the next.
 constexpr int64_t cached_weight_bytes = 512 << 10;
 
-/// The byte dot product takes unsigned inputs, so signed ones get this added, and the sums start lower to match.
+/// VNNI takes unsigned inputs, so this is added to signed ones, and the initial accumulators compensate for it.
 constexpr int signed_bias = 128;
 
-/// Output pixels that follow one another: part of a line, some whole lines, or some whole images.
+/// Consecutive output pixels: part of a line, some whole lines, or some whole images.
 struct Patch {
   Share images;
   Share lines;
@@ -31,7 +31,7 @@ struct Patch {
   int64_t pixels() const { return images.size() * lines.size() * columns.size(); }
 };
 
-/// Into how many parts each axis of the output is cut.
+/// The number of patches along each axis of the output.
 struct Patches {
   Patches(int64_t image_count, int64_t height, int64_t width, int64_t pixels)
       : sizes{image_count, height, width},
@@ -82,12 +82,12 @@ struct Source {
     const int64_t group_channels = layer.channels / layer.groups;
     const int64_t per_pixel = layer.channels * feed.element_size;
     patch_pixels = std::clamp(patch_bytes / per_pixel, fewest_pixels, most_pixels);
-    // A segment is read in whole words, which in the image itself could pass its end.
+    // The microkernel reads whole words, so in place it would read past a segment that ends within one.
     is_copy = layer.y.is_padded() || layer.x.is_padded() || feed.convert != copy_bytes ||
               group_channels * feed.element_size % word_bytes != 0;
     pixel_step = is_copy ? per_pixel : layer.input.pitch * feed.element_size;
     line_step = pixel_step * (is_copy ? layer.x.reach(std::min(layer.x.outputs, patch_pixels)) : layer.x.inputs);
-    // Where windows skip lines, a copy holds those of each output line in turn.
+    // If dilation or stride skips input lines, the copy holds only the lines that each output line reads, in turn.
     skips_lines = is_copy && (layer.y.dilation > 1 || layer.y.stride > layer.y.taps);
 
     const bool joins_taps = layer.x.dilation == 1 && pixel_step == group_channels * feed.element_size;
@@ -122,23 +122,23 @@ class GemmConv final : public Routine {
             fmt::format("gemm {} {} {} {}", layer_.groups, source_.segment_elements, feed_.element_size, feed_.bias),
             [&] { return pack(conv.weights); })) {}
 
-  void run(const Part& part) const override {
-    const int64_t images = part.samples * layer_.images;
+  void run(const SampleRange& range) const override {
+    const int64_t images = range.samples * layer_.images;
     const int64_t pixels = images * layer_.y.outputs * layer_.x.outputs;
-    const int64_t wanted = part.tasks_wanted(pixels * gemm_.cycles_per_row());
+    const int64_t wanted = range.tasks_wanted(pixels * gemm_.cycles_per_row());
     const int64_t panels = std::ssize(gemm_.panels());
     const int64_t size = std::clamp<int64_t>(pixels * panels / wanted, 1, source_.patch_pixels);
-    // Pixels that need no neighbours are all one line.
+    // A pointwise convolution has no spatial structure, so all its pixels are treated as one line.
     const Patches patches =
         is_pointwise() ? Patches(1, 1, pixels, size) : Patches(images, layer_.y.outputs, layer_.x.outputs, size);
     const int64_t pieces = patches.count() * panels;
     const int64_t tasks = std::min(wanted, pieces);
-    part.run_product_tasks(tasks, [&](int64_t task) {
+    range.run_product_tasks(tasks, [&](int64_t task) {
       const Share share(pieces, tasks, task);
       for (int64_t patch = share.first / panels; patch * panels < share.last; ++patch) {
         const bool has_weights = patch * panels > share.first && panel_bytes() <= cached_weight_bytes;
         const auto [first, last] = share.within(patch, panels);
-        run_patch(part, patches[patch], std::span(gemm_.panels()).subspan(first, last - first), has_weights);
+        run_patch(range, patches[patch], std::span(gemm_.panels()).subspan(first, last - first), has_weights);
       }
     });
   }
@@ -154,7 +154,7 @@ class GemmConv final : public Routine {
   bool is_pointwise() const { return layer_.y.is_pointwise() && layer_.x.is_pointwise(); }
   int64_t panel_bytes() const { return gemm_.padded_columns() * gemm_.depth() * word_bytes; }
 
-  /// The panels, then the word that each column's sums start from.
+  /// Packs the panels, followed by the initial accumulator of each column.
   Memory pack(const Tensor& weights) const {
     Memory packed(panel_bytes() + gemm_.padded_columns() * word_bytes);
     std::memset(packed.data() + panel_bytes(), 0, packed.bytes() - panel_bytes());
@@ -182,28 +182,28 @@ class GemmConv final : public Routine {
     return packed;
   }
 
-  void run_patch(const Part& part, const Patch& patch, std::span<const Panel> panels, bool has_weights) const {
+  void run_patch(const SampleRange& range, const Patch& patch, std::span<const Panel> panels, bool has_weights) const {
     const std::span rows(scratch<const std::byte*>(Scratch::rows, patch.pixels()), patch.pixels());
-    find_rows(part, patch, rows);
+    find_rows(range, patch, rows);
     const int64_t first_pixel = layer_.output_pixel(patch.images.first, patch.lines.first, patch.columns.first);
     const int64_t group_bytes = layer_.channels / layer_.groups * feed_.element_size;
-    // Weights that are in cache need no fetching, which leaves time to fetch the input.
-    const auto next_input = has_weights ? input_after(part, patch) : std::span<const std::byte>();
+    // If the weights are already in cache, the microkernel prefetches the next input instead.
+    const auto next_input = has_weights ? input_after(range, patch) : std::span<const std::byte>();
     for (const Panel& panel : panels) {
       const std::byte* weights = weights_->data() + panel.width_before * gemm_.depth() * word_bytes;
       const std::byte* start = weights_->data() + panel_bytes() + panel.width_before * word_bytes;
       const int64_t group = panel.first / (layer_.filters / layer_.groups);
       gemm_.multiply(
           {rows, group * group_bytes, &panel, weights, start, share_of(next_input, panel),
-           epilogue_.as_short(part, first_pixel, panel.first)},
-          [&](int64_t row, const SumTile& tile) { epilogue_.run(part, first_pixel + row, panel.first, tile); });
+           epilogue_.as_short(range, first_pixel, panel.first)},
+          [&](int64_t row, const SumTile& tile) { epilogue_.run(range, first_pixel + row, panel.first, tile); });
     }
   }
 
-  /// About what the next patch reads and this one does not.
-  std::span<const std::byte> input_after(const Part& part, const Patch& patch) const {
+  /// Roughly the input that the next patch reads and this one does not.
+  std::span<const std::byte> input_after(const SampleRange& range, const Patch& patch) const {
     const int64_t line = layer_.y.input_at(patch.lines.last - 1, layer_.y.taps - 1);
-    return {layer_.pixel(part, patch.images.last - 1, line, patch.columns.last * layer_.x.stride),
+    return {layer_.pixel(range, patch.images.last - 1, line, patch.columns.last * layer_.x.stride),
             static_cast<std::size_t>(patch.pixels() * layer_.y.stride * layer_.x.stride * layer_.input.pitch *
                                      layer_.element_size)};
   }
@@ -213,8 +213,8 @@ class GemmConv final : public Routine {
     return bytes.subspan(share.first, share.size());
   }
 
-  /// Points each row at its pixel's first tap.
-  void find_rows(const Part& part, const Patch& patch, std::span<const std::byte*> rows) const {
+  /// Fills the indirection buffer: each row of A points to its pixel's first tap.
+  void find_rows(const SampleRange& range, const Patch& patch, std::span<const std::byte*> rows) const {
     const ConvAxis& y = layer_.y;
     const int64_t lines = source_.skips_lines ? patch.lines.size() * y.taps : y.reach(patch.lines.size());
     const int64_t width = layer_.x.reach(patch.columns.size());
@@ -224,11 +224,11 @@ class GemmConv final : public Routine {
     const int64_t left = layer_.x.input_at(patch.columns.first, 0);
     auto row = rows.begin();
     for (int64_t image = patch.images.first; image < patch.images.last; ++image) {
-      const std::byte* corner = source_.is_copy ? copy : layer_.pixel(part, image, top, left);
+      const std::byte* corner = source_.is_copy ? copy : layer_.pixel(range, image, top, left);
       if (source_.is_copy) {
         for (int64_t i = 0; i < lines; ++i) {
           const int64_t line = source_.skips_lines ? y.input_at(patch.lines.first + i / y.taps, i % y.taps) : top + i;
-          copy_line(part, image, line, left, width, copy + i * source_.line_step);
+          copy_line(range, image, line, left, width, copy + i * source_.line_step);
         }
         copy += image_bytes;
       }
@@ -239,7 +239,8 @@ class GemmConv final : public Routine {
     }
   }
 
-  void copy_line(const Part& part, int64_t image, int64_t line, int64_t left, int64_t width, std::byte* to) const {
+  void copy_line(const SampleRange& range, int64_t image, int64_t line, int64_t left, int64_t width,
+                 std::byte* to) const {
     const int64_t step = source_.pixel_step;
     const int64_t first = std::clamp<int64_t>(-left, 0, width);
     int64_t last = is_pointwise() ? width : std::clamp(layer_.x.inputs - left, first, width);
@@ -248,7 +249,7 @@ class GemmConv final : public Routine {
     std::memset(to + last * step, feed_.bias, (width - last) * step);
     const int64_t at_once = layer_.input.pitch == layer_.channels ? last - first : 1;
     for (int64_t i = first; i < last; i += at_once) {
-      feed_.convert(layer_.pixel(part, image, line, left + i), at_once * layer_.channels * layer_.element_size,
+      feed_.convert(layer_.pixel(range, image, line, left + i), at_once * layer_.channels * layer_.element_size,
                     to + i * step);
     }
   }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cpu/routine.hpp"
-#include "eval/strip_ops.hpp"
+#include "interpreter/strip/ops.hpp"
 
 namespace anybatch::cpu {
 
@@ -15,10 +15,10 @@ struct ConvAxis {
         dilation(conv.geometry.dilation.at(axis)),
         padding(conv.geometry.pad_before.at(axis)) {}
 
-  /// Outside [0, inputs) in the padding.
+  /// The input position under a tap. It is outside [0, inputs) if the tap falls in the padding.
   int64_t input_at(int64_t output, int64_t tap) const { return output * stride + tap * dilation - padding; }
   bool is_inside(int64_t input) const { return input >= 0 && input < inputs; }
-  /// How many inputs lie under this many neighbouring outputs.
+  /// The receptive field of `count` adjacent outputs.
   int64_t reach(int64_t count) const { return (count - 1) * stride + (taps - 1) * dilation + 1; }
   bool is_padded() const { return padding > 0 || reach(outputs) > inputs; }
   bool is_pointwise() const { return taps == 1 && stride == 1 && !is_padded(); }
@@ -31,7 +31,7 @@ struct ConvAxis {
   int64_t padding;
 };
 
-/// The sizes of a convolution, and where its pixels are. The images of a part's samples follow one another.
+/// The sizes of a convolution, and where its pixels are. The images of a SampleRange follow one another.
 struct Layer {
   Layer(const Plan& plan, const kernel::Conv& conv)
       : y(conv, 0),
@@ -44,16 +44,16 @@ struct Layer {
         dtype(plan.buffers[input.buffer].dtype),
         element_size(static_cast<int64_t>(size_of(dtype))) {}
 
-  const std::byte* pixel(const Part& part, int64_t image, int64_t row, int64_t column) const {
+  const std::byte* pixel(const SampleRange& range, int64_t image, int64_t row, int64_t column) const {
     const int64_t number = (image * y.inputs + row) * x.inputs + column;
-    return part.read(input.buffer) + (number * input.pitch + input.first) * element_size;
+    return range.read(input.buffer) + (number * input.pitch + input.first) * element_size;
   }
 
   int64_t output_pixel(int64_t image, int64_t row, int64_t column) const {
     return (image * y.outputs + row) * x.outputs + column;
   }
 
-  /// Whether the channels do, on every instruction set.
+  /// Whether the channels fill at least one SIMD vector on every instruction set.
   bool fills_a_vector() const { return channels >= strip::unit; }
 
   ConvAxis y;

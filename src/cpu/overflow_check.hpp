@@ -9,8 +9,8 @@ class OverflowCheck {
  public:
   explicit OverflowCheck(const LoopNest& nest);
 
-  /// Notes the check in `failed`, which counts the samples of the run, where no earlier one has failed.
-  void run(const Part& part, std::span<std::optional<int>> failed) const;
+  /// `failed` is indexed by the sample's number in the run. Records this check there, unless an earlier one has failed.
+  void run(const SampleRange& range, std::span<std::optional<int>> failed) const;
 
  private:
   bool overflows(const float* results, std::size_t loop) const;

@@ -5,7 +5,7 @@
 
 #include "base/error.hpp"
 #include "base/hash.hpp"
-#include "base/threads.hpp"
+#include "base/system/threads.hpp"
 
 namespace anybatch::cuda {
 namespace {
@@ -53,7 +53,7 @@ Function Resources::function_of(const Variant& variant, bool for_good) {
   if (!functions_.contains(key)) {
     try {
       if (const auto stored = store.find(key)) functions_.emplace(key, Function(device, *stored, variant.shared_bytes));
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): its compiler was newer than this driver.
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): built for a newer driver, so compiled again below.
     }
   }
   if (!functions_.contains(key)) {

@@ -3,16 +3,16 @@
 #include <algorithm>
 
 #include "base/error.hpp"
-#include "base/files.hpp"
-#include "base/threads.hpp"
-#include "engine/calibrate.hpp"
-#include "engine/calibrated_inputs.hpp"
-#include "engine/device.hpp"
-#include "engine/feed.hpp"
-#include "engine/image_list.hpp"
-#include "engine/judge.hpp"
+#include "base/system/files.hpp"
+#include "base/system/threads.hpp"
+#include "batching/feed.hpp"
+#include "batching/image_list.hpp"
+#include "batching/judge/judge.hpp"
+#include "calibration/calibrate.hpp"
+#include "calibration/calibrated_inputs.hpp"
+#include "engine/engine_state.hpp"
 #include "engine/output_files.hpp"
-#include "engine/runtime.hpp"
+#include "run/device.hpp"
 
 namespace anybatch {
 namespace engine {
@@ -46,22 +46,25 @@ BackendSettings settings_for(const Options& options, const BatchRule& rule) {
   return settings;
 }
 
-std::shared_ptr<const Runtime> build(const onnx::Model& model, const Options& options, const Listener& listener) {
+std::shared_ptr<const EngineState> build(const onnx::Model& model, const Options& options, const Listener& listener) {
   check_numbers(options);
   check_outputs({}, options);
   Blueprint blueprint{model, options};
   blueprint.options.calib = {};
   blueprint.options.preprocess = settled_preprocess(options);
-  std::shared_ptr<const Runtime> runtime;
+  std::shared_ptr<const EngineState> state;
   with_threads(threads_of(options), [&] {
     blueprint.verdict = judge(model, options, listener);
     const BatchRule rule = read_batch_rule(model, options, *blueprint.verdict);
     std::shared_ptr<Backend> backend = open_device(options.device, settings_for(options, rule), listener);
     if (!backend->gpu_memory()) blueprint.options.device = "cpu";  // So that calibration does not choose again.
-    choose_recipe(blueprint, rule, options.calib, listener);
-    runtime = std::make_shared<Runtime>(std::move(blueprint), rule, std::move(backend), listener);
+    Calibrated calibrated = calibrate(model, blueprint.options, rule, options.calib, listener);
+    blueprint.precisions = std::move(calibrated.precisions);
+    blueprint.calibration = std::move(calibrated.info);
+    if (calibrated.sample_shapes) blueprint.options.shapes.push_back(*calibrated.sample_shapes);
+    state = std::make_shared<EngineState>(std::move(blueprint), rule, std::move(backend), listener);
   });
-  return runtime;
+  return state;
 }
 
 /// The options of a saved engine, with those that only affect how it runs replaced where `given` sets them.
@@ -92,14 +95,14 @@ Options options_for_loading(Options saved, const Options& given) {
   return saved;
 }
 
-std::shared_ptr<const Runtime> load(EngineFile file, const Options& given, const Listener& listener) {
+std::shared_ptr<const EngineState> load(EngineFile file, const Options& given, const Listener& listener) {
   Blueprint& blueprint = file.blueprint;
   SavedKernels& saved = file.saved;
   blueprint.options = options_for_loading(std::move(blueprint.options), given);
   const Options& options = blueprint.options;
-  check_preprocess(blueprint.recipe.calibration, options.preprocess);
+  check_preprocess(blueprint.precisions.calibration, options.preprocess);
   if (saved.release != release) saved.kernels.clear();
-  std::shared_ptr<const Runtime> runtime;
+  std::shared_ptr<const EngineState> state;
   with_threads(threads_of(options), [&] {
     if (!blueprint.verdict) blueprint.verdict = judge(blueprint.model, options, listener);
     const BatchRule rule = read_batch_rule(blueprint.model, options, *blueprint.verdict);
@@ -107,14 +110,14 @@ std::shared_ptr<const Runtime> load(EngineFile file, const Options& given, const
     settings.cache = std::move(saved.kernels);
     settings.runs_cached_code = !given.ignore_cached_kernels;
     std::shared_ptr<Backend> backend = open_device(options.device, settings, listener);
-    const std::string device = device_kind(*backend);
+    const std::string device = backend->device_kind();
     if (saved.device != device || (saved.release != release && device != "cpu")) {
       listener.warning(fmt::format("the engine was saved by anybatch {} for {}, so it is recompiled for {}",
                                    saved.release, saved.device, device));
     }
-    runtime = std::make_shared<Runtime>(std::move(blueprint), rule, std::move(backend), listener);
+    state = std::make_shared<EngineState>(std::move(blueprint), rule, std::move(backend), listener);
   });
-  return runtime;
+  return state;
 }
 
 /// So that a failed allocation is an Error like any other.
@@ -176,9 +179,9 @@ void Engine::save(const std::filesystem::path& file) const {
 }
 
 std::string Engine::serialize() const {
-  const Backend& backend = runtime_->backend();
-  return engine::print_engine_file(runtime_->blueprint(),
-                                   {std::string(engine::release), engine::device_kind(backend), backend.cache()});
+  const Backend& backend = state_->backend();
+  return engine::print_engine_file(state_->blueprint(),
+                                   {std::string(engine::release), backend.device_kind(), backend.cache()});
 }
 
 Outputs Engine::run(const Inputs& inputs, const Listener& listener) const { return run_into(inputs, {}, listener); }
@@ -186,16 +189,15 @@ Outputs Engine::run(const Inputs& inputs, const Listener& listener) const { retu
 Outputs Engine::run_into(const Inputs& inputs, const Destination& destination, const Listener& listener) const {
   return engine::within_memory([&] {
     const bool to_host = destination.buffers.empty() && destination.memory == Memory::host && !destination.stream;
-    const auto parts =
-        to_host ? engine::parts_of(inputs, this->inputs(), runtime_->preprocess()) : std::vector<Inputs>();
-    return parts.empty() ? runtime_->run(inputs, destination, listener) : engine::run_parts(*this, parts, listener);
+    const auto parts = to_host ? engine::parts_of(inputs, this->inputs(), state_->preprocess()) : std::vector<Inputs>();
+    return parts.empty() ? state_->run(inputs, destination, listener) : engine::run_parts(*this, parts, listener);
   });
 }
 
-const std::vector<TensorInfo>& Engine::inputs() const { return runtime_->inputs(); }
+const std::vector<TensorInfo>& Engine::inputs() const { return state_->inputs(); }
 
-const std::vector<TensorInfo>& Engine::outputs() const { return runtime_->outputs(); }
+const std::vector<TensorInfo>& Engine::outputs() const { return state_->outputs(); }
 
-Report Engine::report() const { return runtime_->report(); }
+Report Engine::report() const { return state_->report(); }
 
 }  // namespace anybatch

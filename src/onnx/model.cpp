@@ -2,8 +2,9 @@
 
 #include <algorithm>
 
-#include "base/files.hpp"
-#include "onnx/program.hpp"
+#include "base/system/files.hpp"
+#include "onnx/linked_model.hpp"
+#include "onnx/operators.hpp"
 #include "onnx/refusals.hpp"
 
 namespace anybatch::onnx {
@@ -16,7 +17,7 @@ void refuse_lfs_pointer(std::string_view bytes, std::string_view what) {
               "run `git lfs pull` in its repository, or download the file itself");
 }
 
-/// Says what the bytes are instead, where their beginning tells.
+/// The error for a file that is not ONNX. It names the actual format if the first bytes identify it.
 Error not_a_model(std::string_view bytes) {
   const auto found = [](std::string_view what, std::string hint) {
     return Error(ErrorKind::bad_file, fmt::format("this is {}, not an ONNX model", what), std::move(hint));
@@ -110,11 +111,11 @@ Bytes read_external(const fs::path& model, const std::string& location) {
   return bytes;
 }
 
-void add_types(const Node& node, std::vector<std::string>& types) {
-  types.push_back(node.type);
-  for (const auto& [name, body] : node.bodies) {
-    for (const Node& inner : body->nodes) add_types(inner, types);
-  }
+bool has_trait(const Node& node, Trait trait) {
+  const auto has_it = [&](const Node& inner) { return has_trait(inner, trait); };
+  return node.op->is(trait) || std::ranges::any_of(node.bodies, [&](const auto& body) {
+           return std::ranges::any_of(body.second->nodes, has_it);
+         });
 }
 
 }  // namespace
@@ -147,22 +148,23 @@ Model Model::parse(Files files) {
   return Model(link(proto, std::move(files)));
 }
 
-const Files& Model::files() const { return program_->files; }
-const std::vector<Declaration>& Model::inputs() const { return program_->inputs; }
-const std::vector<Declaration>& Model::outputs() const { return program_->outputs; }
+const Files& Model::files() const { return linked_->files; }
+const std::vector<Declaration>& Model::inputs() const { return linked_->inputs; }
+const std::vector<Declaration>& Model::outputs() const { return linked_->outputs; }
 
 std::vector<NodeOutline> Model::outline() const {
   const auto names_of = [&](const std::vector<Slot>& slots) {
     std::vector<std::string> names;
     for (const Slot slot : slots) {
-      if (slot != no_slot) names.push_back(program_->slots[slot].name);
+      if (slot != no_slot) names.push_back(linked_->slots[slot].name);
     }
     return names;
   };
   std::vector<NodeOutline> outline;
-  for (const Node& node : program_->main.nodes) {
-    outline.push_back({node.name, {}, names_of(node.reads), names_of(node.outputs)});
-    add_types(node, outline.back().op_types);
+  for (const Node& node : linked_->main.nodes) {
+    outline.push_back({node.name, node.type, names_of(node.reads), names_of(node.outputs),
+                       has_trait(node, Trait::multiplies), has_trait(node, Trait::chooses),
+                       has_trait(node, Trait::quantized)});
   }
   return outline;
 }

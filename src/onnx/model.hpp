@@ -42,13 +42,17 @@ struct Declaration {
 
 /// A node of the main graph, by names alone.
 struct NodeOutline {
-  std::string origin;                 ///< Unique, and what Value::origin gives.
-  std::vector<std::string> op_types;  ///< Its own, then those in its subgraphs.
-  std::vector<std::string> inputs;    ///< With what its subgraphs read.
+  std::string origin;  ///< Unique, and what Value::origin gives.
+  std::string type;
+  std::vector<std::string> inputs;  ///< With what its subgraphs read.
   std::vector<std::string> outputs;
+  /// The traits of its operator, or of any in its subgraphs.
+  bool multiplies = false;
+  bool chooses = false;
+  bool is_quantized = false;
 };
 
-struct Program;
+struct LinkedModel;
 
 /// A checked ONNX model, all of whose operators can be lowered. Immutable, and cheap to copy.
 class Model {
@@ -64,12 +68,12 @@ class Model {
   /// In running order, with functions inlined and each initializer as a Constant.
   std::vector<NodeOutline> outline() const;
 
-  const std::shared_ptr<const Program>& program() const { return program_; }
+  const std::shared_ptr<const LinkedModel>& linked() const { return linked_; }
 
  private:
-  explicit Model(std::shared_ptr<const Program> program) : program_(std::move(program)) {}
+  explicit Model(std::shared_ptr<const LinkedModel> linked) : linked_(std::move(linked)) {}
 
-  std::shared_ptr<const Program> program_;
+  std::shared_ptr<const LinkedModel> linked_;
 };
 
 }  // namespace anybatch::onnx

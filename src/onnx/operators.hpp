@@ -1,14 +1,14 @@
 #pragma once
 
-#include "onnx/program.hpp"
+#include "onnx/linked_model.hpp"
 
 namespace anybatch::onnx {
 
-class Call;
+class NodeContext;
 
 enum class Trait : std::uint8_t {
   none = 0,
-  /// Takes several steps, so 16-bit floats are widened first and the results rounded once.
+  /// Lowers to several operations, so 16-bit floats are widened first and the results rounded once.
   in_f32 = 1,
   /// Needs the values of its operands, so it runs in a host step unless they are constant.
   on_host = 2,
@@ -16,24 +16,30 @@ enum class Trait : std::uint8_t {
   any_domain = 4,
   /// Meant something else before opset 7, which no attribute shows.
   since_opset_7 = 8,
+  /// Has convolutions or matrix products, and so a precision to choose.
+  multiplies = 16,
+  /// Picks among values, so that the least error in them may change its whole result.
+  chooses = 32,
+  /// Brings scales of its own.
+  quantized = 64,
 };
 constexpr Trait operator|(Trait a, Trait b) { return static_cast<Trait>(static_cast<int>(a) | static_cast<int>(b)); }
 
 /// How one kind of node is lowered.
 struct Operator {
-  using OneResult = Value (*)(const Call&);
-  using ManyResults = Operands (*)(const Call&);
+  using OneResult = Value (*)(const NodeContext&);
+  using ManyResults = Operands (*)(const NodeContext&);
 
   /// "Type" or "domain:Type".
   std::string_view name;
   std::variant<OneResult, ManyResults> lower;
-  /// Those that are implemented, with spaces between. A node with any other is refused.
+  /// The attributes that are implemented, separated by spaces. A node with any other is refused.
   std::string_view attributes;
   Trait traits = Trait::none;
   /// The inputs that must be constant for the node to be part of a device stage.
   std::vector<int> shape_inputs;
   /// For an operator that a host step leaves to the device when it is large: about how many multiply-adds it takes.
-  double (*work)(const Call&) = nullptr;
+  double (*work)(const NodeContext&) = nullptr;
 
   bool is(Trait trait) const { return (static_cast<int>(traits) & static_cast<int>(trait)) != 0; }
   bool takes(std::string_view attribute) const;

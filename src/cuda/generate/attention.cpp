@@ -5,15 +5,17 @@ namespace anybatch::cuda {
 namespace {
 
 constexpr int64_t tile_keys = 64;
-/// {warps, blocks of 16 queries for each}. Seven suits the lengths that come of 224 pixels.
+/// A block's fixed cost, as the number of queries that would take as long.
+constexpr int64_t overhead_in_rows = 48;
+/// {warps, blocks of 16 queries for each warp}. Seven warps suit the sequence lengths of 224-pixel images.
 constexpr std::array<std::array<int64_t, 2>, 5> block_shapes{{{4, 1}, {4, 2}, {8, 1}, {2, 1}, {7, 1}}};
 
-/// A row of shared memory: whole steps of 16 elements, and 16 spare bytes that put eight rows on different banks.
+/// A row in shared memory: a multiple of 16 elements, and 16 bytes of padding against bank conflicts.
 int64_t row_bytes(int64_t length) { return 2 * round_up(length, 16) + 16; }
 
 }  // namespace
 
-Recipe attention(const kernel::Attention& kernel, const Setting& setting) {
+Candidates attention(const kernel::Attention& kernel, const Setting& setting) {
   const Shape& loops = kernel.mix.epilogue.loops;
   const std::size_t leading = loops.size() - 2;
   const int64_t matrices = element_count({loops.begin(), loops.end() - 2});
@@ -30,7 +32,7 @@ Recipe attention(const kernel::Attention& kernel, const Setting& setting) {
   const LoopNest& scores = kernel.scores.epilogue;
   common.line("INLINE f32 score(const Frame& f, f32 sum, Offset matrix, Offset row, int column) {{\n  {}",
               layout.preamble);
-  common.program(scores, static_cast<int>(scores.steps.size()) - 1, layout.counters, sums_in(scores));
+  common.print_steps(scores, static_cast<int>(scores.steps.size()) - 1, layout.counters, sums_in(scores));
   common.line("  return s{};\n}}", scores.steps.size() - 1);
 
   common.line("struct Rows {{ const f16* first; Offset step; int count; }};");
@@ -45,10 +47,10 @@ Recipe attention(const kernel::Attention& kernel, const Setting& setting) {
   print_rows("keys_of", kernel.scores.b, leading + 1, kernel.mix.depth);
   print_rows("values_of", kernel.mix.b, leading, kernel.mix.depth);
 
-  Recipe recipe;
+  Candidates candidates;
   for (const auto& [warps, row_blocks] : block_shapes) {
     if (row_blocks * std::max(depth, width) > kernel::widest_attention_head)
-      continue;  // Its sums would not fit in registers.
+      continue;  // The accumulators would not fit in registers.
     const int64_t rows = 16 * warps * row_blocks;
     const int64_t blocks = matrices * ceil_div(queries, rows);
     Printer out = common;
@@ -63,11 +65,12 @@ Recipe attention(const kernel::Attention& kernel, const Setting& setting) {
                                  });
     variant.shared_bytes = rows * row_bytes(depth) + 2 * tile_keys * (row_bytes(depth) + row_bytes(width));
     variant.cost = [=, sms = setting.gpu.sm_count](int64_t batch) {
-      return static_cast<double>(ceil_div(batch * blocks, sms) * (rows + 48));
+      return static_cast<double>(ceil_div(batch * blocks, sms) * (rows + overhead_in_rows));
     };
-    if (variant.shared_bytes < setting.gpu.shared_bytes_per_sm - 1024) recipe.variants.push_back(std::move(variant));
+    if (variant.shared_bytes < setting.gpu.shared_bytes_per_sm - reserved_shared_bytes)
+      candidates.variants.push_back(std::move(variant));
   }
-  return recipe;
+  return candidates;
 }
 
 }  // namespace anybatch::cuda

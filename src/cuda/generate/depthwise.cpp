@@ -10,6 +10,11 @@ constexpr int64_t threads = 128;
 /// A row of taps is unrolled and kept in registers.
 constexpr int64_t widest_filter = 15;
 constexpr int64_t longest_reach = 128;
+// A patch's inputs must fit in registers. So only small filters and strides get patches of several rows, and a patch
+// of over two pixels across may read only so many.
+constexpr int64_t largest_compact_filter = 5;
+constexpr int64_t largest_compact_stride = 2;
+constexpr int64_t longest_reach_of_wide_patch = 32;
 
 /// What one thread computes.
 struct Patch {
@@ -18,10 +23,10 @@ struct Patch {
   int64_t lanes;
 };
 
-/// The large load least for each result. Sevens suit the sizes that come of 224 pixels.
+/// A larger patch needs fewer loads for each result. A width of 7 divides the feature maps of 224-pixel images.
 constexpr std::array<Patch, 5> patches{{{1, 2, 4}, {1, 7, 4}, {2, 4, 4}, {4, 2, 4}, {4, 7, 2}}};
 
-/// [tap][channel], in the type of the sums so that the kernel converts nothing.
+/// [tap][channel], in the accumulator's type so that the kernel converts nothing.
 Tensor weights_by_tap(const Tensor& weights, DType element) {
   const int64_t channels = weights.shape()[0];
   const int64_t taps = weights.size() / channels;
@@ -40,7 +45,7 @@ Tensor weights_by_tap(const Tensor& weights, DType element) {
 
 }  // namespace
 
-std::optional<Recipe> depthwise(const kernel::Conv& conv, const Setting& setting) {
+std::optional<Candidates> depthwise(const kernel::Conv& conv, const Setting& setting) {
   const int64_t channels = conv.image[3];
   const int64_t filter_height = conv.weights.shape()[1];
   const int64_t filter_width = conv.weights.shape()[2];
@@ -51,13 +56,14 @@ std::optional<Recipe> depthwise(const kernel::Conv& conv, const Setting& setting
   const DType element = element_type(conv, setting.plan);
   const DType source = setting.plan.buffers[conv.input.buffer].dtype;
   const int64_t most_lanes = common_alignment({channels, conv.input.first, conv.input.pitch}, 4);
-  const bool is_compact = conv.geometry.dilation == op::Conv{}.dilation && filter_height <= 5 && filter_width <= 5 &&
-                          std::ranges::max(conv.geometry.stride) <= 2;
+  const bool is_compact = conv.geometry.dilation == op::Conv{}.dilation &&
+                          std::max(filter_height, filter_width) <= largest_compact_filter &&
+                          std::ranges::max(conv.geometry.stride) <= largest_compact_stride;
 
-  Recipe recipe{.weights = weights_by_tap(conv.weights, element)};
+  Candidates candidates{.weights = weights_by_tap(conv.weights, element)};
   for (Patch patch : patches) {
     const int64_t reach = patch.width * conv.geometry.stride[1] + filter_width * conv.geometry.dilation[1];
-    if ((patch.height > 1 && !is_compact) || (patch.width > 2 && reach > 32)) continue;  // Registers.
+    if ((patch.height > 1 && !is_compact) || (patch.width > 2 && reach > longest_reach_of_wide_patch)) continue;
     patch.lanes = std::min(patch.lanes, most_lanes);
     Printer out(setting);
     print_filter(out, conv);
@@ -77,14 +83,14 @@ std::optional<Recipe> depthwise(const kernel::Conv& conv, const Setting& setting
     const int64_t work = conv.result[0] * ceil_div(conv.result[1], patch.height) *
                          ceil_div(conv.result[2], patch.width) * channels / patch.lanes;
     const std::string name = fmt::format("depthwise {}x{}x{}", patch.height, patch.width, patch.lanes);
-    recipe.variants.push_back(out.finish(name, [=](const Addresses& at) {
+    candidates.variants.push_back(out.finish(name, [=](const Addresses& at) {
       return Launch{ceil_div(at.batch * work, threads), threads};
     }));
-    recipe.variants.back().cost = [=](int64_t) {
+    candidates.variants.back().cost = [=](int64_t) {
       return static_cast<double>(work * (patch.height * patch.width + 1) * patch.lanes);
     };
   }
-  return recipe;
+  return candidates;
 }
 
 }  // namespace anybatch::cuda

@@ -5,11 +5,11 @@ namespace anybatch::onnx {
 namespace {
 
 /// Adds input 2, if there is one, to a channels-last result.
-Value with_bias(const Call& node, const Value& y) {
+Value with_bias(const NodeContext& node, const Value& y) {
   return node.has_input(2) ? y + reshape(widened(node.input(2)), {y.dim(-1)}) : y;
 }
 
-Value lower_conv(const Call& node) {
+Value lower_conv(const NodeContext& node) {
   if (const std::optional<Value> integer = convolution_of_dequantized(node)) return *integer;
   const Value& x = node.input(0);
   const Geometry geometry = geometry_of(node, sizes(x, 2, x.rank()), kernel_of(node, node.input(1)));
@@ -46,7 +46,7 @@ Value phase_weights(Value weights, const Geometry& geometry, int64_t groups) {
 }
 
 /// What to cut from each end of a transposed convolution's full result. A negative amount adds zeros.
-Geometry crops_of(const Call& node, const Shape& image, const Shape& kernel) {
+Geometry crops_of(const NodeContext& node, const Shape& image, const Shape& kernel) {
   Geometry crops = explicit_geometry(node, kernel);
   const Shape extra = node.integers("output_padding", Shape(kernel.size(), 0));
   const Shape asked = node.integers("output_shape");
@@ -66,7 +66,7 @@ Geometry crops_of(const Call& node, const Shape& image, const Shape& kernel) {
   return crops;
 }
 
-Value lower_conv_transpose(const Call& node) {
+Value lower_conv_transpose(const NodeContext& node) {
   const Value& x = node.input(0);
   const Value& w = node.input_of_rank(1, x.rank());
   const int64_t groups = node.count("group", 1);
@@ -103,7 +103,7 @@ Value lower_conv_transpose(const Call& node) {
   return channels_first(cast(with_bias(node, y), x.dtype()));
 }
 
-Operands lower_causal_conv(const Call& node) {
+Operands lower_causal_conv(const NodeContext& node) {
   const Value& x = node.input_of_rank(0, 3);
   const Value& w = node.input_of_rank(1, 3);
   const Window window{w.dim(2), 1, node.count("dilation", 1)};
@@ -117,14 +117,14 @@ Operands lower_causal_conv(const Call& node) {
   return {channels_first(plain ? y : y * sigmoid(y)), pad_axis(all, 2, -x.dim(2), 0)};
 }
 
-/// Adds each column's block back at the place in the image that it was taken from.
-Value lower_col2im(const Call& node) {
+/// Col2Im: adds each column's block back at the place in the image that it was taken from.
+Value lower_col2im(const NodeContext& node) {
   const Value& columns = node.input_of_rank(0, 3);
   const Shape image = node.known_integers(1);
   const Geometry geometry = geometry_of(node, image, node.known_integers(2));
   const int64_t pixels = element_count(image);
   const int64_t block = element_count(geometry.kernel());
-  const Value spare_row = reshape(integers({pixels}), {});  // Takes what falls on the padding.
+  const Value spare_row = reshape(integers({pixels}), {});  // Absorbs the updates that fall on the padding.
   const Value targets =
       sliding_windows(geometry.padded(reshape(iota(pixels), image), 0, spare_row), 0, geometry.windows);
   const int64_t planes = columns.dim(0) * (columns.dim(1) / block);
@@ -139,13 +139,18 @@ Value lower_col2im(const Call& node) {
 
 Operators convolution_operators() {
   return {
-      {"CausalConvWithState", lower_causal_conv, "activation dilation", Trait::in_f32},
+      {"CausalConvWithState", lower_causal_conv, "activation dilation", Trait::in_f32 | Trait::multiplies},
       {"Col2Im", lower_col2im, "dilations pads strides", Trait::in_f32, {1, 2}},
-      {"Conv", lower_conv, "auto_pad dilations group kernel_shape pads strides", Trait::none, {}, convolution_work<1>},
+      {"Conv",
+       lower_conv,
+       "auto_pad dilations group kernel_shape pads strides",
+       Trait::multiplies,
+       {},
+       convolution_work<1>},
       {"ConvTranspose",
        lower_conv_transpose,
        "auto_pad dilations group kernel_shape output_padding output_shape pads strides",
-       Trait::none,
+       Trait::multiplies,
        {},
        convolution_work<1>},
   };

@@ -2,12 +2,12 @@
 
 #include "onnx/ops/common.hpp"
 
-// Products whose operands both come from DequantizeLinear, taken in integers. Each gives the real result with the
-// node's bias, or nothing if the operands do not allow it.
+// Products whose operands both come from DequantizeLinear, computed in integers. Each gives the dequantized result with
+// the node's bias, or nothing if the operands do not allow it.
 namespace anybatch::onnx {
 
-std::optional<Value> convolution_of_dequantized(const Call& node);
+std::optional<Value> convolution_of_dequantized(const NodeContext& node);
 /// For MatMul, and for Gemm with neither factor nor a transposed A.
-std::optional<Value> product_of_dequantized(const Call& node);
+std::optional<Value> product_of_dequantized(const NodeContext& node);
 
 }  // namespace anybatch::onnx

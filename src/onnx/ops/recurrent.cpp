@@ -12,7 +12,7 @@ constexpr int64_t max_unrolled_steps = 512;
 
 using Activation = std::function<Value(const Value&)>;
 
-/// The alphas or betas, which the activations that have one take in turn.
+/// The activations' alphas or betas. Each activation that has such a parameter consumes the next one.
 class Parameters {
  public:
   explicit Parameters(std::vector<double> values) : values_(std::move(values)) {}
@@ -43,7 +43,7 @@ Activation activation_named(const std::string& given, Parameters& alphas, Parame
 
 /// One direction of a recurrent layer.
 struct Cell {
-  const Call& node;
+  const NodeContext& node;
   int64_t direction;
   int64_t hidden;
   Value recurrence;       ///< [gates * hidden, hidden]
@@ -119,7 +119,7 @@ std::vector<Value> unroll(const Kind& kind, const Cell& cell, const Value& input
   return state;
 }
 
-std::vector<Activation> activations_of(const Call& node, const Kind& kind, int64_t directions) {
+std::vector<Activation> activations_of(const NodeContext& node, const Kind& kind, int64_t directions) {
   const std::vector<std::string> names = node.has("activations") ? node.texts("activations") : kind.activations;
   require(names.size() >= kind.activations.size(), "there are too few activations");
   Parameters alphas(node.reals("activation_alpha"));
@@ -132,7 +132,7 @@ std::vector<Activation> activations_of(const Call& node, const Kind& kind, int64
   return activations;
 }
 
-Operands lower_recurrent(const Call& node, const Kind& kind) {
+Operands lower_recurrent(const NodeContext& node, const Kind& kind) {
   const bool batch_first = node.flag("layout");
   const auto time_first = [&](int i) { return move_axis(node.input_of_rank(i, 3), batch_first ? 1 : 0, 0); };
   const Value x = time_first(0);
@@ -170,24 +170,26 @@ Operands lower_recurrent(const Call& node, const Kind& kind) {
 }  // namespace
 
 Operators recurrent_operators() {
-  using N = const Call&;
+  using N = const NodeContext&;
   constexpr Trait traits = Trait::in_f32 | Trait::since_opset_7;
   return {
       {"GRU",
        +[](N n) {
          return lower_recurrent(n, {gru_step, 3, 1, {"Sigmoid", "Tanh"}});
        },
-       "activation_alpha activation_beta activations clip direction hidden_size layout linear_before_reset", traits},
+       "activation_alpha activation_beta activations clip direction hidden_size layout linear_before_reset",
+       traits | Trait::multiplies},
       {"LSTM",
        +[](N n) {
          return lower_recurrent(n, {lstm_step, 4, 2, {"Sigmoid", "Tanh", "Tanh"}});
        },
-       "activation_alpha activation_beta activations clip direction hidden_size input_forget layout", traits},
+       "activation_alpha activation_beta activations clip direction hidden_size input_forget layout",
+       traits | Trait::multiplies},
       {"RNN",
        +[](N n) {
          return lower_recurrent(n, {rnn_step, 1, 1, {"Tanh"}});
        },
-       "activation_alpha activation_beta activations clip direction hidden_size layout", traits},
+       "activation_alpha activation_beta activations clip direction hidden_size layout", traits | Trait::multiplies},
   };
 }
 

@@ -1,0 +1,108 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "plan/plan.hpp"
+
+// From a kernel of a plan to CUDA source and launch arguments. Nothing in this folder needs a GPU.
+namespace anybatch::cuda {
+
+using Address = std::uint64_t;
+
+/// The fastest instructions that GEMMs may use. Each tier includes those before it.
+enum class Tier : std::uint8_t { cores, mma_turing, mma, wgmma };
+
+struct Gpu {
+  int architecture = 0;  ///< Such as 90 for sm_90.
+  int sm_count = 0;
+  int64_t shared_bytes_per_sm = 0;
+  Tier tier = Tier::cores;
+};
+
+Tier best_tier(int architecture);
+
+/// The driver keeps this much of an SM's shared memory for each block.
+constexpr int64_t reserved_shared_bytes = 1024;
+
+/// Where one launch finds its memory.
+struct Addresses {
+  int64_t batch = 0;
+  const std::vector<Address>* buffers = nullptr;
+  std::span<const Address> weights;  ///< Of each kernel of the plan, from this one on.
+  Address first_bad_index = 0;
+  Address failed_checks = 0;  ///< A word for each sample.
+  std::uint32_t kernel = 0;
+  bool backwards = false;
+};
+
+/// A TMA tensor map, innermost axis first. With four axes it is an image, read in im2col mode.
+struct TensorMapSpec {
+  Address address = 0;
+  DType dtype = DType::f16;  ///< f32 is rounded to TF32 as it is read.
+  Shape sizes;
+  Strides stride_bytes;  ///< Of all axes but the first.
+  int64_t box_row_bytes = 0;
+  int64_t box_rows = 0;
+  std::array<int, 2> lower_corner{};  ///< The corners and the step are {x, y}.
+  std::array<int, 2> upper_corner{};
+  std::array<int64_t, 2> step{1, 1};
+};
+
+struct Launch {
+  int64_t blocks = 0;
+  int64_t threads = 0;
+  std::vector<std::uint64_t> frame;  ///< The kernel's Frame, of kernels/base.cuh.
+  std::vector<TensorMapSpec> maps;   ///< Its second argument, if it has one.
+};
+
+/// What the smallest kernel takes in a CUDA graph.
+constexpr double launch_cycles = 2000;
+
+/// One way to run a kernel.
+struct Variant {
+  std::string name;
+  std::string source;  ///< Defines the entry point `run`.
+  int64_t shared_bytes = 0;
+  std::function<Launch(const Addresses&)> launch;
+  /// The estimated time for a batch: in cycles wherever a joint competes, and otherwise in any unit.
+  std::function<double(int64_t batch)> cost = [](int64_t) { return launch_cycles; };
+};
+
+/// How far the estimates may be off: the fastest variant is taken to be among the best `places`, and to have at most
+/// `margin` times the lowest estimate.
+struct Doubt {
+  std::size_t places = 6;
+  double margin = 1.7;
+};
+
+/// The variants from which the tuner chooses for a kernel. All give the same bits and read the same packed weights.
+struct Candidates {
+  std::vector<Variant> variants;
+  Tensor weights;
+  /// More than 1 for a joint, which fuses consecutive kernels into one launch. It uses their packed weights, and gives
+  /// the bits that they give separately.
+  std::size_t kernels = 1;
+  Doubt doubt = {};
+};
+
+/// What all kernels of a plan are generated for.
+struct Setting {
+  const Plan& plan;
+  Gpu gpu;
+  bool sizes_vary = false;
+  bool wide_offsets = false;
+  std::vector<int> reader_counts;  ///< For each buffer.
+
+  Setting(const Plan& plan, const Gpu& gpu, bool sizes_vary);
+  /// The largest batch whose offsets and grids stay in range.
+  int64_t largest_batch() const;
+};
+
+/// The candidates for kernel number `first` of the plan alone, then those for each joint that starts with it.
+std::vector<Candidates> candidates_for(std::size_t first, const Setting& setting);
+
+}  // namespace anybatch::cuda
