@@ -17,15 +17,16 @@ using Sums = Sum[tile_columns / 2];
 /// A sub-tile's results in registers, in the layout of wgmma's A operand.
 using Block = Fragment[ceil_div(block_groups, 2)];
 
-/// For a thread's upper and lower row of 16, which may belong to two samples.
-using RowWatches = OverflowWatch[2];
+/// For a thread's upper and lower row of each 16, which may belong to two samples. The array is flat because NVRTC 12.9
+/// does not run the member initializers of an array of arrays.
+using RowWatches = OverflowWatch[2 * row_blocks];
 
 /// Calls `fail(pixel)` for this thread's rows that overflowed. A row with no pixel mixes samples, and is skipped.
 template <class Fail>
-INLINE void report_rows(const RowWatches (&watches)[row_blocks], const Rows& rows, u32 first_row, Fail fail) {
+INLINE void report_rows(const RowWatches& watches, const Rows& rows, u32 first_row, Fail fail) {
   u32 overflowed = 0;
 #pragma unroll
-  for (int i = 0; i < 2 * row_blocks; ++i) overflowed |= u32{watches[i / 2][i % 2].has_overflowed()} << i;
+  for (int i = 0; i < 2 * row_blocks; ++i) overflowed |= u32{watches[i].has_overflowed()} << i;
   for_each_bit(overflowed, [&](int i) {
     const int pixel = rows.pixel(first_row + i / 2 * 64 + i % 2 * 8 + threadIdx.x % 32 / 4);
     if (pixel >= 0) fail(pixel);
@@ -78,16 +79,16 @@ class WarpEpilogue {
   /// Leaves staged results in `blocks` too.
   INLINE void finish_tile(const Sums (&sums)[row_blocks], u32 round, Block (&blocks)[row_blocks * blocks_across]) {
     if (staged_residual) residual_loaded_.wait(round % 2);
-    RowWatches watches[row_blocks];
+    RowWatches watches;
 #pragma unroll
     for (int i = 0; i < row_blocks * blocks_across; ++i) {
       const int down = i / blocks_across;
       if constexpr (staged_result) {
         const u32 slot = staged_residual ? i : blocks_sent_++ % staging_blocks;
         send_block(sums[down], row_ + down * 64, i % blocks_across, staging_ + slot * block_bytes, blocks[i],
-                   watches[down]);
+                   watches + 2 * down);
       } else {
-        write_block(sums[down], row_ + down * 64, i % blocks_across, watches[down]);
+        write_block(sums[down], row_ + down * 64, i % blocks_across, watches + 2 * down);
       }
     }
     if (checks_overflow) report_rows(watches, rows_, row_, [&](int pixel) { fail_overflow_check(f_, 0, pixel); });
@@ -122,7 +123,7 @@ class WarpEpilogue {
   }
 
   /// Stores through shared memory, so that whole rows of the sub-tile are written together.
-  INLINE void send_block(const Sums& sums, u32 row, int block, u32 staging, Block& words, RowWatches& watches) const {
+  INLINE void send_block(const Sums& sums, u32 row, int block, u32 staging, Block& words, OverflowWatch* watches) const {
     const auto fragment = [&](int i) {
       return shared_.address + staging +
              swizzled<block_row_bytes>(lane_ % 16 * block_row_bytes + lane_ / 16 * 16 + i * 32);
@@ -169,7 +170,7 @@ class WarpEpilogue {
   }
 
   /// Stores straight from registers, for results of a wide type or without the 16-byte alignment that TMA needs.
-  INLINE void write_block(const Sums& sums, u32 row, int block, RowWatches& watches) const {
+  INLINE void write_block(const Sums& sums, u32 row, int block, OverflowWatch* watches) const {
     const int pixels[2] = {rows_.pixel(row + lane_ / 4), rows_.pixel(row + 8 + lane_ / 4)};
     Pack<Stored, span> packs[2 * block_groups];  // All before any store, so that the epilogue's loads overlap.
 #pragma unroll
