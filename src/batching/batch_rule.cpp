@@ -87,6 +87,12 @@ std::optional<int> axis_of_batch_symbol(const TensorInfo& output, const BatchRul
   });
 }
 
+/// A name such as `b` may mean something else, which shows when the axis does not have the size of the batch.
+std::optional<int> axis_called_batch(const TensorInfo& output, const BatchRule& rule) {
+  const std::optional<int> axis = axis_named(output, means_batch);
+  return axis && (output.shape[*axis] < 0 || output.shape[*axis] == rule.model_batch) ? axis : std::nullopt;
+}
+
 /// An output that has the shape of an input whose batch is not on axis 0 is that input's next state.
 std::optional<int> axis_of_state(const TensorInfo& output, const BatchRule& rule) {
   const auto may_be_equal = [](int64_t a, int64_t b) { return a == b || a < 0 || b < 0; };
@@ -120,7 +126,7 @@ OutputRule read_output(const onnx::Declaration& declared, const Survey::Output& 
   const auto seen = verdict.outputs.find(output.name);
   const bool was_seen = seen != verdict.outputs.end();
   const std::optional<int> known_axis = was_seen ? seen->second : axis_of_batch_symbol(output, rule);
-  const int likely_axis = axis_named(output, means_batch).value_or(axis_of_state(output, rule).value_or(0));
+  const int likely_axis = axis_called_batch(output, rule).value_or(axis_of_state(output, rule).value_or(0));
   const int axis = choice && choice->kind == Kind::declared ? choice->axis : known_axis.value_or(likely_axis);
   const bool has_axis = axis < rank_of(output);
   // The rows were seen along it, whatever the model declares and however the free sizes were marked.
