@@ -84,6 +84,7 @@ std::shared_ptr<const Memory> WeightStore::packed(const Tensor& weights, std::st
   lock.unlock();
   auto fresh = std::make_shared<const Memory>(pack());
   lock.lock();
+  if (std::shared_ptr<const Memory> known = by_hash_[hash].lock()) return known;  // Another thread packed them too.
   by_hash_[hash] = fresh;
   return fresh;
 }
