@@ -105,7 +105,7 @@ def test_a_queued_run_outlives_its_engine(torch, engine):
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "int64"])
 def test_any_strides(dtype):
     cupy = pytest.importorskip("cupy")
-    declared = {"float32": "float"}.get(dtype, dtype) + "[1,A,B]"
+    declared = {"float32": "float"}.get(dtype, dtype) + "[1,H,W]"
     engine = anybatch.build(parse_model(f"g ({declared} x) => ({declared} y) {{ y = Identity(x) }}"), device="cuda")
     x = np.random.default_rng(0).integers(0, 250, (6, 7, 300)).astype(dtype)
     views = [

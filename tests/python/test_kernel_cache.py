@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 
-from helpers import classifier, random_array, run_command
+from helpers import parse_model, random_array, run_command
 
 pytestmark = pytest.mark.usefixtures("in_folder_with_classifier")
 
@@ -30,8 +30,17 @@ def run(folder, *flags, engine="m.engine"):
 
 @pytest.fixture
 def built(gpu):
-    onnx.save(classifier(channels=64, size=64), "m.onnx")
-    np.save("x.npy", random_array(3, 64, 64, 64))
+    """Its layers are large enough for many tiles to be tried, of which most lose."""
+    model = parse_model(
+        """g (float[1,256,14,14] x) => (float[1,512,14,14] y) {
+            a = Conv <pads = [1, 1, 1, 1]> (x, u) b = Relu(a) c = Conv(b, v) d = Relu(c) y = Conv(d, w)
+        }""",
+        u=random_array(256, 256, 3, 3, seed=1) / 48,
+        v=random_array(1024, 256, 1, 1, seed=2) / 16,
+        w=random_array(512, 1024, 1, 1, seed=3) / 32,
+    )
+    onnx.save(model, "m.onnx")
+    np.save("x.npy", random_array(3, 256, 14, 14))
     run_command("build", "m.onnx", "--device", "cuda", "--precision", "fp16", env=with_cache("building"))
     return run("building")
 

@@ -17,8 +17,9 @@ def explained(*flags):
 def test_each_pass_shows_what_it_leaves():
     passes = {each["name"]: each["text"] for each in explained("--precision", "int8", "--calib", "x.npy")["passes"]}
     assert list(passes)[:2] == ["lower", "matmuls_as_convs"]
-    assert (passes["lower"].count("= matmul"), passes["lower"].count("= conv")) == (1, 1)
-    assert (passes["matmuls_as_convs"].count("= matmul"), passes["matmuls_as_convs"].count("= conv")) == (0, 2)
+    assert [text.count("= conv") for text in passes.values()][:6] == [2] * 6
+    assert "float32 [1, 16, 1, 1]" in next(line for line in passes["lower"].splitlines() if "= reduce" in line)
+    assert "float32 [1, 1, 1, 16]" in next(line for line in passes["layouts"].splitlines() if "= reduce" in line)
     assert "saturate" in passes["quantize"]
     assert "saturate" not in passes["fold_into_convs"]
 
