@@ -17,7 +17,9 @@ FLAGS = ["-std=c++20", "-ffp-contract=off", "-DFMT_HEADER_ONLY", "-DXXH_INLINE_A
 def sources():
     layers = [ROOT / "src" / name for name in ("base", "graph", "interpreter", "builder", "plan", "passes", "cpu")]
     library = [file for layer in layers for file in layer.rglob("*.cpp") if file.name != "threads.cpp"]
-    tests = [ROOT / f"tests/cpp/{name}.cpp" for name in ("cpu_test", "interpreter_test", "strip_test", "aarch64/one_thread")]
+    tests = [
+        ROOT / f"tests/cpp/{name}.cpp" for name in ("cpu_test", "interpreter_test", "strip_test", "aarch64/one_thread")
+    ]
     return [*library, *tests, GOOGLETEST / "src/gtest-all.cc", GOOGLETEST / "src/gtest_main.cc"]
 
 

@@ -123,7 +123,8 @@ class WarpEpilogue {
   }
 
   /// Stores through shared memory, so that whole rows of the sub-tile are written together.
-  INLINE void send_block(const Sums& sums, u32 row, int block, u32 staging, Block& words, OverflowWatch* watches) const {
+  INLINE void send_block(const Sums& sums, u32 row, int block, u32 staging, Block& words,
+                         OverflowWatch* watches) const {
     const auto fragment = [&](int i) {
       return shared_.address + staging +
              swizzled<block_row_bytes>(lane_ % 16 * block_row_bytes + lane_ / 16 * 16 + i * 32);

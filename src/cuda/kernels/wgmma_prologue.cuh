@@ -31,7 +31,8 @@ INLINE void multiply_stage(const Frame& f, const Rows& rows, Sums (&sums)[row_bl
       const int pixel = max(rows.pixel(stage.row + i / across * 64 + word % 2 * 8 + lane / 4), 0);
       const int byte = stage.step * chunk_bytes + i % across * 32 + word / 2 * 16 + lane % 4 * 4;
       fragments[i][word] = after_prologue(f, fragments[i][word], pixel, byte / sizeof(Element));
-      if (prologue::checks_overflow) watches[i / across * 2 + word % 2].take(bit_cast<Pack<f16, 2>>(fragments[i][word]));
+      if (prologue::checks_overflow)
+        watches[i / across * 2 + word % 2].take(bit_cast<Pack<f16, 2>>(fragments[i][word]));
     }
   }
   pin(fragments);
