@@ -5,8 +5,10 @@
 #include "anybatch/engine.hpp"
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
+#include "cli/json.hpp"
 #include "cli/timing.hpp"
 #include "diagnostics/measure.hpp"
+#include "engine/access.hpp"
 
 namespace anybatch::cli {
 namespace {
@@ -22,13 +24,14 @@ struct Result {
   double rate(const Times& times) const { return static_cast<double>(batch) / times.percentile(50); }
 };
 
-Result measure_batch(const Engine& engine, std::int64_t batch, const BenchSettings& settings, bool has_transfers) {
+Result measure_batch(const Engine& engine, std::int64_t batch, const BenchSettings& settings) {
   const std::map<std::string, Tensor> tensors = engine::example_inputs(engine, batch);
   const Inputs inputs(tensors.begin(), tensors.end());
   const Timer whole = timer_of([&] { engine.run(inputs); });
   measure(whole, settings.seconds / 10, 1);  // The first runs compile, allocate and wake the device.
   Result result{.batch = batch, .with_transfers = measure(whole, settings.seconds, fewest_runs)};
   const Timer resident = [&](int count) { return engine::time_runs(engine, inputs, count); };
+  const bool has_transfers = engine::gpu_memory_of(engine) != nullptr;
   result.on_device = has_transfers ? measure(resident, settings.seconds, fewest_runs) : result.with_transfers;
   if (settings.profile) result.layers = engine::time_layers(engine, inputs);
   return result;
@@ -66,24 +69,28 @@ void print_results(const std::vector<Result>& results, const Report& report) {
   print_table(rows);
 }
 
-std::string to_json(const Result& result, const Times& times) {
-  return fmt::format(
-      R"({{"runs": {}, "min_ms": {}, "median_ms": {}, "p90_ms": {}, "p99_ms": {}, "samples_per_second": {}}})",
-      times.seconds.size(), 1e3 * times.percentile(0), 1e3 * times.percentile(50), 1e3 * times.percentile(90),
-      1e3 * times.percentile(99), result.rate(times));
+Json json_of(const Result& result, const Times& times) {
+  return {{"runs", times.seconds.size()},
+          {"min_ms", 1e3 * times.percentile(0)},
+          {"median_ms", 1e3 * times.percentile(50)},
+          {"p90_ms", 1e3 * times.percentile(90)},
+          {"p99_ms", 1e3 * times.percentile(99)},
+          {"samples_per_second", result.rate(times)}};
 }
 
-std::string to_json(const Result& result) {
-  std::vector<std::string> layers;
-  layers.reserve(result.layers.size());
+Json json_of(const Result& result) {
+  Json layers = Json::array();
   for (const auto& [layer, seconds] : result.layers) {
-    layers.push_back(fmt::format(R"({{"name": {}, "operation": {}, "precision": {}, "kernel": {}, "ms": {}}})",
-                                 json_string(title_of(layer)), json_string(layer.operation),
-                                 json_string(layer.precision), json_string(layer.kernel), 1e3 * seconds));
+    layers.push_back({{"name", title_of(layer)},
+                      {"operation", layer.operation},
+                      {"precision", layer.precision},
+                      {"kernel", layer.kernel},
+                      {"ms", 1e3 * seconds}});
   }
-  return fmt::format(R"({{"batch": {}, "on_device": {}, "with_transfers": {}, "layers": [{}]}})", result.batch,
-                     to_json(result, result.on_device), to_json(result, result.with_transfers),
-                     fmt::join(layers, ", "));
+  return {{"batch", result.batch},
+          {"on_device", json_of(result, result.on_device)},
+          {"with_transfers", json_of(result, result.with_transfers)},
+          {"layers", layers}};
 }
 
 }  // namespace
@@ -95,13 +102,12 @@ void bench(const Job& job, const BenchSettings& settings) {
   std::vector<Result> results;
   for (const std::int64_t batch : settings.batches) {
     job.listener.progress("timing", std::ssize(results), std::ssize(settings.batches));
-    results.push_back(measure_batch(engine, batch, settings, report.device.starts_with("cuda")));
+    results.push_back(measure_batch(engine, batch, settings));
   }
   if (!job.json) return print_results(results, report);
-  std::vector<std::string> batches(results.size());
-  std::ranges::transform(results, batches.begin(), [](const Result& result) { return to_json(result); });
-  print(fmt::format("{{\"device\": {}, \"precision\": \"{}\", \"batches\": [\n{}\n]}}\n", json_string(report.device),
-                    to_string(report.precision), fmt::join(batches, ",\n")));
+  Json json = {{"device", report.device}, {"precision", to_string(report.precision)}, {"batches", Json::array()}};
+  for (const Result& result : results) json["batches"].push_back(json_of(result));
+  print(json_text(json, 1) + '\n');
 }
 
 }  // namespace anybatch::cli

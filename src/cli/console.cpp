@@ -6,12 +6,12 @@
 #include <array>
 #include <cmath>
 #include <cstdio>
-#include <nlohmann/json.hpp>
 #include <set>
 #include <system_error>
 
 #include "base/dtype.hpp"
 #include "base/error.hpp"
+#include "cli/json.hpp"
 
 namespace anybatch::cli {
 namespace {
@@ -140,9 +140,7 @@ std::string printable(std::string_view text) {
   return result;
 }
 
-std::string json_string(std::string_view text) {
-  return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-}
+std::string json_string(std::string_view text) { return json_text(text); }
 
 std::string element_text(const TensorView& tensor, int64_t i, bool json) {
   return visit_dtype(tensor.dtype(),

@@ -2,10 +2,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
+#include "cli/json.hpp"
 #include "diagnostics/explain.hpp"
 
 namespace anybatch::cli {
@@ -14,7 +14,6 @@ namespace {
 using engine::Explanation;
 
 void print_as_json(const Explanation& explained) {
-  using Json = nlohmann::ordered_json;
   Json json = {{"passes", Json::array()},
                {"plan", explained.plan},
                {"variants", Json::array()},
@@ -24,7 +23,7 @@ void print_as_json(const Explanation& explained) {
     json["variants"].push_back(
         {{"first", first}, {"kernels", kernels}, {"name", name}, {"estimate", estimate}, {"source", source}});
   }
-  print(json.dump(1, ' ', false, Json::error_handler_t::replace) + '\n');
+  print(json_text(json, 1) + '\n');
 }
 
 /// A model's names may hold control characters, and a terminal must not act on them.

@@ -9,10 +9,12 @@
 #include "calibration/nodes.hpp"
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
+#include "cli/json.hpp"
 #include "cli/timing.hpp"
 #include "cli/trtexec/flags.hpp"
 #include "cli/trtexec/inputs.hpp"
 #include "diagnostics/measure.hpp"
+#include "engine/access.hpp"
 
 namespace anybatch::cli {
 namespace {
@@ -155,17 +157,16 @@ class Trtexec {
     }
     std::vector<std::string> layers;
     for (const LayerInfo& layer : report.layers) {
-      layers.push_back(json_string(title_of(layer)));
+      layers.push_back(title_of(layer));
       if (!flags_.has("dumpLayerInfo") && !flags_.has("verbose")) continue;
       log('I', fmt::format("Layer {}: {}, {}, {}", title_of(layer), layer.operation, layer.precision, layer.kernel));
     }
     if (!flags_.has("exportLayerInfo")) return;
     std::vector<std::string> bindings;
     for (const auto* tensors : {&report.inputs, &report.outputs}) {
-      for (const TensorInfo& tensor : *tensors) bindings.push_back(json_string(tensor.name));
+      for (const TensorInfo& tensor : *tensors) bindings.push_back(tensor.name);
     }
-    write_atomically(flags_.text("exportLayerInfo"), fmt::format("{{\"Layers\": [{}],\n\"Bindings\": [{}]}}\n",
-                                                                 fmt::join(layers, ", "), fmt::join(bindings, ", ")));
+    write_atomically(flags_.text("exportLayerInfo"), json_text({{"Layers", layers}, {"Bindings", bindings}}) + '\n');
   }
 
   /// The inputs' share of the bytes that cross to and from the device.
@@ -187,7 +188,7 @@ class Trtexec {
     measure(whole, flags_.number("warmUp", 200) / 1e3, 1);
     Trace trace{measure(whole, duration, static_cast<int>(flags_.number("iterations", 10)))};
     trace.compute = trace.latency;
-    if (!flags_.has("noDataTransfers") && engine_.report().device.starts_with("cuda")) {
+    if (!flags_.has("noDataTransfers") && engine::gpu_memory_of(engine_)) {
       trace.compute.seconds = resident(static_cast<int>(trace.latency.seconds.size()));
       log('I', "Copies overlap the computing, so H2D and D2H are what the latency adds to it, shared out by bytes");
     }
@@ -229,11 +230,20 @@ class Trtexec {
       const double compute = 1e3 * trace.compute.seconds[i];
       const double down = 1e3 * trace.download.seconds[i];
       const double end = start + up + compute + down;
-      runs.push_back(fmt::format(
-          R"({{"startEnqMs": {0}, "endEnqMs": {3}, "startH2dMs": {0}, "endH2dMs": {1}, "startComputeMs": {1}, )"
-          R"("endComputeMs": {2}, "startD2hMs": {2}, "endD2hMs": {3}, "h2dMs": {4}, "computeMs": {5}, "d2hMs": {6}, )"
-          R"("latencyMs": {7}}})",
-          start, start + up, start + up + compute, end, up, compute, down, up + compute + down));
+      const double uploaded = start + up;
+      const double computed = uploaded + compute;
+      runs.push_back(json_text({{"startEnqMs", start},
+                                {"endEnqMs", end},
+                                {"startH2dMs", start},
+                                {"endH2dMs", uploaded},
+                                {"startComputeMs", uploaded},
+                                {"endComputeMs", computed},
+                                {"startD2hMs", computed},
+                                {"endD2hMs", end},
+                                {"h2dMs", up},
+                                {"computeMs", compute},
+                                {"d2hMs", down},
+                                {"latencyMs", up + compute + down}}));
       start = end;
     }
     export_list(flags_.text("exportTimes"), runs);
@@ -266,7 +276,7 @@ class Trtexec {
         total += layers[i].seconds;
       }
     }
-    std::vector<std::string> entries = {fmt::format(R"({{"count": {}}})", count)};
+    std::vector<std::string> entries = {json_text({{"count", count}})};
     std::string table =
         fmt::format("=== Profile ({} iterations ) ===\n   Time(ms)     Avg.(ms)   Median(ms)   Time(%)   Layer", count);
     for (std::size_t i = 0; i < layers.size(); ++i) {
@@ -275,9 +285,8 @@ class Trtexec {
                                   total > 0 ? 100 * times[i].total() / total : 0};
       const auto& [all, average, median, share] = figures;
       table += fmt::format("\n{:11.2f} {:12.4f} {:12.4f} {:9.1f}   {}", all, average, median, share, name);
-      entries.push_back(
-          fmt::format(R"({{"name": {}, "timeMs": {}, "averageMs": {}, "medianMs": {}, "percentage": {}}})",
-                      json_string(name), all, average, median, share));
+      entries.push_back(json_text(
+          {{"name", name}, {"timeMs", all}, {"averageMs", average}, {"medianMs", median}, {"percentage", share}}));
     }
     if (flags_.has("dumpProfile")) log('I', table);
     export_list(flags_.text("exportProfile"), entries);

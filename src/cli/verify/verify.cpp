@@ -1,11 +1,10 @@
 #include "diagnostics/verify.hpp"
 
-#include <cmath>
-
 #include "base/error.hpp"
 #include "base/system/files.hpp"
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
+#include "cli/json.hpp"
 #include "cli/verify/page.hpp"
 
 namespace anybatch::cli {
@@ -14,33 +13,32 @@ namespace {
 using engine::Comparison;
 using engine::Verification;
 
-std::string json_number(double value) { return std::isfinite(value) ? fmt::format("{}", value) : "null"; }
-
-std::string json_list(const std::vector<Comparison>& comparisons, bool with_errors) {
-  std::string text;
+Json json_of(const std::vector<Comparison>& comparisons, bool with_errors) {
+  Json list = Json::array();
   for (const auto& [tensor, agreement, fidelity] : comparisons) {
-    text += fmt::format(R"({}{{"tensor": {}, "mean": {}, "lowest": {})", text.empty() ? "" : ", ", json_string(tensor),
-                        json_number(agreement.mean_cosine()), json_number(agreement.lowest_cosine()));
+    Json entry = {{"tensor", tensor}, {"mean", agreement.mean_cosine()}, {"lowest", agreement.lowest_cosine()}};
     if (with_errors) {
-      text += fmt::format(R"(, "relative_error": {}, "largest_error": {})", json_number(agreement.relative_error()),
-                          json_number(agreement.largest_error()));
+      entry["relative_error"] = agreement.relative_error();
+      entry["largest_error"] = agreement.largest_error();
     }
     if (fidelity) {
-      text += fmt::format(R"(, "measure": {}, "value": {})", json_string(fidelity->measure()),
-                          json_number(fidelity->value()));
+      entry["measure"] = fidelity->measure();
+      entry["value"] = fidelity->value();
     }
-    text += '}';
+    list.push_back(entry);
   }
-  return "[" + text + "]";
+  return list;
 }
 
 void print_json(const Verification& found) {
-  print(fmt::format(R"({{"passed": {}, "samples": {}, "batch_rule": {}, "first_non_finite": {}, "outputs": {}, )"
-                    R"("expected": {}, "layers": {}}})"
-                    "\n",
-                    found.failures.empty(), found.samples, found.batch_rule_holds,
-                    found.first_non_finite.empty() ? "null" : json_string(found.first_non_finite),
-                    json_list(found.outputs, true), json_list(found.expected, true), json_list(found.layers, false)));
+  const Json json = {{"passed", found.failures.empty()},
+                     {"samples", found.samples},
+                     {"batch_rule", found.batch_rule_holds},
+                     {"first_non_finite", found.first_non_finite.empty() ? Json() : Json(found.first_non_finite)},
+                     {"outputs", json_of(found.outputs, true)},
+                     {"expected", json_of(found.expected, true)},
+                     {"layers", json_of(found.layers, false)}};
+  print(json_text(json) + '\n');
 }
 
 void print_comparisons(const std::string& title, const std::vector<Comparison>& comparisons, bool with_errors) {
