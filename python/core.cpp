@@ -19,6 +19,7 @@
 #include "base/error.hpp"
 #include "data/convert.hpp"
 #include "device_tensors.hpp"
+#include "engine/options.hpp"
 
 namespace anybatch {
 namespace {
@@ -151,10 +152,32 @@ void bind_image(nb::module_& module) {
       .def_static("deferred", &Image::deferred);
 }
 
+/// Any other object, such as a NumPy float32 or an integer beyond 64 bits, crosses as its str().
+engine::OptionValue option_value(nb::handle value) {
+  if (nb::isinstance<nb::bool_>(value)) return {nb::cast<bool>(value)};
+  if (nb::isinstance<nb::float_>(value)) return {nb::cast<double>(value)};
+  if (std::string text; nb::try_cast(value, text)) return {std::move(text)};
+  if (fs::path path; nb::try_cast(value, path)) return {path.string()};
+  if (nb::isinstance<nb::str>(value)) throw Error(ErrorKind::bad_option, "an option's text is not valid Unicode");
+  if (nb::hasattr(value, "items")) {
+    engine::OptionValue::Map map;
+    for (const nb::handle name : value) map.emplace_back(nb::str(name).c_str(), option_value(value[name]));
+    return {std::move(map)};
+  }
+  if (nb::isinstance<nb::iterable>(value)) {
+    engine::OptionValue::List list;
+    for (const nb::handle entry : value) list.push_back(option_value(entry));
+    return {std::move(list)};
+  }
+  if (std::int64_t whole = 0; PyIndex_Check(value.ptr()) != 0 && nb::try_cast(value, whole)) return {whole};
+  return {std::string(nb::str(value).c_str())};
+}
+
 void bind_options(nb::module_& module) {
   nb::class_<Options>(module, "Options")
       .def(nb::init<>())
-      .def("set", &Options::set)
+      .def("set", [](Options& self, std::string_view name,
+                     nb::handle value) { engine::set_option(self, name, option_value(value)); })
       .def(
           "calibrate_from",
           [](Options& self, const nb::callable& next_batch) {

@@ -30,20 +30,14 @@ class Options(TypedDict, total=False):
     ignore_cached_kernels: bool
 
 
-def _text(value: object, separator: str = ",") -> str:
-    if isinstance(value, bool):
-        return str(value).lower()
-    if is_path(value):
-        return os.fspath(value)
-    if isinstance(value, Mapping):
-        return ",".join(f"{name}:{_text(entry, 'x')}" for name, entry in value.items())
-    if isinstance(value, Iterable):
-        return separator.join(map(_text, value))
-    return str(value)
-
-
 def _preprocess_text(settings: Mapping[str, object]) -> str:
-    return " ".join(f"{key}={_text(value, 'x' if key in ('size', 'crop') else ',')}" for key, value in settings.items())
+    """An engine keeps this option as text."""
+
+    def setting(key: str, value: object) -> str:
+        parts = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+        return f"{key}=" + ("x" if key in ("size", "crop") else ",").join(map(str, parts))
+
+    return " ".join(setting(key, value) for key, value in settings.items())
 
 
 def _set_calib(options: _core.Options, calib: Any) -> None:
@@ -52,7 +46,7 @@ def _set_calib(options: _core.Options, calib: Any) -> None:
         listed = [f"{name}={os.fspath(path)}" for name, path in calib.items()]
     if listed and all(map(is_path, listed)):
         for path in listed:
-            options.set("calib", os.fspath(path))
+            options.set("calib", path)
         return
     one_batch = isinstance(calib, Mapping | Image) or hasattr(calib, "shape") or not isinstance(calib, Iterable)
     batches: Iterator[Inputs] = iter([calib] if one_batch else calib)
@@ -71,7 +65,7 @@ def to_core_options(given: Options) -> _core.Options:
             options.set(name, _preprocess_text(value))
         elif name == "shapes" and isinstance(value, list | tuple):
             for shapes in value:
-                options.set(name, _text(shapes))
+                options.set(name, shapes)
         else:
-            options.set(name, _text(value))
+            options.set(name, value)
     return options

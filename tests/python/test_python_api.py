@@ -140,6 +140,37 @@ def test_options_take_python_values():
         anybatch.build(model, batch_size=4)
 
 
+def test_names_in_options_may_hold_commas():
+    model = parse_model("same (float[T,N,2] x) => (float[T,N,2] y) { y = Neg(x) }")
+    model.graph.input[0].name = model.graph.node[0].input[0] = "x, y"
+    assert anybatch.build(model, batch_axis={"x, y": 1}, shapes={"x, y": (4, 1, 2)}).inputs[0].batch_axis == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "text"),
+    [
+        ("threads", -1, "-1"),
+        ("threads", 2.0, "2.0"),
+        ("threads", True, "true"),
+        ("threads", 2**70, str(2**70)),
+        ("max_memory", -0.5, "-0.5"),
+        ("min_similarity", float("nan"), "nan"),
+        ("tune_batch", np.int32([4, 0]), "4,0"),
+        ("shapes", {"images": (1, -3)}, "images:1x-3"),
+        ("batch_axis", {"images": "old", "logits": 0}, "images:old,logits:0"),
+        ("layer_precision", {"*": 8}, "*:8"),
+    ],
+)
+def test_bad_value_is_refused_as_its_text_is(name, value, text):
+    refusals = []
+    for given in (value, text):
+        with pytest.raises(anybatch.Error) as refusal:
+            anybatch.build(classifier(), **{name: given})
+        refusals.append(refusal.value.args)
+    assert refusals[0] == refusals[1]
+    assert refusals[0][0] == f"option {name}: cannot read '{text}'"
+
+
 def test_calib_takes_arrays_iterables_and_files(tmp_path):
     x = random_array(32, 3, 32, 32) + random_array(32, 3, 1, 1)
     np.save(tmp_path / "x.npy", x)
