@@ -64,11 +64,11 @@ ProgressBar& progress_bar() {
 }
 
 template <class T>
-std::string number_text(T value, bool json) {
+std::string number_text(T value, bool exact) {
   if constexpr (is_half(dtype_of<T>())) {
-    return number_text(to_float(value), json);
+    return number_text(to_float(value), exact);
   } else if constexpr (std::is_floating_point_v<T>) {
-    return !json ? fmt::format("{:.5g}", value) : std::isfinite(value) ? fmt::format("{}", value) : "null";
+    return !exact ? fmt::format("{:.5g}", value) : std::isfinite(value) ? fmt::format("{}", value) : "null";
   } else {
     return fmt::format("{}", value);
   }
@@ -142,9 +142,9 @@ std::string printable(std::string_view text) {
 
 std::string json_string(std::string_view text) { return json_text(text); }
 
-std::string element_text(const TensorView& tensor, int64_t i, bool json) {
+std::string element_text(const TensorView& tensor, int64_t i, bool exact) {
   return visit_dtype(tensor.dtype(),
-                     [&]<class T>(std::type_identity<T>) { return number_text(tensor.values<T>()[i], json); });
+                     [&]<class T>(std::type_identity<T>) { return number_text(tensor.values<T>()[i], exact); });
 }
 
 std::string byte_size(std::int64_t bytes) {

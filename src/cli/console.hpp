@@ -27,8 +27,8 @@ void print_table(std::vector<std::vector<std::string>> rows);
 std::string printable(std::string_view text);
 /// In quotes and escaped. Bytes that are not UTF-8 become U+FFFD.
 std::string json_string(std::string_view text);
-/// Element `i`, short for a person or exact for JSON, where a NaN or an infinity becomes null.
-std::string element_text(const TensorView& tensor, std::int64_t i, bool json);
+/// Element `i` in five digits or, if `exact`, in all that it needs, with null for a NaN or an infinity.
+std::string element_text(const TensorView& tensor, std::int64_t i, bool exact);
 /// Such as "97.5 MiB".
 std::string byte_size(std::int64_t bytes);
 

@@ -43,28 +43,10 @@ class ArraySink final : public Sink {
   std::vector<std::string> files_;
 };
 
-/// Appends the elements from `next` on as nested lists.
-void append_json(std::string& text, const TensorView& tensor, std::size_t axis, int64_t& next) {
-  if (axis == tensor.shape().size()) {
-    text += element_text(tensor, next++, true);
-    return;
-  }
-  text += '[';
-  for (int64_t i = 0; i < tensor.shape()[axis]; ++i) {
-    if (i > 0) text += ", ";
-    append_json(text, tensor, axis + 1, next);
-  }
-  text += ']';
-}
-
-std::string values_json(const std::vector<Outputs::Entry>& row) {
-  std::string text;
-  for (const auto& [name, tensor] : row) {
-    text += fmt::format("{}{}: ", text.empty() ? "" : ", ", json_string(name));
-    int64_t next = 0;
-    append_json(text, tensor, 0, next);
-  }
-  return fmt::format(R"("outputs": {{{}}})", text);
+Json values_json(const std::vector<Outputs::Entry>& row) {
+  Json outputs = Json::object();
+  for (const auto& [name, tensor] : row) outputs[name] = json_values(tensor);
+  return outputs;
 }
 
 std::string values_text(const std::vector<Outputs::Entry>& row) {
@@ -93,9 +75,14 @@ class PrintingSink final : public Sink {
   void add(const Results& results) override {
     for (int64_t i = 0; i < std::ssize(results.samples); ++i) {
       const std::vector<Outputs::Entry> row = results.row(i);
-      printer_.add(results.samples[i].origin, settings_.top > 0 ? top_of(row)
-                                              : json_           ? values_json(row)
-                                                                : values_text(row));
+      const std::string& origin = results.samples[i].origin;
+      if (!json_) {
+        printer_.add(origin, settings_.top > 0 ? top_text(row) : values_text(row));
+      } else if (settings_.top > 0) {
+        printer_.add(origin, "top", top_json(row));
+      } else {
+        printer_.add(origin, "outputs", values_json(row));
+      }
     }
     printer_.flush();
   }
@@ -118,7 +105,8 @@ class PrintingSink final : public Sink {
     return to_doubles(found->second);
   }
 
-  std::string top_of(const std::vector<Outputs::Entry>& row) const {
+  /// The best classes, each with its score.
+  std::vector<std::pair<std::size_t, float>> top_of(const std::vector<Outputs::Entry>& row) const {
     std::vector<double> scores = scores_in(row);
     if (settings_.softmax) apply_softmax(scores);
     std::vector<std::size_t> order(scores.size());
@@ -127,17 +115,26 @@ class PrintingSink final : public Sink {
     // A NaN comes first, where it will be seen.
     std::ranges::partial_sort(
         order, end, {}, [&](std::size_t i) { return std::pair(std::isnan(scores[i]) ? -HUGE_VAL : -scores[i], i); });
-    std::vector<std::string> entries;
-    for (const std::size_t i : std::span(order.begin(), end)) {
-      const auto score = static_cast<float>(scores[i]);
-      const std::string label = labels_.empty() ? ""
-                                : json_         ? ", \"label\": " + json_string(labels_[i])
-                                                : "  " + labels_[i];
-      entries.push_back(json_ ? fmt::format(R"({{"class": {}, "score": {}{}}})", i,
-                                            element_text({std::span(&score, 1), {1}}, 0, true), label)
-                              : fmt::format("  {:9.4f}  {:>4}{}\n", score, i, label));
+    std::vector<std::pair<std::size_t, float>> top;
+    for (const std::size_t i : std::span(order.begin(), end)) top.emplace_back(i, static_cast<float>(scores[i]));
+    return top;
+  }
+
+  std::string top_text(const std::vector<Outputs::Entry>& row) const {
+    std::string text;
+    for (const auto& [i, score] : top_of(row)) {
+      text += fmt::format("  {:9.4f}  {:>4}{}\n", score, i, labels_.empty() ? "" : "  " + labels_[i]);
     }
-    return json_ ? fmt::format(R"("top": [{}])", fmt::join(entries, ", ")) : fmt::format("{}", fmt::join(entries, ""));
+    return text;
+  }
+
+  Json top_json(const std::vector<Outputs::Entry>& row) const {
+    Json entries = Json::array();
+    for (const auto& [i, score] : top_of(row)) {
+      entries.push_back({{"class", i}, {"score", json_number(score)}});
+      if (!labels_.empty()) entries.back()["label"] = labels_[i];
+    }
+    return entries;
   }
 
   RunSettings settings_;
@@ -156,6 +153,12 @@ void RowPrinter::add(const std::string& origin, const std::string& body) {
   text_ += json_ ? fmt::format("{}\n{{\"file\": {}, {}}}", started_ ? ',' : '[', json_string(origin), body)
                  : printable(fmt::format("{}\n{}", origin, body));
   started_ = true;
+}
+
+void RowPrinter::add(const std::string& origin, const std::string& key, Json value) {
+  Json object = {{"file", origin}};
+  object[key] = std::move(value);
+  text_ += (std::exchange(started_, true) ? ",\n" : "[\n") + json_text(object);
 }
 
 void RowPrinter::flush() { print(std::exchange(text_, {})); }

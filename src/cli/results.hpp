@@ -8,6 +8,7 @@
 
 #include "anybatch/engine.hpp"
 #include "cli/commands.hpp"
+#include "cli/json.hpp"
 #include "data/dataset.hpp"
 
 // Where `anybatch run` sends its results, one batch at a time.
@@ -39,6 +40,8 @@ class RowPrinter {
 
   /// `body` is lines of text, or the other members of the object.
   void add(const std::string& origin, const std::string& body);
+  /// Adds the object {"file": origin, key: value}.
+  void add(const std::string& origin, const std::string& key, Json value);
   void flush();
   void finish() const;
 

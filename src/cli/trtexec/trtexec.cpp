@@ -254,11 +254,13 @@ class Trtexec {
     if (flags_.has("dumpOutput")) log('I', "Output Tensors:");
     for (const auto& [name, tensor] : outputs) {
       const std::string dimensions = fmt::format("{}", fmt::join(tensor.shape(), "x"));
-      std::vector<std::string> values(tensor.size());
-      for (int64_t i = 0; i < tensor.size(); ++i) values[i] = element_text(tensor, i, true);
-      if (flags_.has("dumpOutput")) log('I', fmt::format("{}: ({})\n{}", name, dimensions, fmt::join(values, " ")));
-      entries.push_back(fmt::format(R"({{"name": {}, "dimensions": "{}", "values": [{}]}})", json_string(name),
-                                    dimensions, fmt::join(values, ", ")));
+      if (flags_.has("dumpOutput")) {
+        std::vector<std::string> values(tensor.size());
+        for (int64_t i = 0; i < tensor.size(); ++i) values[i] = element_text(tensor, i, true);
+        log('I', fmt::format("{}: ({})\n{}", name, dimensions, fmt::join(values, " ")));
+      }
+      entries.push_back(json_text(
+          {{"name", name}, {"dimensions", dimensions}, {"values", json_values(tensor.reshaped({tensor.size()}))}}));
     }
     export_list(flags_.text("exportOutput"), entries);
   }
