@@ -42,7 +42,7 @@ Error bad_choice(const TensorInfo& tensor, std::string_view problem) {
           "give an axis along which the tensor has its samples, or new, or none"};
 }
 
-/// What `batch_axis` says of a tensor. An axis given for all tensors passes over those that lack it.
+/// The `batch_axis` option's entry for a tensor. The default entry is ignored by tensors that lack that axis.
 std::optional<BatchAxis> choice_for(const TensorInfo& tensor, bool rank_known, const Choices& choices) {
   const bool by_name = choices.contains(tensor.name);
   const auto found = choices.find(by_name ? tensor.name : "");
@@ -87,7 +87,7 @@ std::optional<int> axis_of_batch_symbol(const TensorInfo& output, const BatchRul
   });
 }
 
-/// A name such as `b` may mean something else, which shows when the axis does not have the size of the batch.
+/// The axis whose name means batch. A name such as `b` may mean something else, so its size must fit too.
 std::optional<int> axis_called_batch(const TensorInfo& output, const BatchRule& rule) {
   const std::optional<int> axis = axis_named(output, means_batch);
   return axis && (output.shape[*axis] < 0 || output.shape[*axis] == rule.model_batch) ? axis : std::nullopt;
@@ -105,15 +105,69 @@ std::optional<int> axis_of_state(const TensorInfo& output, const BatchRule& rule
   return std::nullopt;
 }
 
+/// Declared shapes go stale when a model is edited, so the type that lowering found comes first.
+OutputRule typed_output(const onnx::Declaration& declared, const Survey::Output& surveyed) {
+  OutputRule output{as_declared(declared)};
+  if (!surveyed.type) return output;
+  if (surveyed.type->shape.size() != output.shape.size()) output.dim_names.assign(surveyed.type->shape.size(), "");
+  output.dtype = surveyed.type->dtype;
+  output.shape = surveyed.type->shape;
+  return output;
+}
+
+/// The axis along which an output's samples may be joined, and the evidence for it.
+struct Candidate {
+  enum class Evidence : std::uint8_t { none, symbol, traced };
+
+  int axis = 0;
+  Evidence evidence = Evidence::none;
+};
+
+/// The user's choice comes first, then the axis that the rows were traced to, then the model's names and shapes.
+Candidate candidate_for(const OutputRule& output, const BatchRule& rule, std::optional<BatchAxis> choice,
+                        const Verdict& verdict) {
+  Candidate found{axis_called_batch(output, rule).value_or(axis_of_state(output, rule).value_or(0))};
+  if (const auto traced = verdict.outputs.find(output.name); traced != verdict.outputs.end()) {
+    found = {traced->second, Candidate::Evidence::traced};
+  } else if (const std::optional<int> axis = axis_of_batch_symbol(output, rule)) {
+    found = {*axis, Candidate::Evidence::symbol};
+  }
+  const bool is_overruled = choice && choice->kind == Kind::declared && choice->axis != found.axis;
+  return is_overruled ? Candidate{choice->axis} : found;
+}
+
+/// Whether an axis has the size of the model's batch.
+enum class Match : std::uint8_t { yes, no, unknown };
+
+Match match_of(const OutputRule& output, int axis, const Survey::Output& surveyed, bool rank_known,
+               const BatchRule& rule) {
+  if (axis >= rank_of(output)) return rank_known ? Match::no : Match::unknown;
+  if (output.shape[axis] == rule.model_batch) return Match::yes;
+  return output.shape[axis] < 0 && !surveyed.type ? Match::unknown : Match::no;
+}
+
+/// An axis that the rows were traced to is the batch, whatever size was declared or surveyed for it.
+void give_batch_size(OutputRule& output, int axis, const Survey::Output& surveyed, const BatchRule& rule) {
+  if (axis >= rank_of(output) || (surveyed.type && output.shape[axis] >= 0)) return;
+  output.shape[axis] = surveyed.type || !rule.symbolic ? rule.model_batch : -1;
+}
+
+/// Joins the output along the candidate if it can, and else stacks it. `is_required` says that the user named the axis.
+void join_or_stack(OutputRule& output, Candidate candidate, Match match, bool is_required, bool is_late,
+                   const BatchRule& rule) {
+  if (is_required && match == Match::no) {
+    throw bad_choice(output, fmt::format("one sample gives the shape {}, whose axis {} does not have size {}",
+                                         to_string(output.shape), candidate.axis, rule.model_batch));
+  }
+  const bool is_guess = match == Match::unknown && !is_required && candidate.evidence == Candidate::Evidence::none;
+  const bool is_joined = match != Match::no && !(is_guess && is_late);
+  output.batch_axis = is_joined ? BatchAxis{Kind::declared, candidate.axis} : BatchAxis{Kind::stacked};
+  output.tentative = is_joined && is_guess;
+}
+
 OutputRule read_output(const onnx::Declaration& declared, const Survey::Output& surveyed, const BatchRule& rule,
                        const Choices& choices, const Verdict& verdict) {
-  OutputRule output{as_declared(declared)};
-  // Declared shapes go stale when a model is edited, so what lowering finds comes first.
-  if (surveyed.type) {
-    if (surveyed.type->shape.size() != output.shape.size()) output.dim_names.assign(surveyed.type->shape.size(), "");
-    output.dtype = surveyed.type->dtype;
-    output.shape = surveyed.type->shape;
-  }
+  OutputRule output = typed_output(declared, surveyed);
   if (rule.batching == Batching::single_call) {
     output.batch_axis = {Kind::none};
     return output;
@@ -123,30 +177,17 @@ OutputRule read_output(const onnx::Declaration& declared, const Survey::Output& 
   const bool by_name = choices.contains(output.name);
   if (by_name && choice && choice->kind == Kind::none) throw bad_choice(output, "an output has a row for each sample");
 
-  const auto seen = verdict.outputs.find(output.name);
-  const bool was_seen = seen != verdict.outputs.end();
-  const std::optional<int> known_axis = was_seen ? seen->second : axis_of_batch_symbol(output, rule);
-  const int likely_axis = axis_called_batch(output, rule).value_or(axis_of_state(output, rule).value_or(0));
-  const int axis = choice && choice->kind == Kind::declared ? choice->axis : known_axis.value_or(likely_axis);
-  const bool has_axis = axis < rank_of(output);
-  // The rows were seen along it, whatever the model declares and however the free sizes were marked.
-  if (was_seen && has_axis && axis == known_axis && (!surveyed.type || output.shape[axis] < 0)) {
-    output.shape[axis] = surveyed.type || !rule.symbolic ? rule.model_batch : -1;
-  }
-  const int64_t size = has_axis ? output.shape[axis] : -1;
-  const bool unknown = size < 0 && !surveyed.type && (has_axis || !rank_known);
-  bool joined = size == rule.model_batch || (unknown && (by_name || axis == known_axis));
+  const Candidate candidate = candidate_for(output, rule, choice, verdict);
+  if (candidate.evidence == Candidate::Evidence::traced) give_batch_size(output, candidate.axis, surveyed, rule);
+  const Match match = match_of(output, candidate.axis, surveyed, rank_known, rule);
   if (choice && choice->kind == Kind::stacked) {
-    joined = false;
-  } else if (by_name && !joined) {
-    throw bad_choice(output, fmt::format("one sample gives the shape {}, whose axis {} does not have size {}",
-                                         to_string(output.shape), axis, rule.model_batch));
-  } else if (!joined && unknown && !surveyed.late) {
-    joined = output.tentative = true;
+    output.batch_axis = *choice;
+  } else {
+    join_or_stack(output, candidate, match, by_name, surveyed.late, rule);
   }
-  output.batch_axis = joined ? BatchAxis{Kind::declared, axis} : BatchAxis{Kind::stacked};
 
-  const bool has_free_size = !rank_known || std::ranges::count(output.shape, -1) > (joined && size < 0 ? 1 : 0);
+  const bool batch_is_free = output.batch_axis.kind == Kind::declared && match == Match::unknown;
+  const bool has_free_size = !rank_known || std::ranges::count(output.shape, -1) > (batch_is_free ? 1 : 0);
   output.ragged = has_free_size && surveyed.late;
   output.follows_sizes = has_free_size && rule.sizes_vary();
   return output;
@@ -281,7 +322,7 @@ BatchRule read_batch_rule(const onnx::Model& model, const Options& options, cons
   for (std::size_t i = 0; i < inputs.size(); ++i) inputs[i].batch_axis = verdict.inputs.at(i);
   BatchRule rule = rule_for(std::move(inputs));
   rule.pending = verdict.pending;
-  // A verdict may come from a file, and so is not trusted with where samples are copied.
+  // A verdict may come from an untrusted file, so only a mode that fits the inputs' shapes is taken from it.
   const bool refines = rule.batching == Batching::alone
                            ? verdict.batching == Batching::one_only || verdict.batching == Batching::whole
                            : rule.batching == Batching::copies && verdict.batching == Batching::groups;
