@@ -16,8 +16,6 @@ constexpr int64_t samples_at_once = 16;
 constexpr int64_t too_few_samples = 10;
 constexpr std::size_t most_samples_kept = 256;
 constexpr std::size_t most_bytes_kept = std::size_t{256} << 20;
-/// Tells the names of means from those of tensors.
-constexpr char mean_mark = '\0';
 
 bool is_constant(const Tensor& tensor) {
   const std::span<const std::byte> bytes = tensor.bytes();
@@ -38,10 +36,26 @@ void accumulate(Statistic& total, const Statistic& empty, std::span<const float>
   });
 }
 
-NamedValues values_to_observe(const Graph& graph) {
-  NamedValues values = values_to_range(graph);
-  for (const auto& [node, means] : values_to_average(graph)) values.emplace_back(mean_mark + node, means);
-  return values;
+/// What a watched value is: a tensor that needs a range, or the channel means of a layer's input.
+struct Subject {
+  enum class Kind : std::uint8_t { tensor, input_means };
+
+  Kind kind;
+  std::string name;  ///< Of the tensor or the node.
+};
+
+/// A node and a tensor may have the same name, so each value gets a unique label, which is its key in `subjects`.
+NamedValues values_to_observe(const Graph& graph, std::map<std::string, Subject>& subjects) {
+  NamedValues labelled;
+  const auto add = [&](Subject::Kind kind, const NamedValues& values) {
+    for (const auto& [name, value] : values) {
+      labelled.emplace_back(std::to_string(subjects.size()), value);
+      subjects.emplace(labelled.back().first, Subject{kind, name});
+    }
+  };
+  add(Subject::Kind::tensor, values_to_range(graph));
+  add(Subject::Kind::input_means, values_to_average(graph));
+  return labelled;
 }
 
 }  // namespace
@@ -96,7 +110,8 @@ Screening screen_samples(const SampleStore& samples, const BatchRule& rule, cons
 }
 
 Observations observe(const TrialSetup& trial, const SampleStore& samples) {
-  const Runner runner = trial.runner({}, values_to_observe);
+  std::map<std::string, Subject> subjects;
+  const Runner runner = trial.runner({}, [&](const Graph& graph) { return values_to_observe(graph, subjects); });
   const auto run_all = [&](int64_t pass, const Watcher& watcher) {
     samples.for_each(batch_limit(trial.rule, samples_at_once), [&](int64_t first, std::span<const SampleTensors> some) {
       runner.run(calls_of(trial.rule, some), trial.quiet(), watcher);
@@ -107,18 +122,20 @@ Observations observe(const TrialSetup& trial, const SampleStore& samples) {
   Observations seen;
   std::map<std::string, quant::Extremes> extremes;
   std::map<std::string, quant::ColumnMeans> means;
-  run_all(0, [&](const std::string& name, const Tensor& values) {
-    if (!name.starts_with(mean_mark)) {
+  run_all(0, [&](const std::string& label, const Tensor& values) {
+    const auto& [kind, name] = subjects.at(label);
+    if (kind == Subject::Kind::tensor) {
       if (!extremes.contains(name)) seen.running_order.push_back(name);
       return accumulate(extremes[name], {}, values.values<float>());
     }
-    for (int64_t i = 0; i < values.shape().front(); ++i) means[name.substr(1)].add(row(values, i).values<float>());
+    for (int64_t i = 0; i < values.shape().front(); ++i) means[name].add(row(values, i).values<float>());
   });
 
   for (const auto& [node, sums] : means) seen.input_means[node] = sums.means();
   for (const auto& [name, found] : extremes) seen.histograms.emplace(name, found);
-  run_all(1, [&](const std::string& name, const Tensor& values) {
-    if (name.starts_with(mean_mark)) return;
+  run_all(1, [&](const std::string& label, const Tensor& values) {
+    const auto& [kind, name] = subjects.at(label);
+    if (kind != Subject::Kind::tensor) return;
     accumulate(seen.histograms.at(name), quant::Histogram(extremes.at(name)), values.values<float>());
   });
   return seen;
