@@ -12,9 +12,9 @@
 // From a caller's tensors to calls of the model (split.cpp), and back (join.cpp).
 namespace anybatch::engine {
 
-/// What a caller gave for one input, checked. The memory may be the caller's.
+/// One input of a run, after checking. Its tensors may point into the caller's memory.
 struct Given {
-  /// One that holds all samples, or one for each. A batched input's have the batch on `axis`.
+  /// One tensor for the whole batch or, if `listed`, one for each sample. Their batch axis is `axis`.
   std::vector<Tensor> tensors;
   int axis = 0;
   bool listed = false;
@@ -23,13 +23,13 @@ struct Given {
 struct Batch {
   int64_t samples = 0;
   std::vector<Given> inputs;  ///< In the model's order.
-  bool bare = false;          ///< One sample without its new axis, whose outputs come bare too.
+  bool bare = false;          ///< One sample was given without a batch axis, so its outputs get none either.
   GpuAccess gpu;
-  /// The rows can be nothing but samples: an input that is fixed at one row has them too.
+  /// The rows must be samples, because an input whose batch is fixed at 1 was given as many.
   bool rows_are_samples = false;
 };
 
-/// The refusal of several rows that the model mixes, with the option for each reading.
+/// The error for a batch whose rows the model mixes. Its hint has the `batch_axis` for each possible meaning.
 Error mixed_rows(const BatchRule& rule, int64_t rows);
 
 /// Throws an error that names the cause unless `inputs` fits the model.
@@ -45,7 +45,7 @@ struct Calls {
 /// Copies nothing where a tensor already lies as the calls need it.
 Calls split(const BatchRule& rule, const Batch& batch);
 
-/// Whether `join` will only give new shapes to what the calls wrote, if they take one stage.
+/// Whether `join` only reshapes what the calls wrote and copies nothing, given a model of one stage.
 bool joins_in_place(const BatchRule& rule, const Batch& batch, const Calls& calls);
 Outputs join(const BatchRule& rule, const Batch& batch, const Calls& calls, const Results& results);
 

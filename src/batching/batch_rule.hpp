@@ -20,21 +20,21 @@ enum class Batching : std::uint8_t {
   single_call,  ///< No input has a batch axis.
 };
 
-/// What judging a model has found. An engine file keeps it.
+/// How a model batches, as judge/ has found. An engine file stores it.
 struct Verdict {
   Batching batching = Batching::alone;
   std::vector<BatchAxis> inputs;
   /// The batch axis of each output that the rows were seen to reach.
   std::map<std::string, int> outputs;
-  /// No inputs were found that the model takes, so the first run is to be judged.
+  /// No input sizes were found that the model accepts, so it is judged at its first run instead.
   bool pending = false;
 };
 
 struct InputRule : TensorInfo {
   bool rank_known = true;
   bool decides_shape = false;
-  bool chosen = false;  ///< `batch_axis` says how to read it.
-  /// It is fixed at one row beside a batch that lies elsewhere, so that one row may serve all samples.
+  bool chosen = false;  ///< The `batch_axis` option sets its axis.
+  /// Its batch is fixed at 1 while another input carries the batch, so one row may be broadcast to all samples.
   bool broadcasts = false;
 
   bool shared() const { return batch_axis.kind == BatchAxis::Kind::none; }
@@ -44,7 +44,8 @@ struct InputRule : TensorInfo {
   bool has_rows() const { return batch_axis.kind == BatchAxis::Kind::declared; }
   /// Whether the model itself calls the batch axis its batch.
   bool names_batch() const;
-  /// A value that differs between samples is left to a host step instead: it would cost a plan for each sample.
+  /// Whether a plan is compiled for each value of this input. That needs a shared input: with a value for each sample,
+  /// a host step reads it instead.
   bool joins_plan_key() const { return decides_shape && shared(); }
   /// Whether samples may have other sizes than one that the model fixes.
   bool has_free_size() const;
@@ -53,7 +54,7 @@ struct InputRule : TensorInfo {
 struct OutputRule : TensorInfo {
   /// Its size follows the inputs' free sizes, so it can differ between the samples of a list.
   bool follows_sizes = false;
-  /// No input sizes were known when the engine was built, so it is joined only if its size then allows.
+  /// Its shape was unknown at build time, so a run joins it if the axis has the batch's size, and else stacks it.
   bool tentative = false;
 };
 
@@ -64,7 +65,7 @@ using Signature = std::vector<onnx::StageInput>;
 /// How a model's tensors are read as batches.
 struct BatchRule {
   Batching batching = Batching::alone;
-  int64_t model_batch = 1;  ///< k
+  int64_t model_batch = 1;  ///< The batch size k that the model fixes, or 1 if it leaves it free.
   bool symbolic = false;    ///< The model leaves its batch free.
   bool pending = false;     ///< As in a Verdict.
   std::vector<InputRule> inputs;
@@ -78,15 +79,15 @@ struct BatchRule {
   bool is_chosen() const;
   /// Whether neither the model nor `batch_axis` says that the rows of a free axis are samples.
   bool is_guessed() const;
-  /// Whether shared inputs steer such a model, so that its rows may mix for some of their values only.
+  /// Whether the batch axis is a guess and shared inputs decide shapes, so that rows may mix for some values only.
   bool depends_on_values() const;
   /// Whether each tensor that is not shared has a row for each of k samples.
   bool can_share_calls() const;
-  /// Of the input that a user's `name` stands for.
+  /// The position of the input that a user calls `name`. Throws if there is none.
   std::size_t input_index(const std::string& name) const;
-  /// One entry of the `shapes` option.
+  /// Checks one entry of the `shapes` option, and puts it in the model's order with the model's batch size.
   CallShapes call_shapes(const std::map<std::string, Shape>& given) const;
-  /// For calls whose values are not known yet.
+  /// The signature of calls with these shapes, with no input's value known.
   Signature signature(const CallShapes& shapes) const;
   /// What lowering is told about input `i`, given one call's tensor.
   onnx::StageInput stage_input(std::size_t i, const Shape& shape, const TensorView* value = nullptr) const;
@@ -94,7 +95,8 @@ struct BatchRule {
 
 /// Each input with the axis that `batch_axis` or the name of a size gives it, else axis 0.
 std::vector<InputRule> declared_inputs(const onnx::Model& model, const Options& options);
-/// A rule without outputs, for inputs whose axes are settled. It is right whether or not the model's rows mix.
+/// The rule for inputs whose axes are known, with no outputs yet. It gives each sample its own call, which is correct
+/// even if the model mixes rows.
 BatchRule rule_for(std::vector<InputRule> inputs);
 BatchRule read_batch_rule(const onnx::Model& model, const Options& options, const Verdict& verdict);
 

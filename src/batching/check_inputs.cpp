@@ -39,7 +39,7 @@ Error wrong_shape(const InputRule& input, const Shape& shape) {
           fmt::format("got the shape {}, but the model takes {}", to_string(shape), expected_shape(input)), hint};
 }
 
-/// The caller's memory, which outlasts the run.
+/// Checks the type. The result does not own its memory, which the caller keeps alive through the run.
 Tensor borrow(const InputRule& input, const TensorView& given) {
   if (given.dtype() == input.dtype) return {given, nullptr};
   throw Error(
@@ -47,7 +47,7 @@ Tensor borrow(const InputRule& input, const TensorView& given) {
       given.dtype() == DType::u8 ? "convert it first, or pass images and let preprocess do it" : "convert it first");
 }
 
-/// As a batch of one.
+/// Checks one entry of a list, and returns it with a batch axis of size 1.
 Tensor check_sample(const InputRule& input, const TensorView& given) {
   Tensor tensor = borrow(input, given);
   const Shape& shape = given.shape();
@@ -126,7 +126,7 @@ int64_t samples_in(const Given& given) {
   return given.listed ? std::ssize(given.tensors) : given.tensors.front().shape()[given.axis];
 }
 
-/// Counts the samples, and gives each a copy of the inputs whose one row serves them all.
+/// Counts the samples, and broadcasts the inputs that were given as one row for all of them.
 void count_samples(const BatchRule& rule, Batch& batch) {
   const auto serves_all = [&](std::size_t i) {
     return rule.inputs[i].broadcasts && !batch.inputs[i].listed && samples_in(batch.inputs[i]) == 1;

@@ -36,7 +36,8 @@ Inputs inputs_of(const Dataset& dataset, std::span<const Sample> samples) {
     if (slot.batch_axis) {
       std::vector<TensorView> list(samples.size());
       std::ranges::transform(samples, list.begin(), [&](const Sample& sample) {
-        const Tensor& tensor = sample.tensors[i];  // With its batch axis, it cannot be misread where the rank is open.
+        // The batch axis is added, since a sample of unknown rank is ambiguous without it.
+        const Tensor& tensor = sample.tensors[i];
         return TensorView(tensor.reshaped(with_axis(tensor.shape(), *slot.batch_axis, 1)));
       });
       inputs[slot.name] = list;

@@ -7,7 +7,7 @@
 #include "anybatch/engine.hpp"
 #include "data/dataset.hpp"
 
-// Samples one by one: from a user's files to the inputs of a run, and from its outputs back to samples.
+// Adapters for single samples: from a user's files to the inputs of a run, and from its outputs back to samples.
 namespace anybatch::engine {
 
 InputSlot slot_of(const TensorInfo& input);

@@ -17,7 +17,7 @@ const TensorInfo* info_of(const std::string& name, const std::vector<TensorInfo>
   return found == infos.end() ? nullptr : &*found;
 }
 
-/// Samples [first, first + count). Nothing unless there are `total`, and each lies in one piece.
+/// Samples [first, first + count) as views. Nothing unless the input has `total` samples, each contiguous.
 std::optional<Input> part_of(const Input& input, const TensorInfo& info, int64_t first, int64_t count, int64_t total) {
   if (info.batch_axis.kind == BatchAxis::Kind::none) return input;
   const auto cut = [&]<class Given>(const Given& given) -> std::optional<Input> {
@@ -60,7 +60,7 @@ void add_joined(const std::string& name, const std::vector<Tensor>& samples, int
 
 int64_t images_at_a_time(const TensorInfo& input, const Preprocess& preprocess) {
   constexpr double most_bytes = 128 << 20;
-  // A size that the model leaves free is a photograph's own, unless the preprocessing sets it.
+  // A free size is the photograph's own unless `preprocess` sets it, so a typical one is assumed.
   const double free_size = preprocess.size ? preprocess.size->width : preprocess.fit == Fit::stretch ? 2048 : 640;
   auto bytes = static_cast<double>(size_of(input.dtype));
   for (const int64_t size : slot_of(input).sample) bytes *= size > 0 ? static_cast<double>(size) : free_size;

@@ -16,10 +16,10 @@ std::int64_t images_at_a_time(const TensorInfo& input, const Preprocess& preproc
 std::vector<Inputs> parts_of(const Inputs& inputs, const std::vector<TensorInfo>& infos,
                              const std::optional<Preprocess>& preprocess);
 
-/// The same samples, with each batch that has parts given as those.
+/// Wraps `next_batch` so that a batch with a long list of deferred images comes as several smaller ones.
 NextBatch in_parts(NextBatch next_batch, std::vector<TensorInfo> infos, std::optional<Preprocess> preprocess);
 
-/// What one run of all the parts would give.
+/// Runs the parts in turn, and joins their outputs as one run of the whole list would.
 Outputs run_parts(const Engine& engine, const std::vector<Inputs>& parts, const Listener& listener);
 
 }  // namespace anybatch::engine

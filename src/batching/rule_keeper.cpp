@@ -44,7 +44,7 @@ struct FirstSamples {
   Signature call;
 };
 
-/// Samples that are stacked on a new axis say what they are, so their first one stands for the rows of a call.
+/// Replaces each input that was given as stacked samples by its first sample, which has the shape of one call.
 Inputs unstacked(const BatchRule& rule, Inputs inputs) {
   for (auto& [name, given] : inputs) {
     const InputRule& input = rule.inputs[rule.input_index(name)];
@@ -112,7 +112,7 @@ bool RuleKeeper::mixes_for_values_of(const Batch& batch) const {
   const FirstSamples first(rule(), batch);
   const Listener silent{.warning = [](std::string_view) {}};
   const Verdict verdict = judge_run(model_, rule(), first.call, first.samples, silent);
-  if (verdict.pending) return false;  // Not even one row runs, and the run says why.
+  if (verdict.pending) return false;  // Not even one row runs. The run itself will report why.
   if (mixes_by_values_.size() == most_values_kept) mixes_by_values_.clear();
   return mixes_by_values_[key] = verdict.batching == Batching::one_only;
 }

@@ -8,15 +8,15 @@
 
 namespace anybatch::engine {
 
-/// Holds an engine's batch rule, and judges at a run what the build could not: a model that took none of the usual
-/// sizes, and each new value of the shared inputs that steer a model. Thread-safe.
+/// Holds an engine's batch rule, and finishes at run time what the build could not judge: a model that accepted none of
+/// the guessed sizes, and each new value of the shared inputs that decide shapes. Thread-safe.
 class RuleKeeper {
  public:
   /// `model` and `options` must outlive it.
   RuleKeeper(const onnx::Model& model, const Options& options, const BatchRule& rule)
       : model_(model), options_(options), built_(rule) {}
 
-  // A pending rule is replaced once, and what these gave before stays valid.
+  // A pending rule is replaced once. References that were returned before then stay valid.
   const BatchRule& rule() const { return current_.load()->rule; }
   const std::vector<TensorInfo>& inputs() const { return current_.load()->inputs; }
   const std::vector<TensorInfo>& outputs() const { return current_.load()->outputs; }

@@ -53,7 +53,8 @@ void check_options(const onnx::Model& model, const Options& options, const Preci
   }
 }
 
-/// Leaves in `precisions` the ranges of the method that is asked for, or that gives the outputs most like FP32's.
+/// Sets the ranges in `precisions` by the method asked for or, for `automatic`, by the one whose outputs are closest to
+/// FP32's.
 CalibMethod choose_ranges(PrecisionPlan& precisions, const Observations& seen, CalibMethod asked,
                           const AccuracyGuard& guard, const Listener& listener) {
   constexpr std::array methods = {CalibMethod::mse, CalibMethod::percentile, CalibMethod::minmax, CalibMethod::entropy};
@@ -62,7 +63,7 @@ CalibMethod choose_ranges(PrecisionPlan& precisions, const Observations& seen, C
   double least = 0;
   for (int64_t i = 0; asked == CalibMethod::automatic && i < std::ssize(methods); ++i) {
     precisions.calibration = seen.calibration(methods.at(i));
-    double noise = 0;  // Each tensor's has a unit of its own, which their product does not depend on.
+    double noise = 0;  // A sum of logarithms, since each tensor's noise has its own unit.
     for (const Finding& each : guard.measure(precisions, samples_per_method)) noise += std::log(each.noise + 1e-12);
     if (i == 0 || noise < least) {
       least = noise;

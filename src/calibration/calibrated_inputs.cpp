@@ -17,16 +17,18 @@
 namespace anybatch::engine {
 namespace {
 
-/// Well above a louder sample, and well below bytes that are given for fractions or for normalised pixels.
+/// The factor beyond the calibrated range that is refused: far above natural variation, and far below the 255 of pixels
+/// that were not scaled.
 constexpr float far_outside = 16;
-/// An input that was never negative has no room below 0. Centred pixels, given for fractions, reach down this far.
+/// An input that was never negative is quantized as unsigned. This limit, as a share of its range, catches pixels that
+/// were centred on 0 by mistake.
 constexpr float far_below_zero = 0.75;
 
 bool gives_same_levels(const Preprocess& a, const Preprocess& b) {
   if (a.color.value_or(PixelFormat::rgb) != b.color.value_or(PixelFormat::rgb)) return false;
   for (std::size_t c = 0; c < a.mean.size(); ++c) {
     const auto level = [c](const Preprocess& p, float byte) { return (byte * p.scale - p.mean.at(c)) / p.std.at(c); };
-    // One normalisation can be written in several ways, and with fewer digits.
+    // The same normalisation can be written in several ways and with fewer digits, so half a grey level is tolerated.
     const float half_step = std::abs(level(a, 1) - level(a, 0)) / 2;
     if (std::abs(level(a, 0) - level(b, 0)) > half_step || std::abs(level(a, 255) - level(b, 255)) > half_step)
       return false;

@@ -12,8 +12,8 @@ namespace anybatch::engine {
 /// The limits of an input whose calibration reached this magnitude.
 Limits limits_for(float largest);
 
-/// Leaves limits for each float input that feeds an INT8 layer and has limits or a scale above 0, and for no other.
-/// A calibration that names no preprocess takes the engine's.
+/// Sets `input_limits` for exactly the float inputs that feed an INT8 layer and have a known range. A calibration that
+/// names no preprocess takes the engine's.
 void settle_inputs(PrecisionPlan& precisions, const onnx::Model& model, const std::string& preprocess);
 
 /// Throws if `preprocess` gives a pixel other values than the calibration's did.

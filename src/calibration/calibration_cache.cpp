@@ -15,7 +15,8 @@
 namespace anybatch::engine {
 namespace {
 
-/// What the format has no room for goes by names that no tensor has: "~anybatch/KIND/SUBJECT". They sort last.
+/// The format holds only scales, so the rest is stored under names that no tensor has: "~anybatch/KIND/SUBJECT". They
+/// sort last.
 constexpr std::string_view own_mark = "~anybatch/";
 
 std::string own_name(std::string_view kind, std::string_view subject) {

@@ -8,8 +8,8 @@
 // A precision plan in TensorRT's calibration cache. The entries are described in docs/int8.md.
 namespace anybatch::engine {
 
-/// All of the precision plan that `write_cache` was given, or just the scales of another's cache. Refuses another
-/// model's.
+/// Reads the whole precision plan from a cache that `write_cache` wrote, or only the scales from TensorRT's. Throws if
+/// the cache belongs to another model.
 PrecisionPlan read_cache(const std::filesystem::path& path, const onnx::Model& model, const BatchRule& rule,
                          const Listener& listener);
 void write_cache(const std::filesystem::path& path, const PrecisionPlan& precisions, CalibMethod method);

@@ -31,7 +31,7 @@ bool moves_last_axis(const Node& transpose) {
   return order.empty() || order.back() != std::ssize(order) - 1;
 }
 
-/// What a node's result holds, given what its first operand that is no constant does.
+/// The clues for a node's result, given those of its first operand that is not a constant.
 Clues clues_after(const Node& node, Clues clues, bool others_are_fixed) {
   if (is_one_of(node, {"Conv", "ConvTranspose"})) return {.holds = Holds::products, .channels_first = true};
   if (is_one_of(node, {"Gemm", "MatMul", "Einsum"})) return {.holds = Holds::products};
@@ -45,7 +45,8 @@ Clues clues_after(const Node& node, Clues clues, bool others_are_fixed) {
   } else if (node.type == "Sigmoid") {
     clues.holds = Holds::sigmoids;
   } else if (is_one_of(node, {"Add", "Sub", "Mul", "Div"})) {
-    // A bias, a temperature or a skip connection leaves logits logits. Arithmetic on sigmoids decodes coordinates.
+    // Logits stay logits under a bias, a temperature or a skip connection. Arithmetic on sigmoids usually decodes
+    // coordinates.
     if (clues.holds != Holds::products || (!others_are_fixed && node.type != "Add")) clues.holds = Holds::unknown;
   } else if (!is_one_of(node, {"Identity", "Cast", "Dropout", "Slice", "Split", "Resize", "Upsample", "Relu",
                                "BatchNormalization", "GlobalAveragePool", "AveragePool", "ReduceMean"})) {
@@ -89,7 +90,7 @@ quant::Fidelity fidelity_for(const onnx::Model& model, const std::string& name, 
   const onnx::LinkedModel& linked = *model.linked();
   const auto slot = linked.named.find(name);
   Clues clues = slot == linked.named.end() ? Clues() : clues_of_nodes(linked, slot->second);
-  // An author names the outputs. Other tensors have the names of the modules that they lie in.
+  // Only an output's name says what it holds. Exporters name other tensors after their modules.
   const bool is_output = std::ranges::count(model.outputs(), name, &onnx::Declaration::name) > 0;
   if (is_output && clues.holds != Holds::scores) clues.holds = named_as(name).value_or(clues.holds);
   for (Tensor& tensor : references) {

@@ -14,12 +14,13 @@ namespace {
 
 constexpr int64_t samples_at_once = 8;
 constexpr std::size_t most_reference_bytes = std::size_t{512} << 20;
-/// These are enough, unless they have too few winners to tell how often one changes.
+/// The usual number of samples. More are used until there are `enough_winners` top-1 results to estimate how often one
+/// flips.
 constexpr std::size_t usual_samples = 64;
 constexpr int64_t enough_winners = 1024;
-/// Each trial costs a compilation, so the layers of a deep model are tried in runs of neighbours.
+/// Each trial costs a compilation, so a deep model's layers are tried in groups of neighbours.
 constexpr int64_t most_trials = 64;
-/// A heavy model has many values in a sample, and so needs fewer samples for a trial.
+/// The budget of one trial. A large model has many values in each sample, so fewer samples give a stable estimate.
 constexpr double multiply_adds_per_trial = 32e9;
 
 template <class Layers>
@@ -28,7 +29,8 @@ PrecisionPlan with_precision(PrecisionPlan precisions, const Layers& layers, Pre
   return precisions;
 }
 
-/// Layers are picked on the samples that then judge them, which flatters winners and boxes once many are picked.
+/// Layers are picked and judged on the same samples, which overfits top-1 agreement and IoU once many are picked. So
+/// those must then pass with a margin.
 bool leaves_margin(const Findings& findings, std::size_t picked) {
   constexpr std::size_t few_layers = 2;
   constexpr double usable_share = 0.8;
@@ -67,7 +69,7 @@ class Comparer {
  private:
   quant::Fidelity fidelity_;
   quant::Agreement cosines_;
-  /// The cosine of single numbers tells only their signs, so the samples of such a tensor count as one vector.
+  /// The cosine of two scalars is only their sign, so all samples of a scalar tensor form one vector.
   std::vector<float> lone_numbers_;
   std::vector<float> exact_lone_numbers_;
 };
@@ -149,14 +151,16 @@ bool AccuracyGuard::passes(const Findings& findings) const {
   return min_similarity_ == 0 || std::ranges::all_of(findings, [](const Finding& each) { return each.excess <= 1; });
 }
 
-/// The most sensitive first: by the error that a layer causes when it alone is lowered, against the work that it does.
+/// Sorts layers by the error that each causes when it alone is lowered, divided by its work. The most sensitive come
+/// first.
 std::vector<AccuracyGuard::Layer> AccuracyGuard::by_sensitivity(const PrecisionPlan& accurate,
                                                                 std::vector<Layer> layers, Precision lower,
                                                                 const Findings& all_lowered) const {
   double work = 1;
   for (const Layer& layer : layers_) work += layer.multiply_adds;
   const auto samples = static_cast<std::size_t>(std::clamp(multiply_adds_per_trial / work, 2.0, 16.0));
-  // A trial is too short to count winners, so a tensor's noise stands in, at the rate that all the samples have shown.
+  // A trial has too few samples to count top-1 flips. Its noise is used instead, scaled by the ratio of excess to noise
+  // on all samples.
   const auto error_of = [&](const PrecisionPlan& precisions) {
     const Findings findings = measure(precisions, samples);
     double error = 0;
@@ -168,7 +172,7 @@ std::vector<AccuracyGuard::Layer> AccuracyGuard::by_sensitivity(const PrecisionP
   const int64_t count = std::ssize(layers);
   const int64_t run = ceil_div(count, most_trials);
   const double floor = error_of(accurate);
-  // A small layer costs time beyond its arithmetic, so each counts as at least an average one.
+  // A layer has overhead beyond its arithmetic, so the average layer's work is added to each.
   const double average_work = work / static_cast<double>(layers_.size());
   std::map<std::string, double> harm;
   for (int64_t first = 0; first < count; first += run) {
@@ -208,7 +212,8 @@ PrecisionPlan AccuracyGuard::raised(const PrecisionPlan& precisions, Findings fi
   std::erase_if(free, [&](const Layer& layer) { return precisions.layers.contains(layer.node); });
   if (free.empty()) return precisions;
 
-  // First what overflows FP16 or needs its last bits, which no choice among INT8 layers would mend.
+  // First find the layers that overflow FP16 or need more precision than it has. No choice of INT8 layers would fix
+  // those.
   const bool int8 = precisions.precision == Precision::int8;
   const Precision narrow_float = int8 ? Precision::fp16 : precisions.precision;
   PrecisionPlan floats = with_precision(precisions, free, narrow_float);

@@ -11,7 +11,7 @@ namespace anybatch::engine {
 
 /// How one tensor compares with FP32.
 struct Finding : Similarity {
-  /// Its error over what `min_similarity` allows, by its measure or its cosine, as a ratio of variances.
+  /// Its error divided by the allowed error, as a ratio of variances: the worse of its measure and its cosine.
   double excess = 0;
   double noise = 0;  ///< See calibration/statistics/measures.hpp.
 };
@@ -29,8 +29,8 @@ class AccuracyGuard {
   Findings measure(const PrecisionPlan& precisions, std::size_t most_samples = 0) const;
   bool passes(const Findings& findings) const;
 
-  /// Raises as few of the most sensitive layers as will do, or all if none will. It leaves alone those that
-  /// `precisions.layers` has already. `findings` are the precision plan's own, which do not pass.
+  /// Raises the precision of the fewest layers that make the plan pass, the most sensitive first, or of all if none do.
+  /// Layers in `precisions.layers` are left alone. `findings` are the failing results of `precisions`.
   PrecisionPlan raised(const PrecisionPlan& precisions, Findings findings) const;
 
  private:
@@ -41,13 +41,13 @@ class AccuracyGuard {
   };
   struct Reference {
     std::vector<Tensor> samples;
-    std::optional<quant::Fidelity> fidelity;  ///< With nothing added.
+    std::optional<quant::Fidelity> fidelity;  ///< A blank measure, which each trial copies.
   };
 
   void note_layers(const Graph& graph);
   std::vector<Layer> by_sensitivity(const PrecisionPlan& accurate, std::vector<Layer> layers, Precision lower,
                                     const Findings& all_lowered) const;
-  /// `accurate`, with all of `layers` that can be in the precision `lower`.
+  /// `accurate`, with as many of `layers` in the precision `lower` as still pass.
   PrecisionPlan lowered(const PrecisionPlan& accurate, const std::vector<Layer>& layers, Precision lower,
                         const Findings& all_lowered) const;
 

@@ -36,7 +36,7 @@ bool matches(std::string_view pattern, std::string_view name) {
   }
 }
 
-/// The tensors that `name` was put together from, if that took no arithmetic.
+/// The inputs of the Concat that makes `name`, looking through reshapes and transposes.
 std::vector<std::string> parts_of(const std::string& name, const std::map<std::string, const Node*>& producers) {
   auto producer = producers.find(name);
   while (producer != producers.end() &&

@@ -17,12 +17,13 @@ struct TrialSetup {
   const Listener& listener;
 
   Runner runner(PrecisionPlan precisions, Watch watch = {}, std::vector<std::string> taps = {}) const;
-  /// The listener, deaf to the progress of compiling and running: those are small steps of a longer task here.
+  /// The listener without progress reports, since each compile and run is only a small step of calibration.
   Listener quiet() const;
 };
 
 struct Screening {
-  std::vector<SampleTensors> chosen;        ///< To measure accuracy on, chosen and ordered by their content alone.
+  /// The samples to measure accuracy on. They are picked by hash, so the user's order does not matter.
+  std::vector<SampleTensors> chosen;
   std::map<std::string, float> magnitudes;  ///< The largest of each float input, in all samples.
 };
 

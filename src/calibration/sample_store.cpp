@@ -50,7 +50,7 @@ class Spool {
   int64_t end_ = 0;
 };
 
-/// Whoever gives samples before an engine is built cannot ask it for its types, nor whether an array is one
+/// Calibration samples are given before an engine exists to ask, so their types are converted, and an array may be one
 /// sample or a batch. `converted` owns the new tensors.
 Inputs in_model_types(const BatchRule& rule, Inputs inputs, std::list<Tensor>& converted) {
   for (auto& [name, given] : inputs) {

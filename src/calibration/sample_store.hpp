@@ -19,7 +19,7 @@ class SampleStore {
   SampleStore(const Samples& samples, const BatchRule& rule, const std::string& preprocess, const Listener& listener);
 
   int64_t size() const { return size_; }
-  /// Shows all samples in order, `count` at a time, with the number of the first.
+  /// Visits all samples in order, `count` at a time, each time with the index of the first.
   using Visit = std::function<void(int64_t first, std::span<const SampleTensors>)>;
   void for_each(int64_t count, const Visit& visit) const;
 
@@ -36,9 +36,9 @@ class SampleStore {
 /// How many samples can go into one batch: one, if each brings its own value for a shared input.
 int64_t batch_limit(const BatchRule& rule, int64_t wanted);
 Batch batch_of(const BatchRule& rule, std::span<const SampleTensors> samples);
-/// A call for each sample, in which no other sample has a row: what is measured then counts each sample once.
+/// One call for each sample, never shared with another, so that statistics count each sample once.
 std::vector<Group> calls_of(BatchRule rule, std::span<const SampleTensors> samples);
-/// A result's tensor for each of such calls.
+/// Splits a result of `calls_of` into a tensor for each sample.
 std::vector<Tensor> by_sample(std::span<const Piece> pieces);
 
 }  // namespace anybatch::engine

@@ -20,7 +20,7 @@ int fail(int status, std::string_view message) {
   return status;
 }
 
-/// A flag for each of the engine's options. A value that means nothing is wrong usage.
+/// Adds a flag for each of the engine's options. An invalid value is a usage error.
 void add_engine_options(CLI::App& command, Options& options) {
   for (const Options::Description& option : Options::descriptions()) {
     std::string flag = fmt::format("--{}", option.name);

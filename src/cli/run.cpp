@@ -50,7 +50,8 @@ Tensor joined(const std::vector<TensorView>& batches_of_one, int axis) {
   return batch;
 }
 
-/// What came as one array goes to the engine as one, so that the outputs are those that a program would get for it.
+/// A file of one array goes to the engine as one tensor, not a list, so that the outputs match the library's for that
+/// array.
 Results run_samples(const Engine& engine, const Dataset& dataset, std::span<const Sample> samples,
                     const Listener& listener) {
   const auto has_rows = [&] {

@@ -44,7 +44,7 @@ void widen(const TensorView& tensor, int64_t first, std::span<Wide> into) {
   });
 }
 
-/// Goes through a strip of wide values, so that the code grows with the number of types and not with its square.
+/// Converts through a buffer of wide values, so that n types need 2n instantiations and not n squared.
 template <class T>
 void convert(const TensorView& given, std::span<T> converted) {
   const bool may_round = is_float(given.dtype()) && is_float(dtype_of<T>());

@@ -25,7 +25,8 @@ using Names = std::vector<std::string>;
 
 std::string listed(const Names& names) { return fmt::format("'{}'", fmt::join(names, "', '")); }
 
-/// The content decides. The name only keeps a damaged file from passing for raw numbers.
+/// A file's format is detected from its content. Its extension only keeps a damaged file from being read as raw
+/// numbers.
 FileKind intended_kind(const fs::path& path) {
   const FileKind kind = kind_of(path);
   if (kind != FileKind::other) return kind;

@@ -59,7 +59,7 @@ class Dataset {
   bool bare() const;
   /// Whether each input comes from one array, so that all samples have one size.
   bool uniform() const;
-  /// Whether a row's place does not tell its file: the samples are images, or come from a folder or from several files.
+  /// Whether results need file names beside them: the samples are images, or come from a folder or several files.
   bool needs_names() const { return from_folder_ || !uniform(); }
   const std::vector<InputSlot>& slots() const { return slots_; }
 

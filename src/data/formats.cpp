@@ -22,7 +22,7 @@ struct Signature {
   std::size_t offset = 0;
 };
 
-/// None is shorter than three bytes, or raw numbers would often begin with it.
+/// Magic numbers. None is shorter than three bytes, or raw numbers would often match by chance.
 constexpr auto signatures = std::to_array<Signature>({
     {"a NumPy array", npy_magic},
     {"a zip archive or an .npz", "PK\3\4"},
@@ -105,7 +105,7 @@ bool is_table(std::string_view text) {
   return has_lines && bounds >= std::max<std::size_t>(3, text.size() / 32);
 }
 
-/// It may end within a character.
+/// The text may be cut off in the middle of a character.
 bool is_utf8(std::string_view text) {
   int to_follow = 0;
   for (const unsigned char byte : text) {
@@ -116,7 +116,8 @@ bool is_utf8(std::string_view text) {
   return true;
 }
 
-/// Raw numbers can be printable too, as 0.7F is "333?", so text must also have a name or a content that speaks for it.
+/// Raw numbers can be printable too (0.7F is "333?"), so a file counts as text only if its extension or content also
+/// suggests it.
 bool is_text(const fs::path& path, std::string start, DType dtype) {
   const std::string extension = extension_of(path);
   if (is_one_of(extension, {".csv", ".tsv"})) return true;
@@ -129,10 +130,10 @@ bool is_text(const fs::path& path, std::string start, DType dtype) {
   const std::size_t header_end = std::min(start.find_first_of("\r\n"), start.size());
   if (is_list_of_numbers(start) || is_list_of_numbers(start.substr(header_end)) || is_table(start)) return true;
 
-  // Any other bytes may be pixels, or what a model of text reads.
+  // Any other content is valid for an input of bytes: pixels, or the text that a byte-level model reads.
   const bool has_lines = header_end < start.size();
   if (size_of(dtype) == 1 && (!has_lines || is_one_of(extension, {".bin", ".raw"}))) return false;
-  // Wider numbers that vary are hardly ever printable for long, or spaced and in UTF-8.
+  // Varying numbers wider than a byte almost never form a long printable run, or valid UTF-8 with spaces.
   if (std::set(start.begin(), start.end()).size() < 10) return false;
   const bool spaced = has_lines || start.find(' ') != std::string::npos;
   return spaced && (start.size() >= 256 || (start.size() >= 16 && is_utf8(start)));

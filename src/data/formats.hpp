@@ -6,7 +6,7 @@
 
 #include "anybatch/tensor.hpp"
 
-// Telling what a file is, so that it is neither taken for raw numbers nor replaced by something else.
+// File format detection, so that a file is neither misread as raw numbers nor overwritten by another kind.
 namespace anybatch {
 
 /// How many of a file's first bytes the functions here want as `start`.

@@ -135,7 +135,8 @@ class Verifier {
     return rows_of(join(rule_, batch, calls, reference_.run(calls.groups, quiet_)), batch.samples);
   }
 
-  /// Each sample alone, and then backwards in threes, so that it has another place and other neighbours.
+  /// Runs each sample alone, and then in reverse order three at a time, so that it gets another row and other
+  /// neighbours.
   void check_batch_rule(int64_t first, std::span<const SampleTensors> samples, const std::vector<Row>& together) {
     const std::vector<SampleTensors> backwards(samples.rbegin(), samples.rend());
     const int64_t count = std::ssize(samples);
@@ -167,7 +168,8 @@ class Verifier {
   void find_non_finite(int64_t number, std::span<const SampleTensors> sample, const Row& exact) {
     non_finite_seen_ = true;
     const std::vector<Group> calls = calls_of(rule_, sample);
-    // Masks hold infinities on purpose, so those that FP32 has too are passed over unless FP32's outputs are bad too.
+    // Masks hold infinities on purpose, so those that FP32 has too are ignored unless FP32's outputs are not finite
+    // either.
     const bool fp32_is_finite = std::ranges::all_of(exact, is_finite);
     std::set<std::string> harmless;
     reference_layers_.run(calls, quiet_, [&](const std::string& name, const Tensor& values) {

@@ -28,11 +28,12 @@ struct Distribution {
 struct Verification {
   std::int64_t samples = 0;
   bool batch_rule_holds = true;
-  std::vector<Comparison> outputs;  ///< With FP32.
-  /// With FP32, in running order, on the first samples. Only their cosines count: an 8-bit tensor is taken unscaled.
+  std::vector<Comparison> outputs;  ///< Compared with FP32.
+  /// Compared with FP32 on the first samples, in execution order. Only the cosines are valid, since 8-bit tensors are
+  /// not rescaled.
   std::vector<Comparison> layers;
-  std::vector<Comparison> expected;  ///< With another runtime's outputs.
-  /// Of the tensors that INT8 may round, in running order.
+  std::vector<Comparison> expected;  ///< Compared with another runtime's outputs.
+  /// For the tensors that INT8 may quantize, in execution order.
   std::vector<Distribution> distributions;
   /// The first tensor that holds NaN or Inf, if an output does.
   std::string first_non_finite;

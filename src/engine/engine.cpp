@@ -31,7 +31,7 @@ void check_numbers(const Options& options) {
           "tune_batch must lie between 1 and 1048576");
 }
 
-/// With its presets spelled out, so that a later release reads images as this one does.
+/// `preprocess` with its presets expanded, so that a later release reads images as this one does.
 std::string settled_preprocess(const Options& options) {
   const std::optional<Preprocess> preprocess = preprocess_from(options.preprocess);
   return preprocess ? to_string(*preprocess) : "";
@@ -120,7 +120,7 @@ std::shared_ptr<const EngineState> load(EngineFile file, const Options& given, c
   return state;
 }
 
-/// So that a failed allocation is an Error like any other.
+/// Runs `work`, and turns std::bad_alloc into an Error.
 template <class Work>
 auto within_memory(const Work& work) {
   try {

@@ -20,7 +20,7 @@ struct Blueprint {
   std::optional<CalibrationInfo> calibration;
 };
 
-/// The disposable part, and what it was made for.
+/// The part that can be regenerated: compiled kernels, with the release and the device that they were made for.
 struct SavedKernels {
   std::string release;
   std::string device;

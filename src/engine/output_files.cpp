@@ -60,7 +60,7 @@ void check_kind(const OutputFile& output) {
                 "choose another path, or remove that file first");
 }
 
-/// The same under every name and link of a file, and zeros for none.
+/// Identifies a file across its names and links. Zeros if it does not exist.
 std::pair<dev_t, ino_t> identity_of(const fs::path& path) {
   struct stat file {};
   return stat(path.c_str(), &file) == 0 ? std::pair(file.st_dev, file.st_ino) : std::pair<dev_t, ino_t>();

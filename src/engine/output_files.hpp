@@ -7,7 +7,7 @@
 #include "anybatch/options.hpp"
 #include "data/dataset.hpp"
 
-// What may be replaced: an earlier output of the same kind, and nothing that is being read.
+// An output may overwrite only an earlier output of the same kind, and never a file that is being read.
 namespace anybatch::engine {
 
 enum class OutputKind : std::uint8_t { engine, calib_cache, arrays, names, json, page, drawing };

@@ -4,7 +4,7 @@
 
 #include "batching/batch_rule.hpp"
 
-// A verdict in an engine file's manifest, where null stands for none.
+// Reading and writing the batching verdict in an engine file's manifest. JSON null means that there is none.
 namespace anybatch::engine {
 
 nlohmann::json print_verdict(const std::optional<Verdict>& verdict);

@@ -56,7 +56,7 @@ std::optional<Followed> follow_rows(const onnx::Model& model, const BatchRule& r
       followed.outputs.push_back({stage->results[i], walk.outputs[i], stage->graph.outputs[i].shape()});
     } else {
       followed.handed_over = std::max(followed.handed_over, walk.outputs[i].rows);
-      // A condition that all rows settle together may come out the other way too seldom for a probe to see.
+      // A condition that depends on all rows counts as mixing at once, since a probe may never take its other branch.
       const Value& value = stage->graph.outputs[i];
       const bool is_condition = value.dtype() == DType::boolean && value.size() == 1;
       if (is_condition && walk.outputs[i].rows == Rows::mixed) later = Rows::mixed;

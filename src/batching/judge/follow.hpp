@@ -5,7 +5,7 @@
 
 namespace anybatch::engine {
 
-/// What becomes of a model's rows in its first stage.
+/// The result of tracing the batch axis through a model's first stage.
 struct Followed {
   struct Output {
     std::string name;
@@ -13,7 +13,7 @@ struct Followed {
     std::optional<Shape> shape;
   };
   std::vector<Output> outputs;
-  Rows handed_over = Rows::common;  ///< The worst of what a host step is given.
+  Rows handed_over = Rows::common;  ///< The most mixed of the values that a host step reads.
   bool axes_meet = false;
   bool shares_scale = false;
   int64_t largest_value = 1;  ///< In elements.
@@ -21,13 +21,13 @@ struct Followed {
   std::vector<int64_t> broadcast_sizes;
 };
 
-/// Lowers the model with `count` rows in place of those of `call`, and walks along them. Nothing if the model does not
-/// take that many. In a model with a free batch, an input that is fixed at one row keeps it, as in ONNX.
-/// `on_trial` names the inputs whose axis may or may not meet that of the others.
+/// Lowers `call` with a batch of `count`, and traces that axis. Nothing if the model rejects that size. With a free
+/// batch, an input that is fixed at one row keeps it and broadcasts, as in ONNX. `on_trial` lists the inputs whose axis
+/// is only a candidate; `axes_meet` tells whether it lines up with the others'.
 std::optional<Followed> follow_rows(const onnx::Model& model, const BatchRule& rule, Signature call, int64_t count,
                                     std::span<const std::size_t> on_trial = {});
 
-/// Whether the rows of a batch, as the model is written, lie in this input.
+/// Whether this input grows with the batch when the unchanged model runs.
 bool takes_rows(const BatchRule& rule, const InputRule& input);
 
 /// The names of the model's nodes of one type, with those in its subgraphs.

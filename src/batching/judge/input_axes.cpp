@@ -25,12 +25,12 @@ bool leads_an_output(const onnx::Model& model, int64_t size) {
   });
 }
 
-/// How surely an input's axis is the batch. Among equals the model's first input leads.
+/// A score for how likely this input's axis is the batch. In a tie the model's first input wins.
 int claim_of(const onnx::Model& model, const std::vector<InputRule>& inputs, const InputRule& input) {
   if (!input.has_rows() || input.rows() == 0) return 0;
   if (input.names_batch()) return 6;
   if (input.rows() < 0) return 5;
-  // A lone number is more likely a setting than a sample.
+  // An input of shape [1] is more often a parameter than a sample.
   if (input.shape == Shape{1}) return leads_an_output(model, 1) ? 2 : 1;
   const auto is_state = [&](const InputRule& other) {
     return other.shape.size() > 2 && other.shape[0] > 1 && other.shape[1] == 1 && comes_back(model, other);
@@ -70,7 +70,7 @@ class AxisFinder {
   bool is_free() const { return leader_.rows() < 0; }
   int64_t model_batch() const { return is_free() ? 1 : leader_.rows(); }
 
-  /// For an input none of whose other axes is the batch.
+  /// The fallback: axis 0 if its size fits the batch, and else a shared input.
   BatchAxis on_first_axis(const InputRule& input) const {
     return {input.shape[0] < 0 || input.shape[0] == model_batch() ? Kind::declared : Kind::none};
   }
@@ -120,7 +120,7 @@ class AxisFinder {
       was_followed = was_followed || !has(Rows::lost);
       mixes = mixes || has(Rows::mixed);
     }
-    // No axis was seen to meet the batch, as in a model that takes only one row. A state shows by its shape.
+    // Tracing found no axis, as in a model that accepts only one row. A recurrent state is then known by its shape.
     const InputRule& input = inputs_[group.members.front()];
     const int axis = group.candidates.front();
     const bool is_inner =

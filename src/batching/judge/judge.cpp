@@ -13,7 +13,8 @@ namespace {
 using Kind = BatchAxis::Kind;
 using Outcome = Finding::Outcome;
 
-/// What the walk alone shows. `folds` allows an output whose rows lie end to end within a longer axis.
+/// The finding from tracing the axis, with no run. `folds` accepts an output whose rows were merged into a longer axis,
+/// as by a Reshape to [batch * n].
 Finding finding_of(const Followed& followed, bool folds) {
   Finding finding{Outcome::apart};
   for (const auto& [name, trace, shape] : followed.outputs) {
@@ -34,7 +35,7 @@ Finding finding_of(const Followed& followed, bool folds) {
   return finding;
 }
 
-/// An output that is computed in another way for `b`'s number of rows than for `a`'s, among those that are `rows`.
+/// The first output of kind `rows` whose expression differs between the two batch sizes, or null.
 const Followed::Output* changed_output(const Followed& a, const Followed& b, Rows rows) {
   for (std::size_t i = 0; i < b.outputs.size(); ++i) {
     const Followed::Output& output = b.outputs[i];
@@ -54,13 +55,14 @@ class FreeAxisJudge {
     const std::optional<Followed> one = follow_rows(model_, rule_, call_, 1);
     if (!one) return {Outcome::untold};
     std::optional<Followed> few = follow_first({2, 3, 7});
-    // One row may have been broadcast against a table that has a row for each position.
+    // One row may have been broadcast against a table, and then only the table's size works as a larger batch.
     if (!few) few = follow_first(one->broadcast_sizes);
     if (!few) return examine_equal_sizes();
     Finding finding = finding_of(*few, true);
     finding.shares_scale = few->shares_scale;
 
-    // A slice of the first hundred rows shows only where there are more, and the walk costs little for any number.
+    // A Slice such as [:100] has no effect on a small batch, so a large one is traced too. Tracing costs the same for
+    // any size.
     const int64_t plenty = std::clamp<int64_t>((1 << 20) / one->largest_value, 7, 4099);
     const bool goes_on = finding.outcome == Outcome::apart && rule_.is_guessed();
     if (const std::optional<Followed> many = goes_on ? follow_first({plenty, 101, 7}, plenty) : std::nullopt) {
@@ -75,7 +77,8 @@ class FreeAxisJudge {
         changed_output(*one, *few, Rows::apart) != nullptr || changed_output(*one, *few, Rows::common) != nullptr;
     if (finding.outcome == Outcome::mixed || (finding.outcome == Outcome::apart && !is_changed)) return finding;
 
-    // Where the rows are samples whatever is found, only a warning and the outputs' axes are at stake.
+    // If the axis is known to be the batch, only a warning and the outputs' axes depend on the probe, so one batch size
+    // will do.
     std::vector<int64_t> counts = rule_.is_guessed() ? std::vector<int64_t>{2, 3, 7} : std::vector<int64_t>{2};
     if (rule_.is_guessed() && count_ > 7) counts.push_back(count_);
     Finding probed = probe_free_axis(model_, rule_, call_, counts, samples_);
@@ -85,7 +88,8 @@ class FreeAxisJudge {
   }
 
  private:
-  /// The model may have refused more rows only because another free size must be their number, as in a square matrix.
+  /// A larger batch may have failed only because another free size must equal it, as in a square matrix. This tries
+  /// them all at 2.
   Finding examine_equal_sizes() const {
     Signature call = call_;
     for (std::size_t i = 0; i < call.size(); ++i) {
@@ -99,7 +103,7 @@ class FreeAxisJudge {
     return finding.outcome == Outcome::mixed ? finding : Finding{Outcome::apart};
   }
 
-  /// For the first of `counts` that the model takes, among those above the last one followed.
+  /// Traces the first of `counts` that the model accepts and that is larger than the last one traced.
   std::optional<Followed> follow_first(const std::vector<int64_t>& counts, int64_t most = 1 << 12) {
     for (const int64_t count : counts) {
       if (count <= count_ || count > most) continue;
@@ -125,7 +129,7 @@ Finding examine_fixed_axis(const onnx::Model& model, const BatchRule& rule, cons
   Finding finding = finding_of(*followed, false);
   if (finding.outcome == Outcome::mixed || finding.axes.size() == followed->outputs.size()) return finding;
 
-  // No run is worth making where the rows are in doubt already, or where an output has no room for them.
+  // Probing is pointless if a host step is given mixed rows, or if an output has no axis of size k.
   const auto has_k_rows = [&](const Followed::Output& output) {
     if (output.shape) return std::ranges::count(*output.shape, k) > 0;
     const auto& dims = std::ranges::find(model.outputs(), output.name, &onnx::Declaration::name)->dims;
@@ -168,7 +172,7 @@ Verdict judge_fixed_axis(const onnx::Model& model, const BatchRule& rule, std::s
   return verdict;
 }
 
-/// Whether the model gives each output a size with the name of an input's batch.
+/// Whether each output is declared with the symbol of an input's batch axis.
 bool declares_output_axes(const onnx::Model& model, const BatchRule& rule) {
   const auto is_batch = [&](const onnx::Dim& dim) {
     return !dim.symbol.empty() && std::ranges::any_of(rule.inputs, [&](const InputRule& input) {
@@ -205,7 +209,7 @@ Verdict judge_rows(const onnx::Model& model, const BatchRule& rule, const Option
   if (rule.model_batch > 1) return judge_fixed_axis(model, rule, examples_for(model, rule, options), listener);
   if (!rule.symbolic) return unjudged(rule);
   Verdict verdict = judge_free_axis(model, rule, examples_for(model, rule, options), {}, listener);
-  // The values were made up, and each run's own are judged.
+  // The shared inputs had made-up values here, so RuleKeeper judges each run's real ones.
   if (rule.depends_on_values()) verdict.batching = Batching::alone;
   return verdict;
 }
@@ -224,7 +228,8 @@ Verdict judge(const onnx::Model& model, const Options& options, const Listener& 
 
   const bool has_failed = verdict.batching == Batching::one_only || verdict.batching == Batching::whole ||
                           (verdict.pending && rule.is_guessed());
-  // Another input may have the batch, or be the one sample that a free axis belongs to, as [3, H, W] is to its boxes.
+  // The wrong input may have led. Another may carry the batch, or be the one sample that the free axis belongs to, as
+  // an image [3, H, W] is for its boxes [N, 4].
   for (std::size_t i = 0; has_failed && i < declared.size(); ++i) {
     const InputRule& input = rule.inputs[i];
     if (!input.shared() || !declared[i].has_rows() || declared[i].rows() < 2) continue;

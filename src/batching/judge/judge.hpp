@@ -3,10 +3,10 @@
 #include "anybatch/listener.hpp"
 #include "batching/judge/probe.hpp"
 
-// What is a sample: the rule that docs/batching.md states.
+// Decides what one sample of a model is, by the rule in docs/batching.md.
 namespace anybatch::engine {
 
-/// Finds each tensor's batch axis, and whether the model keeps the rows along it apart.
+/// Finds each tensor's batch axis, and whether the rows along it are independent of each other.
 Verdict judge(const onnx::Model& model, const Options& options, const Listener& listener);
 
 /// The same for the inputs of `rule`, at the sizes and values of a run. It is still pending if the model cannot run

@@ -19,7 +19,7 @@ namespace {
 
 using Outcome = Finding::Outcome;
 using Layout = RowLayout::Kind;
-/// The numbers of the samples in the rows of one call.
+/// For each row of a call, the index of the sample that it holds.
 using Seating = std::vector<int64_t>;
 using CallOutputs = std::map<std::string, Tensor>;
 
@@ -27,7 +27,7 @@ constexpr int64_t largest_fixed_batch = 1 << 16;
 constexpr int64_t samples_in_a_round = 4;
 constexpr int64_t long_batch = 131;
 
-/// Samples take these in turn, so that a statistic or a threshold across rows shows.
+/// Successive samples use different ranges, so that a statistic or a threshold across rows changes the result.
 constexpr std::array<ValueRange, 7> ranges = {{{0, 1, 0, 1},
                                                {-2, 2, 0, 7},
                                                {0, 255, 0, 999},
@@ -35,7 +35,7 @@ constexpr std::array<ValueRange, 7> ranges = {{{0, 1, 0, 1},
                                                {-1000, 1000, -999, 999},
                                                {-1, 0, 1, 3},
                                                {0, 1e-3F, -7, 7}}};
-/// Integers may be indices, lengths or divisors. These are tried in turn where the model refuses wider ones.
+/// Integer inputs may be indices, lengths or divisors, so narrower ranges are tried until the model accepts one.
 constexpr std::array<std::array<int64_t, 2>, 6> integer_limits = {
     {{-999, 999}, {0, 99}, {0, 7}, {0, 1}, {1, 1}, {0, 0}}};
 
@@ -48,7 +48,8 @@ class Prober {
         call_(call),
         runner_({model, cpu::make_backend({.threads = current_threads()}), planner_for(PrecisionPlan())}) {}
 
-  /// A few booleans or bytes may agree by chance, so a small model is tried on many samples. It must have run.
+  /// How many rounds to probe. Small outputs can agree by chance, so a cheap model gets more. The model must have run
+  /// once, since the cost comes from its compiled stages.
   int64_t affordable_rounds() const {
     int64_t work = 1000 * rule_.model_batch + std::ssize(model_.files().model.view);
     for (const auto& compiled : runner_.stages().oldest()) {
@@ -59,7 +60,7 @@ class Prober {
     return std::clamp<int64_t>((int64_t{1} << 22) / work, 1, 64);
   }
 
-  /// Makes up `count` new samples, each time with narrower integers, until `accepts` is content with them.
+  /// Generates `count` samples, and retries with narrower integers until `accepts` returns true.
   bool make_up(int64_t count, const std::function<bool()>& accepts) {
     for (std::size_t limit = limit_; limit < integer_limits.size(); ++limit) {
       samples_.clear();
@@ -80,7 +81,7 @@ class Prober {
 
   void use(std::span<const ProbeSample> samples) { samples_.assign(samples.begin(), samples.end()); }
 
-  /// Nothing if the model refuses.
+  /// Nothing if the model rejects these inputs.
   std::optional<CallOutputs> run(const Seating& seating) const {
     Group group{.calls = {0}, .signature = call_};
     for (std::size_t i = 0; i < call_.size(); ++i) {
@@ -103,7 +104,7 @@ class Prober {
     ProbeSample sample;
     for (std::size_t i = 0; i < call_.size(); ++i) {
       const InputRule& input = rule_.inputs[i];
-      // A value that decides a shape could ask for any amount of memory.
+      // Values that decide shapes stay small, or they could ask for any amount of memory.
       ValueRange range = input.decides_shape ? ValueRange{0.5F, 2, 0, 7} : ranges.at(number % ranges.size());
       range.first = std::clamp(range.first, limits[0], limits[1]);
       range.last = std::clamp(range.last, limits[0], limits[1]);
@@ -160,7 +161,7 @@ class FreeAxisProbe {
         if (const std::optional<std::string> mixed = try_batch(count)) return {Outcome::mixed, *mixed};
       }
     }
-    // Rows that mix only at a distance show in a longer batch, where the model is small enough.
+    // Mixing between distant rows shows only in a long batch, which is tried if the model is cheap enough.
     const bool goes_further =
         counts.size() > 1 && prober_.affordable_rounds() > 1 && prober_.make_up(samples_in_a_round, run_alone);
     const std::optional<std::string> mixed = goes_further ? try_batch(long_batch) : std::nullopt;
@@ -170,7 +171,7 @@ class FreeAxisProbe {
  private:
   struct Evidence {
     std::vector<RowLayout> layouts;  ///< The likeliest first.
-    Shape fewest;                    ///< Positions along each axis that one row gave, and the most.
+    Shape fewest;                    ///< The smallest and the largest size that one row gave on each axis.
     Shape most;
   };
 
@@ -184,7 +185,7 @@ class FreeAxisProbe {
     return true;
   }
 
-  /// Each but the smallest has a sample twice, which whatever removes duplicates among the rows cannot hide.
+  /// Batches above 2 repeat a sample, to expose operators such as Unique that drop duplicate rows.
   Seating seating_for(int64_t count) const {
     constexpr std::array<int64_t, 7> order = {3, 0, 3, 2, 1, 1, 0};
     if (count == 2) return {1, quantizes_ ? 1 : 2};
@@ -193,7 +194,7 @@ class FreeAxisProbe {
     return seating;
   }
 
-  /// An output that no layout explains any more.
+  /// Runs a batch and drops the layouts that do not fit it. Returns the name of an output that has none left.
   std::optional<std::string> try_batch(int64_t count) {
     const Seating seating = seating_for(count);
     const std::optional<CallOutputs> batch = prober_.run(seating);
@@ -216,9 +217,9 @@ class FreeAxisProbe {
     return std::nullopt;
   }
 
-  /// A row may differ from its sample alone where the rows share a quantization scale, or where kernels for more rows
-  /// round otherwise and a near tie falls the other way. It must then agree with that sample in a call of the same
-  /// size and the same scale, but among other neighbours.
+  /// A row may differ from its sample alone without any mixing: the rows may share a quantization scale, or a larger
+  /// batch may round differently and flip a near tie. So this compares the row with the same sample in a batch of the
+  /// same size and scale, but with other neighbours.
   bool fits_in_company(const RowLayout& layout, const std::string& name, const Tensor& together,
                        const Seating& seating) {
     if (layout.kind == Layout::common || (quantizes_ && seating.size() == 2)) return false;
@@ -234,7 +235,7 @@ class FreeAxisProbe {
       if (!companies_.contains(sample)) companies_[sample] = prober_.run(company);
       const std::optional<CallOutputs>& outputs = companies_.at(sample);
       const std::optional<Tensor> own = outputs ? layout.first_row(outputs->at(name), count) : std::nullopt;
-      // A scale changes how many things a row finds, and then the rows of other calls cannot be told apart.
+      // Another scale changes how many results each row has, so the rows of the two batches cannot be matched.
       if (quantizes_ && layout.kind == Layout::end_to_end && outputs && outputs->at(name).shape() != together.shape()) {
         return detects_;
       }
@@ -242,7 +243,8 @@ class FreeAxisProbe {
       rows.push_back(*own);
       some_as_alone = some_as_alone || close(*own, alone_[sample].at(name));
     }
-    // The number of rows itself may matter, but then for every sample. Too few could all have ties.
+    // If the batch size itself changes the result, no sample matches its lone run. A few large rows may also all differ
+    // through ties, so they are excused.
     return layout.fits(together, rows) && (some_as_alone || (count < 7 && together.size() > 1000 * count));
   }
 
@@ -272,7 +274,8 @@ class FreeAxisProbe {
       const RowLayout& layout = evidence.layouts.front();
       if (layout.kind == Layout::joined) found.axes[name] = layout.axis;
       if (layout.kind != Layout::end_to_end) continue;
-      // Samples would be stacked, which gives neither a choice among the rows nor rows folded into an inner axis.
+      // Stacking the samples cannot reproduce an output that selects among rows, or that merges them into an inner
+      // axis.
       if (layout.axis >= std::ssize(evidence.most)) return {Outcome::mixed, name};
       const bool is_ragged = evidence.fewest != evidence.most;
       const bool picks_rows = evidence.most[layout.axis] == 1 && !detects_;

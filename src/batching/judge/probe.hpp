@@ -2,8 +2,8 @@
 
 #include "batching/batch_rule.hpp"
 
-// Where the walk along an axis loses track, the model is run as it is written, on made-up samples: in FP32 on the CPU,
-// so that the verdict is the same for every engine of the model.
+// The fallback where tracing the batch axis fails: the unchanged model is run on synthetic samples. That is done in
+// FP32 on the CPU, so that every engine of the model gets the same verdict.
 namespace anybatch::engine {
 
 struct Finding {
@@ -11,19 +11,19 @@ struct Finding {
 
   Outcome outcome = Outcome::untold;
   std::string mixed_output;
-  std::map<std::string, int> axes;  ///< Of the outputs that have one position along an axis for each row.
+  std::map<std::string, int> axes;  ///< The batch axis of each output that has one.
   bool shares_scale = false;
 };
 
 /// A tensor on the host for each input, with one row where the input has rows.
 using ProbeSample = std::vector<Tensor>;
 
-/// Compares batches of each of `counts` rows with their samples run alone. `real` samples serve if the model takes no
-/// made-up ones. A count that the model does not take shows no mixing.
+/// Compares a batch of each size in `counts` with its samples run alone. The `real` samples are used if the model
+/// rejects synthetic ones. A size that the model rejects does not count as mixing.
 Finding probe_free_axis(const onnx::Model& model, const BatchRule& rule, const Signature& call,
                         std::span<const int64_t> counts, std::span<const ProbeSample> real);
 
-/// The rows are apart only if each has the same bits in any seat and beside any neighbours.
+/// The rows are independent only if a sample gives the same bits in any row and beside any other samples.
 Finding probe_fixed_axis(const onnx::Model& model, const BatchRule& rule, const Signature& call);
 
 }  // namespace anybatch::engine

@@ -8,18 +8,18 @@
 
 namespace anybatch::engine {
 
-/// A way in which an output for a batch can be made of what its rows give alone.
+/// One way in which the output of a batch may be composed of the outputs of its rows.
 struct RowLayout {
   enum class Kind : std::uint8_t {
     joined,      ///< One position along `axis` for each row. Ragged rows are padded to the largest.
-    end_to_end,  ///< As many positions along `axis` as each row gives.
+    end_to_end,  ///< The rows' outputs, concatenated along `axis`.
     stacked,     ///< Along a new axis 0, which one row lacks.
     common,      ///< All rows and the batch give the same.
   };
   Kind kind = Kind::common;
   int axis = 0;
 
-  /// Equal in every element, but for rounding.
+  /// Whether `rows`, composed in this layout, equal `batch` up to rounding.
   bool fits(const Tensor& batch, std::span<const Tensor> rows) const;
   /// What the first of `count` equal rows gave, if the batch has this layout.
   std::optional<Tensor> first_row(const Tensor& batch, int64_t count) const;
@@ -27,7 +27,7 @@ struct RowLayout {
 
 /// Part `index` of `count` equal parts along `axis`.
 Tensor part(const Tensor& tensor, int axis, int64_t index, int64_t count);
-/// Of one shape, and equal in every element but for rounding.
+/// Whether they have one shape and are equal up to rounding.
 bool close(const Tensor& got, const Tensor& own);
 
 }  // namespace anybatch::engine

@@ -12,7 +12,7 @@ namespace {
 constexpr std::array<int64_t, 13> likely_sizes = {128, 224, 64, 32, 256, 16, 320, 640, 8, 4, 3, 2, 1};
 constexpr int64_t most_example_elements = int64_t{1} << 22;
 
-/// Each free size as `size`; an image's free channel count as `channels`, where that is not 0.
+/// Sets every free size to `size`, but an image's free channel count to `channels` unless that is 0.
 std::optional<CallShapes> guess(const BatchRule& rule, int64_t size, int64_t channels) {
   CallShapes shapes;
   for (const InputRule& input : rule.inputs) {
@@ -66,7 +66,8 @@ std::vector<CallShapes> sizes_to_try(const BatchRule& rule, const Options& optio
   return all;
 }
 
-/// Gives the size -1 to each axis that follows a free size. Where that is in doubt, the model's own word counts.
+/// Sets to -1 each output size that depends on a free input size. Where the analysis is unsure, the declared shape
+/// decides.
 void mark_free_sizes(OutputTypes& types, const onnx::Model& model, const BatchRule& rule, const Signature& signature) {
   std::vector<std::vector<onnx::Follows>> free_axes;
   for (std::size_t i = 0; i < signature.size(); ++i) {
@@ -122,7 +123,8 @@ void keep_common(OutputTypes& types, const OutputTypes& others) {
   }
 }
 
-/// What holds whichever of two values the shared inputs that decide shapes have. Nothing unless the model takes both.
+/// The output types that hold for two trial values of the shared inputs that decide shapes. Nothing unless the model
+/// accepts both.
 std::optional<OutputTypes> types_for_any_values(const onnx::Model& model, const BatchRule& rule,
                                                 const CallShapes& shapes) {
   std::vector<OutputTypes> found;
@@ -136,7 +138,7 @@ std::optional<OutputTypes> types_for_any_values(const onnx::Model& model, const 
   return found.front();
 }
 
-/// A failure may mean that the free axis is no batch, and says so.
+/// Lowers one row. The error of a failure adds that the free axis may not be a batch.
 onnx::Stage lower_one_call(const onnx::Model& model, const BatchRule& rule, const Signature& signature) {
   try {
     return onnx::lower(model, signature);

@@ -17,22 +17,22 @@ struct Survey {
   std::vector<Output> outputs;
 };
 
-/// Lowers the model for its fixed sizes, else the first of `shapes`, else the first usual ones that it takes. Needs
-/// only the rule's inputs.
+/// Lowers the model at its fixed sizes, else at the first entry of `shapes`, else at the first guess that it accepts.
+/// It reads only the rule's inputs.
 Survey survey(const onnx::Model& model, const BatchRule& rule, const Options& options);
 
-/// Calls to judge the model by, at such sizes: one, or one for each made-up value that it takes for the shared inputs
-/// that decide shapes. Empty if it takes none of the usual sizes.
+/// Signatures to judge the model with, at the same sizes as `survey`: one, or one for each trial value of the shared
+/// inputs that decide shapes. Empty if the model accepts none of the guessed sizes.
 std::vector<Signature> examples_for(const onnx::Model& model, const BatchRule& rule, const Options& options);
 
 /// Nothing if the model does not take these sizes or values.
 std::optional<onnx::Stage> try_lowering(const onnx::Model& model, const Signature& signature);
 
-/// By default, values that most models accept. Bytes and booleans always take all of theirs.
+/// The range of synthetic values. Most models accept the default. Bytes and booleans always use their full range.
 struct ValueRange {
   float low = 0;
   float high = 1;
-  /// Of wider integers, which may be indices.
+  /// The range of integers wider than a byte, which may be indices.
   int64_t first = 0;
   int64_t last = 1;
 };

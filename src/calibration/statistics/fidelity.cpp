@@ -13,10 +13,10 @@ namespace {
 using Holds = Clues::Holds;
 using References = std::span<const Tensor>;
 
-/// The share of winners, and of IoU, that may be lost for each part of relative error that a cosine allows.
+/// The loss of top-1 agreement, and of IoU, allowed for each unit of the relative error that `min_similarity` allows.
 constexpr double winners_per_error = 0.25;
 constexpr double iou_per_error = 0.5;
-/// What only looks like scores is held to the centred cosine too, with twice the relative error allowed.
+/// A tensor that is only guessed to be scores must pass the centred cosine too, with this many times the variance.
 constexpr double slack_in_doubt = 4;
 
 template <class Visit>
@@ -41,14 +41,14 @@ int class_axis(const Clues& clues, const Shape& shape) {
 std::optional<int> box_axis(const Clues& clues, const Shape& shape) {
   const bool named = clues.holds == Holds::boxes;
   if (clues.holds == Holds::scores || clues.holds == Holds::features || shape.empty()) return std::nullopt;
-  // Four numbers alone may as well be four classes.
+  // A sample of just four numbers could be four classes, so it counts as a box only by name.
   if (shape.back() == 4 && (named || (shape.size() > 1 && element_count(shape) > 4 && !clues.channels_first)))
     return -1;
   if (shape.size() > 2 && shape[1] == 4 && (named || shape.size() == 3)) return 1;
   return std::nullopt;
 }
 
-/// None for numbers that are no boxes as they stand, such as offsets from anchors.
+/// None if the numbers are not decoded boxes, such as offsets from anchors.
 std::optional<Overlap::Boxes> box_format(References references, int axis) {
   double count = 0;
   double ordered = 0;
@@ -64,7 +64,8 @@ std::optional<Overlap::Boxes> box_format(References references, int axis) {
   return std::nullopt;
 }
 
-/// Whether some row has another winner than the first row, or comes near to it. Offsets alone decide it otherwise.
+/// Whether the argmax changes, or nearly changes, between rows. If not, constant offsets decide it and it measures
+/// nothing.
 bool is_contested(References references, int axis) {
   std::optional<int64_t> first_winner;
   double narrowest = std::numeric_limits<double>::infinity();
@@ -80,10 +81,10 @@ bool is_contested(References references, int axis) {
   return narrowest < widest / 2;
 }
 
-/// None unless the rows are scores whose winners tell something.
+/// None unless the rows are class scores whose argmax is informative.
 std::optional<Winners::Scores> score_format(Holds holds, References references, int axis, int64_t width) {
-  // A few columns may be colours or coordinates; if they are classes, the centred cosine leaves their winners little
-  // room. Networks choose round numbers of features, which classes come in only as a vocabulary.
+  // Up to four columns may be colours or coordinates, and if they are classes the centred cosine guards them well. A
+  // multiple of 32 is usually a feature size, unless it is as large as a vocabulary.
   const bool many = width > 4;
   const bool round = width % 32 == 0 && width < 8192;
   const bool may_be = holds == Holds::scores || (holds == Holds::sigmoids && (many || width == 1)) ||

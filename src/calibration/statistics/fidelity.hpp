@@ -9,7 +9,7 @@
 // Choosing the measure that fits what a user reads from a tensor.
 namespace anybatch::quant {
 
-/// What a model's nodes and names say of one of its tensors.
+/// What the model's nodes and names suggest that a tensor holds.
 struct Clues {
   enum class Holds : std::uint8_t {
     unknown,
@@ -20,13 +20,13 @@ struct Clues {
     features,
   };
   Holds holds = Holds::unknown;
-  /// Of its classes or features, if known. A negative one counts from the end.
+  /// The axis of its classes or features, if known. A negative one counts from the end.
   std::optional<int> axis;
-  /// They came from a convolution, and still lie before its pixels.
+  /// It still has a convolution's layout, with the channels before the pixels.
   bool channels_first = false;
 };
 
-/// How well the samples of a tensor keep what is read from those of a reference.
+/// Compares a tensor with its reference by the measure that fits its use: top-1 agreement, IoU or a centred cosine.
 class Fidelity {
  public:
   /// `references` are some of the reference's samples, at least one. They settle the measure where the clues do not.
@@ -36,7 +36,7 @@ class Fidelity {
   std::string measure() const;
   /// What the measure must reach to be as strict as this cosine.
   double required(double min_similarity) const;
-  /// The winners that a sample has, or 0 under another measure.
+  /// How many rows of scores a sample has, or 0 under another measure.
   int64_t winners() const { return std::holds_alternative<Winners>(measure_) ? rows_ : 0; }
 
   /// A sample of another size, or with an infinity or NaN that the reference lacks, counts as all wrong.
@@ -53,7 +53,7 @@ class Fidelity {
   double whole_share() const;
 
   std::variant<CentredCosine, Winners, Overlap> measure_;
-  std::optional<CentredCosine> in_doubt_;  ///< For scores that nothing but their looks calls so.
+  std::optional<CentredCosine> in_doubt_;  ///< A second measure, for tensors that are only guessed to be scores.
   int axis_ = -1;
   int64_t rows_ = 0;
   int64_t samples_ = 0;

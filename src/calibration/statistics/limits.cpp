@@ -27,7 +27,7 @@ double squared_error(Counts counts, int cut, int levels) {
   double error = 0;
   for (int bin = 0; bin < Histogram::bins; ++bin) {
     const double value = bin + 0.5;
-    // What rounds to zero errs by itself, which may be less than the usual twelfth of a step squared.
+    // A value that rounds to zero has its own size as its error, which may be below the usual step^2 / 12.
     const double each =
         bin < cut ? std::min(value * value, step * step / 12) : std::pow(value - cut, 2) + step * step / 12;
     error += each * static_cast<double>(counts[bin]);
@@ -35,7 +35,7 @@ double squared_error(Counts counts, int cut, int levels) {
   return error;
 }
 
-/// The Kullback-Leibler divergence of the values as `levels` steps blur them from the values as `cut` clips them.
+/// The Kullback-Leibler divergence between the histogram clipped at `cut` and its quantization to `levels` steps.
 double information_lost(Counts counts, int cut, int levels) {
   const double all = total(counts);
   const double within = total(counts.first(cut));

@@ -9,12 +9,13 @@
 namespace anybatch::quant {
 namespace {
 
-/// Margins are about evenly spread near 0, so an error this many times as large changes this many times the winners.
+/// Errors are magnified by this factor to find near flips. Margins are about uniform near 0, so flips grow in
+/// proportion to the error.
 constexpr float magnified = 4;
 
 int64_t winner_of(std::span<const float> row) { return std::ranges::max_element(row) - row.begin(); }
 
-/// Errors are even over logarithms, as they are not over probabilities. Those far below the best are of no interest.
+/// Turns probabilities into log-probabilities, whose errors are of uniform size. Those far below the best are clamped.
 void take_logarithms(std::span<float> row, float best) {
   const float least = std::max(best * 1e-4F, std::numeric_limits<float>::min());
   for (float& probability : row) probability = std::log(std::max(probability, least));
@@ -69,7 +70,7 @@ void Winners::add_row(std::span<float> own, std::span<float> reference, double w
     take_logarithms(own, reference[winner]);
     take_logarithms(reference, reference[winner]);
   }
-  // The opposite error was as likely, so it is tried too.
+  // The negated error is just as likely, so both are counted, at half weight each.
   bool lost = false;
   bool lost_to_opposite = false;
   double count = 0;
@@ -105,7 +106,7 @@ double Winners::rows_that_count() const {
 double Winners::value() const { return changed_ == 0 ? 1 : 1 - changed_ / rows_that_count(); }
 
 double Winners::expected() const {
-  // Where many have changed, near changes have nothing more to tell: the count, less two standard errors, holds.
+  // With many flips their count is a good estimate by itself, so the count less two standard errors is a lower bound.
   const double counted = changes_ == 0 ? 0 : changed_ * (1 - 2 / std::sqrt(static_cast<double>(changes_)));
   const double changing = std::max(nearly_changed_ / magnified, counted);
   return changing == 0 ? 1 : std::max(1 - changing / rows_that_count(), 0.0);
@@ -155,7 +156,7 @@ double CentredCosine::value() const {
     own -= mean * (2 * sums.own - sums.reference);
     reference -= mean * sums.reference;
   }
-  if (reference <= 0) return 1;  // It is all offset, which the plain cosine judges.
+  if (reference <= 0) return 1;  // The reference is constant, so only the plain cosine can judge it.
   return own <= 0 ? 0 : std::min(product / std::sqrt(own * reference), 1.0);
 }
 

@@ -5,25 +5,28 @@
 
 #include "calibration/statistics/rows.hpp"
 
-// Each measure is given a tensor's samples one by one, beside those of a reference of the same shape. Its `value` is 1
-// where they agree. Its `noise` is steady on a few samples, and adds up over independent errors as a variance does.
+// Each measure is fed a tensor's samples one by one, with a reference of the same shape. Its `value` is 1 where they
+// agree. Its `noise` is a smooth error estimate that is stable on few samples, and that adds over independent errors as
+// a variance does.
 namespace anybatch::quant {
 
-/// Whether the rows of scores have the reference's winners.
+/// Top-1 agreement: how often a row of scores has the same argmax, its winner, as the reference.
 class Winners {
  public:
   enum class Scores : std::uint8_t {
     logits,
     softmax,
-    sigmoid,  ///< A lone one competes with its complement. Of several, a row counts as far as it has a likely class.
+    /// A single sigmoid is compared with its complement. With several, a row is weighted by its best score squared.
+    sigmoid,
   };
   explicit Winners(Scores scores) : scores_(scores) {}
 
   void add(const Rows& own, const Rows& reference);
 
-  /// The share of these rows that agree. Background counts for at most three times as much as all other winners.
+  /// The share of rows that agree. The commonest class, the background, weighs at most three times all the others.
   double value() const;
-  /// The share to expect of further samples. A few hundred rows have too few changes to count, so it goes by near ones.
+  /// The agreement to expect on new samples. A few hundred rows have too few flips to count, so it is extrapolated from
+  /// near flips.
   double expected() const;
   double noise() const { return spread_ + error_ == 0 ? 0 : error_ / (spread_ + error_); }
 
@@ -62,7 +65,7 @@ class Overlap {
 /// The cosine of all samples together, once the reference's mean is taken from both sides.
 class CentredCosine {
  public:
-  /// What has a mean of its own. That of an element takes several samples of one shape.
+  /// The granularity of the mean. A mean for each element needs several samples of one shape.
   enum class Mean : std::uint8_t { element, column, tensor };
   explicit CentredCosine(Mean mean) : mean_(mean) {}
 
@@ -72,7 +75,7 @@ class CentredCosine {
   double noise() const { return 1 - value(); }
 
  private:
-  /// Values are summed as their distances from the first, so that a large offset costs no digits.
+  /// Values are summed relative to the first, so that a large offset causes no cancellation.
   struct Sums {
     float first = 0;
     int64_t count = 0;

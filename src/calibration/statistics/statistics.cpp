@@ -11,7 +11,7 @@ namespace {
 constexpr std::int32_t infinity_bits = 0x7F80'0000;
 constexpr int fraction_bits = 40;
 
-/// 0 unless finite. As integers, magnitudes keep their order and compare in vector code.
+/// The bits of a magnitude, or 0 if it is not finite. As integers they keep their order, and the comparison vectorises.
 std::int32_t magnitude_bits(float value) {
   const std::int32_t bits = std::bit_cast<std::int32_t>(value) & std::numeric_limits<std::int32_t>::max();
   return bits < infinity_bits ? bits : 0;
@@ -38,7 +38,7 @@ void Extremes::merge(const Extremes& other) {
 void Histogram::add(std::span<const float> values) {
   const float bins_per_unit = bins / extremes_.magnitude;
   if (!std::isfinite(bins_per_unit)) return;
-  // Without a branch for zeros, which are half of what follows a ReLU and come in no order.
+  // Branch-free, since about half the values after a ReLU are zero and a branch would be mispredicted.
   constexpr std::size_t strip = 1024;
   std::array<std::int32_t, strip> places{};
   std::array<std::int32_t, strip> counted{};

@@ -19,7 +19,7 @@ struct Extremes {
   void merge(const Extremes& other);
 };
 
-/// Of the magnitudes of values, up to a largest one that is known beforehand. Zeros are left out: any range fits them.
+/// A histogram of magnitudes, whose maximum is known in advance. Zeros are left out, since any range represents them.
 class Histogram {
  public:
   static constexpr int bins = 2048;

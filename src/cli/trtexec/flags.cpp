@@ -49,7 +49,7 @@ constexpr std::string_view without_meaning =
 
 constexpr std::string_view plugin_flags = "plugins staticPlugins dynamicPlugins setPluginsToSerialize";
 
-/// With the reason for each.
+/// Flags that cannot be honoured, each with the reason.
 constexpr std::array<std::pair<std::string_view, std::string_view>, 6> impossible = {{
     {"sparsity", "anybatch does not prune weights"},
     {"useDLACore buildDLAStandalone layerDeviceTypes",
@@ -64,7 +64,7 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, 6> impossibl
 
 bool among(std::string_view flags, std::string_view flag) { return std::ranges::count(split(flags, ' '), flag) > 0; }
 
-/// A flag may name the absence of the thing that cannot be had, or TensorRT's own plugins.
+/// Such a flag is harmless if its value turns the feature off, or names TensorRT's own plugins.
 bool asks_for_nothing(std::string_view flag, std::string_view value) {
   if (among(plugin_flags, flag)) return value.find("nvinfer_plugin") != std::string_view::npos;
   return (flag == "useDLACore" && value == "-1") || (flag == "sparsity" && value != "force");

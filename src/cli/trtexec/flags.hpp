@@ -26,13 +26,13 @@ class TrtexecFlags {
   std::string text(std::string_view flag) const;
   double number(std::string_view flag, double otherwise) const;
   std::vector<double> numbers(std::string_view flag, std::vector<double> otherwise) const;
-  /// Of a list of name:value.
+  /// Parses a flag's list of name:value.
   std::vector<std::pair<std::string, std::string>> named_values(std::string_view flag) const;
   std::map<std::string, Shape> shapes(std::string_view flag) const;
 
   /// What the flags ask of the engine, but for the shapes and the pins, which need the model.
   Options options(const Listener& listener) const;
-  /// Of --layerPrecisions, ordered so that the last match wins.
+  /// The entries of --layerPrecisions, ordered so that the last match wins.
   std::vector<std::pair<std::string, Precision>> pins(const Listener& listener) const;
 
  private:

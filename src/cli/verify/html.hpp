@@ -35,7 +35,7 @@ struct Chart {
 };
 std::string figure(const Chart& chart, std::string_view title, std::string_view caption = "");
 
-// These take markup beside their text.
+// Unlike those above, these take markup as well as text.
 std::string grid(std::string_view figures);
 std::string folded(std::string_view summary, std::string_view markup);
 std::string page(std::string_view title, std::string_view body);

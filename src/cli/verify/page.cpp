@@ -17,7 +17,7 @@ using html::Chart;
 using html::element;
 using Rows = std::vector<std::vector<std::string>>;
 
-/// The rows with the highest `rank` in the open, and all of them in their order behind a click.
+/// Shows the rows with the highest `rank`, and the whole table in a collapsed section.
 template <class Item, class Rank, class ToRows>
 std::string ranked_tables(std::string_view heading, std::vector<Item> items, const Rank& rank, const ToRows& rows_of) {
   constexpr std::size_t shown = 8;

@@ -15,7 +15,7 @@ namespace anybatch {
 namespace fs = std::filesystem;
 namespace {
 
-/// Of the compressed arrays of one .npz, which are unpacked to a temporary file.
+/// The limit on the unpacked size of one .npz's compressed arrays, which go to a temporary file.
 constexpr int64_t max_unpacked_bytes = int64_t{16} << 30;
 constexpr int64_t block_bytes = 1 << 20;
 
@@ -56,7 +56,7 @@ using Opener = decltype(StoredArray::open);
 
 std::string quoted(const fs::path& path) { return fmt::format("'{}'", path.string()); }
 
-/// What was learnt from a header holds only as long as the file stays the same.
+/// The header was parsed earlier, so reopening must check that the file has not changed since.
 Opener opener_of(const fs::path& path) {
   const auto last_change = [path] {
     std::error_code absent;  // Opening it will say so.

@@ -30,7 +30,7 @@ struct StoredArray {
 };
 
 enum class FileKind : std::uint8_t { folder, image, npy, npz, other };
-/// Judged by content, never by name. Throws if nothing is there.
+/// Decided by the file's content, never its name. Throws if the file does not exist.
 FileKind kind_of(const std::filesystem::path& path);
 
 StoredArray open_npy(const std::filesystem::path& path);

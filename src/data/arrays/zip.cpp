@@ -16,7 +16,7 @@ using std::int64_t;
 
 constexpr int64_t block_bytes = 1 << 20;
 constexpr int64_t max_directory_bytes = 16 << 20;
-/// Stands in a field of four bytes whose value is in a Zip64 record.
+/// The value of a 32-bit field whose real value is in a Zip64 record.
 constexpr int64_t see_zip64 = 0xffff'ffff;
 
 Error damaged() { return {ErrorKind::bad_file, "the archive is damaged or cut short", "save or copy it again"}; }
@@ -62,7 +62,7 @@ void read_zip64_sizes(std::string_view extras, ZipEntry& entry) {
 std::vector<ZipEntry> zip_entries(const OpenFile& archive) {
   const std::string directory = read_directory(archive);
   std::vector<ZipEntry> entries;
-  int64_t room = archive.size();  // Entries that overlap would make the work grow faster than the file.
+  int64_t room = archive.size();  // A budget, since overlapping entries (a zip bomb) would take unbounded work.
   for (std::string_view record = directory; !record.empty();) {
     const int64_t name_size = field(record, 28, 2);
     const int64_t extras_size = field(record, 30, 2);

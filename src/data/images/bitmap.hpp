@@ -20,7 +20,7 @@ class Bitmap {
   std::uint8_t* row(std::int64_t y) const { return pixels_->data() + y * width * pixel_bytes(); }
   /// Takes the colours, and leaves the alpha, of dense rows of RGBA bytes.
   void copy_rgba(const std::uint8_t* rgba) const;
-  /// Turned upright.
+  /// The image, rotated and flipped as `orientation` says.
   Image image() const;
 
   int width;
@@ -37,7 +37,7 @@ void check_image_size(std::int64_t width, std::int64_t height);
 
 /// What precedes EXIF data in a JPEG, and sometimes elsewhere.
 constexpr std::string_view exif_tag{"Exif\0\0", 6};
-/// 1, which is upright, if it tells none.
+/// The orientation in EXIF data, or 1 (upright) if it has none.
 int orientation_in(std::string_view exif);
 
 Error damaged_image(std::string_view format, std::string_view cause);

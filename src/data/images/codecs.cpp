@@ -49,7 +49,7 @@ void jpeg_warned(j_common_ptr jpeg, int /*level*/) {
   if (code == JWRN_JPEG_EOF || code == JWRN_HIT_MARKER || code == JWRN_HUFF_BAD_CODE) jpeg_failed(jpeg);
 }
 
-/// JPEG files hold CMYK inverted, as Adobe began to: 255 is no ink.
+/// JPEG files store CMYK inverted, by Adobe's convention: 255 is no ink.
 void cmyk_to_rgb(const std::uint8_t* cmyk, std::int64_t width, std::uint8_t* rgb) {
   for (std::int64_t x = 0; x < width; ++x) {
     for (int c = 0; c < 3; ++c) rgb[3 * x + c] = (cmyk[4 * x + c] * cmyk[4 * x + 3] + 127) / 255;
@@ -123,7 +123,7 @@ Bitmap decode_png(std::string_view bytes) {
   }
   try {
     png_read_end(png, info);  // The orientation may follow the pixels.
-  } catch (const Error&) {    // NOLINT(bugprone-empty-catch): they are whole, whatever has become of the rest.
+  } catch (const Error&) {    // NOLINT(bugprone-empty-catch): the pixels are complete, so later damage is harmless.
   }
   png_uint_32 exif_size = 0;
   png_bytep exif = nullptr;
@@ -185,7 +185,7 @@ std::string opaque_gif(std::string_view bytes) {
   return gif;
 }
 
-/// The decoder of animations takes still pictures too.
+/// libwebp's animation decoder also reads still images.
 Bitmap decode_webp(std::string_view bytes) {
   const WebPData data{reinterpret_cast<const std::uint8_t*>(bytes.data()), bytes.size()};
   const std::unique_ptr<WebPDemuxer, decltype(&WebPDemuxDelete)> chunks(WebPDemux(&data), WebPDemuxDelete);

@@ -11,7 +11,7 @@ namespace {
 
 constexpr double white = 65535;
 
-/// Bicubic weights overshoot, and like those of bytes the result is clipped.
+/// Bicubic weights overshoot, so the result is clipped, as it is for 8-bit images.
 template <class Level>
 float blend(const Taps& taps, int64_t position, const Level& level_at) {
   const Taps::Run& run = taps.runs[position];

@@ -6,9 +6,9 @@
 
 namespace anybatch {
 
-/// A 16-bit image resized and placed as `resampling` says, on the host and in floats: a table of levels and a GPU's
-/// resampler take only bytes. The taps are in Pillow's form, and count in the whole image. With `grey`, colours are
-/// mixed first. The values are in the order of the tensor, and white is 255.
+/// Resizes and places a 16-bit image as `resampling` says. It runs on the host in floats, since the lookup table and
+/// the GPU's resampler take only bytes. The taps are in Pillow's form and index the whole image. With `grey`, colours
+/// are mixed first. The result is in the tensor's layout, and white is 255.
 std::vector<float> resample_levels(const Resampling& resampling, bool grey);
 
 }  // namespace anybatch

@@ -24,7 +24,7 @@ Error unfit(const Shape& sample, std::string_view problem, std::string hint) {
           std::move(hint)};
 }
 
-/// A length in pixels, from a whole number that may have shrunk to nothing.
+/// Converts a rounded length to pixels, and keeps it from reaching 0.
 int side(double length) { return static_cast<int>(std::clamp(length, 1.0, 2e9)); }
 
 /// The size that the model leaves free follows the image's aspect ratio.
@@ -74,7 +74,7 @@ float normalise(float byte, const Preprocess& settings, int64_t channel, int cha
   return (byte * settings.scale - mean) / deviation;
 }
 
-/// What each byte becomes in each channel: [channels, 256].
+/// The lookup table from a byte to its normalised value: [channels, 256].
 Tensor levels_of(const Preprocess& settings, int channels, DType dtype) {
   Tensor levels(DType::f64, {channels, 256});
   const std::span<double> values = levels.mutable_values<double>();

@@ -198,7 +198,7 @@ Preprocess parse_preprocess(std::string_view text) {
     if (!given.contains("mean")) std::ranges::reverse(result.mean);
     if (!given.contains("std")) std::ranges::reverse(result.std);
   }
-  // Nobody subtracts 0.5 from a byte or 127.5 from a fraction, so statistics without a scale tell their own unit.
+  // Without a scale, the size of the statistics gives their unit: a mean of 0.5 is for [0, 1], and 127.5 for bytes.
   if ((given.contains("mean") || given.contains("std")) && !given.contains("scale")) {
     result.scale = std::max(std::ranges::max(result.mean), std::ranges::max(result.std)) > 1 ? 1 : 1.0F / 255;
   }

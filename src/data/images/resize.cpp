@@ -100,7 +100,7 @@ bool only_copies(const Taps& taps, int from_size) {
          std::ranges::adjacent_find(taps.runs, skips) == taps.runs.end();
 }
 
-/// Makes the taps count from the first pixel that they read. Gives that pixel, and how many they read.
+/// Makes the taps relative to the first pixel that they read. Returns that pixel, and how many they read.
 std::pair<int, int> rebase(Taps& taps) {
   const int first = taps.runs.front().first;
   for (Taps::Run& run : taps.runs) run.first -= first;

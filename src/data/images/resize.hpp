@@ -5,15 +5,15 @@
 
 namespace anybatch {
 
-/// Of a weight in Pillow's form.
+/// The fraction bits of Pillow's fixed-point filter weights.
 constexpr int tap_fraction_bits = 22;
 
-/// For `count` positions from `first` on, of an axis that is resized from `from_size` to `to_size`. In Pillow's form.
+/// Pillow's filter taps for `count` output positions from `first` on, of an axis resized from `from_size` to `to_size`.
 Taps pillow_taps(int from_size, int to_size, int first, int count, Filter filter);
 /// The same for Filter::linear, in OpenCV's form.
 Taps opencv_taps(int from_size, int to_size, int first, int count);
 
-/// The part of `image` that the taps read. They count within it afterwards.
+/// Crops `image` to the pixels that the taps read, and makes the taps relative to the crop.
 Image crop_to_taps(const Image& image, Taps& across, Taps& down);
 
 /// The Resampler of the host.

@@ -15,10 +15,10 @@ namespace {
 
 using std::int64_t;
 
-/// Of one strip or tile: the largest image, with four channels of 16 bits.
+/// The size limit for one strip or tile: the largest image, with four channels of 16 bits.
 constexpr int64_t max_block_bytes = int64_t{1} << 31;
 
-/// A TIFF in memory. libtiff prints nothing about it, and its first complaint is kept for our own error.
+/// A TIFF in memory. libtiff's messages are not printed, and the first is kept for our own error.
 class Tiff {
  public:
   explicit Tiff(std::string_view bytes) : bytes_(bytes) {
@@ -47,7 +47,7 @@ class Tiff {
     return otherwise;
   }
 
-  /// After some complaints libtiff would carry on with invented pixels.
+  /// Any error message fails the decode, since after some of them libtiff would carry on with invented pixels.
   void require_decoded(bool succeeded) const { require(succeeded && complaint_.empty()); }
 
  private:
@@ -124,7 +124,7 @@ void convert_to_rgb(const Tiff& tiff, const Bitmap& bitmap) {
                 "save it as a PNG");
   }
   const auto rgba = std::make_unique_for_overwrite<std::uint32_t[]>(int64_t{bitmap.width} * bitmap.height);
-  // Asked for the file's own orientation, libtiff turns nothing.
+  // Requesting the file's own orientation keeps libtiff from flipping the image.
   tiff.require_decoded(
       TIFFReadRGBAImageOriented(tiff.get(), bitmap.width, bitmap.height, rgba.get(), bitmap.orientation, 1) != 0);
   bitmap.copy_rgba(reinterpret_cast<const std::uint8_t*>(rgba.get()));

@@ -6,7 +6,7 @@
 
 namespace anybatch {
 
-/// Its first page.
+/// Decodes the first page.
 Bitmap decode_tiff(std::string_view bytes);
 
 }  // namespace anybatch
