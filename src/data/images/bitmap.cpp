@@ -36,12 +36,14 @@ Bitmap upright(const Bitmap& stored) {
 
 }  // namespace
 
-Bitmap::Bitmap(std::int64_t columns, std::int64_t rows, int channel_count, int bytes_per_channel)
+Bitmap::Bitmap(std::int64_t columns, std::int64_t rows, int channel_count, int bytes_per_channel,
+               const PixelCheck& check)
     : width(static_cast<int>(columns)),
       height(static_cast<int>(rows)),
       channels(channel_count),
       channel_bytes(bytes_per_channel) {
   check_image_size(columns, rows);
+  if (check) check(columns * rows);
   pixels_ = std::make_shared<std::vector<std::uint8_t>>(columns * rows * pixel_bytes());
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string_view>
 #include <vector>
@@ -10,11 +11,15 @@
 
 namespace anybatch {
 
+/// Is told how many pixels a file claims to have, before their memory is taken. It may throw to refuse them.
+using PixelCheck = std::function<void(std::int64_t pixels)>;
+
 /// Grey or RGB pixels that can be written to. Copies share them.
 class Bitmap {
  public:
   /// A channel takes 1 byte, or 2 in this machine's order. Throws if the size passes the limit on images.
-  Bitmap(std::int64_t columns, std::int64_t rows, int channel_count, int bytes_per_channel = 1);
+  Bitmap(std::int64_t columns, std::int64_t rows, int channel_count, int bytes_per_channel = 1,
+         const PixelCheck& check = {});
 
   std::int64_t pixel_bytes() const { return std::int64_t{channels} * channel_bytes; }
   std::uint8_t* row(std::int64_t y) const { return pixels_->data() + y * width * pixel_bytes(); }

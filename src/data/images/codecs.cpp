@@ -56,7 +56,7 @@ void cmyk_to_rgb(const std::uint8_t* cmyk, std::int64_t width, std::uint8_t* rgb
   }
 }
 
-Bitmap decode_jpeg(std::string_view bytes) {
+Bitmap decode_jpeg(std::string_view bytes, const PixelCheck& check) {
   jpeg_error_mgr errors{};
   jpeg_decompress_struct jpeg{};
   jpeg.err = jpeg_std_error(&errors);
@@ -69,7 +69,7 @@ Bitmap decode_jpeg(std::string_view bytes) {
   jpeg_save_markers(&jpeg, JPEG_APP0 + 1, 0xffff);
   jpeg_read_header(&jpeg, TRUE);
 
-  Bitmap bitmap(jpeg.image_width, jpeg.image_height, jpeg.out_color_space == JCS_GRAYSCALE ? 1 : 3);
+  Bitmap bitmap(jpeg.image_width, jpeg.image_height, jpeg.out_color_space == JCS_GRAYSCALE ? 1 : 3, 1, check);
   for (jpeg_saved_marker_ptr marker = jpeg.marker_list; marker != nullptr; marker = marker->next) {
     const std::string_view segment(reinterpret_cast<const char*>(marker->data), marker->data_length);
     if (!segment.starts_with(exif_tag)) continue;
@@ -100,7 +100,7 @@ struct PngReader {
   ~PngReader() { png_destroy_read_struct(&png, &info, nullptr); }
 };
 
-Bitmap decode_png(std::string_view bytes) {
+Bitmap decode_png(std::string_view bytes, const PixelCheck& check) {
   const PngReader reader;
   const auto& [png, info] = reader;
   png_set_read_fn(png, &bytes, [](png_structp source, png_bytep into, std::size_t count) {
@@ -117,7 +117,7 @@ Bitmap decode_png(std::string_view bytes) {
   png_read_update_info(png, info);
 
   Bitmap bitmap(png_get_image_width(png, info), png_get_image_height(png, info), png_get_channels(png, info),
-                png_get_bit_depth(png, info) / 8);
+                png_get_bit_depth(png, info) / 8, check);
   for (int pass = 0; pass < passes; ++pass) {
     for (int y = 0; y < bitmap.height; ++y) png_read_row(png, bitmap.row(y), nullptr);
   }
@@ -133,7 +133,7 @@ Bitmap decode_png(std::string_view bytes) {
   return bitmap;
 }
 
-Bitmap decode_with_stb(std::string_view format, std::string_view bytes) {
+Bitmap decode_with_stb(std::string_view format, std::string_view bytes, const PixelCheck& check) {
   // stb_image takes missing bytes for zeros, so it reads through callbacks that notice.
   struct Source {
     std::string_view left;
@@ -160,7 +160,7 @@ Bitmap decode_with_stb(std::string_view format, std::string_view bytes) {
     throw Error(ErrorKind::bad_file, fmt::format("the {} is damaged, or compressed in an unusual way", format),
                 "save it as a PNG");
   }
-  Bitmap bitmap(width, std::abs(std::int64_t{height}), 3);  // The height is negative if the top row comes first.
+  Bitmap bitmap(width, std::abs(std::int64_t{height}), 3, 1, check);  // It is negative if the top row comes first.
   source = {bytes};
   const std::unique_ptr<stbi_uc, decltype(&stbi_image_free)> pixels(
       stbi_load_from_callbacks(&callbacks, &source, &width, &height, nullptr, 3), stbi_image_free);
@@ -186,12 +186,12 @@ std::string opaque_gif(std::string_view bytes) {
 }
 
 /// libwebp's animation decoder also reads still images.
-Bitmap decode_webp(std::string_view bytes) {
+Bitmap decode_webp(std::string_view bytes, const PixelCheck& check) {
   const WebPData data{reinterpret_cast<const std::uint8_t*>(bytes.data()), bytes.size()};
   const std::unique_ptr<WebPDemuxer, decltype(&WebPDemuxDelete)> chunks(WebPDemux(&data), WebPDemuxDelete);
   if (!chunks) throw damaged_image("WebP", "the file is cut short, or its header is wrong");
   Bitmap bitmap(WebPDemuxGetI(chunks.get(), WEBP_FF_CANVAS_WIDTH), WebPDemuxGetI(chunks.get(), WEBP_FF_CANVAS_HEIGHT),
-                3);
+                3, 1, check);
   if (WebPChunkIterator exif; WebPDemuxGetChunk(chunks.get(), "EXIF", 1, &exif) != 0) {
     bitmap.orientation = orientation_in({reinterpret_cast<const char*>(exif.chunk.bytes), exif.chunk.size});
     WebPDemuxReleaseChunkIterator(&exif);
@@ -213,13 +213,13 @@ bool is_image(std::string_view start) {
   return is_jpeg(start) || is_png(start) || is_bmp(start) || is_gif(start) || is_webp(start) || is_tiff(start);
 }
 
-Bitmap decode_image(std::string_view bytes) {
-  if (is_jpeg(bytes)) return decode_jpeg(bytes);
-  if (is_png(bytes)) return decode_png(bytes);
-  if (is_bmp(bytes)) return decode_with_stb("BMP", bytes);
-  if (is_gif(bytes)) return decode_with_stb("GIF", opaque_gif(bytes));
-  if (is_webp(bytes)) return decode_webp(bytes);
-  if (is_tiff(bytes)) return decode_tiff(bytes);
+Bitmap decode_image(std::string_view bytes, const PixelCheck& check) {
+  if (is_jpeg(bytes)) return decode_jpeg(bytes, check);
+  if (is_png(bytes)) return decode_png(bytes, check);
+  if (is_bmp(bytes)) return decode_with_stb("BMP", bytes, check);
+  if (is_gif(bytes)) return decode_with_stb("GIF", opaque_gif(bytes), check);
+  if (is_webp(bytes)) return decode_webp(bytes, check);
+  if (is_tiff(bytes)) return decode_tiff(bytes, check);
   if (bytes.empty()) throw Error(ErrorKind::bad_file, "the file is empty");
   throw Error(ErrorKind::bad_file, "its content is not JPEG, PNG, BMP, GIF, WebP or TIFF",
               "convert it to one of these");

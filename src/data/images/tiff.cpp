@@ -132,7 +132,7 @@ void convert_to_rgb(const Tiff& tiff, const Bitmap& bitmap) {
 
 }  // namespace
 
-Bitmap decode_tiff(std::string_view bytes) {
+Bitmap decode_tiff(std::string_view bytes, const PixelCheck& check) {
   const Tiff tiff(bytes);
   const int64_t bits = tiff.field(TIFFTAG_BITSPERSAMPLE, std::uint16_t{1});
   const int64_t number_format = tiff.field(TIFFTAG_SAMPLEFORMAT, std::uint16_t{SAMPLEFORMAT_UINT});
@@ -150,7 +150,7 @@ Bitmap decode_tiff(std::string_view bytes) {
   }
   const bool plain = (bits == 8 || bits == 16) && (grey || (colors == PHOTOMETRIC_RGB && samples >= 3));
   Bitmap bitmap(tiff.field<std::uint32_t>(TIFFTAG_IMAGEWIDTH), tiff.field<std::uint32_t>(TIFFTAG_IMAGELENGTH),
-                plain && grey ? 1 : 3, plain && bits == 16 ? 2 : 1);
+                plain && grey ? 1 : 3, plain && bits == 16 ? 2 : 1, check);
   bitmap.orientation = static_cast<int>(tiff.field(TIFFTAG_ORIENTATION, std::uint16_t{ORIENTATION_TOPLEFT}));
   plain ? copy_samples(tiff, bitmap) : convert_to_rgb(tiff, bitmap);
   if (plain && colors == PHOTOMETRIC_MINISWHITE) {

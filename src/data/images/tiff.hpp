@@ -7,6 +7,6 @@
 namespace anybatch {
 
 /// Decodes the first page.
-Bitmap decode_tiff(std::string_view bytes);
+Bitmap decode_tiff(std::string_view bytes, const PixelCheck& check);
 
 }  // namespace anybatch
