@@ -20,6 +20,7 @@
 #include "data/convert.hpp"
 #include "device_tensors.hpp"
 #include "engine/options.hpp"
+#include "mailbox.hpp"
 
 namespace anybatch {
 namespace {
@@ -241,6 +242,31 @@ void bind_engine(nb::module_& module) {
           "report", [](const Engine& self) { return to_json(self.report()); }, Unlocked());
 }
 
+void bind_mailbox(nb::module_& module) {
+  nb::class_<Mailbox::Ticket>(module, "Ticket").def("cancel", &Mailbox::Ticket::cancel);
+  nb::class_<Mailbox::Answer>(module, "Answer")
+      .def_ro("number", &Mailbox::Answer::number)
+      .def_prop_ro("warnings",
+                   [](const Mailbox::Answer& self) {
+                     nb::list texts;
+                     for (const std::string& warning : self.warnings) texts.append(lenient_text(warning));
+                     return texts;
+                   })
+      .def("outputs", [](const Mailbox::Answer& self) {
+        if (self.reply.error) std::rethrow_exception(self.reply.error);
+        return std::vector(self.reply.outputs.begin(), self.reply.outputs.end());
+      });
+  nb::class_<Mailbox>(module, "Mailbox")
+      .def(nb::init<>())
+      .def(
+          "submit",
+          [](const Mailbox& self, const Engine& engine, const Given& given, std::int64_t number) {
+            return self.submit(engine, inputs_of(given), number);
+          },
+          Unlocked())
+      .def("collect", &Mailbox::collect, Unlocked());
+}
+
 void bind_detect(nb::module_& module) {
   nb::class_<Detection>(module, "Detection")
       .def_prop_ro("box",
@@ -268,6 +294,7 @@ NB_MODULE(_core, module) {
   anybatch::bind_image(module);
   anybatch::bind_options(module);
   anybatch::bind_engine(module);
+  anybatch::bind_mailbox(module);
   anybatch::bind_device_tensors(module);
   anybatch::bind_detect(module);
 }

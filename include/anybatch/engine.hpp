@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <future>
 #include <memory>
 #include <span>
 #include <string>
@@ -41,6 +42,12 @@ class Engine {
   Outputs run(const TensorView& batch, const Listener& listener = {}) const { return run({{"", batch}}, listener); }
   /// The same, into memory of the caller's or on the GPU. An output that has a buffer is a view of it.
   Outputs run_into(const Inputs& inputs, const Destination& destination, const Listener& listener = {}) const;
+
+  /// Gives what `run` would give or throw, from a launch that waiting requests share. The inputs must be on the host,
+  /// and are copied. `listener` may be called on a thread of the engine's. Throws only if `max_queue` requests wait.
+  /// The last copy of an engine answers its requests before it is destroyed.
+  std::future<Outputs> submit(const Inputs& inputs, const Listener& listener = {}) const;
+  std::future<Outputs> submit(const TensorView& batch, const Listener& listener = {}) const;
 
   const std::vector<TensorInfo>& inputs() const;
   const std::vector<TensorInfo>& outputs() const;

@@ -56,6 +56,10 @@ struct Options {
   std::int64_t max_memory = 0;
   /// 0 for all the CPUs that this process may use.
   int threads = 0;
+  /// In seconds: how long a submitted request waits for others to share its launch. 0: only while the device is busy.
+  double max_delay = 0;
+  /// How many submitted requests may wait.
+  std::int64_t max_queue = 16384;
 
   CalibMethod calib_method = CalibMethod::automatic;
   /// With `calib` samples, layers move to a higher precision until every output has this mean cosine with FP32's.

@@ -4,6 +4,7 @@ import json
 import os
 import pathlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -17,9 +18,10 @@ from anybatch._arrays import Inputs, Path, is_path, to_array, to_inputs
 from anybatch._device import GpuRun
 from anybatch._messages import Error
 from anybatch._options import Options, to_core_options
+from anybatch._requests import Requests
 
 # What an engine file does not hold, and so a pickle must.
-_PLACEMENT_OPTIONS = ("device", "threads", "max_memory")
+_PLACEMENT_OPTIONS = ("device", "threads", "max_memory", "max_delay", "max_queue")
 
 
 class ModelProto(Protocol):
@@ -56,6 +58,7 @@ class Engine:
         self._placement = {name: value for name, value in options.items() if name in _PLACEMENT_OPTIONS}
         self._gpu = _core.gpu_of(core)
         self._dtypes = {info.name: info.dtype for info in core.inputs}
+        self._requests = Requests(core, self._dtypes)
 
     def run(self, inputs: Inputs, *, stream: int | None = None) -> dict[str, Any]:
         """Row i of each output is, bit for bit, what sample i gives alone.
@@ -75,6 +78,13 @@ class Engine:
             if stream is not None:
                 run.keep_inputs_until_read()
         return {name: run.give(tensor) for name, tensor in outputs}
+
+    def submit(self, inputs: Inputs) -> Future[dict[str, NDArray[Any]]]:
+        """Gives what `run` would give or raise, from a launch that waiting requests share.
+
+        The inputs must be on the host, and are copied. The call itself raises only if `max_queue` requests wait.
+        """
+        return self._requests.submit(inputs)
 
     def save(self, file: Path) -> None:
         """Writes the engine file, which is never seen partly written."""

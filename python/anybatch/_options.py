@@ -23,6 +23,8 @@ class Options(TypedDict, total=False):
     tune_batch: int | str | Sequence[int] | None
     max_memory: int | str | None
     threads: int | None
+    max_delay: float | str | None
+    max_queue: int | None
     calib_method: str
     min_similarity: float
     layer_precision: str | Mapping[str, str] | None

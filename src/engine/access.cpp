@@ -17,6 +17,10 @@ std::shared_ptr<GpuMemory> gpu_memory_of(const Engine& engine) {
   return EngineState::of(engine).backend().gpu_memory();
 }
 
+void submit(const Engine& engine, const Inputs& inputs, const Caller& caller) {
+  EngineState::of(engine).submit(inputs, caller);
+}
+
 void with_threads_of(const Engine& engine, const std::function<void()>& work) {
   EngineState::of(engine).with_own_threads(work);
 }

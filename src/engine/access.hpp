@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "anybatch/engine.hpp"
+#include "batching/requests/reply.hpp"
 #include "data/images/preprocess.hpp"
 #include "data/images/resize.hpp"
 #include "onnx/model.hpp"
@@ -22,6 +23,8 @@ Resampler resampler_of(const Engine& engine);
 /// Null unless the engine is on a GPU.
 std::shared_ptr<GpuMemory> gpu_memory_of(const Engine& engine);
 
+/// As `Engine::submit`, for a caller that may cancel, or wants the times.
+void submit(const Engine& engine, const Inputs& inputs, const Caller& caller);
 /// Runs `work` with the threads that the engine may use.
 void with_threads_of(const Engine& engine, const std::function<void()>& work);
 /// Scales made-up inputs so that an INT8 engine does not refuse them.

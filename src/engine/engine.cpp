@@ -26,6 +26,8 @@ void check_numbers(const Options& options) {
   };
   require(options.threads >= 0, "threads cannot be negative");
   require(options.max_memory >= 0, "max_memory cannot be negative");
+  require(options.max_delay >= 0 && options.max_delay <= 3600, "max_delay must lie between 0 and 3600 seconds");
+  require(options.max_queue > 0, "max_queue must be at least 1");
   require(options.min_similarity >= 0 && options.min_similarity <= 1, "min_similarity must lie between 0 and 1");
   require(std::ranges::all_of(options.tune_batch, [](int64_t n) { return n > 0 && n <= 1 << 20; }),
           "tune_batch must lie between 1 and 1048576");
@@ -86,6 +88,8 @@ Options options_for_loading(Options saved, const Options& given) {
                 "leave calib out, or build the engine again from the ONNX model");
   }
   saved.device = given.device;
+  saved.max_delay = given.max_delay;
+  saved.max_queue = given.max_queue;
   if (!given.preprocess.empty()) saved.preprocess = settled_preprocess(given);
   if (given.tune_batch != unset.tune_batch) saved.tune_batch = given.tune_batch;
   if (given.max_memory != unset.max_memory) saved.max_memory = given.max_memory;
@@ -118,16 +122,6 @@ std::shared_ptr<const EngineState> load(EngineFile file, const Options& given, c
     state = std::make_shared<EngineState>(std::move(blueprint), rule, std::move(backend), listener);
   });
   return state;
-}
-
-/// Runs `work`, and turns std::bad_alloc into an Error.
-template <class Work>
-auto within_memory(const Work& work) {
-  try {
-    return work();
-  } catch (const std::bad_alloc&) {
-    throw Error(ErrorKind::out_of_memory, "the host is out of memory", "use a smaller model, input or batch");
-  }
 }
 
 onnx::Bytes copy_of(std::span<const std::byte> bytes) {
@@ -192,6 +186,20 @@ Outputs Engine::run_into(const Inputs& inputs, const Destination& destination, c
     const auto parts = to_host ? engine::parts_of(inputs, this->inputs(), state_->preprocess()) : std::vector<Inputs>();
     return parts.empty() ? state_->run(inputs, destination, listener) : engine::run_parts(*this, parts, listener);
   });
+}
+
+std::future<Outputs> Engine::submit(const Inputs& inputs, const Listener& listener) const {
+  const auto promise = std::make_shared<std::promise<Outputs>>();
+  std::future<Outputs> future = promise->get_future();
+  const auto answer = [promise](engine::Reply reply) {
+    reply.error ? promise->set_exception(reply.error) : promise->set_value(std::move(reply.outputs));
+  };
+  state_->submit(inputs, {answer, listener});
+  return future;
+}
+
+std::future<Outputs> Engine::submit(const TensorView& batch, const Listener& listener) const {
+  return submit({{"", batch}}, listener);
 }
 
 const std::vector<TensorInfo>& Engine::inputs() const { return state_->inputs(); }

@@ -5,6 +5,7 @@
 
 #include "anybatch/engine.hpp"
 #include "batching/batch.hpp"
+#include "batching/requests/batcher.hpp"
 #include "batching/rule_keeper.hpp"
 #include "engine/engine_file.hpp"
 #include "run/runner.hpp"
@@ -23,6 +24,8 @@ class EngineState {
   /// `is_queued` says that the caller will not wait for the destination's stream.
   Outputs run(const Batch& batch, const Listener& listener, const Destination& destination = {},
               bool is_queued = false) const;
+  /// Throws only if the queue is full. Any other failure is the caller's answer.
+  void submit(const Inputs& inputs, const Caller& caller) const;
   Report report() const;
 
   /// For the images of one batch or stream of batches. It uses the GPU while their tensors leave room there.
@@ -42,6 +45,9 @@ class EngineState {
  private:
   void compile(const CallShapes& shapes, const Listener& listener) const;
   void warn_of_late_failures(const Listener& listener) const;
+  Batcher make_batcher() const;
+  bool is_compiled(const Batch& batch) const;
+  std::optional<std::vector<Outputs>> run_together(std::span<const Batch> batches, const Listener& listener) const;
 
   Blueprint blueprint_;
   RuleKeeper rules_;
@@ -50,7 +56,18 @@ class EngineState {
   std::shared_ptr<GpuMemory> gpu_;
   Runner runner_;
   int threads_;
+  mutable Batcher batcher_ = make_batcher();  ///< Last, since its threads use the rest until it is destroyed.
 };
+
+/// Runs `work`, and turns std::bad_alloc into an Error.
+template <class Work>
+auto within_memory(const Work& work) {
+  try {
+    return work();
+  } catch (const std::bad_alloc&) {
+    throw Error(ErrorKind::out_of_memory, "the host is out of memory", "use a smaller model, input or batch");
+  }
+}
 
 int threads_of(const Options& options);
 /// The layers of a stage with the kernels that run them for this many calls, then its host step if it has one.

@@ -154,6 +154,11 @@ int64_t byte_count(const OptionValue& value) {
   return static_cast<int64_t>(std::ceil(quantity(value, units, 0x1p60)));
 }
 
+double seconds(const OptionValue& value) {
+  constexpr auto units = std::to_array<Unit>({{"us", 1e-6}, {"ms", 1e-3}, {"s", 1}});
+  return quantity(value, units, 3600);
+}
+
 BatchAxis batch_axis(const OptionValue& value) {
   if (lowercase(text_of(value)) == "new") return {BatchAxis::Kind::stacked};
   if (lowercase(text_of(value)) == "none") return {BatchAxis::Kind::none};
@@ -212,6 +217,10 @@ constexpr auto all_options = std::to_array<Option>({
      [](Options& o, Given value) { o.max_memory = byte_count(value); }},
     {{"threads", "N", "The most CPU threads to use"},
      [](Options& o, Given value) { o.threads = count(value, 0, 1 << 16); }},
+    {{"max_delay", "SECONDS[s|ms|us]", "How long a request waits for others to share its launch (0: while busy)"},
+     [](Options& o, Given value) { o.max_delay = seconds(value); }},
+    {{"max_queue", "N", "How many requests may wait (16384)"},
+     [](Options& o, Given value) { o.max_queue = count(value, 1, 1 << 30); }},
     {{"calib_method", "auto|entropy|minmax|percentile|mse", "How INT8 ranges are chosen. auto keeps the best"},
      [](Options& o, Given value) { o.calib_method = choice<CalibMethod>(value, method_names); }},
     {{"min_similarity", "0..1", "How like FP32's the outputs must stay on the calib samples, as a cosine (0.995)"},

@@ -76,6 +76,13 @@ std::shared_ptr<const CompiledStage> StageCache::get(const Source& source, const
   return {entry, &entry->compiled};
 }
 
+bool StageCache::has_first(std::span<const onnx::StageInput> signature) const {
+  const Key key = first_source(signature).key;
+  const std::scoped_lock lock(mutex_);
+  const auto found = std::ranges::find(entries_, key, &Entry::key);
+  return found != entries_.end() && (*found)->ready;
+}
+
 std::shared_ptr<StageCache::Entry> StageCache::entry_for(const Key& key) const {
   const std::scoped_lock lock(mutex_);
   if (const auto found = std::ranges::find(entries_, key, &Entry::key); found != entries_.end()) {

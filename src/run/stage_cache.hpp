@@ -78,6 +78,8 @@ class StageCache {
                                              const Listener& listener) const {
     return get(first_source(signature), listener);
   }
+  /// Whether `first` would return without compiling.
+  bool has_first(std::span<const onnx::StageInput> signature) const;
 
   /// The oldest first stage that is still kept, then the oldest stage that has followed it, and so on.
   std::vector<std::shared_ptr<const CompiledStage>> oldest() const;
