@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import anybatch
-from helpers import assert_batch_rule, ort_per_sample, ort_session, relative_error
+from helpers import assert_batch_rule, ort_per_sample, relative_error
 
 pytestmark = pytest.mark.full
 
@@ -33,11 +33,7 @@ def vision_model(name, **settings):
 
 def export(exporters, network, call, inputs, outputs, exporter, folder):
     path = folder / "model.onnx"
-    try:
-        exporters.export(network, call, inputs, outputs, exporter, path)
-        ort_session(path)
-    except Exception as error:
-        pytest.skip(f"does not export, or ONNX Runtime cannot load it: {error!r:.300}")
+    exporters.export(network, call, inputs, outputs, exporter, path)
     print(f"{len(onnx.load(path, load_external_data=False).graph.node)} nodes")
     return path
 
