@@ -1,8 +1,8 @@
-# The library, the command, the headers and a config for find_package(anybatch). A wheel holds the same, in anybatch/.
+# The library, the programs, the headers and a config for find_package(anybatch). A wheel holds the same, in anybatch/.
 include(CMakePackageConfigHelpers)
 
-set_target_properties(anybatch_cli PROPERTIES INSTALL_RPATH $ORIGIN/../lib)
-install(TARGETS anybatch_cli DESTINATION bin)
+set_target_properties(anybatch_cli anybatch_server PROPERTIES INSTALL_RPATH $ORIGIN/../lib)
+install(TARGETS anybatch_cli anybatch_server DESTINATION bin)
 install(TARGETS anybatch EXPORT anybatch DESTINATION lib INCLUDES DESTINATION include)
 install(DIRECTORY include/ DESTINATION include)
 

@@ -59,3 +59,6 @@ target_link_libraries(anybatch_cli PRIVATE anybatch anybatch_internal CLI11::CLI
 target_compile_definitions(anybatch_cli PRIVATE ANYBATCH_VERSION="${PROJECT_VERSION}")
 target_compile_options(anybatch_cli PRIVATE -O1)
 set_source_files_properties(cli/main.cpp PROPERTIES COMPILE_OPTIONS -O0)  # Its parser runs once and compiles slowly.
+
+add_subdirectory(server)
+add_dependencies(anybatch_cli anybatch_server)

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-KNOW_NO_INSIDES = ("cli", "detect", "python")
+KNOW_NO_INSIDES = ("cli", "detect", "python", "server")
 
 
 def allowed_folders():

@@ -142,6 +142,18 @@ def classifier(batch=1, channels=3, size=32, classes=10):
 
 
 CLASSIFIER_SAMPLES = random_array(40, 3, 32, 32)
+TABLE = random_array(50, 8)
+LOOKUP = parse_model(
+    """lookup (int64[batch,length] ids) => (float[batch,length,8] rows, float[batch,8] mean) {
+        rows = Gather(table, ids)
+        mean = ReduceMean<axes = [1], keepdims = 0>(rows)
+    }""",
+    table=TABLE,
+)
+
+
+def tokens(i, samples=1):
+    return np.random.default_rng(i).integers(0, 50, (samples, 2 + i % 4))
 
 
 def trained_resnet(depth):

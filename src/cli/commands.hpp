@@ -62,6 +62,9 @@ struct BenchSettings {
 };
 void bench(const Job& job, const BenchSettings& settings);
 
+/// Becomes the server, a program beside this one. `arguments` are pairs of a flag's name and its value.
+[[noreturn]] void serve(std::vector<std::string> arguments);
+
 /// `command` is the program's name and then trtexec's flags. Reports its own errors, and tells whether it passed.
 bool trtexec(const std::vector<std::string>& command);
 

@@ -74,6 +74,7 @@ class CommandLine {
         ->type_name("FILE");
     verify.add_option("--html", verify_.html, "Also write a page with plots, which holds no weights")
         ->type_name("FILE");
+    add_serve();
     app_.add_subcommand("trtexec", "Take a command line of TensorRT's trtexec");  // Only listed: see dispatch().
   }
 
@@ -101,6 +102,32 @@ class CommandLine {
     command.add_flag("-q,--quiet", quiet_, "Print no notes and no progress");
     add_engine_options(command, job_.options);
     return command;
+  }
+
+  void add_serve() {
+    CLI::App& command = *app_.add_subcommand("serve", "Serve models over HTTP and gRPC, to the clients of Triton");
+    const CLI::Option* models = command.add_option("MODEL", "ONNX models or engine files, each named after its file")
+                                    ->expected(0, -1)
+                                    ->allow_extra_args();
+    const CLI::Option* repositories =
+        command.add_option("--model-repository", "A folder of models in Triton's layout")->take_all()->type_name("DIR");
+    command.add_option("--host", "The address to listen on (127.0.0.1)")->type_name("ADDRESS");
+    for (const auto& [flag, help] : {std::pair("--http-port", "The port for HTTP (8000); 0 picks a free one"),
+                                     std::pair("--grpc-port", "The port for gRPC (8001)"),
+                                     std::pair("--metrics-port", "The port for Prometheus (8002)")}) {
+      command.add_option(flag, help)->check(CLI::Range(0, 65535).description(""))->type_name("N");
+    }
+    command.add_flag("-q,--quiet", quiet_, "Print no notes");
+    add_engine_options(command, job_.options);
+    command.final_callback([this, &command, models, repositories] {
+      if (models->empty() && repositories->empty()) throw CLI::RequiredError("MODEL or --model-repository");
+      std::vector<std::string> arguments;
+      for (const CLI::Option* option : command.get_options()) {
+        for (const std::string& value : option->results())
+          arguments.insert(arguments.end(), {option->get_single_name(), value});
+      }
+      chosen_ = [arguments] { serve(arguments); };
+    });
   }
 
   void add_data(CLI::App& command) {

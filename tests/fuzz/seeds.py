@@ -1,6 +1,8 @@
 """Writes valid inputs for each fuzzer to start from: python tests/fuzz/seeds.py FOLDER."""
 
+import gzip
 import io
+import json
 import sys
 import warnings
 from pathlib import Path
@@ -9,6 +11,7 @@ import numpy as np
 import onnx
 import PIL.Image
 from onnx.backend.test.case.node import collect_testcases
+from tritonclient.grpc import service_pb2
 
 import anybatch
 
@@ -89,10 +92,50 @@ def options():
         yield text.replace(" --", "\n--").encode()
 
 
+def requests():
+    def message(datatype, **contents):
+        inputs = [{"name": "x", "datatype": datatype, "shape": [1, 2], "contents": contents}]
+        outputs = [{"name": "y", "parameters": {"classification": {"int64_param": 2}}}]
+        return service_pb2.ModelInferRequest(model_name="m", id="7", inputs=inputs, outputs=outputs)
+
+    def text(datatype, **data):
+        inputs = [{"name": "x", "datatype": datatype, "shape": [1, 2], **data}]
+        outputs = [{"name": "x", "parameters": {"classification": 2, "binary_data": False}}]
+        parameters = {"binary_data_output": True, "timeout": 5}
+        return json.dumps({"id": "7", "inputs": inputs, "outputs": outputs, "parameters": parameters}).encode()
+
+    for datatype, field, values in [
+        ("BOOL", "bool", [True, False]),
+        ("INT8", "int", [-128, 5]),
+        ("UINT64", "uint64", [2**64 - 1, 0]),
+        ("FP16", "fp32", [0.5, -np.inf]),
+        ("FP32", "fp32", [np.nan, -1e30]),
+        ("FP64", "fp64", [np.inf, 0.1]),
+    ]:
+        yield b"j" + text(datatype, data=[values])
+        yield b"z" + gzip.compress(text(datatype, data=values), mtime=0)
+        yield b"p" + message(datatype, **{f"{field}_contents": values}).SerializeToString()
+    yield b"p" + message("BYTES", bytes_contents=[b"ab", b""]).SerializeToString()
+    for datatype, raw in {"BF16": b"\1\2\3\4", "BOOL": b"\0\7", "BYTES": b"\2\0\0\0ab\0\0\0\0"}.items():
+        yield b"j" + text(datatype, parameters={"binary_data_size": len(raw)}) + b"\0" + raw
+        yield (
+            b"p"
+            + message(datatype).SerializeToString()
+            + service_pb2.ModelInferRequest(raw_input_contents=[raw]).SerializeToString()
+        )
+
+
 def main(folder):
     warnings.simplefilter("ignore")
     small_models = (model for model in models() if len(model) <= LARGEST_MODEL)
-    for name, seeds in {"model": small_models, "engine": engines(folder), "data": data(), "options": options()}.items():
+    kinds = {
+        "model": small_models,
+        "engine": engines(folder),
+        "data": data(),
+        "options": options(),
+        "request": requests(),
+    }
+    for name, seeds in kinds.items():
         (folder / name).mkdir(parents=True, exist_ok=True)
         for number, seed in enumerate(seeds):
             (folder / name / f"seed-{number}").write_bytes(seed)

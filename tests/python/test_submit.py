@@ -8,21 +8,17 @@ import numpy as np
 import pytest
 
 import anybatch
-from helpers import CLASSIFIER_SAMPLES, classifier, parse_model, random_array, run_script, write_photographs
-
-TABLE = random_array(50, 8)
-LOOKUP = parse_model(
-    """lookup (int64[batch,length] ids) => (float[batch,length,8] rows, float[batch,8] mean) {
-        rows = Gather(table, ids)
-        mean = ReduceMean<axes = [1], keepdims = 0>(rows)
-    }""",
-    table=TABLE,
+from helpers import (
+    CLASSIFIER_SAMPLES,
+    LOOKUP,
+    TABLE,
+    classifier,
+    parse_model,
+    random_array,
+    run_script,
+    tokens,
+    write_photographs,
 )
-
-
-def tokens(i, samples=1):
-    return np.random.default_rng(i).integers(0, 50, (samples, 2 + i % 4))
-
 
 # A model, its options, and request number i.
 CASES = {

@@ -1,0 +1,135 @@
+"""Callers with one sample each, through `submit`, HTTP and gRPC, against one large batch in the same run.
+
+python bench/serving.py [MODEL.onnx] [--callers 1,8,64] [--seconds 5] [--device cpu] [--precision fp32]
+
+The model is ResNet-50 with random weights unless one is given. A second table has a lone request to a tiny model.
+"""
+
+import argparse
+import json
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeAlias
+
+import grpc
+import numpy as np
+import onnx
+import onnx.parser
+from tritonclient.grpc import service_pb2
+from tritonclient.utils import np_to_triton_dtype
+
+import anybatch
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+from resnet import resnet
+
+COMMAND = Path(anybatch.__file__).parent / "bin" / "anybatch"
+TINY = '<ir_version: 10, opset_import: ["" : 17]> tiny (float[1,64] x) => (float[1,64] y) { y = Tanh(x) }'
+Call: TypeAlias = Callable[[], object]
+
+
+@contextmanager
+def serving(model: Path, options: dict[str, str]) -> Iterator[list[str]]:
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    ports = [f"--{name}-port=0" for name in ("http", "grpc", "metrics")]
+    with subprocess.Popen([COMMAND, "serve", model, *flags, *ports], stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield re.findall(r"127\.0\.0\.1:\d+", server.stdout.readline())
+        finally:
+            server.terminate()
+
+
+def http_caller(address: str, model: str, name: str, x: np.ndarray) -> Call:
+    """The request is made once and the reply is not parsed, since the clients share the server's CPUs."""
+    tensor = {"name": name, "shape": x.shape, "datatype": np_to_triton_dtype(x.dtype)}
+    inputs = [tensor | {"parameters": {"binary_data_size": x.nbytes}}]
+    head = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}})
+    lengths = f"Inference-Header-Content-Length: {len(head)}\r\nContent-Length: {len(head) + x.nbytes}"
+    request = f"POST /v2/models/{model}/infer HTTP/1.1\r\n{lengths}\r\n\r\n{head}".encode() + x.tobytes()
+    host, port = address.split(":")
+    connection = socket.create_connection((host, int(port)))
+    replies = connection.makefile("rb")
+
+    def call() -> None:
+        connection.sendall(request)
+        header = b"".join(iter(replies.readline, b"\r\n"))
+        body = replies.read(int(re.search(rb"\nContent-Length: (\d+)", header)[1]))
+        assert header.startswith(b"HTTP/1.1 200"), body
+
+    return call
+
+
+def grpc_caller(address: str, model: str, name: str, x: np.ndarray) -> Call:
+    message = service_pb2.ModelInferRequest(model_name=model, raw_input_contents=[x.tobytes()])
+    message.inputs.add(name=name, shape=x.shape, datatype=np_to_triton_dtype(x.dtype))
+    request = message.SerializeToString()
+    method = grpc.insecure_channel(address).unary_unary("/inference.GRPCInferenceService/ModelInfer")
+    return lambda: method(request)
+
+
+def measure(calls: list[Call], seconds: float) -> tuple[float, float, float]:
+    """Each caller sends its next request when it has its reply. Gives calls a second, and p50 and p99 in ms."""
+
+    def loop(call: Call) -> list[float]:
+        times = [time.perf_counter()]
+        while times[-1] < start + seconds:
+            call()
+            times.append(time.perf_counter())
+        return list(np.diff(times))
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        list(pool.map(lambda call: call(), calls))
+        start = time.perf_counter()
+        latencies = [each for caller in pool.map(loop, calls) for each in caller]
+    return len(latencies) / (time.perf_counter() - start), *(1000 * np.percentile(latencies, [50, 99]))
+
+
+def compare(model: Path, options: dict[str, str], counts: list[int], seconds: float) -> None:
+    engine = anybatch.build(model, **options)
+    [info] = engine.inputs
+    batch = np.random.default_rng(0).standard_normal((max(counts), *info.shape[1:])).astype(info.dtype)
+    with serving(model, options) as (http, grpc_address, _):
+        ways: dict[str, Callable[[np.ndarray], Call]] = {
+            "submit": lambda x: lambda: engine.submit(x).result(),
+            "HTTP": lambda x: http_caller(http, model.stem, info.name, x),
+            "gRPC": lambda x: grpc_caller(grpc_address, model.stem, info.name, x),
+        }
+        rate, p50, p99 = measure([lambda: engine.run(batch)], seconds)
+        best = rate * len(batch)
+        print(f"\n{model.stem} on {engine.report['device']}\n")
+        print("| Through | Callers | Samples/s | Of one batch | p50 ms | p99 ms |\n" + "| --- " * 6 + "|")
+        print(f"| run, batch {len(batch)} | 1 | {best:.1f} | 100% | {p50:.3f} | {p99:.3f} |")
+        for count in counts:
+            for way, caller in ways.items():
+                rate, p50, p99 = measure([caller(x[None]) for x in batch[:count]], seconds)
+                print(f"| {way} | {count} | {rate:.1f} | {rate / best:.0%} | {p50:.3f} | {p99:.3f} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", type=Path, help="with one input, of floats and of fixed sizes")
+    parser.add_argument("--callers", default="1,8,64")
+    parser.add_argument("--seconds", type=float, default=5)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--precision", default="fp32")
+    arguments = parser.parse_args()
+    options = {"device": arguments.device, "precision": arguments.precision}
+    with tempfile.TemporaryDirectory() as folder:
+        model, tiny = arguments.model or Path(folder, "resnet50.onnx"), Path(folder, "tiny.onnx")
+        if arguments.model is None:
+            onnx.save(resnet(50), model)
+        onnx.save(onnx.parser.parse_model(TINY), tiny)
+        compare(model, options, [int(count) for count in arguments.callers.split(",")], arguments.seconds)
+        compare(tiny, options, [1], 1)
+
+
+if __name__ == "__main__":
+    main()
