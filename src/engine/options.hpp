@@ -1,7 +1,6 @@
 #pragma once
 
 #include <string>
-#include <utility>
 #include <variant>
 #include <vector>
 
@@ -11,10 +10,16 @@ namespace anybatch::engine {
 
 /// A typed value for an option. At any level, the text that the command line takes may stand in for it.
 struct OptionValue {
+  struct Named;
   using List = std::vector<OptionValue>;
-  using Map = std::vector<std::pair<std::string, OptionValue>>;
+  using Map = std::vector<Named>;
 
   std::variant<std::string, bool, std::int64_t, double, List, Map> held;
+};
+
+struct OptionValue::Named {
+  std::string name;
+  OptionValue value;
 };
 
 /// As `Options::set`, with the same checks and messages.
