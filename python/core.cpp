@@ -238,6 +238,12 @@ void bind_engine(nb::module_& module) {
           nb::arg(), nb::arg(), nb::arg().none(), Unlocked())
       .def_prop_ro("inputs", &Engine::inputs)
       .def_prop_ro("outputs", &Engine::outputs)
+      .def("metadata",
+           [](const Engine& self) {
+             nb::dict entries;
+             for (const auto& [key, value] : self.metadata()) entries[lenient_text(key)] = lenient_text(value);
+             return entries;
+           })
       .def(
           "report", [](const Engine& self) { return to_json(self.report()); }, Unlocked());
 }
@@ -273,7 +279,20 @@ void bind_detect(nb::module_& module) {
                    [](const Detection& self) { return std::tuple(self.left, self.top, self.right, self.bottom); })
       .def_ro("score", &Detection::score)
       .def_ro("class_index", &Detection::class_index)
-      .def_ro("anchor", &Detection::anchor);
+      .def_ro("anchor", &Detection::anchor)
+      .def_ro("label", &Detection::label)
+      .def_ro("angle", &Detection::angle)
+      .def_prop_ro("keypoints",
+                   [](const Detection& self) {
+                     std::vector<std::tuple<float, float, float>> points(self.keypoints.size());
+                     std::ranges::transform(self.keypoints, points.begin(),
+                                            [](Keypoint point) { return std::tuple(point.x, point.y, point.score); });
+                     return points;
+                   })
+      .def_prop_ro("mask", [](const Detection& self) {
+        return self.mask ? std::optional(std::tuple(self.mask->height, self.mask->width, self.mask->runs))
+                         : std::nullopt;
+      });
   module.def(
       "detect",
       [](const Engine& engine, const std::vector<Image>& images, const std::string& head, float score, float iou,

@@ -40,7 +40,7 @@ file(GLOB statistics CONFIGURE_DEPENDS calibration/statistics/*.cpp)  # These re
 set_source_files_properties(${statistics} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 add_layer(engine LINKS nlohmann_json::nlohmann_json)
 set_property(SOURCE engine/engine.cpp PROPERTY COMPILE_DEFINITIONS ANYBATCH_VERSION="${PROJECT_VERSION}")
-add_layer(diagnostics)
+add_layer(diagnostics LINKS nlohmann_json::nlohmann_json)
 add_layer(detect HOT)
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS cuda/kernels/*.cuh)

@@ -17,6 +17,7 @@ from resnet import resnet
 
 ROOT = Path(__file__).parents[1]
 TENSORFLOW_PYTHON = ROOT / "build" / "tensorflow" / "bin" / "python"  # Made by `./dev test --full`.
+EXPORTS = Path(os.environ.get("ANYBATCH_EXPORTS", ROOT / "build" / "exports"))  # Models that take long to export.
 COMMAND = Path(anybatch.__file__).parent / "bin" / "anybatch"
 
 
@@ -164,11 +165,29 @@ def trained_resnet(depth):
 
 def constant_detector(**outputs):
     """A model that takes 64 x 64 images and gives these outputs, whatever it sees."""
-    types = {"float32": "float", "int32": "int32"}
+    types = {"float32": "float", "int32": "int32", "int64": "int64"}
     declared = ", ".join(f"{types[x.dtype.name]}{list(x.shape)} {name}" for name, x in outputs.items())
     nodes = " ".join(f"{name} = Identity({name}_value)" for name in outputs)
     values = {f"{name}_value": x for name, x in outputs.items()}
     return parse_model(f"detector (float[1,3,64,64] images) => ({declared}) {{ {nodes} }}", **values)
+
+
+def with_metadata(model, **metadata):
+    onnx.helper.set_model_props(model, {key: str(value) for key, value in metadata.items()})
+    return model
+
+
+def coco_scores(annotations, results, kind="bbox"):
+    """AP and AP50 by pycocotools, of a list of results or of their file."""
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
+    truth = COCO(annotations)
+    evaluation = COCOeval(truth, truth.loadRes(results if isinstance(results, list) else str(results)), kind)
+    evaluation.evaluate()
+    evaluation.accumulate()
+    evaluation.summarize()
+    return tuple(evaluation.stats[:2])
 
 
 def yolov8_head(objects):

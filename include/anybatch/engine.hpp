@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <filesystem>
 #include <future>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -51,6 +52,8 @@ class Engine {
 
   const std::vector<TensorInfo>& inputs() const;
   const std::vector<TensorInfo>& outputs() const;
+  /// The model's `metadata_props`.
+  std::map<std::string, std::string> metadata() const;
   Report report() const;
 
  private:

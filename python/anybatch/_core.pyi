@@ -61,6 +61,7 @@ class Engine:
     def save(self, file: _Path, /) -> None: ...
     def serialize(self) -> bytes: ...
     def run(self, given: _Given, to_gpu: bool, stream: int | None, /) -> list[tuple[str, Tensor]]: ...
+    def metadata(self) -> dict[str, str]: ...
     def report(self) -> str: ...
 
 class Ticket:
@@ -90,6 +91,10 @@ class Detection:
     score: float
     class_index: int
     anchor: int
+    label: str
+    angle: float | None
+    keypoints: list[tuple[float, float, float]]
+    mask: tuple[int, int, list[int]] | None
 
 def detect(
     engine: Engine, images: list[Image], head: str, score: float, iou: float, most: int, classes: int, /

@@ -99,6 +99,11 @@ class Engine:
         return [_describe(info) for info in self._core.outputs]
 
     @property
+    def metadata(self) -> dict[str, str]:
+        """The model's `metadata_props`."""
+        return self._core.metadata()
+
+    @property
     def report(self) -> dict[str, Any]:
         """What `anybatch inspect --json` prints: the device, layers, memory and calibration."""
         report: dict[str, Any] = json.loads(self._core.report())

@@ -3,6 +3,7 @@
 #include <strings.h>
 
 #include <algorithm>
+#include <array>
 
 #include "base/error.hpp"
 #include "base/text.hpp"
@@ -16,12 +17,31 @@ using Choices = std::map<std::string, BatchAxis>;
 
 int rank_of(const TensorInfo& tensor) { return static_cast<int>(tensor.shape.size()); }
 
-TensorInfo as_declared(const onnx::Declaration& declared) {
+/// The signature of TensorFlow's Object Detection API defines axis 0 of its tensors as the batch, but tf2onnx gives
+/// each free size a symbol of its own.
+bool has_tensorflows_batch(const onnx::Declaration& tensor, const onnx::Model& model) {
+  const auto gives = [&](std::string_view name) {
+    return std::ranges::any_of(model.outputs(), [&](const auto& output) { return output.name.starts_with(name); });
+  };
+  const auto has_free_axis_0 = [](const onnx::Declaration& each) {
+    return each.dims && !each.dims->empty() && !each.dims->front().size;
+  };
+  const std::array roles = {"image_tensor", "input_tensor", "inputs", "num_detections", "detection_", "raw_detection_"};
+  const auto has_role = [&](const onnx::Declaration& each) {
+    return has_free_axis_0(each) &&
+           std::ranges::any_of(roles, [&](const char* role) { return each.name.starts_with(role); });
+  };
+  return has_role(tensor) && model.inputs().size() == 1 && has_role(model.inputs()[0]) &&
+         model.inputs()[0].dims->size() == 4 && gives("num_detections") && gives("detection_boxes");
+}
+
+TensorInfo as_declared(const onnx::Declaration& declared, const onnx::Model& model) {
   TensorInfo tensor{declared.name, declared.dtype.value_or(DType::f32)};
   for (const onnx::Dim& dim : declared.dims.value_or(std::vector<onnx::Dim>())) {
     tensor.shape.push_back(dim.size.value_or(-1));
     tensor.dim_names.push_back(dim.symbol);
   }
+  if (has_tensorflows_batch(declared, model)) tensor.dim_names.front() = "batch";
   return tensor;
 }
 
@@ -65,8 +85,8 @@ void check_names(const onnx::Model& model, const Choices& choices) {
   }
 }
 
-InputRule read_input(const onnx::Declaration& declared, const Choices& choices) {
-  InputRule input{as_declared(declared), declared.dims.has_value(), declared.decides_shape};
+InputRule read_input(const onnx::Declaration& declared, const onnx::Model& model, const Choices& choices) {
+  InputRule input{as_declared(declared, model), declared.dims.has_value(), declared.decides_shape};
   if (const std::optional<BatchAxis> choice = choice_for(input, input.rank_known, choices)) {
     input.batch_axis = *choice;
     input.chosen = true;
@@ -106,8 +126,8 @@ std::optional<int> axis_of_state(const TensorInfo& output, const BatchRule& rule
 }
 
 /// Declared shapes go stale when a model is edited, so the type that lowering found comes first.
-OutputRule typed_output(const onnx::Declaration& declared, const Survey::Output& surveyed) {
-  OutputRule output{as_declared(declared)};
+OutputRule typed_output(const onnx::Declaration& declared, const onnx::Model& model, const Survey::Output& surveyed) {
+  OutputRule output{as_declared(declared, model)};
   if (!surveyed.type) return output;
   if (surveyed.type->shape.size() != output.shape.size()) output.dim_names.assign(surveyed.type->shape.size(), "");
   output.dtype = surveyed.type->dtype;
@@ -165,9 +185,9 @@ void join_or_stack(OutputRule& output, Candidate candidate, Match match, bool is
   output.tentative = is_joined && is_guess;
 }
 
-OutputRule read_output(const onnx::Declaration& declared, const Survey::Output& surveyed, const BatchRule& rule,
-                       const Choices& choices, const Verdict& verdict) {
-  OutputRule output = typed_output(declared, surveyed);
+OutputRule read_output(const onnx::Declaration& declared, const onnx::Model& model, const Survey::Output& surveyed,
+                       const BatchRule& rule, const Choices& choices, const Verdict& verdict) {
+  OutputRule output = typed_output(declared, model, surveyed);
   if (rule.batching == Batching::single_call) {
     output.batch_axis = {Kind::none};
     return output;
@@ -199,7 +219,7 @@ void read_outputs(BatchRule& rule, const onnx::Model& model, const Options& opti
   for (std::size_t i = 0; i < model.outputs().size(); ++i) {
     const onnx::Declaration& declared = model.outputs()[i];
     if (std::ranges::count(rule.outputs, declared.name, &OutputRule::name) > 0) continue;
-    rule.outputs.push_back(read_output(declared, found.outputs[i], rule, options.batch_axis, verdict));
+    rule.outputs.push_back(read_output(declared, model, found.outputs[i], rule, options.batch_axis, verdict));
   }
 }
 
@@ -291,7 +311,7 @@ onnx::StageInput BatchRule::stage_input(std::size_t i, const Shape& shape, const
 std::vector<InputRule> declared_inputs(const onnx::Model& model, const Options& options) {
   check_names(model, options.batch_axis);
   std::vector<InputRule> inputs;
-  for (const onnx::Declaration& input : model.inputs()) inputs.push_back(read_input(input, options.batch_axis));
+  for (const onnx::Declaration& input : model.inputs()) inputs.push_back(read_input(input, model, options.batch_axis));
   return inputs;
 }
 

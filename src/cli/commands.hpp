@@ -54,6 +54,8 @@ struct RunSettings {
   std::filesystem::path draw;
 };
 void run(const Job& job, const RunSettings& settings);
+/// Without `truth`, the folders of the data name the classes.
+void eval(const Job& job, const RunSettings& settings, std::filesystem::path truth);
 
 struct BenchSettings {
   std::vector<std::int64_t> batches = {1, 16, 128};

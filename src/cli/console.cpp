@@ -140,8 +140,6 @@ std::string printable(std::string_view text) {
   return result;
 }
 
-std::string json_string(std::string_view text) { return json_text(text); }
-
 std::string element_text(const TensorView& tensor, int64_t i, bool exact) {
   return visit_dtype(tensor.dtype(),
                      [&]<class T>(std::type_identity<T>) { return number_text(tensor.values<T>()[i], exact); });

@@ -25,8 +25,6 @@ void print_table(std::vector<std::vector<std::string>> rows);
 
 /// `text` with control characters spelled out, so that a name from a model or a file cannot steer the terminal.
 std::string printable(std::string_view text);
-/// In quotes and escaped. Bytes that are not UTF-8 become U+FFFD.
-std::string json_string(std::string_view text);
 /// Element `i` in five digits or, if `exact`, in all that it needs, with null for a NaN or an infinity.
 std::string element_text(const TensorView& tensor, std::int64_t i, bool exact);
 /// Such as "97.5 MiB".

@@ -6,7 +6,7 @@
 #include "base/error.hpp"
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
-#include "detect/heads.hpp"
+#include "detect/heads/head.hpp"
 
 namespace anybatch::cli {
 namespace {
@@ -53,6 +53,9 @@ class CommandLine {
         ->type_name("FILE");
 
     add_run_options(add("run", "Run a model on images or arrays", [this] { run(job_, run_); }));
+
+    add_eval_options(add("eval", "Score a model on labelled samples: top-1 and top-5, or COCO AP",
+                         [this] { eval(job_, eval_, truth_); }));
 
     CLI::App& bench = add("bench", "Time a model on made-up inputs", [this] { cli::bench(job_, bench_); });
     bench.add_option("--batch", bench_.batches, "The batch sizes (1,16,128)")
@@ -148,9 +151,47 @@ class CommandLine {
         ->needs(plan);
   }
 
-  void add_run_options(CLI::App& command) {
+  void add_sample_options(CLI::App& command, RunSettings& settings) {
     add_data(command);
     command.get_option("DATA")->required();
+    command.add_option("--labels", settings.labels, "The names of the classes, one a line")->type_name("FILE");
+    command.add_option("--batch", settings.batch, "How many samples to read at a time; it changes no result")
+        ->check(at_least_one())
+        ->type_name("N");
+  }
+
+  /// Gives `--detect` first.
+  static std::vector<CLI::Option*> add_detect_options(CLI::App& command, RunSettings& settings,
+                                                      const std::string& help) {
+    DetectOptions& options = settings.detect_options;
+    std::vector added = {
+        command.add_option("--detect", options.head, help)
+            ->check(CLI::IsMember(std::vector<std::string>(head_names.begin(), head_names.end())))
+            ->each([&settings](const std::string&) { settings.detect = true; })
+            ->type_name("[HEAD]"),
+        command.add_option("--score-threshold", options.score_threshold,
+                           fmt::format("The lowest score to keep ({})", options.score_threshold)),
+        command.add_option("--iou-threshold", options.iou_threshold,
+                           "The most that boxes of a class may overlap (0.45)"),
+        command.add_option("--max-detections", options.max_detections, "The most boxes for an image (300)"),
+        command.add_option("--classes", options.classes,
+                           "How many classes the model has, where its outputs do not tell")};
+    for (CLI::Option* option : added) option->group("Detection");
+    return added;
+  }
+
+  void add_eval_options(CLI::App& command) {
+    add_sample_options(command, eval_);
+    command
+        .add_option(
+            "--truth", truth_,
+            "A table of files and classes, or COCO annotations; by default the folders in DATA name the classes")
+        ->type_name("FILE");
+    add_detect_options(command, eval_, "The kind of head, where the outputs do not tell");
+  }
+
+  void add_run_options(CLI::App& command) {
+    add_sample_options(command, run_);
     command
         .add_option("-o,--output", job_.output, "Write the outputs to an .npz or .npy; with --detect, to COCO .json")
         ->type_name("FILE");
@@ -158,29 +199,14 @@ class CommandLine {
                            ->check(at_least_one())
                            ->type_name("N");
     command.add_flag("--softmax", run_.softmax, "Turn those scores into probabilities")->needs(top);
-    command.add_option("--labels", run_.labels, "The names of the classes, one a line")->type_name("FILE");
-    command.add_option("--batch", run_.batch, "How many samples to read at a time; it changes no result")
-        ->check(at_least_one())
-        ->type_name("N");
     command.add_flag("--skip-bad", run_.skip_bad, "Warn of an unreadable image and go on without it");
 
-    DetectOptions& options = run_.detect_options;
-    CLI::Option* detect = command.add_option("--detect", options.head, "Give boxes in each image's own pixels")
-                              ->check(CLI::IsMember(std::vector<std::string>(head_names.begin(), head_names.end())))
-                              ->each([this](const std::string&) { run_.detect = true; })
-                              ->type_name("[HEAD]")
-                              ->excludes(top)
-                              ->group("Detection");
-    for (CLI::Option* option :
-         {command.add_option("--score-threshold", options.score_threshold, "The lowest score to keep (0.25)"),
-          command.add_option("--iou-threshold", options.iou_threshold,
-                             "The most that boxes of a class may overlap (0.45)"),
-          command.add_option("--max-detections", options.max_detections, "The most boxes for an image (300)"),
-          command.add_option("--classes", options.classes,
-                             "How many classes the model has, where its outputs do not tell"),
-          command.add_option("--draw", run_.draw, "Write the images with their boxes to a folder")->type_name("DIR")}) {
-      option->needs(detect)->group("Detection");
-    }
+    std::vector<CLI::Option*> detection = add_detect_options(command, run_, "Give boxes in each image's own pixels");
+    CLI::Option* detect = detection.front()->excludes(top);
+    detection.push_back(command.add_option("--draw", run_.draw, "Write the images with their boxes to a folder")
+                            ->type_name("DIR")
+                            ->group("Detection"));
+    for (CLI::Option* option : std::span(detection).subspan(1)) option->needs(detect);
     command.parse_complete_callback([this] {
       const std::string extension = job_.output.extension();
       if (!job_.output.empty() && (run_.detect ? extension != ".json" : extension != ".npz" && extension != ".npy")) {
@@ -197,6 +223,9 @@ class CommandLine {
   bool shows_plan_ = false;
   std::optional<int> architecture_;
   RunSettings run_;
+  // Precision is wanted at every recall, so even faint boxes count.
+  RunSettings eval_{.detect_options = {.score_threshold = 0.001F}};
+  std::filesystem::path truth_;
   BenchSettings bench_;
   VerifySettings verify_;
   std::function<void()> chosen_;

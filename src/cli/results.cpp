@@ -8,11 +8,12 @@
 #include <sstream>
 
 #include "base/error.hpp"
-#include "base/system/files.hpp"
 #include "batching/feed.hpp"
 #include "cli/console.hpp"
 #include "data/arrays/array_writer.hpp"
 #include "data/convert.hpp"
+#include "data/table.hpp"
+#include "engine/ultralytics.hpp"
 
 namespace anybatch::cli {
 namespace {
@@ -60,17 +61,10 @@ std::string values_text(const std::vector<Outputs::Entry>& row) {
   return text;
 }
 
-void apply_softmax(std::vector<double>& scores) {
-  const double highest = std::ranges::max(scores);
-  double sum = 0;
-  for (double& score : scores) sum += score = std::exp(score - highest);
-  for (double& score : scores) score /= sum;
-}
-
 class PrintingSink final : public Sink {
  public:
-  PrintingSink(const Job& job, const RunSettings& settings)
-      : settings_(settings), json_(job.json), labels_(read_labels(settings.labels)), printer_(job.json) {}
+  PrintingSink(const Job& job, const RunSettings& settings, const Engine& engine)
+      : settings_(settings), json_(job.json), labels_(settings.labels, engine), printer_(job.json) {}
 
   void add(const Results& results) override {
     for (int64_t i = 0; i < std::ssize(results.samples); ++i) {
@@ -90,24 +84,23 @@ class PrintingSink final : public Sink {
   void finish() override { printer_.finish(); }
 
  private:
-  /// Of the first output that has one score for each class.
-  std::vector<double> scores_in(const std::vector<Outputs::Entry>& row) const {
-    const auto found = std::ranges::find_if(row, [](const Outputs::Entry& output) {
-      return output.second.size() > 1 && std::ranges::max(output.second.shape()) == output.second.size();
-    });
-    if (found == row.end()) {
+  struct Ranked {
+    std::size_t class_index;
+    float score;
+    std::string label;
+  };
+
+  /// The best classes.
+  std::vector<Ranked> top_of(const std::vector<Outputs::Entry>& row) const {
+    const Tensor* found = class_scores_in(row);
+    if (found == nullptr) {
       throw Error(ErrorKind::bad_option,
                   fmt::format("--top needs one score for each class, but output '{}' gives {} for a sample",
                               row.at(0).first, to_string(row.at(0).second.shape())),
                   "leave it out to see the values, or write them with -o");
     }
-    check_labels(settings_.labels, labels_, found->second.size());
-    return to_doubles(found->second);
-  }
-
-  /// The best classes, each with its score.
-  std::vector<std::pair<std::size_t, float>> top_of(const std::vector<Outputs::Entry>& row) const {
-    std::vector<double> scores = scores_in(row);
+    const std::span labels = labels_.of(found->size());
+    std::vector<double> scores = to_doubles(*found);
     if (settings_.softmax) apply_softmax(scores);
     std::vector<std::size_t> order(scores.size());
     std::iota(order.begin(), order.end(), 0);
@@ -115,31 +108,32 @@ class PrintingSink final : public Sink {
     // A NaN comes first, where it will be seen.
     std::ranges::partial_sort(
         order, end, {}, [&](std::size_t i) { return std::pair(std::isnan(scores[i]) ? -HUGE_VAL : -scores[i], i); });
-    std::vector<std::pair<std::size_t, float>> top;
-    for (const std::size_t i : std::span(order.begin(), end)) top.emplace_back(i, static_cast<float>(scores[i]));
+    std::vector<Ranked> top;
+    for (const std::size_t i : std::span(order.begin(), end))
+      top.push_back({i, static_cast<float>(scores[i]), labels.empty() ? "" : labels[i]});
     return top;
   }
 
   std::string top_text(const std::vector<Outputs::Entry>& row) const {
     std::string text;
-    for (const auto& [i, score] : top_of(row)) {
-      text += fmt::format("  {:9.4f}  {:>4}{}\n", score, i, labels_.empty() ? "" : "  " + labels_[i]);
+    for (const auto& [i, score, label] : top_of(row)) {
+      text += fmt::format("  {:9.4f}  {:>4}{}\n", score, i, label.empty() ? "" : "  " + label);
     }
     return text;
   }
 
   Json top_json(const std::vector<Outputs::Entry>& row) const {
     Json entries = Json::array();
-    for (const auto& [i, score] : top_of(row)) {
+    for (const auto& [i, score, label] : top_of(row)) {
       entries.push_back({{"class", i}, {"score", json_number(score)}});
-      if (!labels_.empty()) entries.back()["label"] = labels_[i];
+      if (!label.empty()) entries.back()["label"] = label;
     }
     return entries;
   }
 
   RunSettings settings_;
   bool json_;
-  std::vector<std::string> labels_;
+  Labels labels_;
   RowPrinter printer_;
 };
 
@@ -149,11 +143,7 @@ std::vector<Outputs::Entry> Results::row(int64_t i) const {
   return bare ? std::vector(outputs.begin(), outputs.end()) : engine::row_of(engine, outputs, i);
 }
 
-void RowPrinter::add(const std::string& origin, const std::string& body) {
-  text_ += json_ ? fmt::format("{}\n{{\"file\": {}, {}}}", started_ ? ',' : '[', json_string(origin), body)
-                 : printable(fmt::format("{}\n{}", origin, body));
-  started_ = true;
-}
+void RowPrinter::add(const std::string& origin, const std::string& lines) { text_ += printable(origin + '\n' + lines); }
 
 void RowPrinter::add(const std::string& origin, const std::string& key, Json value) {
   Json object = {{"file", origin}};
@@ -171,31 +161,40 @@ std::unique_ptr<Sink> array_sink(const Job& job, const Engine& engine, bool with
   return std::make_unique<ArraySink>(job, engine, with_files);
 }
 
-std::unique_ptr<Sink> printing_sink(const Job& job, const RunSettings& settings) {
-  return std::make_unique<PrintingSink>(job, settings);
+std::unique_ptr<Sink> printing_sink(const Job& job, const RunSettings& settings, const Engine& engine) {
+  return std::make_unique<PrintingSink>(job, settings, engine);
 }
 
-std::vector<std::string> read_labels(const std::filesystem::path& file) {
-  if (file.empty()) return {};
-  std::string text = read_file(file);
-  if (text.find('\0') != std::string::npos) {
-    throw Error(ErrorKind::bad_file, fmt::format("'{}' is UTF-16 or not text at all", file.string()),
-                "save it as UTF-8");
+const Tensor* class_scores_in(const std::vector<Outputs::Entry>& row) {
+  const auto found = std::ranges::find_if(row, [](const Outputs::Entry& output) {
+    return output.second.size() > 1 && std::ranges::max(output.second.shape()) == output.second.size();
+  });
+  return found == row.end() ? nullptr : &found->second;
+}
+
+void apply_softmax(std::vector<double>& scores) {
+  const double highest = std::ranges::max(scores);
+  double sum = 0;
+  for (double& score : scores) sum += score = std::exp(score - highest);
+  for (double& score : scores) score /= sum;
+}
+
+Labels::Labels(std::filesystem::path file, const Engine& engine) : file_(std::move(file)) {
+  if (file_.empty()) {
+    names_ = engine::read_ultralytics(engine.metadata()).names;
+    return;
   }
-  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
-  std::ranges::replace(text, '\r', '\n');
-  std::istringstream lines(text);
-  std::vector<std::string> labels;
+  std::istringstream lines(read_text(file_));
   for (std::string line; std::getline(lines >> std::ws, line);) {
-    labels.push_back(line.substr(0, line.find_last_not_of(" \t") + 1));
+    names_.push_back(line.substr(0, line.find_last_not_of(" \t") + 1));
   }
-  return labels;
 }
 
-void check_labels(const std::filesystem::path& file, const std::vector<std::string>& labels, int64_t classes) {
-  if (file.empty() || std::ssize(labels) == classes) return;
+std::span<const std::string> Labels::of(int64_t classes) const {
+  if (classes == 0 || std::ssize(names_) == classes) return names_;
+  if (file_.empty()) return {};
   throw Error(ErrorKind::bad_option,
-              fmt::format("'{}' has {} labels, but the model has {} classes", file.string(), labels.size(), classes),
+              fmt::format("'{}' has {} labels, but the model has {} classes", file_.string(), names_.size(), classes),
               "give one line for each class and no header; some models count a background class first");
 }
 

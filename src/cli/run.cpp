@@ -50,6 +50,38 @@ Tensor joined(const std::vector<TensorView>& batches_of_one, int axis) {
   return batch;
 }
 
+std::vector<std::unique_ptr<Sink>> sinks_for(const Job& job, const RunSettings& settings, const Engine& engine,
+                                             const Dataset& dataset) {
+  std::vector<std::unique_ptr<Sink>> sinks;
+  if (settings.detect) {
+    sinks.push_back(detection_sink(job, settings, engine));
+    return sinks;
+  }
+  if (!job.output.empty()) sinks.push_back(array_sink(job, engine, dataset.needs_names()));
+  if (job.output.empty() || job.json || settings.top > 0) sinks.push_back(printing_sink(job, settings, engine));
+  return sinks;
+}
+
+std::vector<engine::OutputFile> outputs_of(const Job& job, const RunSettings& settings) {
+  using Kind = engine::OutputKind;
+  std::vector<engine::OutputFile> outputs = {{job.output, settings.detect ? Kind::json : Kind::arrays}};
+  if (job.output.extension() == ".npy") outputs.push_back({ArrayWriter::text_beside(job.output, "files"), Kind::names});
+  if (std::error_code absent; std::filesystem::is_directory(settings.draw, absent)) {
+    DrawingNames names(settings.draw);
+    for (const std::string& file : files_of(parse_sources(job.data)))
+      outputs.push_back({names.next(file), Kind::drawing});
+  }
+  return outputs;
+}
+
+}  // namespace
+
+void check_outputs(const Job& job, std::vector<engine::OutputFile> outputs, const std::filesystem::path& also_read) {
+  std::vector<DataSource> data = parse_sources(job.data);
+  data.push_back({also_read});
+  engine::check_outputs(std::move(outputs), job.options, job.model, std::move(data));
+}
+
 /// A file of one array goes to the engine as one tensor, not a list, so that the outputs match the library's for that
 /// array.
 Results run_samples(const Engine& engine, const Dataset& dataset, std::span<const Sample> samples,
@@ -75,44 +107,8 @@ Results run_samples(const Engine& engine, const Dataset& dataset, std::span<cons
   return {engine, is_one_sample ? samples.first(1) : samples, std::move(outputs), bare || is_one_sample};
 }
 
-std::vector<std::unique_ptr<Sink>> sinks_for(const Job& job, const RunSettings& settings, const Engine& engine,
-                                             const Dataset& dataset) {
-  std::vector<std::unique_ptr<Sink>> sinks;
-  if (settings.detect) {
-    sinks.push_back(detection_sink(job, settings));
-    return sinks;
-  }
-  if (!job.output.empty()) sinks.push_back(array_sink(job, engine, dataset.needs_names()));
-  if (job.output.empty() || job.json || settings.top > 0) sinks.push_back(printing_sink(job, settings));
-  return sinks;
-}
-
-std::vector<engine::OutputFile> outputs_of(const Job& job, const RunSettings& settings) {
-  using Kind = engine::OutputKind;
-  std::vector<engine::OutputFile> outputs = {{job.output, settings.detect ? Kind::json : Kind::arrays}};
-  if (job.output.extension() == ".npy") outputs.push_back({ArrayWriter::text_beside(job.output, "files"), Kind::names});
-  if (std::error_code absent; std::filesystem::is_directory(settings.draw, absent)) {
-    DrawingNames names(settings.draw);
-    for (const std::string& file : files_of(parse_sources(job.data)))
-      outputs.push_back({names.next(file), Kind::drawing});
-  }
-  return outputs;
-}
-
-}  // namespace
-
-void check_outputs(const Job& job, std::vector<engine::OutputFile> outputs, const std::filesystem::path& also_read) {
-  std::vector<DataSource> data = parse_sources(job.data);
-  data.push_back({also_read});
-  engine::check_outputs(std::move(outputs), job.options, job.model, std::move(data));
-}
-
-void run(const Job& job, const RunSettings& settings) {
-  check_outputs(job, outputs_of(job, settings), settings.labels);
-  const Engine engine = Engine::load(job.model, job.options, job.listener);
-  const Dataset dataset = engine::open_dataset(job.data, engine.inputs(), engine.report().preprocess, job.listener,
-                                               engine::resampler_of(engine));
-  const std::vector<std::unique_ptr<Sink>> sinks = sinks_for(job, settings, engine, dataset);
+void run_into(std::span<const std::unique_ptr<Sink>> sinks, const Engine& engine, const Dataset& dataset,
+              const Job& job, const RunSettings& settings) {
   const int64_t total = dataset.size();
   const int64_t batch = settings.batch > 0 ? std::min(settings.batch, total + 1) : usual_batch(dataset);
 
@@ -151,6 +147,14 @@ void run(const Job& job, const RunSettings& settings) {
   job.listener.note(fmt::format("ran {} of {} samples in {:.2f} s, {:.1f} a second{}", done, total, watch.seconds(),
                                 static_cast<double>(done) / watch.seconds(),
                                 job.output.empty() ? "" : fmt::format("; wrote '{}'", job.output.string())));
+}
+
+void run(const Job& job, const RunSettings& settings) {
+  check_outputs(job, outputs_of(job, settings), settings.labels);
+  const Engine engine = Engine::load(job.model, job.options, job.listener);
+  const Dataset dataset = engine::open_dataset(job.data, engine.inputs(), engine.report().preprocess, job.listener,
+                                               engine::resampler_of(engine));
+  run_into(sinks_for(job, settings, engine, dataset), engine, dataset, job, settings);
 }
 
 }  // namespace anybatch::cli

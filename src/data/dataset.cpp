@@ -15,6 +15,7 @@
 #include "data/convert.hpp"
 #include "data/folder.hpp"
 #include "data/formats.hpp"
+#include "data/image_facts.hpp"
 
 namespace anybatch {
 namespace fs = std::filesystem;
@@ -164,9 +165,12 @@ class Gatherer {
         add_file({file, source.input}, named_as_image(file) ? FileKind::image : intended_kind(file));
       }
     }
+    for (std::size_t slot = 0; slot < slots_.size(); ++slot) close_images(slot);
+    const bool has_images = std::ranges::any_of(parts_, [](const std::vector<Part>& parts) {
+      return !parts.empty() && std::ranges::count(parts, Part::Kind::images, &Part::kind) == std::ssize(parts);
+    });
     for (std::size_t slot = 0; slot < slots_.size(); ++slot) {
-      close_images(slot);
-      if (!parts_[slot].empty()) continue;
+      if (!parts_[slot].empty() || (has_images && follows_from_image(slots_[slot]))) continue;
       throw Error(ErrorKind::bad_input, fmt::format("input '{}' is missing", names_[slot]),
                   fmt::format("give it as {}=FILE, or under that name in an .npz", names_[slot]));
     }
@@ -187,10 +191,18 @@ class Gatherer {
                 fmt::format("its inputs are {}", listed(names_)));
   }
 
+  std::size_t slot_for_image(const DataSource& source) const {
+    Names open = unclaimed_;
+    for (const InputSlot& slot : slots_) {
+      if (follows_from_image(slot)) std::erase(open, slot.name);
+    }
+    return slot_for(source.input.empty() && open.size() == 1 ? DataSource{source.path, open[0]} : source);
+  }
+
   void add_file(const DataSource& source, FileKind kind) {
     if (kind == FileKind::npz) return add_archive(source);
+    if (kind == FileKind::image) return images_[slot_for_image(source)].push_back(source.path);
     const std::size_t slot = slot_for(source);
-    if (kind == FileKind::image) return images_[slot].push_back(source.path);
     close_images(slot);
     add(slot, [&](const InputSlot& input) {
       return kind == FileKind::npy ? array_part(open_npy(source.path), input, source.path)
@@ -294,6 +306,7 @@ Dataset::Dataset(const std::vector<DataSource>& sources, std::vector<InputSlot> 
   from_folder_ = std::ranges::any_of(sources, [](const DataSource& source) { return fs::is_directory(source.path); });
   const InputSlot* counted = nullptr;
   for (std::size_t slot = 0; slot < slots_.size(); ++slot) {
+    if (parts_[slot].empty()) continue;  // It follows from the images.
     const int64_t count = samples_in(parts_[slot]);
     const std::string& name = slots_[slot].name;
     if (!slots_[slot].batch_axis) {
@@ -317,6 +330,7 @@ Dataset::Dataset(const std::vector<DataSource>& sources, std::vector<InputSlot> 
 }
 
 bool Dataset::bare() const {
+  if (has_images()) return false;
   for (std::size_t slot = 0; slot < slots_.size(); ++slot) {
     if (slots_[slot].batch_axis && parts_[slot][0].kind != Part::Kind::bare) return false;
   }
@@ -344,6 +358,12 @@ std::vector<Sample> Dataset::try_read(int64_t first, int64_t count) const {
       const int64_t begin = std::max(first, part->first);
       const int64_t end = std::min(last, part->end());
       if (begin < end) part->fill(begin - part->first, std::span(samples).subspan(begin - first, end - begin), slot);
+    }
+  }
+  for (std::size_t slot = 0; slot < slots_.size(); ++slot) {
+    for (Sample& sample : samples) {
+      if (parts_[slot].empty() && sample.placement)
+        sample.tensors[slot] = fact_of_image(slots_[slot], *sample.placement);
     }
   }
   return samples;

@@ -21,6 +21,8 @@ void submit(const Engine& engine, const Inputs& inputs, const Caller& caller) {
   EngineState::of(engine).submit(inputs, caller);
 }
 
+Engine in_fp32(const Engine& engine, const Listener& listener) { return EngineState::of(engine).in_fp32(listener); }
+
 void with_threads_of(const Engine& engine, const std::function<void()>& work) {
   EngineState::of(engine).with_own_threads(work);
 }

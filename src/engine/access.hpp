@@ -22,6 +22,8 @@ const std::optional<Preprocess>& preprocess_of(const Engine& engine);
 Resampler resampler_of(const Engine& engine);
 /// Null unless the engine is on a GPU.
 std::shared_ptr<GpuMemory> gpu_memory_of(const Engine& engine);
+/// The same model on the same device, with every layer in FP32.
+Engine in_fp32(const Engine& engine, const Listener& listener);
 
 /// As `Engine::submit`, for a caller that may cancel, or wants the times.
 void submit(const Engine& engine, const Inputs& inputs, const Caller& caller);

@@ -12,6 +12,7 @@
 #include "calibration/calibrated_inputs.hpp"
 #include "engine/engine_state.hpp"
 #include "engine/output_files.hpp"
+#include "engine/ultralytics.hpp"
 #include "run/device.hpp"
 
 namespace anybatch {
@@ -34,8 +35,8 @@ void check_numbers(const Options& options) {
 }
 
 /// `preprocess` with its presets expanded, so that a later release reads images as this one does.
-std::string settled_preprocess(const Options& options) {
-  const std::optional<Preprocess> preprocess = preprocess_from(options.preprocess);
+std::string settled_preprocess(const onnx::Model& model, const Options& options) {
+  const std::optional<Preprocess> preprocess = preprocess_for(model, options.preprocess);
   return preprocess ? to_string(*preprocess) : "";
 }
 
@@ -53,7 +54,7 @@ std::shared_ptr<const EngineState> build(const onnx::Model& model, const Options
   check_outputs({}, options);
   Blueprint blueprint{model, options};
   blueprint.options.calib = {};
-  blueprint.options.preprocess = settled_preprocess(options);
+  blueprint.options.preprocess = settled_preprocess(model, options);
   std::shared_ptr<const EngineState> state;
   with_threads(threads_of(options), [&] {
     blueprint.verdict = judge(model, options, listener);
@@ -70,7 +71,7 @@ std::shared_ptr<const EngineState> build(const onnx::Model& model, const Options
 }
 
 /// The options of a saved engine, with those that only affect how it runs replaced where `given` sets them.
-Options options_for_loading(Options saved, const Options& given) {
+Options options_for_loading(const onnx::Model& model, Options saved, const Options& given) {
   const Options unset;
   const auto keep = [&](std::string_view name, auto member) {
     if (given.*member == unset.*member || given.*member == saved.*member) return;
@@ -90,7 +91,7 @@ Options options_for_loading(Options saved, const Options& given) {
   saved.device = given.device;
   saved.max_delay = given.max_delay;
   saved.max_queue = given.max_queue;
-  if (!given.preprocess.empty()) saved.preprocess = settled_preprocess(given);
+  if (!given.preprocess.empty() || saved.preprocess.empty()) saved.preprocess = settled_preprocess(model, given);
   if (given.tune_batch != unset.tune_batch) saved.tune_batch = given.tune_batch;
   if (given.max_memory != unset.max_memory) saved.max_memory = given.max_memory;
   if (given.threads != unset.threads) saved.threads = given.threads;
@@ -102,7 +103,7 @@ Options options_for_loading(Options saved, const Options& given) {
 std::shared_ptr<const EngineState> load(EngineFile file, const Options& given, const Listener& listener) {
   Blueprint& blueprint = file.blueprint;
   SavedKernels& saved = file.saved;
-  blueprint.options = options_for_loading(std::move(blueprint.options), given);
+  blueprint.options = options_for_loading(blueprint.model, std::move(blueprint.options), given);
   const Options& options = blueprint.options;
   check_preprocess(blueprint.precisions.calibration, options.preprocess);
   if (saved.release != release) saved.kernels.clear();
@@ -134,6 +135,20 @@ void refuse_engine_as_model(std::string_view start) {
 }
 
 }  // namespace
+
+Engine EngineState::in_fp32(const Listener& listener) const {
+  Blueprint blueprint{blueprint_.model, blueprint_.options, blueprint_.verdict};
+  blueprint.options.precision = Precision::fp32;
+  blueprint.options.layer_precision.clear();
+  const Options options = blueprint.options;
+  std::shared_ptr<const EngineState> state;
+  with_own_threads([&] {
+    std::shared_ptr<Backend> backend = open_device(options.device, settings_for(options, rule()), {});
+    state = std::make_shared<EngineState>(std::move(blueprint), rule(), std::move(backend), listener);
+  });
+  return Engine(state);
+}
+
 }  // namespace engine
 
 Engine Engine::build(const std::filesystem::path& model, const Options& options, const Listener& listener) {
@@ -205,6 +220,8 @@ std::future<Outputs> Engine::submit(const TensorView& batch, const Listener& lis
 const std::vector<TensorInfo>& Engine::inputs() const { return state_->inputs(); }
 
 const std::vector<TensorInfo>& Engine::outputs() const { return state_->outputs(); }
+
+std::map<std::string, std::string> Engine::metadata() const { return onnx::metadata_of(state_->blueprint().model); }
 
 Report Engine::report() const { return state_->report(); }
 

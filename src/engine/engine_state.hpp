@@ -27,6 +27,8 @@ class EngineState {
   /// Throws only if the queue is full. Any other failure is the caller's answer.
   void submit(const Inputs& inputs, const Caller& caller) const;
   Report report() const;
+  /// The same model on the same device, with every layer in FP32.
+  Engine in_fp32(const Listener& listener) const;
 
   /// For the images of one batch or stream of batches. It uses the GPU while their tensors leave room there.
   Resampler resampler() const;

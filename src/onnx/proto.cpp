@@ -8,6 +8,7 @@
 #include <protozero/pbf_reader.hpp>
 
 #include "onnx/limits.hpp"
+#include "onnx/metadata.hpp"
 #include "onnx/refusals.hpp"
 
 namespace anybatch::onnx {
@@ -399,6 +400,16 @@ std::optional<ModelProto> decode_model(const Bytes& bytes, const ExternalReader&
     return Decoder(bytes, external).model();
   } catch (const protozero::exception&) {
     return std::nullopt;
+  }
+}
+
+Metadata metadata_of(const Model& model) {
+  try {
+    Entries entries;
+    for (Message m(model.files().model.view); m.next();) m.field() == 14 ? read_entry(m.message(), entries) : m.skip();
+    return {entries.begin(), entries.end()};
+  } catch (const protozero::exception&) {
+    throw invalid("the model's metadata is damaged");
   }
 }
 

@@ -12,7 +12,7 @@ import PIL.Image
 import pytest
 
 import anybatch
-from helpers import ROOT, constant_detector, ort_session, run_command, yolov8_head
+from helpers import ROOT, coco_scores, constant_detector, ort_session, run_command, yolov8_head
 
 # Letterboxed into 64 x 64, this image is a quarter as large and lies 16 rows down.
 WIDE = anybatch.Image(np.zeros((128, 256, 3), np.uint8))
@@ -72,7 +72,7 @@ def test_mask_weights_and_keypoints_are_not_taken_for_scores():
 
 def test_a_head_that_could_be_two_kinds_must_be_named():
     decoded = {"head": yolov5_head(CELLS)}
-    with pytest.raises(anybatch.Error, match="name the kind of head"):
+    with pytest.raises(anybatch.Error, match=r"'yolov5' or 'yolov8'[^$]*name the kind of head"):
         detect(decoded)
     assert detect(decoded, head="yolov5") == EXPECTED
 
@@ -143,20 +143,9 @@ def yolox_by_the_book(session, file):
 @pytest.mark.full
 @pytest.mark.parametrize(("precision", "margin"), [("fp32", 0.005), ("fp16", 0.01), ("int8", 0.03)])
 def test_yolox_reaches_onnx_runtimes_ap50_on_coco(shared, tmp_path, device, precision, margin):
-    from pycocotools.coco import COCO
-    from pycocotools.cocoeval import COCOeval
-
     folder, model = shared / "data" / "coco", shared / "models" / "yolox_nano.onnx"
-    truth = COCO(folder / "annotations" / "instances_val2017.json")
-
-    def ap50(results):
-        evaluation = COCOeval(truth, truth.loadRes(results), "bbox")
-        evaluation.evaluate()
-        evaluation.accumulate()
-        evaluation.summarize()
-        return evaluation.stats[1]
-
-    session, ids = ort_session(model), sorted(truth.getCatIds())
+    truth = folder / "annotations" / "instances_val2017.json"
+    session, ids = ort_session(model), sorted(each["id"] for each in json.loads(truth.read_text())["categories"])
     expected = [
         {"image_id": int(file.stem), "category_id": ids[k], "bbox": [*box[:2], *(box[2:] - box[:2])], "score": score}
         for file in (folder / "val2017").iterdir()
@@ -167,7 +156,7 @@ def test_yolox_reaches_onnx_runtimes_ap50_on_coco(shared, tmp_path, device, prec
     run_command(
         "run", model, folder / "val2017", "--detect", "--score-threshold", 0.01, "-o", tmp_path / "o.json", *options
     )
-    ours, theirs = ap50(str(tmp_path / "o.json")), ap50(expected)
+    ours, theirs = coco_scores(truth, tmp_path / "o.json")[1], coco_scores(truth, expected)[1]
     print(f"AP50 in {precision}: {ours:.4f}; ONNX Runtime: {theirs:.4f}")
     assert ours > theirs - margin > 0.4
 

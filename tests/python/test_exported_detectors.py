@@ -14,12 +14,11 @@ import pytest
 
 import anybatch
 from exporters.seeded_weights import draw_weights, drop_weights
-from helpers import ROOT, TENSORFLOW_PYTHON, assert_batch_rule, ort_session, write_photographs
+from helpers import EXPORTS, ROOT, TENSORFLOW_PYTHON, assert_batch_rule, ort_session, write_photographs
 from onnx_helpers import rows_of
 
 pytestmark = pytest.mark.full
 
-EXPORTS = Path(os.environ.get("ANYBATCH_EXPORTS", ROOT / "build" / "exports"))
 FROM_TENSORFLOW = ["ssd_mobilenet_v2", "faster_rcnn_resnet50", "faster_rcnn_inception_resnet_v2"]
 FROM_PYTORCH = ["fasterrcnn_resnet50_fpn", "ssdlite320_mobilenet_v3_large"]
 
