@@ -1,8 +1,9 @@
 """Callers with one sample each, through `submit`, HTTP and gRPC, against one large batch in the same run.
 
-python bench/serving.py [MODEL.onnx] [--callers 1,8,64] [--seconds 5] [--device cpu] [--precision fp32]
+python bench/serving.py [MODEL.onnx] [--callers 1,8,64] [--seconds 5] [--rounds 3] [--device cpu] [--precision fp32]
 
-The model is ResNet-50 with random weights unless one is given. A second table has a lone request to a tiny model.
+The model is ResNet-50 with random weights unless one is given. Free sizes are lengths from 16 to 128, and the batch is
+then a list. Each row is the median of its rounds. A second table has a lone request to a tiny model.
 """
 
 import argparse
@@ -34,6 +35,7 @@ from resnet import resnet
 COMMAND = Path(anybatch.__file__).parent / "bin" / "anybatch"
 TINY = '<ir_version: 10, opset_import: ["" : 17]> tiny (float[1,64] x) => (float[1,64] y) { y = Tanh(x) }'
 Call: TypeAlias = Callable[[], object]
+Sample: TypeAlias = dict[str, np.ndarray]
 
 
 @contextmanager
@@ -47,13 +49,21 @@ def serving(model: Path, options: dict[str, str]) -> Iterator[list[str]]:
             server.terminate()
 
 
-def http_caller(address: str, model: str, name: str, x: np.ndarray) -> Call:
+def http_caller(address: str, model: str, sample: Sample) -> Call:
     """The request is made once and the reply is not parsed, since the clients share the server's CPUs."""
-    tensor = {"name": name, "shape": x.shape, "datatype": np_to_triton_dtype(x.dtype)}
-    inputs = [tensor | {"parameters": {"binary_data_size": x.nbytes}}]
+    inputs = [
+        {
+            "name": name,
+            "shape": x.shape,
+            "datatype": np_to_triton_dtype(x.dtype),
+            "parameters": {"binary_data_size": x.nbytes},
+        }
+        for name, x in sample.items()
+    ]
+    data = b"".join(x.tobytes() for x in sample.values())
     head = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}})
-    lengths = f"Inference-Header-Content-Length: {len(head)}\r\nContent-Length: {len(head) + x.nbytes}"
-    request = f"POST /v2/models/{model}/infer HTTP/1.1\r\n{lengths}\r\n\r\n{head}".encode() + x.tobytes()
+    lengths = f"Inference-Header-Content-Length: {len(head)}\r\nContent-Length: {len(head) + len(data)}"
+    request = f"POST /v2/models/{model}/infer HTTP/1.1\r\n{lengths}\r\n\r\n{head}".encode() + data
     host, port = address.split(":")
     connection = socket.create_connection((host, int(port)))
     replies = connection.makefile("rb")
@@ -67,9 +77,10 @@ def http_caller(address: str, model: str, name: str, x: np.ndarray) -> Call:
     return call
 
 
-def grpc_caller(address: str, model: str, name: str, x: np.ndarray) -> Call:
-    message = service_pb2.ModelInferRequest(model_name=model, raw_input_contents=[x.tobytes()])
-    message.inputs.add(name=name, shape=x.shape, datatype=np_to_triton_dtype(x.dtype))
+def grpc_caller(address: str, model: str, sample: Sample) -> Call:
+    message = service_pb2.ModelInferRequest(model_name=model, raw_input_contents=[x.tobytes() for x in sample.values()])
+    for name, x in sample.items():
+        message.inputs.add(name=name, shape=x.shape, datatype=np_to_triton_dtype(x.dtype))
     request = message.SerializeToString()
     method = grpc.insecure_channel(address).unary_unary("/inference.GRPCInferenceService/ModelInfer")
     return lambda: method(request)
@@ -80,44 +91,59 @@ def measure(calls: list[Call], seconds: float) -> tuple[float, float, float]:
 
     def loop(call: Call) -> list[float]:
         times = [time.perf_counter()]
-        while times[-1] < start + seconds:
+        while len(times) == 1 or times[-1] < start + seconds:
             call()
             times.append(time.perf_counter())
         return list(np.diff(times))
 
     with ThreadPoolExecutor(len(calls)) as pool:
-        list(pool.map(lambda call: call(), calls))
         start = time.perf_counter()
         latencies = [each for caller in pool.map(loop, calls) for each in caller]
     return len(latencies) / (time.perf_counter() - start), *(1000 * np.percentile(latencies, [50, 99]))
 
 
-def compare(model: Path, options: dict[str, str], counts: list[int], seconds: float) -> None:
+def sample_for(engine: anybatch.Engine, seed: int) -> Sample:
+    random = np.random.default_rng(seed)
+    length = random.integers(16, 129)
+    sample = {}
+    for info in engine.inputs:
+        shape = [1, *(size if isinstance(size, int) else length for size in info.shape[1:])]
+        sample[info.name] = (random.standard_normal(shape) if info.dtype.kind == "f" else np.ones(shape)).astype(
+            info.dtype
+        )
+    return sample
+
+
+def compare(model: Path, options: dict[str, str], counts: list[int], seconds: float, rounds: int) -> None:
     engine = anybatch.build(model, **options)
-    [info] = engine.inputs
-    batch = np.random.default_rng(0).standard_normal((max(counts), *info.shape[1:])).astype(info.dtype)
+    samples = [sample_for(engine, seed) for seed in range(max(counts))]
+    lists = {name: [sample[name] for sample in samples] for name in samples[0]}
+    batch = {name: np.concatenate(xs) if len({x.shape for x in xs}) == 1 else xs for name, xs in lists.items()}
     with serving(model, options) as (http, grpc_address, _):
-        ways: dict[str, Callable[[np.ndarray], Call]] = {
-            "submit": lambda x: lambda: engine.submit(x).result(),
-            "HTTP": lambda x: http_caller(http, model.stem, info.name, x),
-            "gRPC": lambda x: grpc_caller(grpc_address, model.stem, info.name, x),
+        ways: dict[str, Callable[[Sample], Call]] = {
+            "submit": lambda sample: lambda: engine.submit(sample).result(),
+            "HTTP": lambda sample: http_caller(http, model.stem, sample),
+            "gRPC": lambda sample: grpc_caller(grpc_address, model.stem, sample),
         }
-        rate, p50, p99 = measure([lambda: engine.run(batch)], seconds)
-        best = rate * len(batch)
-        print(f"\n{model.stem} on {engine.report['device']}\n")
-        print("| Through | Callers | Samples/s | Of one batch | p50 ms | p99 ms |\n" + "| --- " * 6 + "|")
-        print(f"| run, batch {len(batch)} | 1 | {best:.1f} | 100% | {p50:.3f} | {p99:.3f} |")
-        for count in counts:
-            for way, caller in ways.items():
-                rate, p50, p99 = measure([caller(x[None]) for x in batch[:count]], seconds)
-                print(f"| {way} | {count} | {rate:.1f} | {rate / best:.0%} | {p50:.3f} | {p99:.3f} |", flush=True)
+        rows: dict[tuple[str, int], list[Call]] = {("run", 1): [lambda: engine.run(batch)]}
+        rows |= {(way, n): [caller(sample) for sample in samples[:n]] for n in counts for way, caller in ways.items()}
+        for warming in [("run", 1), ("HTTP", max(counts))]:  # So that every size has its plan.
+            measure(rows[warming], 0.1)
+        taken = np.array([[measure(calls, seconds) for calls in rows.values()] for _ in range(rounds)])
+    taken[:, 0, 0] *= len(samples)
+    shares = np.median(taken[:, :, 0] / taken[:, :1, 0], axis=0)
+    print(f"\n{model.stem} on {engine.report['device']}; run has a batch of {len(samples)}\n")
+    print("| Through | Callers | Samples/s | Of run's | p50 ms | p99 ms |\n" + "| --- " * 6 + "|")
+    for (way, count), (rate, p50, p99), share in zip(rows, np.median(taken, axis=0), shares, strict=True):
+        print(f"| {way} | {count} | {rate:.1f} | {share:.0%} | {p50:.3f} | {p99:.3f} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", type=Path, help="with one input, of floats and of fixed sizes")
+    parser.add_argument("model", nargs="?", type=Path, help="with the batch on axis 0")
     parser.add_argument("--callers", default="1,8,64")
     parser.add_argument("--seconds", type=float, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", default="fp32")
     arguments = parser.parse_args()
@@ -127,8 +153,10 @@ def main() -> None:
         if arguments.model is None:
             onnx.save(resnet(50), model)
         onnx.save(onnx.parser.parse_model(TINY), tiny)
-        compare(model, options, [int(count) for count in arguments.callers.split(",")], arguments.seconds)
-        compare(tiny, options, [1], 1)
+        compare(
+            model, options, [int(count) for count in arguments.callers.split(",")], arguments.seconds, arguments.rounds
+        )
+        compare(tiny, options, [1], 0.5, arguments.rounds)
 
 
 if __name__ == "__main__":
