@@ -1,5 +1,6 @@
 """`anybatch serve`, through Triton's own clients and plain HTTP."""
 
+import ast
 import gzip
 import json
 import queue
@@ -103,6 +104,11 @@ def test_health_metadata_and_configuration(server, protocol):
     for change in (client.load_model, client.unload_model):
         with pytest.raises(InferenceServerException, match="no request may load or unload"):
             change("net")
+
+
+def test_the_model_s_metadata_is_a_python_literal(server):
+    literal = server.json("/v2/models/found/config")["parameters"]["metadata"]["string_value"]
+    assert ast.literal_eval(literal) == {"names": "{0: 'café'}", "nms": "true"}
 
 
 @both_protocols

@@ -54,4 +54,4 @@ def test_ultralytics(protocol, tmp_path, monkeypatch):
         yolo = ultralytics.YOLO(f"{protocol}://{getattr(server, protocol)}/yolo", task="detect")
         [result] = yolo(random_pixels(64, 64), imgsz=64)
     assert result.boxes.xywh.tolist() == [[20, 30, 16, 8]]
-    assert int(result.boxes.cls) == 1
+    assert result.names[int(result.boxes.cls)] == "dog"

@@ -31,7 +31,9 @@ std::string read_text(const fs::path& file) {
 
 /// Line i names class i, so a blank line counts, as it does for Triton.
 std::vector<std::string> labels_in(const fs::path& file) {
-  std::istringstream lines(read_text(file));
+  std::string text = read_text(file);
+  if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');
+  std::istringstream lines(text);
   std::vector<std::string> labels;
   for (std::string line; std::getline(lines, line);)
     labels.push_back(line.substr(0, line.find_last_not_of(" \t\r") + 1));

@@ -48,6 +48,10 @@ Json tensor_configs(const std::vector<TensorFace>& faces, bool is_batched, bool 
 
 Json parameters_of(const Model& model) {
   Json parameters = Json::object();
+  // Ultralytics reads this as a Python literal, which an object of strings is.
+  if (const auto metadata = model.engine().metadata(); !metadata.empty()) {
+    parameters["metadata"]["string_value"] = text_of(metadata);
+  }
   for (const auto& [key, value] : model.settings().parameters) parameters[key]["string_value"] = value;
   return parameters;
 }
