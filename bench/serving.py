@@ -125,11 +125,15 @@ def compare(model: Path, options: dict[str, str], counts: list[int], seconds: fl
             "HTTP": lambda sample: http_caller(http, model.stem, sample),
             "gRPC": lambda sample: grpc_caller(grpc_address, model.stem, sample),
         }
-        rows: dict[tuple[str, int], list[Call]] = {("run", 1): [lambda: engine.run(batch)]}
-        rows |= {(way, n): [caller(sample) for sample in samples[:n]] for n in counts for way, caller in ways.items()}
-        for warming in [("run", 1), ("HTTP", max(counts))]:  # So that every size has its plan.
-            measure(rows[warming], 0.1)
-        taken = np.array([[measure(calls, seconds) for calls in rows.values()] for _ in range(rounds)])
+        rows = [("run", 1), *((way, count) for count in counts for way in ways)]
+        ways["run"] = lambda _: lambda: engine.run(batch)
+
+        def measure_row(way: str, count: int, seconds: float) -> tuple[float, float, float]:
+            return measure([ways[way](sample) for sample in samples[:count]], seconds)
+
+        measure_row("run", 1, 0)  # So that every size has its plan, here and in the server.
+        measure_row("HTTP", max(counts), 0)
+        taken = np.array([[measure_row(*row, seconds) for row in rows] for _ in range(rounds)])
     taken[:, 0, 0] *= len(samples)
     shares = np.median(taken[:, :, 0] / taken[:, :1, 0], axis=0)
     print(f"\n{model.stem} on {engine.report['device']}; run has a batch of {len(samples)}\n")
