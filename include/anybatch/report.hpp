@@ -67,6 +67,10 @@ struct Report {
   std::int64_t weight_bytes = 0;
   std::int64_t bytes_per_sample = 0;
   std::optional<CalibrationInfo> calibration;
+  /// Which free sizes share a plan, and the node that gives any other a plan for each value. Empty on a GPU.
+  std::string sizes;
+  /// How many plans the engine has compiled so far.
+  std::int64_t plans_compiled = 0;
 };
 
 /// An object with the members' names as its keys.

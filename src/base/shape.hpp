@@ -27,9 +27,9 @@ Axes axis_range(int first, int last);
 Axes inverse(const Axes& order);
 
 /// values[axes[0]], values[axes[1]], ...
-template <class T>
-std::vector<T> select_axes(const std::vector<T>& values, const Axes& axes) {
-  std::vector<T> selected;
+template <class Vector>
+Vector select_axes(const Vector& values, const Axes& axes) {
+  Vector selected;
   selected.reserve(axes.size());
   for (const int axis : axes) selected.push_back(values.at(axis));
   return selected;

@@ -44,7 +44,7 @@ class Joiner {
     if (pieces_.empty()) return {output_.dtype, shape};
     // A lone piece has its calls in order.
     const Tensor& first = pieces_.front().values;
-    const bool batch_is_outermost = element_count({shape.begin(), shape.begin() + axis()}) == 1;
+    const bool batch_is_outermost = element_count(Shape(shape.begin(), shape.begin() + axis())) == 1;
     const int64_t rows_held = first.shape()[0] * (joined_ ? first.shape()[axis() + 1] : 1);
     if (pieces_.size() == 1 && batch_is_outermost && rows_held == samples) return first.reshaped(shape);
 

@@ -38,7 +38,7 @@ Tensor gather(const Given& given, const Members& members, int64_t slots, int64_t
   const Tensor& first = given.tensors[given.listed ? members.front() : 0];
   const Shape shape = with_axis(resized(first.shape(), given.axis, slots), 0, ceil_div(count, per_call));
   const bool holds_just_these = first.shape()[given.axis] == count && count == shape[0] * slots;
-  const bool batch_is_outermost = element_count({first.shape().begin(), first.shape().begin() + given.axis}) == 1;
+  const bool batch_is_outermost = element_count(Shape(first.shape().begin(), first.shape().begin() + given.axis)) == 1;
   if (holds_just_these && per_call == slots && (batch_is_outermost || shape[0] == 1)) return first.reshaped(shape);
 
   const auto source_of = [&](int64_t call, int64_t slot) {

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "base/error.hpp"
+#include "builder/size_arithmetic.hpp"
 #include "graph/affine.hpp"
 #include "interpreter/evaluate.hpp"
 
@@ -18,17 +19,27 @@ Value fold(const Value& value) {
   return constant(evaluate(value.op(), tensors));
 }
 
+/// Whether an operator has a size that is free. Any that are pinned by now become plain numbers.
+bool settle_sizes(Op& op) {
+  bool has_free_size = false;
+  for_each_size(op, [&](Size& size) {
+    has_free_size |= size.is_free();
+    if (!size.is_free()) size = size.number();
+  });
+  return has_free_size;
+}
+
 Value simplest_view(const Value& value) {
   const op::View& view = *value.as<op::View>();
   const Value& x = value.operand(0);
-  if (is_reshape(value) && value.shape() == x.shape()) return x;
+  if (is_reshape(value) && identical(value.shape(), x.shape())) return x;
   const auto* inner = x.as<op::View>();
   const auto joined = inner != nullptr ? through(*inner, {view.offset, view.strides}, view.shape) : std::nullopt;
   return joined ? apply(op::View{view.shape, joined->strides, joined->offset}, {x.operand(0)}) : value;
 }
 
 Value with_rank(const Value& x, int rank) {
-  Shape shape = x.shape();
+  Sizes shape = x.shape();
   shape.insert(shape.begin(), rank - x.rank(), 1);
   return reshape(x, shape);
 }
@@ -44,13 +55,13 @@ DType summed_as(DType dtype) { return is_half(dtype) ? DType::f32 : dtype; }
 /// A matrix product of any type, as a sum of elementwise products.
 Value multiply_and_sum(const Value& a, const Value& b, DType dtype) {
   const int rank = a.rank();
-  Shape rows = a.shape();
+  Sizes rows = a.shape();
   rows.push_back(1);
-  Shape columns = b.shape();
+  Sizes columns = b.shape();
   columns.insert(columns.end() - 2, 1);
   const Value sums =
       reduce(ReduceOp::sum, reshape(cast(a, dtype), rows) * reshape(cast(b, dtype), columns), {rank - 1});
-  Shape shape = sums.shape();
+  Sizes shape = sums.shape();
   shape.erase(shape.end() - 2);
   return reshape(sums, shape);
 }
@@ -60,7 +71,7 @@ Value multiply_matrices(const Value& a, const Value& b) {
     throw Error(ErrorKind::bad_model,
                 fmt::format("cannot multiply the matrices {} and {}", to_string(a.type()), to_string(b.type())));
   }
-  const int64_t depth = b.dim(-2);
+  const Size depth = b.dim(-2);
   if (depth > 0 && summed_as(a.dtype()) == DType::f32) {
     return cast(apply(op::MatMul{}, {cast(a, DType::f32), cast(b, DType::f32)}), a.dtype());
   }
@@ -72,10 +83,10 @@ Value multiply_matrices(const Value& a, const Value& b) {
 
 /// A convolution of any operands, as im2col and one matrix product for each group.
 Value multiply_windows(const Value& image, const Value& weights, const op::Conv& op) {
-  const Shape shape = convolved_shape(op, image.shape(), weights.shape());
-  const int64_t pixels = shape[0] * shape[1] * shape[2];
-  const int64_t taps = weights.dim(1) * weights.dim(2);
-  const int64_t channels = weights.dim(3);
+  const Sizes shape = convolved_shape(op, image.shape(), weights.shape());
+  const Size pixels = shape[0] * shape[1] * shape[2];
+  const Size taps = weights.dim(1) * weights.dim(2);
+  const Size channels = weights.dim(3);
   const Value padded = pad(image, {0, op.pad_before[0], op.pad_before[1], 0}, {0, op.pad_after[0], op.pad_after[1], 0},
                            literal(image.dtype(), 0));
   const Value windows = sliding_windows(
@@ -88,10 +99,13 @@ Value multiply_windows(const Value& image, const Value& weights, const op::Conv&
 }  // namespace
 
 Value Apply::operator()(Op op, std::vector<Value> operands) const {
+  const bool has_free_size = settle_sizes(op);
   Value value(std::move(op), std::move(operands));
   if (value.operands().empty()) return value;
   if (value.size() == 0) return constant(Tensor(value.dtype(), value.shape()));
-  if (std::ranges::all_of(value.operands(), [](const Value& x) { return x.constant() != nullptr; })) return fold(value);
+  const auto is_constant = [](const Value& x) { return x.constant() != nullptr; };
+  if (!has_free_size && std::ranges::all_of(value.operands(), is_constant)) return fold(value);
+  if (Value sizes = with_sizes_folded(value)) return sizes;
   return value.as<op::View>() != nullptr ? simplest_view(value) : value;
 }
 
@@ -103,24 +117,31 @@ Value scalar(DType dtype, double value) { return scalar(literal(dtype, value)); 
 
 Value scalar(const Literal& value) { return constant(to_tensor(value)); }
 
-Value full(DType dtype, const Shape& shape, double value) { return broadcast_to(scalar(dtype, value), shape); }
+Value full(DType dtype, const Sizes& shape, double value) { return broadcast_to(scalar(dtype, value), shape); }
 
-Value integers(const std::vector<int64_t>& values) {
-  return constant(Tensor::copy_of({std::span(values), {std::ssize(values)}}));
+Value table(Type type, Sizes arguments, std::function<Tensor(const Shape&)> fill) {
+  const op::Table made{std::move(type), std::move(arguments), std::move(fill)};
+  return is_free(made.arguments) ? Value(made, {}) : constant(evaluate(made, {}));
 }
 
-Value iota(int64_t count) {
-  Tensor tensor(DType::i64, {count});
-  const std::span<int64_t> values = tensor.mutable_values<int64_t>();
-  std::iota(values.begin(), values.end(), int64_t{0});
-  return constant(tensor);
+Value size_as(DType dtype, Size size) { return cast(table({DType::i64, {}}, {size}, nullptr), dtype); }
+
+Value integers(const Sizes& values) { return table({DType::i64, {std::ssize(values)}}, values, nullptr); }
+
+Value iota(Size count) {
+  return table({DType::i64, {count}}, {count}, [](const Shape& shape) {
+    Tensor tensor(DType::i64, shape);
+    const std::span<int64_t> values = tensor.mutable_values<int64_t>();
+    std::iota(values.begin(), values.end(), int64_t{0});
+    return tensor;
+  });
 }
 
-Shape broadcast_shape(const Shape& a, const Shape& b) {
+Sizes broadcast_shape(const Sizes& a, const Sizes& b) {
   if (a.size() < b.size()) return broadcast_shape(b, a);
-  Shape shape = a;
+  Sizes shape = a;
   for (std::size_t axis = 0; axis < b.size(); ++axis) {
-    int64_t& size = shape[a.size() - b.size() + axis];
+    Size& size = shape[a.size() - b.size() + axis];
     if (size == 1) size = b[axis];
     if (b[axis] == 1 || b[axis] == size) continue;
     throw Error(ErrorKind::bad_model, fmt::format("the shapes {} and {} do not broadcast", to_string(a), to_string(b)));
@@ -149,8 +170,8 @@ Value operator-(const Value& a, const Value& b) { return map(ScalarOp::sub, {a, 
 Value operator*(const Value& a, const Value& b) { return map(ScalarOp::mul, {a, b}); }
 Value operator/(const Value& a, const Value& b) { return map(ScalarOp::div, {a, b}); }
 
-Value reshape(const Value& x, const Shape& shape) {
-  if (shape == x.shape()) return x;
+Value reshape(const Value& x, const Sizes& shape) {
+  if (identical(shape, x.shape())) return x;
   if (element_count(shape) == x.size()) return apply(dense_view(shape), {x});
   throw Error(ErrorKind::bad_model, fmt::format("cannot reshape {} to {}", to_string(x.shape()), to_string(shape)));
 }
@@ -158,28 +179,27 @@ Value reshape(const Value& x, const Shape& shape) {
 Value permute(const Value& x, const Axes& order) {
   if (!std::ranges::is_permutation(order, axis_range(0, x.rank()))) {
     throw Error(ErrorKind::bad_model, fmt::format("{} is no order of the axes of a tensor of shape {}",
-                                                  to_string({order.begin(), order.end()}), to_string(x.shape())));
+                                                  to_string(Shape(order.begin(), order.end())), to_string(x.shape())));
   }
   return apply(op::View{select_axes(x.shape(), order), select_axes(dense_strides(x.shape()), order)}, {x});
 }
 
-Value slice(const Value& x, int axis, int64_t first, int64_t count, int64_t step) {
+Value slice(const Value& x, int axis, Size first, Size count, Size step) {
   require_axis(x, axis);
   if (count <= 1) step = 0;
-  const auto inside = [&](int64_t position) { return position >= 0 && position < x.dim(axis); };
-  if (count > 0 &&
-      !(inside(first) && inside(count - 1) && inside(std::abs(step)) && inside(first + (count - 1) * step))) {
+  const auto inside = [&](Size position) { return position >= 0 && position < x.dim(axis); };
+  if (count > 0 && !(inside(first) && inside(count - 1) && inside(abs(step)) && inside(first + (count - 1) * step))) {
     throw Error(ErrorKind::bad_model, fmt::format("{} elements from position {} pass the end of axis {} of {}", count,
                                                   first, axis, to_string(x.shape())));
   }
   op::View view = dense_view(x.shape());
-  view.offset = count > 0 ? first * view.strides[axis] : 0;
+  view.offset = count > 0 ? first * view.strides[axis] : Size();
   view.shape[axis] = count;
   view.strides[axis] *= step;
   return apply(view, {x});
 }
 
-Value broadcast_to(const Value& x, const Shape& shape) {
+Value broadcast_to(const Value& x, const Sizes& shape) {
   if (broadcast_shape(x.shape(), shape) != shape) {
     throw Error(ErrorKind::bad_model, fmt::format("cannot broadcast {} to {}", to_string(x.shape()), to_string(shape)));
   }
@@ -187,20 +207,20 @@ Value broadcast_to(const Value& x, const Shape& shape) {
   return apply(broadcast_view(aligned.shape(), shape), {aligned});
 }
 
-Value pad(const Value& x, const Shape& before, const Shape& after, const Literal& fill) {
+Value pad(const Value& x, const Sizes& before, const Sizes& after, const Literal& fill) {
   op::Pad grow{before, after, fill};
   bool grows = false;
-  for (Shape* amounts : {&grow.before, &grow.after}) {
-    for (int64_t& amount : *amounts) {
-      amount = std::max<int64_t>(amount, 0);
-      grows = grows || amount > 0;
+  for (Sizes* amounts : {&grow.before, &grow.after}) {
+    for (Size& amount : *amounts) {
+      amount = std::max<Size>(amount, 0);
+      grows = grows || !identical(amount, 0);
     }
   }
   Value result = grows ? apply(grow, {x}) : x;
   for (int axis = 0; axis < x.rank(); ++axis) {
-    const int64_t front = grow.before.at(axis) - before.at(axis);
-    const int64_t back = grow.after.at(axis) - after.at(axis);
-    if (front + back > 0) result = slice(result, axis, front, result.dim(axis) - front - back);
+    const Size front = grow.before.at(axis) - before.at(axis);
+    const Size back = grow.after.at(axis) - after.at(axis);
+    if (!identical(front + back, 0)) result = slice(result, axis, front, result.dim(axis) - front - back);
   }
   return result;
 }
@@ -220,18 +240,18 @@ Value sliding_windows(const Value& x, int first_axis, const std::vector<Window>&
     if (std::min({window.size, window.stride, window.dilation}) < 1) {
       throw Error(ErrorKind::bad_model, "a window's size, stride and dilation must be positive");
     }
-    const int64_t spare = x.dim(axis) - element_count({window.size - 1, window.dilation}) - 1;
+    const Size spare = x.dim(axis) - element_count(Shape{window.size - 1, window.dilation}) - 1;
     view.shape.push_back(window.size);
-    view.strides.push_back(view.strides[axis] * std::min(window.dilation, x.dim(axis)));
-    view.shape[axis] = spare < 0 ? 0 : spare / window.stride + 1;
-    view.strides[axis] *= std::min(window.stride, x.dim(axis));
+    view.strides.push_back(view.strides[axis] * std::min<Size>(window.dilation, x.dim(axis)));
+    view.shape[axis] = spare < 0 ? Size() : spare / window.stride + 1;
+    view.strides[axis] *= std::min<Size>(window.stride, x.dim(axis));
     ++axis;
   }
   return apply(view, {x});
 }
 
-Value wrap_indices(const Value& indices, int64_t size) {
-  return map(ScalarOp::wrap_index, {cast(indices, DType::i64), scalar({.dtype = DType::i64, .integer = size})});
+Value wrap_indices(const Value& indices, Size size) {
+  return map(ScalarOp::wrap_index, {cast(indices, DType::i64), size_as(DType::i64, size)});
 }
 
 Value gather(const Value& data, const Value& indices, int axis) { return apply(op::Gather{axis}, {data, indices}); }
@@ -247,8 +267,8 @@ Value reduce(ReduceOp function, const Value& x, Axes axes) {
 
 Value mean(const Value& x, const Axes& axes) {
   const Value sum = reduce(ReduceOp::sum, cast(x, summed_as(x.dtype())), axes);
-  const int64_t terms = x.size() / std::max<int64_t>(sum.size(), 1);
-  return cast(sum / static_cast<double>(terms), x.dtype());
+  const Size terms = x.size() / std::max<Size>(sum.size(), 1);
+  return cast(sum / size_as(sum.dtype(), terms), x.dtype());
 }
 
 Value matmul(const Value& a, const Value& b) {
@@ -256,7 +276,7 @@ Value matmul(const Value& a, const Value& b) {
   const int rank = std::max({a.rank(), b.rank(), 2});
   const Value product =
       multiply_matrices(with_rank(a, rank), with_rank(b.rank() == 1 ? reshape(b, {b.dim(0), 1}) : b, rank));
-  Shape shape = product.shape();
+  Sizes shape = product.shape();
   if (a.rank() == 1) shape.erase(shape.end() - 2);
   if (b.rank() == 1) shape.pop_back();
   return reshape(product, shape);
@@ -273,10 +293,10 @@ Value conv(const Value& image, const Value& weights, const op::Conv& geometry) {
 }
 
 Value pointwise_conv(const Value& rows, const Value& matrix) {
-  const int64_t depth = matrix.dim(-2);
-  const int64_t columns = matrix.dim(-1);
+  const Size depth = matrix.dim(-2);
+  const Size columns = matrix.dim(-1);
   const Value filters = reshape(permute(reshape(matrix, {depth, columns}), {1, 0}), {columns, 1, 1, depth});
-  Shape shape = rows.shape();
+  Sizes shape = rows.shape();
   shape.back() = columns;
   return reshape(apply(op::Conv{}, {reshape(rows, {1, 1, rows.size() / depth, depth}), filters}), shape);
 }

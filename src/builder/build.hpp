@@ -20,14 +20,18 @@ Value constant(Tensor tensor);
 /// Rank 0.
 Value scalar(DType dtype, double value);
 Value scalar(const Literal& value);
-Value full(DType dtype, const Shape& shape, double value);
-/// A constant i64 vector.
-Value integers(const std::vector<int64_t>& values);
-/// The constant i64 vector 0, 1, ..., count - 1.
-Value iota(int64_t count);
+Value full(DType dtype, const Sizes& shape, double value);
+/// An op::Table, or the constant that it comes to if no size in it is free.
+Value table(Type type, Sizes arguments, std::function<Tensor(const Shape&)> fill);
+/// A number of rank 0.
+Value size_as(DType dtype, Size size);
+/// An i64 vector.
+Value integers(const Sizes& values);
+/// The i64 vector 0, 1, ..., count - 1.
+Value iota(Size count);
 
 // Elementwise, with NumPy's broadcasting. A plain number takes the type of the other operand.
-Shape broadcast_shape(const Shape& a, const Shape& b);
+Sizes broadcast_shape(const Sizes& a, const Sizes& b);
 Value map(ScalarOp function, std::vector<Value> operands);
 Value cast(const Value& x, DType dtype);
 Value saturate(const Value& x, DType dtype);
@@ -41,6 +45,9 @@ inline Value operator+(const Value& a, double b) { return a + scalar(a.dtype(), 
 inline Value operator-(const Value& a, double b) { return a - scalar(a.dtype(), b); }
 inline Value operator*(const Value& a, double b) { return a * scalar(a.dtype(), b); }
 inline Value operator/(const Value& a, double b) { return a / scalar(a.dtype(), b); }
+inline Value operator+(const Value& a, Size b) { return a + size_as(a.dtype(), b); }
+inline Value operator-(const Value& a, Size b) { return a - size_as(a.dtype(), b); }
+inline Value operator*(const Value& a, Size b) { return a * size_as(a.dtype(), b); }
 inline Value operator-(double a, const Value& b) { return scalar(b.dtype(), a) - b; }
 inline Value operator/(double a, const Value& b) { return scalar(b.dtype(), a) / b; }
 inline Value min(const Value& a, const Value& b) { return map(ScalarOp::min, {a, b}); }
@@ -57,14 +64,14 @@ inline Value log(const Value& x) { return map(ScalarOp::log, {x}); }
 inline Value sqrt(const Value& x) { return map(ScalarOp::sqrt, {x}); }
 
 // Moving data.
-Value reshape(const Value& x, const Shape& shape);
+Value reshape(const Value& x, const Sizes& shape);
 /// Axis i of the result is axis order[i] of x.
 Value permute(const Value& x, const Axes& order);
 /// The elements first, first + step, ... along `axis`, `count` in all. `step` may be negative.
-Value slice(const Value& x, int axis, int64_t first, int64_t count, int64_t step = 1);
-Value broadcast_to(const Value& x, const Shape& shape);
+Value slice(const Value& x, int axis, Size first, Size count, Size step = 1);
+Value broadcast_to(const Value& x, const Sizes& shape);
 /// A negative amount crops.
-Value pad(const Value& x, const Shape& before, const Shape& after, const Literal& fill);
+Value pad(const Value& x, const Sizes& before, const Sizes& after, const Literal& fill);
 Value concat(const std::vector<Value>& parts, int axis);
 
 /// One axis of a sliding window.
@@ -78,7 +85,7 @@ struct Window {
 Value sliding_windows(const Value& x, int first_axis, const std::vector<Window>& windows);
 
 /// Any integers as i64 in [0, size): negative ones count from the end, and one out of range fails the run.
-Value wrap_indices(const Value& indices, int64_t size);
+Value wrap_indices(const Value& indices, Size size);
 /// `indices` are i64 and known to be in range: pass a model's own through wrap_indices first.
 Value gather(const Value& data, const Value& indices, int axis);
 

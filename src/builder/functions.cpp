@@ -8,13 +8,13 @@
 
 namespace anybatch {
 
-Shape sizes(const Value& x, int first, int last) { return select_axes(x.shape(), axis_range(first, last)); }
+Sizes sizes(const Value& x, int first, int last) { return select_axes(x.shape(), axis_range(first, last)); }
 
-int64_t size_between(const Value& x, int first, int last) { return element_count(sizes(x, first, last)); }
+Size size_between(const Value& x, int first, int last) { return element_count(sizes(x, first, last)); }
 
-Shape joined(std::initializer_list<Shape> parts) {
-  Shape shape;
-  for (const Shape& part : parts) shape.insert(shape.end(), part.begin(), part.end());
+Sizes joined(std::initializer_list<Sizes> parts) {
+  Sizes shape;
+  for (const Sizes& part : parts) shape.insert(shape.end(), part.begin(), part.end());
   return shape;
 }
 
@@ -23,12 +23,12 @@ Value numbers(DType dtype, const std::vector<double>& numbers, const Shape& shap
 }
 
 Value along(const Value& vector, int axis, int rank) {
-  Shape shape(rank, 1);
+  Sizes shape(rank, 1);
   shape.at(axis) = vector.size();
   return reshape(vector, shape);
 }
 
-Value stretched(const Value& x, const Shape& shape) {
+Value stretched(const Value& x, const Sizes& shape) {
   if (broadcast_shape(x.shape(), shape) != shape) {
     throw Error(ErrorKind::bad_model,
                 fmt::format("the shape {} does not broadcast to {}", to_string(x.shape()), to_string(shape)));
@@ -40,7 +40,7 @@ Value unsqueeze(const Value& x, int axis) {
   return reshape(x, joined({sizes(x, 0, axis), {1}, sizes(x, axis, x.rank())}));
 }
 
-Value pick(const Value& x, int axis, int64_t index) {
+Value pick(const Value& x, int axis, Size index) {
   return reshape(slice(x, axis, index, 1), joined({sizes(x, 0, axis), sizes(x, axis + 1, x.rank())}));
 }
 
@@ -65,23 +65,23 @@ Value reversed(const Value& x, int axis) {
   return x.dim(axis) > 1 ? slice(x, axis, x.dim(axis) - 1, x.dim(axis), -1) : x;
 }
 
-Value repeat(const Value& x, int axis, int64_t times) {
-  const Shape before = sizes(x, 0, axis);
-  const Shape after = sizes(x, axis + 1, x.rank());
+Value repeat(const Value& x, int axis, Size times) {
+  const Sizes before = sizes(x, 0, axis);
+  const Sizes after = sizes(x, axis + 1, x.rank());
   const Value copies = broadcast_to(unsqueeze(x, axis + 1), joined({before, {x.dim(axis), times}, after}));
   return reshape(copies, joined({before, {x.dim(axis) * times}, after}));
 }
 
-Value pad_axis(const Value& x, int axis, int64_t before, int64_t after, double fill) {
-  if (before == 0 && after == 0) return x;
-  Shape befores(x.rank(), 0);
-  Shape afters(x.rank(), 0);
+Value pad_axis(const Value& x, int axis, Size before, Size after, double fill) {
+  if (identical(before, 0) && identical(after, 0)) return x;
+  Sizes befores(x.rank(), 0);
+  Sizes afters(x.rank(), 0);
   befores.at(axis) = before;
   afters.at(axis) = after;
   return pad(x, befores, afters, literal(x.dtype(), fill));
 }
 
-Value pad_with(const Value& x, const Shape& before, const Shape& after, const Value& fill) {
+Value pad_with(const Value& x, const Sizes& before, const Sizes& after, const Value& fill) {
   if (fill.dtype() != x.dtype() || fill.size() != 1) {
     throw Error(ErrorKind::bad_model, "the padding must be one number of the data's type");
   }
@@ -90,35 +90,35 @@ Value pad_with(const Value& x, const Shape& before, const Shape& after, const Va
   return where(inside, pad(x, before, after, literal(x.dtype(), 0)), reshape(fill, {}));
 }
 
-std::vector<Value> split(const Value& x, int axis, const std::vector<int64_t>& lengths) {
+std::vector<Value> split(const Value& x, int axis, const Sizes& lengths) {
   const auto misfit = [&] {
     return Error(ErrorKind::bad_model,
                  fmt::format("the lengths {} do not add up to {}", to_string(lengths), x.dim(axis)));
   };
   std::vector<Value> parts;
-  int64_t first = 0;
-  for (const int64_t length : lengths) {
+  Size first = 0;
+  for (const Size length : lengths) {
     if (length < 0 || length > x.dim(axis) - first) throw misfit();
-    parts.push_back(slice(x, axis, length > 0 ? first : 0, length));
+    parts.push_back(slice(x, axis, length > 0 ? first : Size(), length));
     first += length;
   }
   if (first != x.dim(axis)) throw misfit();
   return parts;
 }
 
-Value flat_positions(const Shape& shape, const Value& indices, int axis) {
+Value flat_positions(const Sizes& shape, const Value& indices, int axis) {
   if (indices.rank() != std::ssize(shape)) {
     throw Error(ErrorKind::bad_model, "the indices must have as many axes as the data");
   }
-  const Strides strides = dense_strides(shape);
-  Value flat = indices * static_cast<double>(strides.at(axis));
+  const Sizes strides = dense_strides(shape);
+  Value flat = indices * strides.at(axis);
   for (int other = 0; other < indices.rank(); ++other) {
     if (other == axis) continue;
     if (indices.dim(other) > shape[other]) {
       throw Error(ErrorKind::bad_model, "the indices are larger than the data along another axis");
     }
     if (indices.dim(other) == 1) continue;
-    flat = flat + along(iota(indices.dim(other)) * static_cast<double>(strides[other]), other, indices.rank());
+    flat = flat + along(iota(indices.dim(other)) * strides[other], other, indices.rank());
   }
   return flat;
 }

@@ -8,37 +8,37 @@
 namespace anybatch {
 
 /// The sizes of the axes from `first` up to `last`.
-Shape sizes(const Value& x, int first, int last);
-int64_t size_between(const Value& x, int first, int last);
-Shape joined(std::initializer_list<Shape> parts);
+Sizes sizes(const Value& x, int first, int last);
+Size size_between(const Value& x, int first, int last);
+Sizes joined(std::initializer_list<Sizes> parts);
 
 /// The constant of this shape that holds `numbers`.
 Value numbers(DType dtype, const std::vector<double>& numbers, const Shape& shape);
 /// A vector, shaped to broadcast along one axis of a tensor of the given rank.
 Value along(const Value& vector, int axis, int rank);
 /// x at the given shape, which its own must broadcast to.
-Value stretched(const Value& x, const Shape& shape);
+Value stretched(const Value& x, const Sizes& shape);
 
 Value unsqueeze(const Value& x, int axis);
 /// Position `index` of `axis`, without that axis.
-Value pick(const Value& x, int axis, int64_t index);
+Value pick(const Value& x, int axis, Size index);
 Value stack(std::vector<Value> parts, int axis);
 Value move_axis(const Value& x, int from, int to);
 /// Swaps the last two axes.
 Value transposed(const Value& x);
 Value reversed(const Value& x, int axis);
 /// Repeats each element along `axis`, like NumPy's repeat.
-Value repeat(const Value& x, int axis, int64_t times);
+Value repeat(const Value& x, int axis, Size times);
 /// Only along `axis`. A negative amount crops.
-Value pad_axis(const Value& x, int axis, int64_t before, int64_t after, double fill = 0);
+Value pad_axis(const Value& x, int axis, Size before, Size after, double fill = 0);
 /// Pads with a number that need not be constant.
-Value pad_with(const Value& x, const Shape& before, const Shape& after, const Value& fill);
+Value pad_with(const Value& x, const Sizes& before, const Sizes& after, const Value& fill);
 /// Consecutive parts that cover the axis.
-std::vector<Value> split(const Value& x, int axis, const std::vector<int64_t>& lengths);
+std::vector<Value> split(const Value& x, int axis, const Sizes& lengths);
 inline Value channels_last(const Value& x) { return move_axis(x, 1, x.rank() - 1); }
 inline Value channels_first(const Value& x) { return move_axis(x, x.rank() - 1, 1); }
 /// The position in a flattened tensor of `shape` of each element that take_along would take.
-Value flat_positions(const Shape& shape, const Value& indices, int axis);
+Value flat_positions(const Sizes& shape, const Value& indices, int axis);
 /// NumPy's take_along_axis, for i64 indices that are in range.
 Value take_along(const Value& x, const Value& indices, int axis);
 

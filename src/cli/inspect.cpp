@@ -5,6 +5,7 @@
 #include "anybatch/engine.hpp"
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
+#include "diagnostics/explain.hpp"
 
 // `anybatch inspect`, and `anybatch build`, which ends by showing what it made.
 namespace anybatch::cli {
@@ -67,6 +68,7 @@ std::string work_text(const std::vector<LayerInfo>& layers) {
 
 void print_facts(const Report& report) {
   Rows rows = {{"device", report.device}, {"precision", to_string(report.precision)}, {"batching", report.batching}};
+  if (!report.sizes.empty()) rows.push_back({"free sizes", report.sizes});
   if (!report.preprocess.empty()) rows.push_back({"preprocess", report.preprocess});
   if (report.layers.empty()) {
     rows.push_back({"layers", "none compiled yet; --shapes fixes the sizes that the model leaves free"});
@@ -113,7 +115,9 @@ std::string title_of(const LayerInfo& layer) {
 
 void inspect(const Job& job) {
   check_outputs(job);
-  print_report(Engine::load(job.model, job.options, job.listener).report(), job.json, true);
+  const Engine engine = Engine::load(job.model, job.options, job.listener);
+  engine::compile_example(engine);
+  print_report(engine.report(), job.json, true);
 }
 
 void build(const Job& job) {

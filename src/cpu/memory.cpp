@@ -89,4 +89,20 @@ std::shared_ptr<const Memory> WeightStore::packed(const Tensor& weights, std::st
   return fresh;
 }
 
+Tensor WeightStore::unpacked(const Tensor& weights) {
+  const std::uint64_t hash = hash_of(weights.bytes(), hash_of(to_string(weights.shape())));
+  const std::scoped_lock lock(mutex_);
+  std::shared_ptr<const Tensor> kept = unpacked_by_hash_[hash].lock();
+  if (!kept) unpacked_by_hash_[hash] = kept = std::make_shared<const Tensor>(weights);
+  return {*kept, kept};
+}
+
+std::shared_ptr<const Memory> LayerWeights::packed(const Tensor& weights, const std::string& layout,
+                                                   const std::function<Memory()>& pack) {
+  const std::scoped_lock lock(mutex_);
+  std::shared_ptr<const Memory>& known = by_layout_[layout];
+  if (!known) known = store_.packed(weights, layout, pack);
+  return known;
+}
+
 }  // namespace anybatch::cpu

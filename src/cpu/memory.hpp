@@ -63,10 +63,27 @@ class WeightStore {
   /// `layout` is part of the key, so it must name everything besides the weights that `pack` depends on.
   std::shared_ptr<const Memory> packed(const Tensor& weights, std::string_view layout,
                                        const std::function<Memory()>& pack);
+  /// The one copy of weights that have to be kept as they are.
+  Tensor unpacked(const Tensor& weights);
 
  private:
   std::mutex mutex_;
   std::map<std::uint64_t, std::weak_ptr<const Memory>> by_hash_;
+  std::map<std::uint64_t, std::weak_ptr<const Tensor>> unpacked_by_hash_;
+};
+
+/// The packed forms of one layer's weights. It spares a new size from hashing them again. Thread-safe.
+class LayerWeights {
+ public:
+  explicit LayerWeights(WeightStore& store) : store_(store) {}
+
+  std::shared_ptr<const Memory> packed(const Tensor& weights, const std::string& layout,
+                                       const std::function<Memory()>& pack);
+
+ private:
+  WeightStore& store_;
+  std::mutex mutex_;
+  std::map<std::string, std::shared_ptr<const Memory>> by_layout_;
 };
 
 }  // namespace anybatch::cpu

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/routine.hpp"
+#include "cpu/routines/routine.hpp"
 
 namespace anybatch::cpu {
 

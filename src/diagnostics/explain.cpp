@@ -23,6 +23,12 @@ std::vector<Explanation::Variant> variants_of(const cuda::Setting& setting, int6
 
 }  // namespace
 
+void compile_example(const Engine& engine) {
+  const EngineState& state = EngineState::of(engine);
+  if (!state.backend().target().takes_free_sizes || !state.rule().example) return;
+  state.with_own_threads([&] { state.compile(*state.rule().example, {}); });
+}
+
 Explanation explain(const Engine& engine, std::optional<int> architecture) {
   const EngineState& state = EngineState::of(engine);
   const Blueprint& blueprint = state.blueprint();
@@ -37,10 +43,15 @@ Explanation explain(const Engine& engine, std::optional<int> architecture) {
     explained.passes.push_back({std::string(pass), text});
   };
   state.with_own_threads([&] {
-    const onnx::Stage stage = onnx::lower(blueprint.model, rule.signature(*rule.example));
+    const Target target = gpu ? cuda::target_for(gpu->tier) : state.backend().target();
+    Signature signature = rule.signature(*rule.example);
+    SizeTrace trace;
+    if (target.takes_free_sizes && rule.sizes_vary() && state.runner().stages().first(signature, {})->family()) {
+      signature = with_symbols(blueprint.model, signature, trace);
+    }
+    const onnx::Stage stage = onnx::lower(blueprint.model, signature);
     explained.has_later_stages = stage.rest != nullptr;
     observe("lower", to_string(stage.graph));
-    const Target target = gpu ? cuda::target_for(gpu->tier) : state.backend().target();
     const Plan plan = planner_for(blueprint.precisions, {}, observe)(stage.graph, target).plan;
     explained.plan = to_string(plan);
     const std::vector<int64_t>& batches = blueprint.options.tune_batch;

@@ -143,9 +143,10 @@ class Verifier {
     for (const int64_t batch : {1, 3}) {
       for (int64_t at = 0; at < count; at += batch) {
         const std::vector<Row> apart = run(std::span(backwards).subspan(at, std::min(batch, count - at)));
+        const auto same_bits = [](const Tensor& a, const Tensor& b) { return identical(a, b); };
         for (int64_t i = 0; i < std::ssize(apart); ++i) {
           const int64_t sample = count - 1 - at - i;
-          if (!found_.batch_rule_holds || std::ranges::equal(apart[i], together[sample], identical)) continue;
+          if (!found_.batch_rule_holds || std::ranges::equal(apart[i], together[sample], same_bits)) continue;
           found_.batch_rule_holds = false;
           found_.failures.push_back(fmt::format("sample {} gives other bits in a batch of {} than in one of {}",
                                                 first + sample, apart.size(), count));

@@ -42,7 +42,7 @@ Batch on_host(Batch batch) {
 int threads_of(const Options& options) { return options.threads > 0 ? options.threads : available_threads(); }
 
 std::vector<LayerInfo> describe_layers(const CompiledStage& compiled, int64_t calls) {
-  std::vector<LayerInfo> layers = compiled.layers;
+  std::vector<LayerInfo> layers = compiled.summary().layers;
   const std::vector<std::string> kernels = compiled.executable->kernel_names(calls);
   for (std::size_t i = 0; i < layers.size(); ++i) layers[i].kernel = kernels.at(i);
   if (compiled.stage.rest) layers.push_back({.operation = "data-dependent steps", .kernel = "host"});
@@ -149,10 +149,13 @@ Report EngineState::report() const {
       layer.multiply_adds /= rule().samples_per_call();
       report.layers.push_back(std::move(layer));
     }
-    report.weight_bytes += stage->weight_bytes;
-    report.bytes_per_sample += ceil_div(stage->bytes_per_call, rule().samples_per_call());
+    const PlanSummary plan = stage->summary();
+    report.weight_bytes += plan.weight_bytes;
+    report.bytes_per_sample += ceil_div(plan.bytes_per_call, rule().samples_per_call());
+    if (stage->traced) report.sizes = stage->traced->sizes;
   }
   report.calibration = blueprint_.calibration;
+  report.plans_compiled = runner_.stages().plans_compiled();
   return report;
 }
 

@@ -54,6 +54,8 @@ std::string to_json(const Report& report) {
                      {"inputs", json_of(report.inputs)},
                      {"outputs", json_of(report.outputs)},
                      {"batching", report.batching},
+                     {"sizes", report.sizes},
+                     {"plans_compiled", report.plans_compiled},
                      {"layers", json_of(report.layers)},
                      {"weight_bytes", report.weight_bytes},
                      {"bytes_per_sample", report.bytes_per_sample},

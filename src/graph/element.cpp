@@ -34,7 +34,7 @@ Element element(const op::Map& op, const Site& site) {
   if (op.function == ScalarOp::wrap_index && !site.at.guards.empty()) return std::nullopt;
   std::vector<Index> indices;
   for (const Type& operand : site.operands) {
-    if (operand.shape == site.result.shape) {
+    if (identical(operand.shape, site.result.shape)) {
       indices.push_back(site.at);
       continue;
     }
@@ -54,14 +54,14 @@ Element element(const op::View& op, const Site& site) {
 }
 
 Element element(const op::Pad& op, const Site& site) {
-  const Shape& shape = site.operands[0].shape;
+  const Sizes& shape = site.operands[0].shape;
   if (element_count(shape) == 0) return site.writer.add(op.fill);
   auto coordinates = site.coordinates();
   if (!coordinates) return std::nullopt;
   step::Inside inside;
   for (std::size_t axis = 0; axis < shape.size(); ++axis) {
     (*coordinates)[axis].offset -= op.before[axis];
-    if (op.before[axis] + op.after[axis] > 0) inside.bounds.push_back({(*coordinates)[axis], shape[axis]});
+    if (!identical(op.before[axis] + op.after[axis], 0)) inside.bounds.push_back({(*coordinates)[axis], shape[axis]});
   }
   Index inner = site.index_into(0, *coordinates);
   inner.guards.insert(inner.guards.end(), inside.bounds.begin(), inside.bounds.end());
@@ -71,36 +71,34 @@ Element element(const op::Pad& op, const Site& site) {
 }
 
 Element element(const op::Gather& op, const Site& site) {
-  const Shape& data = site.operands[0].shape;
-  const int64_t before = element_count({data.begin(), data.begin() + op.axis});
-  const int64_t after = element_count({data.begin() + op.axis + 1, data.end()});
-  const Shape blocks{before, element_count(site.operands[1].shape), after};
-  const Shape& loops = site.writer.nest().loops;
+  const Sizes& data = site.operands[0].shape;
+  const Size before = element_count(Sizes(data.begin(), data.begin() + op.axis));
+  const Size after = element_count(Sizes(data.begin() + op.axis + 1, data.end()));
+  const Sizes blocks{before, element_count(site.operands[1].shape), after};
+  const Sizes& loops = site.writer.nest().loops;
   const auto in_indices = through({blocks, {0, 1, 0}}, site.at.position, loops);
   const auto in_data = through({blocks, {data[op.axis] * after, 0, 1}}, site.at.position, loops);
   if (!in_indices || !in_data || !site.at.guards.empty()) return std::nullopt;
   int displacement = site.read(1, {*in_indices});
-  if (after > 1) {
-    const int row = site.writer.add({.dtype = DType::i64, .integer = after});
-    displacement = site.writer.add({ScalarOp::mul, DType::i64, {displacement, row}});
-  }
+  if (after > 1) displacement = site.writer.add({ScalarOp::mul, DType::i64, {displacement, site.writer.add(after)}});
   return site.read(0, {.position = *in_data, .displacement = displacement});
 }
 
 Element element(const op::Reduce& op, const Site& site) {
-  const Shape& shape = site.operands[0].shape;
+  const Sizes& shape = site.operands[0].shape;
   if (element_count(shape) == 0) return site.writer.add(identity(op.function, site.result.dtype));
-  const Shape& loops = site.writer.nest().loops;
+  const Sizes& loops = site.writer.nest().loops;
   int loop = site.writer.nest().outer_loops();
-  const auto moves = [](int64_t stride) { return stride != 0; };
+  const auto moves = [](Size stride) { return stride != 0; };
   auto coordinates = site.coordinates();
-  if (!coordinates || !site.at.guards.empty() || Shape(loops.begin() + loop, loops.end()) != reduced_sizes(op, shape) ||
+  if (!coordinates || !site.at.guards.empty() ||
+      !identical(Sizes(loops.begin() + loop, loops.end()), reduced_sizes(op, shape)) ||
       std::any_of(site.at.position.strides.begin() + loop, site.at.position.strides.end(), moves)) {
     return std::nullopt;
   }
-  const Shape sizes(loops.begin() + loop, loops.end());
+  const Sizes sizes(loops.begin() + loop, loops.end());
   for (const int axis : op.axes) {
-    (*coordinates)[axis] = {0, Strides(loops.size(), 0)};
+    (*coordinates)[axis] = {0, Sizes(loops.size(), 0)};
     if (shape[axis] > 1) (*coordinates)[axis].strides[loop++] = 1;
   }
   const int term = site.read(0, site.index_into(0, *coordinates));
@@ -113,17 +111,17 @@ Element element(const Other& /*op*/, const Site& /*site*/) {
   return std::nullopt;
 }
 
-Shape at_least_one_loop(Shape loops) {
+Sizes at_least_one_loop(Sizes loops) {
   if (loops.empty()) loops.push_back(1);
   return loops;
 }
 
 }  // namespace
 
-NestWriter::NestWriter(Shape loops, int inner_loops) : nest_{std::move(loops), inner_loops} {}
+NestWriter::NestWriter(Sizes loops, int inner_loops) : nest_{std::move(loops), inner_loops} {}
 
-Index NestWriter::counting(const Shape& shape, const Axes& loop_of_axis) const {
-  std::vector<Affine> coordinates(shape.size(), {0, Strides(nest_.loops.size(), 0)});
+Index NestWriter::counting(const Sizes& shape, const Axes& loop_of_axis) const {
+  std::vector<Affine> coordinates(shape.size(), {0, Sizes(nest_.loops.size(), 0)});
   for (std::size_t axis = 0; axis < shape.size(); ++axis) {
     if (shape[axis] > 1) coordinates[axis].strides[loop_of_axis[axis]] = 1;
   }
@@ -139,6 +137,10 @@ int NestWriter::add(Step step) {
   const auto number = static_cast<int>(std::ranges::find(nest_.steps, step) - nest_.steps.begin());
   if (number == std::ssize(nest_.steps)) nest_.steps.push_back(std::move(step));
   return number;
+}
+
+int NestWriter::add(Size size) {
+  return size.is_free() ? add(Step{step::FreeSize{size}, DType::i64}) : add({.dtype = DType::i64, .integer = size});
 }
 
 int NestWriter::load(const Access& from, DType dtype, const Index& at) {
@@ -170,16 +172,16 @@ std::optional<int> write_element(const Op& op, std::span<const Type> operands, c
   return std::visit([&](const auto& specific) { return element(specific, {operands, result, at, writer, read}); }, op);
 }
 
-Shape reduced_sizes(const op::Reduce& op, const Shape& operand) {
-  Shape sizes = element_count(operand) == 0 ? Shape{} : select_axes(operand, op.axes);
-  std::erase(sizes, 1);
+Sizes reduced_sizes(const op::Reduce& op, const Sizes& operand) {
+  Sizes sizes = element_count(operand) == 0 ? Sizes{} : select_axes(operand, op.axes);
+  std::erase_if(sizes, [](Size size) { return size == 1; });
   return sizes;
 }
 
-std::vector<op::View> regions_of(const op::Concat& op, std::span<const Type> parts, const Shape& result) {
-  const Strides strides = dense_strides(result);
+std::vector<op::View> regions_of(const op::Concat& op, std::span<const Type> parts, const Sizes& result) {
+  const Sizes strides = dense_strides(result);
   std::vector<op::View> regions;
-  int64_t offset = 0;
+  Size offset = 0;
   for (const Type& part : parts) {
     regions.push_back({part.shape, strides, offset});
     offset += part.shape[op.axis] * strides[op.axis];
@@ -207,8 +209,8 @@ std::vector<LoopNest> nests_of(const Op& op, std::span<const Type> operands) {
   }
 
   const auto* reduce = std::get_if<op::Reduce>(&op);
-  const Shape inner = reduce != nullptr ? reduced_sizes(*reduce, operands[0].shape) : Shape{};
-  Shape loops = at_least_one_loop(result.shape);
+  const Sizes inner = reduce != nullptr ? reduced_sizes(*reduce, operands[0].shape) : Sizes{};
+  Sizes loops = at_least_one_loop(result.shape);
   loops.insert(loops.end(), inner.begin(), inner.end());
   NestWriter writer(loops, static_cast<int>(inner.size()));
   const Index at = writer.counting(result.shape, in_order);

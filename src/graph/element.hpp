@@ -24,18 +24,19 @@ struct Index {
 /// Writes the program of a loop nest a step at a time.
 class NestWriter {
  public:
-  NestWriter(Shape loops, int inner_loops);
+  NestWriter(Sizes loops, int inner_loops);
 
   const LoopNest& nest() const { return nest_; }
 
   /// The index into a tensor of `shape` whose axis i is counted by loop loop_of_axis[i].
-  Index counting(const Shape& shape, const Axes& loop_of_axis) const;
+  Index counting(const Sizes& shape, const Axes& loop_of_axis) const;
   /// The position that `at` has in the tensor behind `view`, if that is affine.
   std::optional<Affine> locate(const op::View& view, const Index& at) const;
 
   /// Adds a step and returns its number. An equal earlier step is reused.
   int add(Step step);
   int add(const Literal& value) { return add(Step{value, value.dtype}); }
+  int add(Size size);
   int load(const Access& from, DType dtype, const Index& at);
 
   /// The nest that stores step `result`, with dead steps removed.
@@ -54,9 +55,9 @@ std::optional<int> write_element(const Op& op, std::span<const Type> operands, c
                                  NestWriter& writer, const OperandReader& read);
 
 /// The sizes of the axes that a reduction runs over, which are the inner loops that it needs.
-Shape reduced_sizes(const op::Reduce& op, const Shape& operand);
+Sizes reduced_sizes(const op::Reduce& op, const Sizes& operand);
 /// Where each part lies in the result of a Concat.
-std::vector<op::View> regions_of(const op::Concat& op, std::span<const Type> parts, const Shape& result);
+std::vector<op::View> regions_of(const op::Concat& op, std::span<const Type> parts, const Sizes& result);
 
 /// The nests that together compute a Map, View, Pad, Concat, Gather or Reduce whose result is not empty.
 /// Operand i is read from buffer i, and the result is stored in the buffer after the last operand's.

@@ -70,7 +70,7 @@ const Tensor* Value::constant() const {
 void Value::label(const std::string& name, const std::string& origin) const {
   for (const Value* same = this; same->constant() == nullptr && same->name().empty(); same = &same->operand(0)) {
     same->node_->name = name;
-    if (same->as<op::View>() == nullptr || same->size() != same->operand(0).size()) break;
+    if (same->as<op::View>() == nullptr || !identical(same->size(), same->operand(0).size())) break;
   }
   if (origin.empty()) return;
   std::vector<Value> pending{*this};
@@ -85,7 +85,7 @@ void Value::label(const std::string& name, const std::string& origin) const {
 
 bool is_reshape(const Value& value) {
   const auto* view = value.as<op::View>();
-  return view != nullptr && is_dense(*view) && value.size() == value.operand(0).size();
+  return view != nullptr && is_dense(*view) && identical(value.size(), value.operand(0).size());
 }
 
 const Value& without_reshapes(const Value& value) {
@@ -142,8 +142,8 @@ std::string to_string(const Type& type) { return fmt::format("{} {}", name_of(ty
 
 std::string to_string(const Graph& graph) {
   static constexpr std::array<std::string_view, std::variant_size_v<Op>> op_names{
-      "input",  "constant", "map",  "view",  "pad", "concat", "gather",
-      "reduce", "scatter",  "scan", "top_k", "nms", "matmul", "conv"};
+      "input",  "constant", "table", "map",   "view", "pad",    "concat", "gather",
+      "reduce", "scatter",  "scan",  "top_k", "nms",  "matmul", "conv"};
   ValueMap<std::size_t> numbers;
   std::string text;
   for (const Value& value : topological_order(graph)) {

@@ -35,11 +35,11 @@ class Value {
 
   const Type& type() const;
   DType dtype() const { return type().dtype; }
-  const Shape& shape() const { return type().shape; }
+  const Sizes& shape() const { return type().shape; }
   int rank() const { return static_cast<int>(shape().size()); }
   /// A negative axis counts from the end.
-  int64_t dim(int axis) const { return shape().at(axis < 0 ? axis + rank() : axis); }
-  int64_t size() const { return element_count(shape()); }
+  Size dim(int axis) const { return shape().at(axis < 0 ? axis + rank() : axis); }
+  Size size() const { return element_count(shape()); }
 
   /// The ONNX tensor whose numbers this value holds (perhaps in another layout). Empty for an intermediate value.
   const std::string& name() const;

@@ -16,11 +16,14 @@ void require(bool holds, std::string_view rule, Operands operands) {
   throw Error(ErrorKind::bad_model, fmt::format("{}, but got {}", rule, given));
 }
 
+/// An amount of padding, which is refused as a size would be if it is negative or too large.
+Size checked(Size amount) { return amount >= 0 && amount <= max_elements ? amount : element_count(Sizes{amount}); }
+
 bool has_axis(const Type& x, int axis) { return axis >= 0 && axis < std::ssize(x.shape); }
 
 /// The common sizes of the first `rank` axes.
-Shape broadcast(Operands operands, std::size_t rank) {
-  Shape shape(rank, 1);
+Sizes broadcast(Operands operands, std::size_t rank) {
+  Sizes shape(rank, 1);
   for (const Type& x : operands) {
     ensure(x.shape.size() == operands[0].shape.size(), "operands that broadcast have one rank");
     for (std::size_t axis = 0; axis < rank; ++axis) {
@@ -36,6 +39,8 @@ Type type_of(const op::Input& op, Operands /*none*/) { return op.type; }
 
 Type type_of(const op::Constant& op, Operands /*none*/) { return {op.tensor.dtype(), op.tensor.shape()}; }
 
+Type type_of(const op::Table& op, Operands /*none*/) { return op.type; }
+
 Type type_of(const op::Map& op, Operands operands) {
   std::vector<DType> dtypes;
   for (const Type& x : operands) dtypes.push_back(x.dtype);
@@ -50,8 +55,8 @@ Type type_of(const op::Map& op, Operands operands) {
 Type type_of(const op::View& op, Operands operands) {
   ensure(op.shape.size() == op.strides.size(), "a view has a stride for each axis");
   if (element_count(op.shape) > 0) {
-    int64_t lowest = op.offset;
-    int64_t highest = op.offset;
+    Size lowest = op.offset;
+    Size highest = op.offset;
     for (std::size_t axis = 0; axis < op.shape.size(); ++axis) {
       (op.strides[axis] < 0 ? lowest : highest) += (op.shape[axis] - 1) * op.strides[axis];
     }
@@ -66,7 +71,7 @@ Type type_of(const op::Pad& op, Operands operands) {
           "padding must be given for each axis", operands);
   require(op.fill.dtype == result.dtype, "the padding value must have the tensor's type", operands);
   for (std::size_t axis = 0; axis < result.shape.size(); ++axis) {
-    result.shape[axis] += element_count({op.before[axis]}) + element_count({op.after[axis]});
+    result.shape[axis] += checked(op.before[axis]) + checked(op.after[axis]);
   }
   return result;
 }
@@ -83,7 +88,7 @@ Type type_of(const op::Concat& op, Operands operands) {
 }
 
 Type type_of(const op::Gather& op, Operands operands) {
-  const Shape& indices = operands[1].shape;
+  const Sizes& indices = operands[1].shape;
   require(has_axis(operands[0], op.axis) && operands[1].dtype == DType::i64, "a gather takes an axis and int64 indices",
           operands);
   require(operands[0].shape[op.axis] > 0 || element_count(indices) == 0, "nothing can be taken from an empty axis",
@@ -117,18 +122,18 @@ Type type_of(const op::Scan& /*op*/, Operands operands) {
 }
 
 Type type_of(const op::TopK& op, Operands operands) {
-  const Shape& shape = operands[0].shape;
+  const Sizes& shape = operands[0].shape;
   ensure(shape.size() == 2, "top-k takes rows");
   require(op.k >= 0 && op.k <= shape[1], fmt::format("the top {} need as many elements", op.k), operands);
   return {DType::i64, {shape[0], op.k}};
 }
 
 Type type_of(const op::Nms& op, Operands operands) {
-  const Shape& boxes = operands[0].shape;
-  const Shape& scores = operands[1].shape;
-  ensure(boxes.size() == 4 && scores.size() == 3 && operands[2].shape == Shape{scores[0], scores[1]},
+  const Sizes& boxes = operands[0].shape;
+  const Sizes& scores = operands[1].shape;
+  ensure(boxes.size() == 4 && scores.size() == 3 && operands[2].shape == Sizes{scores[0], scores[1]},
          "NMS takes boxes, scores and ceilings");
-  require(boxes == Shape{scores[0], scores[1], boxes[2] == 1 ? 1 : scores[2], 4}, "the boxes must fit the scores",
+  require(boxes == Sizes{scores[0], scores[1], boxes[2] == 1 ? Size(1) : scores[2], 4}, "the boxes must fit the scores",
           operands.first(2));
   // A GPU keeps a position in 32 bits, and a count for each class in shared memory.
   require(scores[1] * scores[2] < int64_t{1} << 31, "NMS takes fewer than 2^31 scores an image", operands.first(2));
@@ -138,11 +143,11 @@ Type type_of(const op::Nms& op, Operands operands) {
 }
 
 Type type_of(const op::MatMul& /*op*/, Operands operands) {
-  const Shape& a = operands[0].shape;
-  const Shape& b = operands[1].shape;
+  const Sizes& a = operands[0].shape;
+  const Sizes& b = operands[1].shape;
   const std::size_t rank = a.size();
   ensure(rank >= 2 && operands[0].dtype == DType::f32 && operands[1].dtype == DType::f32, "matmul takes f32 matrices");
-  Shape shape = broadcast(operands, rank - 2);
+  Sizes shape = broadcast(operands, rank - 2);
   require(a[rank - 1] == b[rank - 2], "the inner sizes of a matrix product must agree", operands);
   shape.insert(shape.end(), {a[rank - 2], b[rank - 1]});
   return {DType::f32, shape};
@@ -158,24 +163,23 @@ Type type_of(const op::Conv& op, Operands operands) {
 
 }  // namespace
 
-Shape convolved_shape(const op::Conv& op, const Shape& image, const Shape& weights) {
+Sizes convolved_shape(const op::Conv& op, const Sizes& image, const Sizes& weights) {
   ensure(image.size() == 4 && weights.size() == 4, "conv takes operands of rank 4");
   if (op.groups < 1 || image[3] % op.groups != 0 || image[3] / op.groups != weights[3] || weights[0] % op.groups != 0) {
     throw Error(ErrorKind::bad_model, fmt::format("{} filters of {} channels in {} groups do not fit {} input channels",
                                                   weights[0], weights[3], op.groups, image[3]));
   }
-  Shape result{image[0], 0, 0, weights[0]};
+  Sizes result{image[0], 0, 0, weights[0]};
   for (int axis = 0; axis < 2; ++axis) {
-    const int64_t stride = op.stride.at(axis);
-    const int64_t taps = weights[axis + 1];
-    if (std::min({stride, op.dilation.at(axis), taps}) < 1 ||
-        std::min(op.pad_before.at(axis), op.pad_after.at(axis)) < 0) {
+    const Size stride = op.stride.at(axis);
+    const Size taps = weights[axis + 1];
+    if (std::min<Size>({stride, op.dilation.at(axis), taps}) < 1 || op.pad_before.at(axis) < 0 ||
+        op.pad_after.at(axis) < 0) {
       throw Error(ErrorKind::bad_model,
                   "a filter's size, stride and dilation must be positive, and its padding not negative");
     }
-    const int64_t reach = element_count({taps - 1, op.dilation.at(axis)}) + 1;
-    const int64_t padded =
-        image[axis + 1] + element_count({op.pad_before.at(axis)}) + element_count({op.pad_after.at(axis)});
+    const Size reach = element_count(Sizes{taps - 1, op.dilation.at(axis)}) + 1;
+    const Size padded = image[axis + 1] + checked(op.pad_before.at(axis)) + checked(op.pad_after.at(axis));
     if (padded < reach) {
       throw Error(
           ErrorKind::bad_model,
@@ -189,6 +193,24 @@ Shape convolved_shape(const op::Conv& op, const Shape& image, const Shape& weigh
 bool is_ordered(const Op& op) {
   return std::holds_alternative<op::Scatter>(op) || std::holds_alternative<op::Scan>(op) ||
          std::holds_alternative<op::TopK>(op) || std::holds_alternative<op::Nms>(op);
+}
+
+Tensor op::Table::contents() const {
+  const Shape numbers = arguments;
+  return fill ? fill(numbers) : Tensor::copy_of({std::span(numbers), type.shape});
+}
+
+void for_each_size(Op& op, const SizeVisitor& visit) {
+  const auto all = [&](auto&... lists) { (std::ranges::for_each(lists, std::cref(visit)), ...); };
+  std::visit(Overloaded{[&](op::Input& input) { all(input.type.shape); },
+                        [&](op::Table& table) { all(table.type.shape, table.arguments); },
+                        [&](op::View& view) {
+                          all(view.shape, view.strides);
+                          visit(view.offset);
+                        },
+                        [&](op::Pad& pad) { all(pad.before, pad.after); }, [&](op::TopK& top) { visit(top.k); },
+                        [&](op::Conv& conv) { all(conv.pad_before, conv.pad_after); }, [](auto& /*has no sizes*/) {}},
+             op);
 }
 
 Type infer(const Op& op, std::span<const Type> operands) {

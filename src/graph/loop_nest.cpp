@@ -31,6 +31,7 @@ std::string to_string(const Step& step) {
           },
           [](const step::Inside&) { return std::string("inside"); },
           [](const step::Reduce& reduce) { return fmt::format("reduce {}", name_of(combiner(reduce.function))); },
+          [](const step::FreeSize& free) { return anybatch::to_string(free.size); },
           [](const step::Accumulator&) { return std::string("accumulator"); }},
       step.action);
 }
@@ -45,7 +46,7 @@ std::vector<bool> varies_along(const LoopNest& nest, int first, int last) {
     collect_affines(step, affines);
     const auto moves = [&](const Affine* affine) {
       return std::any_of(affine->strides.begin() + first, affine->strides.begin() + last,
-                         [](int64_t s) { return s != 0; });
+                         [](Size s) { return s != 0; });
     };
     varies.push_back(std::holds_alternative<step::Accumulator>(step.action) || std::ranges::any_of(affines, moves) ||
                      std::ranges::any_of(step.operands, [&](int operand) { return varies[operand]; }));
@@ -68,12 +69,39 @@ LoopNest with_fewest_loops(LoopNest nest) {
     if (nest.loops[loop] == 1 && of_its_kind > 1) remove(loop);
   }
   for (int loop = static_cast<int>(nest.loops.size()) - 1; loop > 0; --loop) {
-    const auto continues = [&](const Affine* a) { return a->strides[loop - 1] == a->strides[loop] * nest.loops[loop]; };
+    const auto continues = [&](const Affine* a) {
+      return identical(a->strides[loop - 1], a->strides[loop] * nest.loops[loop]);
+    };
     if (loop == nest.outer_loops() || !std::ranges::all_of(affines, continues)) continue;
     nest.loops[loop] *= nest.loops[loop - 1];
     remove(loop - 1);
   }
   return nest;
+}
+
+void for_each_size(Affine& affine, const SizeVisitor& visit) {
+  visit(affine.offset);
+  for (Size& stride : affine.strides) visit(stride);
+}
+
+void for_each_size(LoopNest& nest, const SizeVisitor& visit) {
+  const auto visit_bounds = [&](std::vector<Bound>& bounds) {
+    for (Bound& bound : bounds) {
+      for_each_size(bound.position, visit);
+      visit(bound.size);
+    }
+  };
+  for (Size& loop : nest.loops) visit(loop);
+  for_each_size(nest.store.at, visit);
+  for (Step& step : nest.steps) {
+    std::visit(Overloaded{[&](step::Load& load) {
+                            for_each_size(load.from.at, visit);
+                            visit_bounds(load.guards);
+                          },
+                          [&](step::Inside& inside) { visit_bounds(inside.bounds); },
+                          [&](step::FreeSize& free) { visit(free.size); }, [](auto& /*has no sizes*/) {}},
+               step.action);
+  }
 }
 
 std::string to_string(const LoopNest& nest) {

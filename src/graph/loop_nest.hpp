@@ -11,18 +11,20 @@ namespace anybatch {
 
 /// offset + i . strides, where i holds the counter of each loop.
 struct Affine {
-  int64_t offset = 0;
-  Strides strides;
+  Size offset = 0;
+  Sizes strides;
 
-  bool operator==(const Affine&) const = default;
+  bool operator==(const Affine& other) const {
+    return identical(offset, other.offset) && identical(strides, other.strides);
+  }
 };
 
 /// Holds where 0 <= position < size.
 struct Bound {
   Affine position;
-  int64_t size = 0;
+  Size size = 0;
 
-  bool operator==(const Bound&) const = default;
+  bool operator==(const Bound& other) const { return position == other.position && identical(size, other.size); }
 };
 
 /// Elements of one sample's part of a buffer.
@@ -59,6 +61,13 @@ struct Reduce {
   bool operator==(const Reduce&) const = default;
 };
 
+/// An i64 that follows the free sizes.
+struct FreeSize {
+  Size size;
+
+  bool operator==(const FreeSize& other) const { return identical(size, other.size); }
+};
+
 /// The final accumulator of the convolution or matrix product whose epilogue this program is.
 struct Accumulator {
   bool operator==(const Accumulator&) const = default;
@@ -67,7 +76,7 @@ struct Accumulator {
 }  // namespace step
 
 struct Step {
-  std::variant<Literal, ScalarOp, step::Load, step::Inside, step::Reduce, step::Accumulator> action;
+  std::variant<Literal, ScalarOp, step::Load, step::Inside, step::Reduce, step::FreeSize, step::Accumulator> action;
   DType dtype = DType::f32;
   std::vector<int> operands;  ///< Earlier steps.
 
@@ -79,7 +88,7 @@ struct Step {
 /// The last step is the result, and has the type of the buffer that it is stored in. If it does not change along the
 /// inner loops it is stored once, and `store` has stride 0 along them. No loop is empty.
 struct LoopNest {
-  Shape loops;          ///< Outermost first; at least one.
+  Sizes loops;          ///< Outermost first; at least one.
   int inner_loops = 0;  ///< How many of the last loops a step::Reduce runs over; 0 if there is none.
   std::vector<Step> steps;
   Access store;
@@ -95,6 +104,9 @@ std::vector<bool> varies_along(const LoopNest& nest, int first, int last);
 /// The same nest without loops of one iteration, and with adjacent loops coalesced where all its accesses allow. It
 /// keeps at least one outer loop, and one inner loop if it had any.
 LoopNest with_fewest_loops(LoopNest nest);
+
+void for_each_size(Affine& affine, const SizeVisitor& visit);
+void for_each_size(LoopNest& nest, const SizeVisitor& visit);
 
 std::string to_string(const LoopNest& nest);
 

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <span>
 #include <variant>
 
-#include "base/shape.hpp"
+#include "base/sizes/size.hpp"
 #include "graph/scalar.hpp"
 
 namespace anybatch {
@@ -12,7 +13,7 @@ namespace anybatch {
 /// The type of a value for one sample. Values are dense and row-major.
 struct Type {
   DType dtype = DType::f32;
-  Shape shape;
+  Sizes shape;
 
   bool operator==(const Type&) const = default;
 };
@@ -32,6 +33,17 @@ struct Constant {
   Tensor tensor;
 };
 
+/// A constant that follows from free sizes, such as a tensor's shape or the positions along an axis.
+struct Table {
+  Type type;
+  Sizes arguments;
+  /// Makes it from the values of the arguments. If null, those are its i64 elements.
+  std::function<Tensor(const Shape&)> fill;
+
+  /// Pins any argument that is free.
+  Tensor contents() const;
+};
+
 /// Elementwise. The operands have one rank, and along each axis one size or size 1.
 struct Map {
   ScalarOp function;
@@ -40,14 +52,14 @@ struct Map {
 
 /// result[i] = the operand's element number offset + i . strides: any reshape, transpose, slice, broadcast or window.
 struct View {
-  Shape shape;
-  Strides strides;
-  int64_t offset = 0;
+  Sizes shape;
+  Sizes strides;
+  Size offset = 0;
 };
 
 struct Pad {
-  Shape before;
-  Shape after;
+  Sizes before;
+  Sizes after;
   Literal fill;
 };
 
@@ -81,7 +93,7 @@ struct Scan {
 /// [rows, n] to the i64 positions [rows, k] of each row's first k in sorted order. NaN counts as largest, and ties go
 /// to the lower position.
 struct TopK {
-  int64_t k;
+  Size k;
   bool largest = true;
 };
 
@@ -114,25 +126,29 @@ struct MatMul {
 struct Conv {
   std::array<int64_t, 2> stride{1, 1};
   std::array<int64_t, 2> dilation{1, 1};
-  std::array<int64_t, 2> pad_before{0, 0};
-  std::array<int64_t, 2> pad_after{0, 0};
+  std::array<Size, 2> pad_before{0, 0};
+  std::array<Size, 2> pad_after{0, 0};
   int64_t groups = 1;
   Arithmetic arithmetic = Arithmetic::f32;
 };
 
 }  // namespace op
 
-using Op = std::variant<op::Input, op::Constant, op::Map, op::View, op::Pad, op::Concat, op::Gather, op::Reduce,
-                        op::Scatter, op::Scan, op::TopK, op::Nms, op::MatMul, op::Conv>;
+using Op = std::variant<op::Input, op::Constant, op::Table, op::Map, op::View, op::Pad, op::Concat, op::Gather,
+                        op::Reduce, op::Scatter, op::Scan, op::TopK, op::Nms, op::MatMul, op::Conv>;
 
 /// Whether an element of the result depends on those before it, so that no loop nest can state it.
 bool is_ordered(const Op& op);
+
+/// Is shown a size, and may change it.
+using SizeVisitor = std::function<void(Size&)>;
+void for_each_size(Op& op, const SizeVisitor& visit);
 
 /// The type of the result, or an error that says why the operands do not fit.
 Type infer(const Op& op, std::span<const Type> operands);
 
 /// [n, p, q, k], or an error if the filters do not fit the image.
-Shape convolved_shape(const op::Conv& op, const Shape& image, const Shape& weights);
+Sizes convolved_shape(const op::Conv& op, const Sizes& image, const Sizes& weights);
 
 /// Lets lambdas serve as the cases of std::visit.
 template <class... Cases>

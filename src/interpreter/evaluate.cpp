@@ -19,14 +19,14 @@ std::vector<Step> dot_product_steps(step::Load a, DType a_type, step::Load b, DT
 
 /// The loops are the leading axes, m, n and k.
 LoopNest matmul_nest(const Type& a, const Type& b, const Type& result) {
-  const auto strides_of = [](const Shape& shape) {
-    Strides strides = dense_strides(shape);
+  const auto strides_of = [](const Sizes& shape) {
+    Sizes strides = dense_strides(shape);
     for (std::size_t axis = 0; axis < shape.size(); ++axis) strides[axis] *= shape[axis] == 1 ? 0 : 1;
     return strides;
   };
-  Strides along_a = strides_of(a.shape);
+  Sizes along_a = strides_of(a.shape);
   along_a.insert(along_a.end() - 1, 0);
-  Strides along_b = strides_of(b.shape);
+  Sizes along_b = strides_of(b.shape);
   along_b.push_back(std::exchange(along_b[along_b.size() - 2], 0));
   LoopNest nest{result.shape,
                 1,
@@ -41,9 +41,9 @@ LoopNest matmul_nest(const Type& a, const Type& b, const Type& result) {
 LoopNest conv_nest(const op::Conv& conv, const Type& image, const Type& weights, const Type& result) {
   const int64_t channels = weights.shape[3];
   const int64_t filters = weights.shape[0] / conv.groups;
-  const Strides in = dense_strides(image.shape);
-  const Strides w = dense_strides(weights.shape);
-  const Strides out = dense_strides(result.shape);
+  const Sizes in = dense_strides(image.shape);
+  const Sizes w = dense_strides(weights.shape);
+  const Sizes out = dense_strides(result.shape);
   const Affine y{-conv.pad_before[0], {0, conv.stride[0], 0, 0, 0, conv.dilation[0], 0, 0}};
   const Affine x{-conv.pad_before[1], {0, 0, conv.stride[1], 0, 0, 0, conv.dilation[1], 0}};
   Affine pixel{y.offset * in[1] + x.offset * in[2], {in[0], 0, 0, channels, 0, 0, 0, 1}};
@@ -75,6 +75,7 @@ void run(const LoopNest& nest, const NestMemory& memory) {
 
 Tensor evaluate(const Op& op, std::span<const Tensor> operands) {
   if (const auto* constant = std::get_if<op::Constant>(&op)) return constant->tensor;
+  if (const auto* table = std::get_if<op::Table>(&op)) return table->contents();
   ensure(!std::holds_alternative<op::Input>(op), "an input is given, not computed");
   std::vector<Type> types;
   std::vector<SampleArray> buffers;

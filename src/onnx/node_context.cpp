@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "builder/size_arithmetic.hpp"
 #include "onnx/limits.hpp"
 
 namespace anybatch::onnx {
@@ -36,11 +37,22 @@ Operands inputs_of(const Node& node, Frame& frame) {
 
 /// Compares the elements only of small constants, such as a loop's indices.
 bool plainly_equal(const Operand& a, const Operand& b) {
-  if (!a.tensor || !b.tensor || a.quantized != b.quantized || a.tensor.type() != b.tensor.type()) return false;
+  if (!a.tensor || !b.tensor || a.quantized != b.quantized || a.tensor.dtype() != b.tensor.dtype()) return false;
   const Tensor* x = a.tensor.constant();
   const Tensor* y = b.tensor.constant();
-  return a.tensor == b.tensor ||
-         (x != nullptr && y != nullptr && x->size() <= max_decider_size && std::ranges::equal(x->bytes(), y->bytes()));
+  return a.tensor == b.tensor || (x != nullptr && y != nullptr && x->shape() == y->shape() &&
+                                  x->size() <= max_decider_size && std::ranges::equal(x->bytes(), y->bytes()));
+}
+
+Sizes sizes_of(const Value& value) {
+  const std::optional<Sizes> free = value.constant() == nullptr ? sizes_in(value) : std::nullopt;
+  return free ? *free : Sizes(known_integers(value));
+}
+
+/// As a constant if it holds free sizes, which that pins.
+Value pinned(const Value& value) {
+  const std::optional<Sizes> free = value.constant() == nullptr ? sizes_in(value) : std::nullopt;
+  return free ? integers(Shape(*free)) : value;
 }
 
 void cast_all(Operands& operands, DType from, DType to) {
@@ -161,6 +173,8 @@ const std::vector<Value>& NodeContext::sequence(int i) const {
 }
 
 std::vector<int64_t> NodeContext::known_integers(int i) const { return onnx::known_integers(input(i)); }
+Size NodeContext::known_size(int i) const { return sizes_of(scalar_input(i)).front(); }
+Sizes NodeContext::known_sizes(int i) const { return sizes_of(input(i)); }
 std::vector<double> NodeContext::known_reals(int i) const { return onnx::known_reals(input(i)); }
 int64_t NodeContext::known_integer(int i) const { return onnx::known_integers(scalar_input(i)).front(); }
 double NodeContext::known_real(int i) const { return onnx::known_reals(scalar_input(i)).front(); }
@@ -238,8 +252,8 @@ int NodeContext::axis(int rank, std::optional<int64_t> fallback) const {
   return checked_axis(integer("axis", fallback), rank);
 }
 
-std::vector<int64_t> NodeContext::integers_or_input(std::string_view name, int i) const {
-  return has_input(i) ? known_integers(i) : integers(name);
+Sizes NodeContext::integers_or_input(std::string_view name, int i) const {
+  return has_input(i) ? known_sizes(i) : Sizes(integers(name));
 }
 
 const Block& NodeContext::body(std::string_view name) const {
@@ -276,14 +290,14 @@ const Tensor& known(const Value& value) {
 
 std::vector<int64_t> known_integers(const Value& value) {
   // Every trip of a loop asks for its condition, which is not worth a cast.
-  if (value.size() == 1 && !is_float(value.dtype())) return {element_of(known(value), 0).integer};
-  const Value wide = cast(value, DType::i64);
+  if (value.size() == 1 && !is_float(value.dtype())) return {element_of(known(pinned(value)), 0).integer};
+  const Value wide = cast(pinned(value), DType::i64);
   const auto values = known(wide).values<int64_t>();
   return {values.begin(), values.end()};
 }
 
 std::vector<double> known_reals(const Value& value) {
-  const Value wide = cast(value, DType::f64);
+  const Value wide = cast(pinned(value), DType::f64);
   const auto values = known(wide).values<double>();
   return {values.begin(), values.end()};
 }

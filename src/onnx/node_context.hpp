@@ -70,6 +70,9 @@ class NodeContext {
 
   // The values of inputs. These throw NeedsValue unless the input is constant.
   std::vector<int64_t> known_integers(int i) const;
+  /// The same, but free sizes stay free.
+  Sizes known_sizes(int i) const;
+  Size known_size(int i) const;
   std::vector<double> known_reals(int i) const;
   int64_t known_integer(int i) const;
   double known_real(int i) const;
@@ -93,7 +96,7 @@ class NodeContext {
   /// The attribute "axis", made non-negative.
   int axis(int rank, std::optional<int64_t> fallback = {}) const;
   /// What is an attribute in early opsets and input `i` in later ones. Empty if there is neither.
-  std::vector<int64_t> integers_or_input(std::string_view name, int i) const;
+  Sizes integers_or_input(std::string_view name, int i) const;
 
   const Block& body(std::string_view name) const;
   Operands run(const Block& body, const Operands& arguments, int64_t trip = 0) const {

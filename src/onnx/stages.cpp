@@ -107,9 +107,32 @@ class Sweep {
   std::vector<Remainder::Task> tasks_;
 };
 
+/// Notes which node pins each free size of a stage's inputs.
+class PinWatch {
+ public:
+  explicit PinWatch(const std::vector<Value>& inputs) : inputs_(inputs) {
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      for (std::size_t axis = 0; axis < inputs[i].shape().size(); ++axis) {
+        if (inputs[i].shape()[axis].is_free()) free_.emplace_back(i, axis);
+      }
+    }
+  }
+
+  void after(const Node& node, Stage& stage) {
+    std::erase_if(free_, [&](const auto& place) {
+      return !inputs_[place.first].shape()[place.second].is_free() && stage.pinned_by.emplace(place, node.name).second;
+    });
+  }
+
+ private:
+  const std::vector<Value>& inputs_;
+  std::vector<std::pair<std::size_t, std::size_t>> free_;
+};
+
 /// Lowers what it can. A deferred node that knows its outputs' types leaves placeholders for them; the nodes that read
 /// those are lowered only to infer their own types.
-void lower_tasks(const Remainder& todo, Sweep& sweep) {
+void lower_tasks(const Remainder& todo, Sweep& sweep, Stage& stage) {
+  PinWatch pins(todo.parameters);
   Frame& frame = sweep.frame();
   const auto has_type = [&](Slot slot) { return sweep.is_ready(slot) || frame[slot].tensor; };
   for (const Remainder::Task& task : todo.tasks) {
@@ -121,6 +144,7 @@ void lower_tasks(const Remainder& todo, Sweep& sweep) {
     }
     try {
       frame.run(node);
+      pins.after(node, stage);
     } catch (const NeedsValue& need) {
       for (std::size_t i = 0; i < std::min(need.outputs.size(), node.outputs.size()); ++i) {
         if (node.outputs[i] != no_slot) frame[node.outputs[i]] = input(need.outputs[i]);
@@ -141,8 +165,8 @@ void lower_tasks(const Remainder& todo, Sweep& sweep) {
 
 Stage lower_stage(const Remainder& todo) {
   Sweep sweep(todo);
-  lower_tasks(todo, sweep);
   Stage stage{{todo.parameters, {}}};
+  lower_tasks(todo, sweep, stage);
   Graph& graph = stage.graph;
   const std::shared_ptr<Remainder> rest = sweep.rest([&](const std::string& name, const Value& value) {
     stage.results.push_back(name);
@@ -150,6 +174,7 @@ Stage lower_stage(const Remainder& todo) {
   });
   if (!rest) return stage;
 
+  stage.first_deferred = rest->tasks.front().node->name;
   for (const auto& [name, slot] : rest->results) {
     stage.later_results.push_back(name);
     if (const Value& stand_in = sweep.frame()[slot].tensor) stage.later_types[name] = stand_in.type();

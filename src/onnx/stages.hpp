@@ -45,6 +45,10 @@ struct Stage {
   std::map<std::string, Type> later_types;
   /// Null if nothing is left to do.
   std::shared_ptr<const Remainder> rest;
+  /// The first node that is left for later, if any is.
+  std::string first_deferred;
+  /// For each input and axis whose size was free until a node needed it as a number, that node.
+  std::map<std::pair<std::size_t, std::size_t>, std::string> pinned_by;
 };
 
 /// The first stage. `taps` names further tensors of the main graph to give as results. If it is the only stage, its

@@ -7,9 +7,9 @@ namespace anybatch {
 namespace {
 
 /// [n, h, w, c], grown with zeros to whole blocks, as [n, h / block[0], w / block[1], block[0] * block[1] * channels].
-Value space_to_depth(const Value& x, const std::array<int64_t, 2>& before, const std::array<int64_t, 2>& blocks,
-                     const std::array<int64_t, 2>& block, int64_t channels) {
-  Shape after{0, 0, 0, channels - x.dim(3)};
+Value space_to_depth(const Value& x, const std::array<Size, 2>& before, const std::array<Size, 2>& blocks,
+                     const std::array<int64_t, 2>& block, Size channels) {
+  Sizes after{0, 0, 0, channels - x.dim(3)};
   for (int axis = 0; axis < 2; ++axis)
     after[axis + 1] = blocks.at(axis) * block.at(axis) - before.at(axis) - x.dim(axis + 1);
   const Value padded = pad(x, {0, before[0], before[1], 0}, after, literal(x.dtype(), 0));
@@ -22,7 +22,7 @@ Value space_to_depth(const Value& x, const std::array<int64_t, 2>& before, const
 Value over_blocks(const Value& old, const Value& image, const Value& weights, int64_t multiple) {
   const op::Conv& geometry = *old.as<op::Conv>();
   const int64_t block_size = geometry.stride[0] * geometry.stride[1];
-  const int64_t channels = round_up(image.dim(3), multiple / std::gcd(multiple, block_size));
+  const Size channels = round_up(image.dim(3), multiple / std::gcd(multiple, block_size));
   const std::array taps{ceil_div(weights.dim(1), geometry.stride[0]), ceil_div(weights.dim(2), geometry.stride[1])};
   const std::array blocks{old.dim(1) + taps[0] - 1, old.dim(2) + taps[1] - 1};
   return apply(op::Conv{.arithmetic = geometry.arithmetic},
@@ -46,7 +46,7 @@ Graph with_aligned_filters(const Graph& graph, const Target& target) {
   const ValueMap<std::vector<Value>> users = users_of(graph);
   return rewrite(graph, [&](const Value& old, std::vector<Value> operands) {
     const auto* conv = old.as<op::Conv>();
-    const int64_t spare = conv != nullptr ? round_up(old.dim(3), ceil_div(target.row_alignment, 4)) - old.dim(3) : 0;
+    const Size spare = conv != nullptr ? round_up(old.dim(3), ceil_div(target.row_alignment, 4)) - old.dim(3) : Size();
     if (spare == 0 || conv->groups > 1 || old.size() < fewest_pixels * old.dim(3) || !is_only_rearranged(old, users))
       return apply(old.op(), std::move(operands));
     const Value weights = pad(operands[1], {0, 0, 0, 0}, {spare, 0, 0, 0}, literal(operands[1].dtype(), 0));
@@ -65,7 +65,7 @@ Graph with_aligned_channels(const Graph& graph, const Target& target) {
     const int64_t element_bytes = old.dtype() == DType::i32 ? 1 : conv->arithmetic == Arithmetic::f16 ? 2 : 4;
     const bool on_tensor_cores = element_bytes < 4 || conv->arithmetic == Arithmetic::tf32;
     const int64_t multiple = ceil_div(target.row_alignment, element_bytes);
-    const int64_t channels = operands[0].dim(3);
+    const Size channels = operands[0].dim(3);
     // Padding costs a copy and arithmetic on zeros, so it pays only where loads dominate the work.
     if (!on_tensor_cores && channels != multiple - 1) return apply(old.op(), std::move(operands));
     const bool windows_cover_blocks = operands[1].dim(1) >= conv->stride[0] && operands[1].dim(2) >= conv->stride[1];

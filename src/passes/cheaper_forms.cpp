@@ -34,12 +34,12 @@ Scaled as_scaled(const Value& value) {
 Value in_two_passes(const op::Reduce& op, const Value& windows) {
   const auto* view = windows.as<op::View>();
   if (view == nullptr || op.axes.size() != 2 ||
-      element_count(select_axes(view->shape, op.axes)) < smallest_split_window)
+      tends_to_exceed(smallest_split_window, element_count(select_axes(view->shape, op.axes))))
     return {};
   const int tap = op.axes[0];
   for (int position = 0; position < windows.rank(); ++position) {
     if (position == tap || position == op.axes[1] || view->shape[position] == 1 ||
-        view->strides[position] != view->strides[tap])
+        !identical(view->strides[position], view->strides[tap]))
       continue;
     op::View lines = *view;
     lines.shape[position] += std::exchange(lines.shape[tap], 1) - 1;

@@ -17,8 +17,8 @@ struct ScaledConv {
 
 /// The numbers that a constant operand of `map` has for each channel of `conv`, if it varies with nothing else.
 Value per_channel(const Value& operand, const Value& map, const Value& conv) {
-  if (operand.constant() == nullptr || map.size() != conv.size()) return {};
-  const int64_t channels = conv.dim(3);
+  if (operand.constant() == nullptr || !identical(map.size(), conv.size())) return {};
+  const Size channels = conv.dim(3);
   const auto at =
       through(broadcast_view(operand.shape(), map.shape()), {0, {channels, 1}}, {conv.size() / channels, channels});
   if (!at || (at->strides[0] != 0 && conv.size() > channels)) return {};

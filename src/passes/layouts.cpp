@@ -18,7 +18,7 @@ Axes memory_order(const Value& x) {
   Axes places = order;
   std::erase_if(places, [&](int axis) { return x.dim(axis) == 1 || view->strides[axis] == 0; });
   Axes sorted = places;
-  std::ranges::stable_sort(sorted, std::greater{}, [&](int axis) { return std::abs(view->strides[axis]); });
+  std::ranges::stable_sort(sorted, std::greater{}, [&](int axis) { return abs(view->strides[axis]); });
   for (std::size_t i = 0; i < places.size(); ++i) order[places[i]] = sorted[i];
   return order;
 }
@@ -26,10 +26,10 @@ Axes memory_order(const Value& x) {
 /// The memory order of the largest operand that has one of its own.
 Axes leading_order(const std::vector<Value>& operands) {
   Axes best = axis_range(0, operands[0].rank());
-  int64_t largest = 0;
+  Size largest = 0;
   for (const Value& x : operands) {
     const Axes order = memory_order(x);
-    if (std::ranges::is_sorted(order) || x.size() <= largest) continue;
+    if (std::ranges::is_sorted(order) || !tends_to_exceed(x.size(), largest)) continue;
     best = order;
     largest = x.size();
   }
@@ -56,21 +56,21 @@ std::optional<Op> permuted(const Op& op, const Axes& order) {
 struct Block {
   Axes from;
   Axes to;
-  int64_t stride = std::numeric_limits<int64_t>::max();
+  Size stride = std::numeric_limits<int64_t>::max();
 };
 
-std::vector<Block> blocks_of(const op::View& view, const Shape& shape) {
+std::vector<Block> blocks_of(const op::View& view, const Sizes& shape) {
   std::vector<Block> blocks;
   int from = 0;
   int to = 0;
-  int64_t from_size = 1;
-  int64_t to_size = 1;
+  Size from_size = 1;
+  Size to_size = 1;
   while (from < std::ssize(view.shape) || to < std::ssize(shape)) {
-    if (from_size == to_size) blocks.emplace_back();
+    if (identical(from_size, to_size)) blocks.emplace_back();
     Block& block = blocks.back();
     if (to == std::ssize(shape) || (from < std::ssize(view.shape) && from_size <= to_size)) {
       if (view.shape[from] > 1 && view.strides[from] != 0)
-        block.stride = std::min(block.stride, std::abs(view.strides[from]));
+        block.stride = std::min(block.stride, abs(view.strides[from]));
       block.from.push_back(from);
       from_size *= view.shape[from++];
     } else {
@@ -84,7 +84,7 @@ std::vector<Block> blocks_of(const op::View& view, const Shape& shape) {
 bool is_copying_reshape(const Value& value) { return is_reshape(value) && value.operand(0).as<op::View>() != nullptr; }
 
 /// A reshape that has to copy (a channel shuffle, an upsampling) keeps the memory order of the unmerged axes.
-Value reshape_in_memory_order(const Value& x, const Shape& shape) {
+Value reshape_in_memory_order(const Value& x, const Sizes& shape) {
   std::vector<Block> blocks = blocks_of(*x.as<op::View>(), shape);
   std::ranges::stable_sort(blocks, std::greater{}, &Block::stride);
   Axes from;
@@ -96,7 +96,7 @@ Value reshape_in_memory_order(const Value& x, const Shape& shape) {
   return permute(reshape(permute(x, from), select_axes(shape, to)), inverse(to));
 }
 
-Value reshaped(const Value& x, const Shape& shape) {
+Value reshaped(const Value& x, const Sizes& shape) {
   Value plain = reshape(x, shape);
   return is_copying_reshape(plain) ? reshape_in_memory_order(plain.operand(0), shape) : plain;
 }
@@ -104,7 +104,7 @@ Value reshaped(const Value& x, const Shape& shape) {
 Value in_memory_order(const Value& old, std::vector<Value> operands) {
   if (operands.empty()) return old;
   if (is_reshape(old)) return reshaped(operands[0], old.shape());
-  if (old.as<op::View>() != nullptr && old.size() == operands[0].size()) {
+  if (old.as<op::View>() != nullptr && identical(old.size(), operands[0].size())) {
     // The view may be a reshape that has been merged with the transpose after it.
     const Axes order = memory_order(old);
     if (const Value sorted = permute(old, order); is_copying_reshape(sorted))
@@ -128,7 +128,7 @@ Graph with_layouts_followed(const Graph& graph) {
   return rewrite(graph, [&](const Value& old, std::vector<Value> operands) {
     // A unary operator that is the only reader of a copying reshape moves before it, so that it fuses into the copy.
     if (old.as<op::Map>() != nullptr && operands.size() == 1 && is_copying_reshape(operands[0]) &&
-        operands[0].operand(0).size() <= operands[0].operand(0).operand(0).size() &&
+        !tends_to_exceed(operands[0].operand(0).size(), operands[0].operand(0).operand(0).size()) &&
         users.at(old.operand(0)).size() == 1) {
       return reshape(apply(old.op(), {operands[0].operand(0)}), old.shape());
     }

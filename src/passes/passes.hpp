@@ -47,7 +47,4 @@ Plan with_overflow_checks(Plan plan, const std::vector<bool>& narrow);
 /// Fuses GEMM, softmax and GEMM into one attention kernel, if the target has one.
 Plan with_attention_fused(Plan plan, const Target& target);
 
-/// Assigns arena offsets so that scratch buffers with disjoint lifetimes share memory.
-Plan with_memory_planned(Plan plan, const Target& target);
-
 }  // namespace anybatch

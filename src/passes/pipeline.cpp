@@ -1,6 +1,8 @@
 #include "passes/pipeline.hpp"
 
 #include "passes/passes.hpp"
+#include "plan/free_sizes.hpp"
+#include "plan/lifetimes.hpp"
 
 namespace anybatch {
 namespace {
@@ -34,7 +36,8 @@ Plan make_plan(const Graph& graph, const ArithmeticChoice& arithmetic, const Tar
   // After fusion, so that what stays in registers is never rounded.
   plan = observed(observe, "narrow_storage", with_narrow_storage(std::move(plan), target));
   plan = observed(observe, "attention", with_attention_fused(std::move(plan), target));
-  return with_memory_planned(std::move(plan), target);
+  if (!has_free_sizes(plan)) plan.arena_bytes = Lifetimes(plan, target.longest_joint).place(plan.buffers);
+  return plan;
 }
 
 }  // namespace anybatch

@@ -32,7 +32,7 @@ Value seen_by(const Value& conv, const Value& image) {
 /// How many channels must be copied to concatenate this term's input with the other's.
 int64_t copied_channels(const Term& term) {
   const Value& image = term.conv.operand(0);
-  return image.dim(1) == term.conv.dim(1) && image.dim(2) == term.conv.dim(2) ? 0 : image.dim(3);
+  return image.dim(1) == term.conv.dim(1) && image.dim(2) == term.conv.dim(2) ? Size() : image.dim(3);
 }
 
 bool is_worth_joining(const Term& a, const Term& b) {

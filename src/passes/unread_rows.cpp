@@ -9,21 +9,21 @@ namespace {
 
 /// A range of a value's rows. Rows lie along its first axis that is longer than one.
 struct Rows {
-  int64_t first = 0;
-  int64_t end = 0;
+  Size first = 0;
+  Size end = 0;
 
-  int64_t count() const { return end - first; }
-  bool operator==(const Rows&) const = default;
+  Size count() const { return end - first; }
+  bool operator==(const Rows& other) const { return identical(first, other.first) && identical(end, other.end); }
 };
 
 int row_axis(const Value& value) {
-  return static_cast<int>(std::ranges::find_if(value.shape(), [](int64_t size) { return size > 1; }) -
+  return static_cast<int>(std::ranges::find_if(value.shape(), [](Size size) { return size > 1; }) -
                           value.shape().begin());
 }
 
-Rows all_rows(const Value& value) { return {0, value.size() > 1 ? value.dim(row_axis(value)) : 1}; }
+Rows all_rows(const Value& value) { return {0, value.size() > 1 ? value.dim(row_axis(value)) : Size(1)}; }
 
-int64_t row_size(const Value& value) { return value.size() / all_rows(value).count(); }
+Size row_size(const Value& value) { return value.size() / all_rows(value).count(); }
 
 bool has_rows_of(const Value& operand, const Value& result) { return row_axis(operand) == row_axis(result); }
 
@@ -33,9 +33,9 @@ bool goes_row_by_row(const Value& value) {
   if (value.as<op::Reduce>() != nullptr) return has_rows_of(value.operand(0), value);
   const auto* conv = value.as<op::Conv>();
   if (conv == nullptr) return false;
-  const op::Conv plain;
-  return value.operand(1).dim(1) * value.operand(1).dim(2) == 1 && conv->stride == plain.stride &&
-         conv->pad_before == plain.pad_before && conv->pad_after == plain.pad_after && row_axis(value) < 3;
+  const Size padding = conv->pad_before[0] + conv->pad_before[1] + conv->pad_after[0] + conv->pad_after[1];
+  return value.operand(1).dim(1) * value.operand(1).dim(2) == 1 && conv->stride == op::Conv().stride &&
+         identical(padding, 0) && row_axis(value) < 3;
 }
 
 op::View view_of_rows(const Value& value, Rows rows) {
@@ -54,8 +54,8 @@ Rows rows_read(const Value& value, Rows rows, std::size_t i) {
     return rows != all_rows(value) && !is_filters && has_rows_of(operand, value) ? rows : all_rows(operand);
   }
   const op::View view = view_of_rows(value, rows);
-  int64_t lowest = view.offset;
-  int64_t highest = view.offset;
+  Size lowest = view.offset;
+  Size highest = view.offset;
   for (int axis = 0; axis < value.rank(); ++axis)
     (view.strides[axis] < 0 ? lowest : highest) += (view.shape[axis] - 1) * view.strides[axis];
   return {lowest / row_size(operand), highest / row_size(operand) + 1};
@@ -67,7 +67,7 @@ ValueMap<Rows> rows_to_compute(const Graph& graph, const std::vector<Value>& ord
   for (const Value& output : graph.outputs) wanted[output] = all_rows(output);
   for (const Value& value : std::views::reverse(order)) {
     Rows& rows = wanted[value];
-    if (!goes_row_by_row(value) || 2 * rows.count() > all_rows(value).count()) rows = all_rows(value);
+    if (!goes_row_by_row(value) || tends_to_exceed(2 * rows.count(), all_rows(value).count())) rows = all_rows(value);
     for (std::size_t i = 0; i < value.operands().size(); ++i) {
       const Rows read = rows_read(value, rows, i);
       Rows& hull = wanted.emplace(value.operand(i), read).first->second;

@@ -14,6 +14,8 @@
 
 namespace anybatch {
 
+class SizeValues;
+
 /// What the passes need to know of a back end.
 struct Target {
   /// Whether f16 values are kept in f16 buffers. If not, they are rounded at the same places and kept as f32, and so
@@ -27,6 +29,8 @@ struct Target {
   std::size_t longest_joint = 1;
   /// Whether one large product beats several small ones. A CPU has no launches to save, and keeps a sample in cache.
   bool joins_products = false;
+  /// Whether it compiles a plan whose sizes are free, as a Family.
+  bool takes_free_sizes = false;
 };
 
 /// Compiled kernels and tuning results by key. Disposable: a back end rebuilds whatever is missing or invalid.
@@ -88,6 +92,26 @@ class Executable {
   virtual std::vector<std::string> kernel_names(int64_t batch) const = 0;
 };
 
+/// A plan whose sizes are free, compiled once for all of them. Thread-safe.
+class Family {
+ public:
+  /// Samples of one size, and what `at` gave for that size.
+  struct Member {
+    const Executable* executable = nullptr;
+    Bindings bindings;
+  };
+
+  virtual ~Family() = default;
+
+  /// It may lack the weights that are packed.
+  virtual const Plan& plan() const = 0;
+  /// Takes about as long as launching the kernels would. The result may outlive the family.
+  virtual std::unique_ptr<Executable> at(const SizeValues& sizes) const = 0;
+  /// Gives the bits that each member's own `run` would, with the rows of them all packed into the same products. An
+  /// IndexError does not say which member it is about.
+  virtual void run(std::span<const Member> members) const = 0;
+};
+
 /// One device, for one engine. Its executables share packed weights and may outlive it. Thread-safe.
 class Backend {
  public:
@@ -100,6 +124,8 @@ class Backend {
   virtual Target target() const = 0;
   /// `sizes_vary` says that plans like this one will follow for other input sizes, so kernels should not bake them in.
   virtual std::unique_ptr<Executable> compile(const Plan& plan, bool sizes_vary, const Listener& listener) = 0;
+  /// Null unless its target takes free sizes. `sizes` are any that the plan serves.
+  virtual std::unique_ptr<Family> compile_family(const Plan& /*plan*/, const SizeValues& /*sizes*/) { return nullptr; }
   /// Throws a `device` Error if it has no compiler for kernels that are not cached.
   virtual void require_compiler() const {}
   /// What another process needs to compile the same plans without a compiler or a tuner.

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/error.hpp"
+#include "base/rows.hpp"
 #include "plan/backend.hpp"
 
 namespace anybatch {
@@ -77,12 +78,13 @@ std::optional<Arithmetic> float_arithmetic(const Kernel& kernel) {
 }
 
 int64_t multiply_adds(const Kernel& kernel) {
-  if (const auto* conv = std::get_if<kernel::Conv>(&kernel.work)) return conv->epilogue.loops[0] * conv->weights.size();
+  if (const auto* conv = std::get_if<kernel::Conv>(&kernel.work))
+    return element_count(conv->result) * element_count(without_axis(conv->weights.shape(), 0));
   const auto of = [](const kernel::MatMul& matmul) { return element_count(matmul.epilogue.loops) * matmul.depth; };
   if (const auto* attention = std::get_if<kernel::Attention>(&kernel.work))
     return of(attention->scores) + of(attention->mix);
   const auto* matmul = std::get_if<kernel::MatMul>(&kernel.work);
-  return matmul != nullptr ? of(*matmul) : 0;
+  return matmul != nullptr ? of(*matmul) : Size();
 }
 
 std::string summary_of(const Kernel& kernel) {
@@ -91,7 +93,7 @@ std::string summary_of(const Kernel& kernel) {
     const int64_t groups = conv.geometry.groups;
     const std::string_view grouping = groups == conv.image[3] ? "depthwise " : "grouped ";
     return fmt::format("{}conv {}x{} {}>{}", groups > 1 ? grouping : "", filter[1], filter[2], conv.image[3],
-                       filter[0]);
+                       conv.result[3]);
   };
   const auto describe_ordered = [](const kernel::Ordered& ordered) {
     if (std::holds_alternative<op::TopK>(ordered.op)) return std::string("top-k");
@@ -147,7 +149,7 @@ int64_t bytes_per_sample(const Plan& plan) {
 }
 
 std::string to_string(const Plan& plan) {
-  static constexpr std::array roles{"input", "output", "constant", "scratch"};
+  static constexpr std::array roles{"input", "output", "constant", "scratch", "table"};
   std::string text;
   for (std::size_t i = 0; i < plan.buffers.size(); ++i) {
     const Buffer& buffer = plan.buffers[i];

@@ -13,27 +13,28 @@ namespace anybatch {
 
 /// Dense memory: [batch, elements], or just [elements] if shared by all samples.
 struct Buffer {
-  enum class Role : std::uint8_t { input, output, constant, scratch };
+  enum class Role : std::uint8_t { input, output, constant, scratch, table };
 
   Role role = Role::scratch;
   DType dtype = DType::f32;
-  int64_t elements = 0;
-  bool shared = false;  ///< True of constants and of shared inputs.
-  Tensor constant;
+  Size elements = 0;
+  bool shared = false;  ///< True of constants, tables and shared inputs.
+  Tensor constant;      ///< A table has one too, once the sizes are known.
   /// A scratch buffer's offset in the arena of one sample, in bytes. For a batch of n, the offset is n times this.
   int64_t arena_offset = 0;
+  op::Table table;  ///< What makes a table, which only a plan with free sizes has.
 
-  int64_t bytes() const { return elements * static_cast<int64_t>(size_of(dtype)); }
+  Size bytes() const { return elements * static_cast<int64_t>(size_of(dtype)); }
   /// From one sample to the next, in elements.
-  int64_t sample_stride() const { return shared ? 0 : elements; }
+  Size sample_stride() const { return shared ? Size() : elements; }
 };
 
 /// Columns [first, first + width) of a scratch buffer or an output that is read as rows of `pitch` elements.
 /// The rows of one sample fill the buffer, so a batch is simply more rows.
 struct Columns {
   int buffer = 0;
-  int64_t first = 0;
-  int64_t pitch = 0;
+  Size first = 0;
+  Size pitch = 0;
 };
 
 namespace kernel {
@@ -44,8 +45,8 @@ namespace kernel {
 /// guards nor operands. It stores to whole Columns: strides {pitch, 1}.
 struct Conv {
   op::Conv geometry;
-  Shape image;     ///< [n, h, w, c], read from `input` with a row for each pixel.
-  Shape result;    ///< [n, p, q, k].
+  Sizes image;     ///< [n, h, w, c], read from `input` with a row for each pixel.
+  Sizes result;    ///< [n, p, q, k].
   Columns input;   ///< Never shared.
   Tensor weights;  ///< [k, r, s, c / groups]: f32, or i8 if the input is u8 or i8.
   LoopNest epilogue;
@@ -55,7 +56,7 @@ struct Conv {
 /// `a` runs over the leading axes, m and k; `b` over the leading axes, k and n. Either may be shared.
 struct MatMul {
   Arithmetic arithmetic = Arithmetic::f32;
-  int64_t depth = 0;  ///< k
+  Size depth = 0;  ///< k
   Access a;
   Access b;
   LoopNest epilogue;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 #include "base/error.hpp"
 #include "base/rows.hpp"
@@ -15,13 +16,34 @@ constexpr int64_t most_bytes_handed_over = int64_t{128} << 20;
 
 int64_t bytes_of(const Type& type) { return element_count(type.shape) * static_cast<int64_t>(size_of(type.dtype)); }
 
-int64_t calls_per_part(const CompiledStage& compiled, int64_t count) {
-  if (!compiled.stage.rest && compiled.watched.empty()) return std::max<int64_t>(count, 1);
+/// For one call.
+int64_t bytes_handed_over(const CompiledStage& compiled) {
+  if (!compiled.stage.rest && compiled.watched.empty()) return 0;
   int64_t bytes = 1;
   for (const Type& type : compiled.outputs) bytes += bytes_of(type);
   for (const auto& [name, type] : compiled.watched) bytes += bytes_of(type);
-  return std::max<int64_t>(most_bytes_handed_over / bytes, 1);
+  return bytes;
 }
+
+int64_t calls_per_part(const CompiledStage& compiled, int64_t count) {
+  const int64_t bytes = bytes_handed_over(compiled);
+  return std::max<int64_t>(bytes == 0 ? count : most_bytes_handed_over / bytes, 1);
+}
+
+/// Does `work` on `calls` calls, and lengthens `stride` if that was a whole one and quick.
+void pace(std::atomic<int64_t>& stride, int64_t calls, const std::function<void()>& work) {
+  using Clock = std::chrono::steady_clock;
+  const Clock::time_point start = Clock::now();
+  work();
+  if (calls >= stride && Clock::now() - start < std::chrono::milliseconds(500)) stride = 4 * stride;
+}
+
+/// Groups of unlike sizes that wait to run together, since their stages are of one family.
+struct Waiting {
+  std::vector<std::pair<const Group*, std::shared_ptr<const CompiledStage>>> members;
+  int64_t calls = 0;
+  int64_t bytes_handed_over = 0;
+};
 
 Group part_of(const Group& group, int64_t first, int64_t count) {
   Group part{{group.calls.begin() + first, group.calls.begin() + first + count}, group.signature, {}, group.gpu};
@@ -98,8 +120,44 @@ class Traversal {
   Traversal(const StageCache& stages, const Listener& listener, const Watcher& watcher)
       : stages_(stages), listener_(listener), watcher_(watcher) {}
 
-  void run(const Source& source, const Group& group) {
-    const std::shared_ptr<const CompiledStage> compiled = stages_.get(source, listener_);
+  /// Groups whose sizes one plan serves are packed, a stride at a time. A group that fills a stride runs by itself.
+  void run(std::span<const Group> groups) {
+    int64_t total = 0;
+    for (const Group& group : groups) total += std::ssize(group.calls);
+    int64_t done = 0;
+    std::map<const Family*, Waiting> waiting;
+    for (const Group& group : groups) {
+      const Source source = stages_.first_source(group.signature);
+      const std::shared_ptr<const CompiledStage> compiled = stages_.get(source, listener_);
+      const int64_t count = std::ssize(group.calls);
+      const int64_t bytes = count * bytes_handed_over(*compiled);
+      if (groups.size() == 1 || !compiled->family() || count >= packed_stride_ || bytes >= most_bytes_handed_over) {
+        run(source, compiled, group);
+        done += count;
+        continue;
+      }
+      Waiting& pack = waiting[compiled->family()];
+      pack.members.emplace_back(&group, compiled);
+      pack.calls += count;
+      pack.bytes_handed_over += bytes;
+      if (pack.calls < packed_stride_ && pack.bytes_handed_over < most_bytes_handed_over) continue;
+      pace(packed_stride_, pack.calls, [&] { run_packed(pack); });
+      done += std::exchange(pack, {}).calls;
+      listener_.progress("running", done, total);
+    }
+    // In the groups' order, so that the order of a watcher's values does not depend on addresses.
+    std::map<const Group*, const Waiting*> left;
+    for (const auto& [family, pack] : waiting) {
+      if (!pack.members.empty()) left[pack.members.front().first] = &pack;
+    }
+    for (const auto& [first, pack] : left) run_packed(*pack);
+  }
+
+  Results take_results() { return std::move(results_); }
+  Failures take_failures() { return std::move(failures_); }
+
+ private:
+  void run(const Source& source, const std::shared_ptr<const CompiledStage>& compiled, const Group& group) {
     const int64_t count = std::ssize(group.calls);
     const int64_t step = calls_per_part(*compiled, count);
     if (count <= step) return run_part(source, *compiled, group);
@@ -108,16 +166,44 @@ class Traversal {
     }
   }
 
-  Results take_results() { return std::move(results_); }
-  Failures take_failures() { return std::move(failures_); }
+  /// A group in which anything goes wrong runs again by itself, which names the sample or widens it.
+  void run_packed(const Waiting& pack) {
+    std::vector<std::vector<Tensor>> outputs;
+    std::vector<std::vector<std::optional<int>>> failed;
+    std::vector<Family::Member> members;
+    for (const auto& [group, compiled] : pack.members) {
+      const int64_t count = std::ssize(group->calls);
+      members.push_back(
+          {compiled->executable.get(), bind(count, group->inputs, outputs.emplace_back(compiled->allocate(count)))});
+      members.back().bindings.failed_checks = failed.emplace_back(stages_.can_widen() ? count : 0);
+    }
+    bool was_cut_short = false;
+    try {
+      pack.members.front().second->family()->run(members);
+    } catch (const IndexError&) {
+      was_cut_short = true;
+    }
+    for (std::size_t i = 0; i < members.size(); ++i) {
+      const auto& [group, compiled] = pack.members[i];
+      if (was_cut_short || std::ranges::any_of(failed[i], [](const auto& check) { return check.has_value(); })) {
+        run(stages_.first_source(group->signature), compiled, *group);
+      } else {
+        hand_over(*compiled, *group, std::move(outputs[i]));
+      }
+    }
+  }
 
- private:
   void run_part(const Source& source, const CompiledStage& compiled, const Group& group) {
     const int64_t count = std::ssize(group.calls);
     std::vector<Tensor> outputs = group.outputs.empty() ? compiled.allocate(count) : group.outputs;
     execute_in_strides(compiled, count, [&](int64_t first, int64_t stride) {
       execute_or_widen(source, compiled, group, outputs, first, stride);
     });
+    hand_over(compiled, group, std::move(outputs));
+  }
+
+  /// Gives what a stage wrote to the results, the watcher and the host steps.
+  void hand_over(const CompiledStage& compiled, const Group& group, std::vector<Tensor> outputs) {
     for (std::size_t i = 0; i < compiled.stage.results.size(); ++i) {
       keep(compiled.stage.results[i], {group.calls, outputs[i]});
     }
@@ -131,13 +217,9 @@ class Traversal {
   /// In strides of a second or so, between which the listener may cancel.
   void execute_in_strides(const CompiledStage& compiled, int64_t count,
                           const std::function<void(int64_t, int64_t)>& work) const {
-    using Clock = std::chrono::steady_clock;
     for (int64_t first = 0; first < count;) {
       const int64_t stride = std::min(compiled.stride.load(), count - first);
-      const Clock::time_point start = Clock::now();
-      work(first, stride);
-      if (stride == compiled.stride && Clock::now() - start < std::chrono::milliseconds(500))
-        compiled.stride = 4 * stride;
+      pace(compiled.stride, stride, [&] { work(first, stride); });
       first += stride;
       if (stride < count) listener_.progress("running", first, count);
     }
@@ -194,7 +276,8 @@ class Traversal {
     }
     for (const auto& [key, members] : unfinished) {
       const onnx::HostStep& step = steps[members.front()];
-      run({{compiled.id, step.key}, [&] { return onnx::lower(step); }}, next_group(group, steps, members));
+      const Source next{{compiled.id, step.key}, [&] { return onnx::lower(step); }};
+      run(next, stages_.get(next, listener_), next_group(group, steps, members));
     }
   }
 
@@ -209,6 +292,8 @@ class Traversal {
   const Watcher& watcher_;
   Results results_;
   Failures failures_;
+  /// As a CompiledStage's. It starts higher, since the threads wait for the longest sample of each stride.
+  std::atomic<int64_t> packed_stride_ = 64;
 };
 
 }  // namespace
@@ -223,7 +308,7 @@ Bindings bind(int64_t count, std::span<const Tensor> inputs, std::span<Tensor> o
 Results Runner::run(std::span<const Group> groups, const Listener& listener, const Watcher& watcher,
                     Failures* failures) const {
   Traversal traversal(stages_, listener, watcher);
-  for (const Group& group : groups) traversal.run(stages_.first_source(group.signature), group);
+  traversal.run(groups);
   if (failures != nullptr) *failures = traversal.take_failures();
   return traversal.take_results();
 }

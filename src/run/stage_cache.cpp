@@ -4,6 +4,7 @@
 
 #include "base/error.hpp"
 #include "base/rows.hpp"
+#include "plan/free_sizes.hpp"
 
 namespace anybatch::engine {
 namespace {
@@ -11,23 +12,28 @@ namespace {
 /// Of first stages, and as many again of later ones, so that sizes which depend on data never push out a backbone.
 constexpr int64_t most_stages_kept = 64;
 
-std::string key_of(std::span<const onnx::StageInput> signature) {
-  std::string key;
-  for (const onnx::StageInput& input : signature) {
-    key += to_string(input.type) + (input.shared ? "s" : "") + (input.value ? "=" : ";");
-    if (input.value)
-      key.append(reinterpret_cast<const char*>(input.value->bytes().data()), input.value->bytes().size());
+PlanSummary summarize(const Plan& plan, int64_t weight_bytes) {
+  PlanSummary summary{{}, weight_bytes, bytes_per_sample(plan)};
+  for (const Kernel& kernel : plan.kernels) {
+    summary.layers.push_back(
+        {kernel.origins, summary_of(kernel), precision_of(plan, kernel), "", multiply_adds(kernel)});
   }
-  return key;
+  return summary;
 }
 
-std::vector<LayerInfo> layers_of(const Plan& plan) {
-  std::vector<LayerInfo> layers;
-  layers.reserve(plan.kernels.size());
-  for (const Kernel& kernel : plan.kernels) {
-    layers.push_back({kernel.origins, summary_of(kernel), precision_of(plan, kernel), "", multiply_adds(kernel)});
-  }
-  return layers;
+/// Makes a stage from its family, which compiles nothing.
+void instantiate(CompiledStage& compiled, const SizeValues& sizes, const Target& target) {
+  const TracedStage& traced = *compiled.traced;
+  compiled.executable = traced.family->at(sizes);
+  compiled.stage.results = traced.results;
+  compiled.outputs = traced.outputs;
+  for (Type& type : compiled.outputs) type.shape = sizes(type.shape);
+  compiled.watched = traced.watched;
+  for (auto& [name, type] : compiled.watched) type.shape = sizes(type.shape);
+  compiled.checks = traced.family->plan().checks;
+  compiled.summary = [&traced, sizes, target] {
+    return summarize(at_sizes(traced.family->plan(), sizes, target.longest_joint), traced.weight_bytes);
+  };
 }
 
 }  // namespace
@@ -47,6 +53,11 @@ struct StageCache::Entry {
   CompiledStage compiled;  ///< Until it is ready, only the holder of `compiling` may touch more than its id.
 };
 
+StageCache::StageCache(Setup setup)
+    : setup_(std::move(setup)),
+      traces_(setup_.model, setup_.taps, *setup_.backend, setup_.planner),
+      wider_traces_(setup_.model, setup_.taps, *setup_.backend, setup_.wider_planner) {}
+
 StageCache::Source StageCache::first_source(std::span<const onnx::StageInput> signature) const {
   const auto lower = [this, signature] {
     try {
@@ -62,7 +73,7 @@ StageCache::Source StageCache::first_source(std::span<const onnx::StageInput> si
                   "give the sizes that the model was made for; if an axis 0 holds no samples, say so with batch_axis");
     }
   };
-  return {{std::nullopt, key_of(signature)}, lower};
+  return {{std::nullopt, key_of(signature)}, lower, signature};
 }
 
 std::shared_ptr<const CompiledStage> StageCache::get(const Source& source, const Listener& listener) const {
@@ -100,20 +111,25 @@ std::shared_ptr<StageCache::Entry> StageCache::entry_for(const Key& key) const {
 }
 
 void StageCache::compile(const Source& source, CompiledStage& compiled, const Listener& listener) const {
+  const Target target = setup_.backend->target();
+  if (setup_.sizes_vary && target.takes_free_sizes) {
+    auto [traced, sizes] = (source.key.is_wider ? wider_traces_ : traces_).get(source.signature);
+    compiled.traced = std::move(traced);
+    if (compiled.family() != nullptr) return instantiate(compiled, sizes, target);
+  }
   onnx::Stage stage = source.lower();
   std::vector<Type> outputs(stage.graph.outputs.size());
   std::ranges::transform(stage.graph.outputs, outputs.begin(), &Value::type);
   const Planner& planner = source.key.is_wider ? setup_.wider_planner : setup_.planner;
-  StagePlan planned = planner(stage.graph, setup_.backend->target());
+  StagePlan planned = planner(stage.graph, target);
   if (!stage.rest) stage.graph = {};
   compiled.executable = setup_.backend->compile(planned.plan, setup_.sizes_vary || source.key.parent, listener);
+  ++plans_compiled_;
   compiled.stage = std::move(stage);
   compiled.outputs = std::move(outputs);
   compiled.watched = std::move(planned.watched);
   compiled.checks = planned.plan.checks;
-  compiled.layers = layers_of(planned.plan);
-  compiled.weight_bytes = weight_bytes(planned.plan);
-  compiled.bytes_per_call = bytes_per_sample(planned.plan);
+  compiled.summary = [summary = summarize(planned.plan, weight_bytes(planned.plan))] { return summary; };
 }
 
 std::vector<std::shared_ptr<const CompiledStage>> StageCache::oldest() const {

@@ -9,17 +9,16 @@
 #include <vector>
 
 #include "anybatch/report.hpp"
-#include "onnx/stages.hpp"
-#include "plan/backend.hpp"
+#include "run/traces.hpp"
 
 namespace anybatch::engine {
 
-/// A plan that has the outputs of its stage and then, for whoever measures the model, one for each of `watched`.
-struct StagePlan {
-  Plan plan;
-  std::vector<std::pair<std::string, Type>> watched;
+/// What reports say of a plan.
+struct PlanSummary {
+  std::vector<LayerInfo> layers;
+  int64_t weight_bytes = 0;
+  int64_t bytes_per_call = 0;
 };
-using Planner = std::function<StagePlan(const Graph& lowered, const Target& target)>;
 
 /// A stage of the model, compiled for one set of input types.
 struct CompiledStage {
@@ -29,12 +28,14 @@ struct CompiledStage {
   std::vector<std::pair<std::string, Type>> watched;
   std::unique_ptr<Executable> executable;
   std::vector<Check> checks;
-  std::vector<LayerInfo> layers;
-  int64_t weight_bytes = 0;
-  int64_t bytes_per_call = 0;
+  /// Made on demand, since at a new size it would take longer than all the rest.
+  std::function<PlanSummary()> summary;
+  /// For a first stage with free sizes. If it has a family, the executable is one of that.
+  std::shared_ptr<const TracedStage> traced;
   /// The most calls to execute at once. It grows for as long as they prove quick.
   mutable std::atomic<int64_t> stride = 32;
 
+  const Family* family() const { return traced ? traced->family.get() : nullptr; }
   /// Memory for all that the plan writes in `count` calls.
   std::vector<Tensor> allocate(int64_t count) const;
 };
@@ -66,9 +67,10 @@ class StageCache {
   struct Source {
     Key key;
     std::function<onnx::Stage()> lower;
+    std::span<const onnx::StageInput> signature;  ///< Of a first stage.
   };
 
-  explicit StageCache(Setup setup) : setup_(std::move(setup)) {}
+  explicit StageCache(Setup setup);
 
   bool can_widen() const { return static_cast<bool>(setup_.wider_planner); }
   /// It refers to `signature`.
@@ -83,6 +85,7 @@ class StageCache {
 
   /// The oldest first stage that is still kept, then the oldest stage that has followed it, and so on.
   std::vector<std::shared_ptr<const CompiledStage>> oldest() const;
+  int64_t plans_compiled() const { return plans_compiled_ + traces_.families() + wider_traces_.families(); }
   /// The checks that calls which were only queued have failed since the last time of asking.
   std::vector<Check> take_late_failures() const;
 
@@ -94,9 +97,12 @@ class StageCache {
   void compile(const Source& source, CompiledStage& compiled, const Listener& listener) const;
 
   Setup setup_;
+  TraceCache traces_;
+  TraceCache wider_traces_;
   mutable std::mutex mutex_;                           ///< Guards the list, and is never held while compiling.
   mutable std::list<std::shared_ptr<Entry>> entries_;  ///< The most recently used first.
   mutable int64_t entries_made_ = 0;
+  mutable std::atomic<int64_t> plans_compiled_ = 0;  ///< Each for one size.
 };
 
 }  // namespace anybatch::engine

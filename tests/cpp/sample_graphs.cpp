@@ -306,7 +306,7 @@ Rows run(const Executable& executable, const Graph& graph, int first, int count)
     }
     bindings.inputs.push_back({batch.data()});
   }
-  const auto bytes_of = [](const Value& value) { return value.size() * size_of(value.dtype()); };
+  const auto bytes_of = [](const Value& value) -> std::size_t { return value.size() * size_of(value.dtype()); };
   for (const Value& output : graph.outputs)
     bindings.outputs.push_back({memory.emplace_back(count * bytes_of(output)).data()});
   executable.run(bindings);

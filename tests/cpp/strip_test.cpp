@@ -78,8 +78,8 @@ class RandomNest {
     int64_t size = 1 + further;
     const bool is_dense = below(3) == 0;
     for (std::size_t loop = 0; loop < nest.loops.size(); ++loop) {
-      int64_t& stride = at.strides[loop];
-      if (!is_dense) stride = one_of({stride, stride, stride, 0, 0, 1, 2, 33, -1});
+      int64_t stride = at.strides[loop];
+      if (!is_dense) at.strides[loop] = stride = one_of({stride, stride, stride, 0, 0, 1, 2, 33, -1});
       size += std::abs(stride) * (nest.loops[loop] - 1);
       at.offset += std::max<int64_t>(-stride, 0) * (nest.loops[loop] - 1);
     }
@@ -147,7 +147,7 @@ std::vector<double> plain_values(const RandomNest& test, const Step& step,
         step.action));
   });
   if (const auto* reduce = std::get_if<step::Reduce>(&step.action)) {
-    const int64_t turns = element_count({loops.end() - test.nest.inner_loops, loops.end()});
+    const int64_t turns = element_count(Shape(loops.end() - test.nest.inner_loops, loops.end()));
     const auto join = [&](double a, double b) { return applied(combiner(reduce->function), {a, b}); };
     for (auto first = values.begin(); first != values.end(); first += turns) {
       std::fill_n(first, turns, std::accumulate(first + 1, first + turns, *first, join));

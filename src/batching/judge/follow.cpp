@@ -68,7 +68,7 @@ std::optional<Followed> follow_rows(const onnx::Model& model, const BatchRule& r
   }
   std::ranges::sort(followed.outputs, {}, &Followed::Output::name);
   for (const Value& value : topological_order(stage->graph)) {
-    if (value.constant() == nullptr) followed.largest_value = std::max(followed.largest_value, value.size());
+    if (value.constant() == nullptr) followed.largest_value = std::max<int64_t>(followed.largest_value, value.size());
     if (value.as<op::Map>() != nullptr) add_broadcast_sizes(value, followed.broadcast_sizes);
   }
   return followed;

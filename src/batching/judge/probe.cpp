@@ -53,8 +53,9 @@ class Prober {
   int64_t affordable_rounds() const {
     int64_t work = 1000 * rule_.model_batch + std::ssize(model_.files().model.view);
     for (const auto& compiled : runner_.stages().oldest()) {
-      work += compiled->bytes_per_call + compiled->weight_bytes + (compiled->stage.rest ? 1 << 18 : 0);
-      for (const LayerInfo& layer : compiled->layers) work += layer.multiply_adds;
+      const PlanSummary plan = compiled->summary();
+      work += plan.bytes_per_call + plan.weight_bytes + (compiled->stage.rest ? 1 << 18 : 0);
+      for (const LayerInfo& layer : plan.layers) work += layer.multiply_adds;
     }
     for (const onnx::StageInput& input : call_) work += 256 * element_count(input.type.shape);
     return std::clamp<int64_t>((int64_t{1} << 22) / work, 1, 64);
@@ -279,7 +280,7 @@ class FreeAxisProbe {
       if (layout.axis >= std::ssize(evidence.most)) return {Outcome::mixed, name};
       const bool is_ragged = evidence.fewest != evidence.most;
       const bool picks_rows = evidence.most[layout.axis] == 1 && !detects_;
-      const bool is_inner = element_count({evidence.most.begin(), evidence.most.begin() + layout.axis}) > 1;
+      const bool is_inner = element_count(Shape(evidence.most.begin(), evidence.most.begin() + layout.axis)) > 1;
       if (picks_rows || (is_inner && !is_ragged)) return {Outcome::mixed, name};
     }
     return found;

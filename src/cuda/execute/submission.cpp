@@ -29,8 +29,9 @@ Submission::Submission(const TunedPlan& tuned, const Bindings& bindings, int64_t
   const Plan& plan = tuned.plan;
   const auto crossing = [&](int number, const auto& port) {
     const Buffer& buffer = plan.buffers[number];
-    return Crossing{number, const_cast<std::byte*>(port.data) + (buffer.shared ? 0 : first * buffer.bytes()),
-                    port.memory, layout_.offsets[number], buffer.bytes() * (buffer.shared ? 1 : count)};
+    const int64_t bytes = buffer.bytes();
+    return Crossing{number, const_cast<std::byte*>(port.data) + (buffer.shared ? 0 : first * bytes), port.memory,
+                    layout_.offsets[number], bytes * (buffer.shared ? 1 : count)};
   };
   for (std::size_t i = 0; i < plan.inputs.size(); ++i) inputs_.push_back(crossing(plan.inputs[i], bindings.inputs[i]));
   if (tuned.checks_indices) {

@@ -16,9 +16,9 @@ int64_t row_bytes(int64_t length) { return 2 * round_up(length, 16) + 16; }
 }  // namespace
 
 Candidates attention(const kernel::Attention& kernel, const Setting& setting) {
-  const Shape& loops = kernel.mix.epilogue.loops;
+  const Shape loops = kernel.mix.epilogue.loops;
   const std::size_t leading = loops.size() - 2;
-  const int64_t matrices = element_count({loops.begin(), loops.end() - 2});
+  const int64_t matrices = element_count(Shape(loops.begin(), loops.end() - 2));
   const int64_t queries = loops[leading];
   const int64_t depth = kernel.scores.depth;
   const int64_t width = loops.back();

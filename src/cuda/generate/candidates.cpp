@@ -12,7 +12,7 @@ constexpr int64_t most_narrow_elements = int64_t{1} << 29;
 int64_t largest_count(const Plan& plan) {
   int64_t count = 1;
   for (const Buffer& buffer : plan.buffers) {
-    if (!buffer.shared || buffer.elements > most_narrow_elements) count = std::max(count, buffer.elements);
+    if (!buffer.shared || buffer.elements > most_narrow_elements) count = std::max<int64_t>(count, buffer.elements);
   }
   return count;
 }

@@ -53,7 +53,7 @@ int64_t floor_to_power_of_two(int64_t n) {
 Division divide(const LoopNest& nest, const Plan& plan) {
   const int outer = nest.outer_loops();
   const auto depth = static_cast<int>(nest.loops.size());
-  const int64_t terms = element_count({nest.loops.begin() + outer, nest.loops.end()});
+  const int64_t terms = element_count(Shape(nest.loops.begin() + outer, nest.loops.end()));
   Division division{Shape(depth, 1)};
   std::size_t narrowest = size_of(nest.steps.back().dtype);
   for (const Step& step : nest.steps) {
@@ -67,7 +67,7 @@ Division divide(const LoopNest& nest, const Plan& plan) {
   int64_t wanted =
       std::min(pack_bytes / static_cast<int64_t>(narrowest), is_long ? most_lanes_of_long_reduction : most_lanes);
   for (int loop = (division.along_rows ? depth : outer) - 1; loop >= (division.along_rows ? outer : 0); --loop) {
-    division.lanes[loop] = std::gcd(nest.loops[loop], wanted);
+    division.lanes[loop] = std::gcd(nest.loops[loop].number(), wanted);
     wanted /= division.lanes[loop];
     if (division.lanes[loop] < nest.loops[loop]) break;
   }

@@ -27,7 +27,7 @@ Candidates ordered(const kernel::Ordered& kernel, const Setting& setting) {
     return fmt::format("[](auto a, auto b) {{ return op::{}(a, b); }}", name_of(combiner(function)));
   };
   declare("data", kernel.operands[0], width);
-  declare("result", kernel.result, top != nullptr ? top->k : width);
+  declare("result", kernel.result, top != nullptr ? top->k.number() : width);
   if (top != nullptr) {
     out.line("top_k<{}>(SortedRow<{}, {}>{{data, u32(width)}}, result, {});", threads, stored_name(data.dtype),
              top->largest, out.size(top->k));

@@ -157,7 +157,7 @@ std::vector<Variant> variants(const Printer& common, const Product& product) {
 bool print_matrix_operand(Printer& out, std::string_view function, std::string_view flag, const kernel::MatMul& matmul,
                           Access access, std::size_t depth_loop, const EpilogueLayout& layout, DType element) {
   const Buffer& buffer = out.buffer(access.buffer);
-  Strides& strides = access.at.strides;
+  Sizes& strides = access.at.strides;
   const int64_t step = std::exchange(strides[depth_loop], 0);
   int64_t alignment =
       common_alignment({access.at.offset, buffer.sample_stride(), matmul.depth}, piece_elements(element));
@@ -214,9 +214,9 @@ Candidates tiled_product(const kernel::Conv& conv, const Setting& setting) {
 
 Candidates tiled_product(const kernel::MatMul& matmul, const Setting& setting) {
   const DType element = matmul.arithmetic == Arithmetic::f16 ? DType::f16 : DType::f32;
-  const Shape& loops = matmul.epilogue.loops;
+  const Shape loops = matmul.epilogue.loops;
   const std::size_t leading = loops.size() - 2;
-  Product product{.matrices = element_count({loops.begin(), loops.end() - 2}),
+  Product product{.matrices = element_count(Shape(loops.begin(), loops.end() - 2)),
                   .rows = loops[leading],
                   .columns = loops[leading + 1],
                   .depth_bytes = matmul.depth * piece_bytes / piece_elements(element),
@@ -228,7 +228,8 @@ Candidates tiled_product(const kernel::MatMul& matmul, const Setting& setting) {
   print_epilogue(out, matmul.epilogue, layout, element);
   out.include("tiled_operands.cuh");
   std::string printed_sizes = out.size(product.rows);
-  for (const int64_t size : {product.columns, matmul.depth}) printed_sizes += fmt::format(", int({})", out.size(size));
+  for (const int64_t size : {product.columns, matmul.depth.number()})
+    printed_sizes += fmt::format(", int({})", out.size(size));
   out.line("INLINE Sizes sizes_of(const Frame& f) {{ return {{{}}}; }}", printed_sizes);
   out.constants({{"b_is_constant", 0}});
   product.suits_cp_async =

@@ -66,6 +66,8 @@ class Lowering {
  private:
   int lower(const Literal& value, const Step&) { return constant(value); }
 
+  int lower(const step::FreeSize& free, const Step&) { return constant({DType::i64, 0, free.size}); }
+
   int lower(const step::Accumulator&, const Step& step) { return add({action::Accumulator{}, step.dtype, whole()}); }
 
   int lower(const step::Inside& inside, const Step&) {
@@ -79,14 +81,17 @@ class Lowering {
   int lower(const step::Reduce& reduce, const Step& step) {
     if (const int pooled = max_pooling(reduce, step); pooled >= 0) return pooled;
     const DType lane = lane_type(step.dtype);
-    const int totals = add({action::Spread{}, lane, outer_sides_}, {constant(identity(reduce.function, step.dtype))});
+    const bool sums_in_f64 = reduce.function == ReduceOp::sum && lane == DType::f32;
+    const int start = constant(identity(reduce.function, sums_in_f64 ? DType::f64 : step.dtype));
+    const DType total = nodes_[start].dtype;
+    const int totals = add({action::Spread{}, total, outer_sides_}, {start});
     const TotalPer per = inner_side_ == Extent::per_column ? TotalPer::row : TotalPer::column;
     // A block that spans only outer loops is accumulated elementwise, as one long row.
-    int result = add({action::Reduce{fold_for(reduce.function, lane, per)}, lane, outer_sides_},
+    int result = add({action::Reduce{fold_for(reduce.function, lane, per)}, total, outer_sides_},
                      {totals, spread(operand(step, 0), whole())});
     nodes_[result].repeats = false;
-    if (outer_sides_ == Extent::uniform) result = add({action::Spread{}, lane}, {result});
-    return is_float(step.dtype) ? result : rounded(result, step.dtype);
+    if (outer_sides_ == Extent::uniform) result = add({action::Spread{}, total}, {result});
+    return is_float(step.dtype) ? converted(result, lane) : rounded(result, step.dtype);
   }
 
   int lower(ScalarOp op, const Step& step) {

@@ -11,6 +11,11 @@ constexpr int64_t capacity = 1024;
 /// A strip can be read and written up to the next multiple of this many elements, so no loop needs a tail.
 constexpr int64_t unit = 16;
 
+/// A sum of floats takes this many terms at a time, adds their second half to their first until one is left, and adds
+/// that to an f64 total. Rows and columns of vectors can both do so, and missing terms count as 0. So the order
+/// depends on each term's position alone: not on the length, the layout or the instruction set.
+constexpr int64_t terms_in_a_tree = 32;
+
 /// The type of the SIMD lanes in which elements of `dtype` are computed. Booleans are 0 or 1.
 constexpr DType lane_type(DType dtype) {
   if (is_half(dtype)) return DType::f32;
@@ -49,6 +54,7 @@ Compute compute_for(ScalarOp op, DType lane);
 Compute conversion(DType from, DType to);
 /// ScalarOp::saturate, from f32 to the i32 lanes of `to`.
 Compute saturation(DType to);
+/// The totals have the type of the lanes, except that those of a sum of f32 are f64.
 Fold fold_for(ReduceOp op, DType lane, TotalPer per);
 Move move_for(std::size_t element_size);
 /// A Move of dense rows that computes to = max(to, from). Null for most types.

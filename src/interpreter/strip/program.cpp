@@ -264,7 +264,7 @@ class Interpreter {
       const int64_t down = pitches.row * (layout.rows - 1);
       const int64_t across = pitches.column * (layout.columns - 1);
       return start + std::min<int64_t>(down, 0) + std::min<int64_t>(across, 0) >= 0 &&
-             start + std::max<int64_t>(down, 0) + std::max<int64_t>(across, 0) < bound.size;
+             start + std::max<int64_t>(down, 0) + std::max<int64_t>(across, 0) < bound.size.number();
     });
   }
 
@@ -292,8 +292,8 @@ class Interpreter {
   }
 
   int64_t position(const Affine& at) const {
-    int64_t sum = at.offset;
-    for (std::size_t loop = 0; loop < counters_.size(); ++loop) sum += counters_[loop] * at.strides[loop];
+    int64_t sum = at.offset.number();
+    for (std::size_t loop = 0; loop < counters_.size(); ++loop) sum += counters_[loop] * at.strides[loop].number();
     return sum;
   }
 

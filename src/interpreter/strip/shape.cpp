@@ -50,13 +50,18 @@ int64_t even_part(int64_t size, int64_t limit, int64_t multiple) {
   return std::min({size, limit, round_up(ceil_div(size, ceil_div(size, limit)), multiple)});
 }
 
-Block block_along(const LoopNest& nest, const std::vector<Walk>& walks, int row_loop, int column_loop) {
-  const int64_t height = row_loop == no_loop ? 1 : nest.loops[row_loop];
+/// `tree_loop` is cut only between the trees of a sum.
+Block block_along(const LoopNest& nest, const std::vector<Walk>& walks, int row_loop, int column_loop, int tree_loop) {
+  const int64_t height = row_loop == no_loop ? 1 : nest.loops[row_loop].number();
   const bool transposes = std::ranges::any_of(
       walks, [&](const Walk& walk) { return walk.distance(row_loop) == 1 && walk.distance(column_loop) >= unit; });
-  const int64_t widest = transposes ? std::max(transposing_side, capacity / height / unit * unit) : capacity;
-  const int64_t columns = even_part(nest.loops[column_loop], widest, unit);
-  const int64_t rows = even_part(height, capacity / columns, 1);
+  const int64_t column_step = column_loop == tree_loop ? terms_in_a_tree : unit;
+  const int64_t row_step = row_loop != no_loop && row_loop == tree_loop ? std::min(terms_in_a_tree, height) : 1;
+  const auto fitting = [](int64_t other_side, int64_t step) { return capacity / other_side / step * step; };
+  const int64_t widest =
+      transposes ? std::max(transposing_side, fitting(height, column_step)) : fitting(row_step, column_step);
+  const int64_t columns = even_part(nest.loops[column_loop], widest, column_step);
+  const int64_t rows = even_part(height, fitting(columns, row_step), row_step);
   return {rows > 1 ? row_loop : no_loop, column_loop, rows, columns};
 }
 
@@ -82,18 +87,27 @@ double cost_per_element(const LoopNest& nest, const std::vector<Walk>& walks, co
   return cost;
 }
 
+bool sums_floats(const LoopNest& nest) {
+  return std::ranges::any_of(nest.steps, [](const Step& step) {
+    const auto* reduce = std::get_if<step::Reduce>(&step.action);
+    return reduce != nullptr && reduce->function == ReduceOp::sum && lane_type(step.dtype) == DType::f32;
+  });
+}
+
 }  // namespace
 
 Block best_block(const LoopNest& nest) {
   const std::vector<Walk> walks = walks_of(nest);
   const auto loops = static_cast<int>(nest.loops.size());
+  const int tree_loop = sums_floats(nest) ? loops - 1 : no_loop;
   Block best;
   double least = std::numeric_limits<double>::infinity();
   // Innermost loops are tried first, so they win a tie.
   for (int column = loops - 1; column >= 0; --column) {
     for (int row = loops - 1; row >= no_loop; --row) {
       if (row == column || std::min(row, column) >= nest.outer_loops()) continue;
-      const Block block = block_along(nest, walks, row, column);
+      if (tree_loop != no_loop && row != tree_loop && column != tree_loop) continue;
+      const Block block = block_along(nest, walks, row, column, tree_loop);
       const double cost = cost_per_element(nest, walks, block);
       if (cost < least) {
         least = cost;

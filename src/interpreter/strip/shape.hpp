@@ -20,9 +20,10 @@ struct Block {
   }
 };
 
-inline int64_t stride_along(const Affine& at, int loop) { return loop == no_loop ? 0 : at.strides[loop]; }
+inline int64_t stride_along(const Affine& at, int loop) { return loop == no_loop ? 0 : at.strides[loop].number(); }
 
-/// The block that is estimated to be fastest. It decides the order of summation, so it must depend on the nest alone.
+/// The block that is estimated to be fastest. A sum of floats is cut only at multiples of `terms_in_a_tree` along the
+/// last loop, so its order is the same in any block.
 Block best_block(const LoopNest& nest);
 
 }  // namespace anybatch::strip

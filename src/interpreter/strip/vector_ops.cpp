@@ -200,10 +200,71 @@ void fold_each_column(void* totals, const void* strip, int64_t rows, int64_t col
   }
 }
 
-template <ReduceOp Op>
-strip::Fold fold_of(DType lane, strip::TotalPer per) {
-  if (lane == DType::f32) return per == strip::TotalPer::row ? fold_each_row<Op, float> : fold_each_column<Op, float>;
-  return per == strip::TotalPer::row ? fold_each_row<Op, int32_t> : fold_each_column<Op, int32_t>;
+template <ReduceOp Op, class T>
+strip::Fold fold_of(strip::TotalPer per) {
+  return per == strip::TotalPer::row ? fold_each_row<Op, T> : fold_each_column<Op, T>;
+}
+
+/// The sum of `term(first)`, `term(first + Step)` and so on below `Count`, as the tree of `terms_in_a_tree` has it.
+template <int Count, int Step = 1, class Term>
+HWY_INLINE Floats tree(const Term& term, int first = 0) {
+  if constexpr (Step >= Count) {
+    return term(first);
+  } else {
+    return tree<Count, 2 * Step>(term, first) + tree<Count, 2 * Step>(term, first + Step);
+  }
+}
+
+/// The rest of that tree, across the lanes of a vector.
+template <class D>
+HWY_INLINE float tree_of_lanes(D /*tag*/, hn::Vec<D> v) {
+  if constexpr (hn::MaxLanes(D()) == 1) {
+    return hn::GetLane(v);
+  } else {
+#if HWY_TARGET != HWY_SCALAR
+    constexpr hn::Half<D> half;
+    return tree_of_lanes(half, hn::LowerHalf(half, v) + hn::UpperHalf(half, v));
+#endif
+  }
+}
+
+void sum_each_row(void* totals, const void* strip, int64_t rows, int64_t columns) {
+  constexpr int vectors = strip::terms_in_a_tree / lanes;
+  const auto* x = static_cast<const float*>(strip);
+  for (double& total : std::span(static_cast<double*>(totals), rows)) {
+    double sum = total;
+    int64_t c = 0;
+    const auto whole = [&](int64_t i) HWY_ATTR { return hn::LoadU(floats, x + c + i * lanes); };
+    const auto cut = [&](int64_t i) HWY_ATTR {
+      const int64_t left = columns - c - i * lanes;
+      return left > 0 ? hn::IfThenElseZero(hn::FirstN(floats, left), whole(i)) : hn::Zero(floats);
+    };
+    for (; c + strip::terms_in_a_tree <= columns; c += strip::terms_in_a_tree) {
+      sum += tree_of_lanes(floats, tree<vectors>(whole));
+    }
+    total = c < columns ? sum + tree_of_lanes(floats, tree<vectors>(cut)) : sum;
+    x += columns;
+  }
+}
+
+void sum_each_column(void* totals, const void* strip, int64_t rows, int64_t columns) {
+  constexpr int terms = strip::terms_in_a_tree;
+  constexpr int few = 4;  // As in a small window. Their tree is the large one without its zeros.
+  for (int64_t r = 0; r < rows; r += terms) {
+    const int64_t left = rows - r;
+    for (int64_t c = 0; c < columns; c += lanes) {
+      const float* x = static_cast<const float*>(strip) + r * columns + c;
+      const auto whole = [&](int64_t i) HWY_ATTR { return hn::LoadU(floats, x + i * columns); };
+      const auto cut = [&](int64_t i) HWY_ATTR { return i < left ? whole(i) : hn::Zero(floats); };
+      std::array<float, lanes> sums{};
+      hn::StoreU(left >= terms ? tree<terms>(whole)
+                 : left > few  ? tree<terms>(cut)
+                               : tree<few>(cut),
+                 floats, sums.data());
+      double* total = static_cast<double*>(totals) + c;
+      for (int lane = 0; lane < lanes; ++lane) total[lane] += sums[lane];
+    }
+  }
 }
 
 /// Rows that are dense in `to`, and dense or all one element in `from`. A row's last vector overlaps the one before.
@@ -347,8 +408,12 @@ Compute saturation(DType to) {
 
 strip::Fold fold_for(ReduceOp op, DType lane, strip::TotalPer per) {
   if (size_of(lane) == 8 || op == ReduceOp::product) return strip::scalar_fold_for(op, lane, per);
-  if (op == ReduceOp::sum) return fold_of<ReduceOp::sum>(lane, per);
-  return op == ReduceOp::min ? fold_of<ReduceOp::min>(lane, per) : fold_of<ReduceOp::max>(lane, per);
+  if (lane != DType::f32) {
+    if (op == ReduceOp::sum) return fold_of<ReduceOp::sum, int32_t>(per);
+    return op == ReduceOp::min ? fold_of<ReduceOp::min, int32_t>(per) : fold_of<ReduceOp::max, int32_t>(per);
+  }
+  if (op == ReduceOp::sum) return per == strip::TotalPer::row ? sum_each_row : sum_each_column;
+  return op == ReduceOp::min ? fold_of<ReduceOp::min, float>(per) : fold_of<ReduceOp::max, float>(per);
 }
 
 strip::Move move_for(std::size_t element_size) {

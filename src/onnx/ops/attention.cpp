@@ -23,15 +23,15 @@ Value share_heads(const Value& x, int64_t heads) {
 }
 
 /// Which keys each query may see, by their positions alone. Null if it sees all.
-Value visible_keys(const NodeContext& node, int64_t queries, int64_t keys) {
+Value visible_keys(const NodeContext& node, Size queries, Size keys) {
   const Value key = along(iota(keys), 3, 4);
   Value query = along(iota(queries), 2, 4);
   Value visible;
   const auto restrict_to = [&](const Value& rule) { visible = visible ? visible & rule : rule; };
-  if (node.has_input(4)) query = query + static_cast<double>(node.input(4).dim(2));
+  if (node.has_input(4)) query = query + node.input(4).dim(2);
   if (node.has_input(6)) {
     const Value lengths = along(node.input(6), 0, 4);
-    query = query + lengths - static_cast<double>(queries);
+    query = query + lengths - queries;
     restrict_to(less(key, lengths));
   }
   if (node.flag("is_causal")) restrict_to(less_equal(key, query));
@@ -49,7 +49,7 @@ Value score_bias(const NodeContext& node, const Value& scores) {
   if (node.has_input(3)) {
     const Value& mask = node.input(3);
     bias = mask.dtype() == DType::boolean ? where(mask, like(scores, 0), hidden) : cast(mask, scores.dtype());
-    bias = pad_axis(bias, bias.rank() - 1, 0, std::max<int64_t>(scores.dim(3) - bias.dim(-1), 0), -infinity);
+    bias = pad_axis(bias, bias.rank() - 1, 0, std::max<Size>(scores.dim(3) - bias.dim(-1), 0), -infinity);
   }
   const Value visible = visible_keys(node, scores.dim(2), scores.dim(3));
   return visible ? where(visible, bias ? bias : like(scores, 0), hidden) : bias;
@@ -92,7 +92,7 @@ Value lower_rotary_embedding(const NodeContext& node) {
   const bool packed = node.input(0).rank() == 3;
   const Value x = packed ? split_heads(node.input(0), node.count("num_heads")) : node.input_of_rank(0, 4);
   const int64_t asked = node.integer("rotary_embedding_dim", 0);
-  const int64_t half = (asked == 0 ? x.dim(3) : asked) / 2;
+  const int64_t half = (asked == 0 ? x.dim(3) : Size(asked)) / 2;
   const auto table = [&](int i) {
     const Value& all = node.input(i);
     const Value rows = node.has_input(3) ? gather(all, wrap_indices(node.input(3), all.dim(0)), 0) : all;
@@ -124,7 +124,7 @@ Operands lower_linear_attention(const NodeContext& node) {
   const double scale = node.real("scale", 0) != 0 ? node.real("scale") : 1 / std::sqrt(static_cast<double>(q.dim(3)));
   if (q.dim(2) > max_unrolled_steps) node.need_all_values();
 
-  const Shape shape{q.dim(0), heads, k.dim(3), v.dim(3)};
+  const Sizes shape{q.dim(0), heads, k.dim(3), v.dim(3)};
   Value state = stretched(node.has_input(3) ? widened(node.input(3)) : like(q, 0), shape);
   std::vector<Value> outputs{full(q.dtype(), {q.dim(0), output_heads, 0, v.dim(3)}, 0)};
   std::vector<Value> states{full(q.dtype(), {shape[0], 0, shape[1], shape[2], shape[3]}, 0)};
@@ -143,11 +143,11 @@ Value lower_grouped_matmul(const NodeContext& node) {
   const Value& x = node.input_of_rank(0, 2);
   const Value& given = node.input_of_rank(1, 3);
   const Value weights = node.prepared({1}, [&] { return node.flag("transB") ? transposed(given) : given; });
-  const int64_t rows = x.dim(0);
+  const Size rows = x.dim(0);
   Value all = matmul(x, weights);
   if (node.has_input(3)) all = all + unsqueeze(node.input_of_rank(3, 2), 1);
   require(node.input_of_rank(2, 2).dim(0) == rows, "the indices need one row for each of the input's");
-  const Value chosen = wrap_indices(node.input(2), given.dim(0)) * static_cast<double>(rows) + along(iota(rows), 0, 2);
+  const Value chosen = wrap_indices(node.input(2), given.dim(0)) * rows + along(iota(rows), 0, 2);
   return gather(reshape(all, {given.dim(0) * rows, all.dim(2)}), chosen, 0);
 }
 

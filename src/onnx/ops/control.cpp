@@ -195,7 +195,8 @@ Operands lower_split_to_sequence(const NodeContext& node) {
   const bool keeps_axis = node.has_input(1) || node.flag("keepdims", true);
   std::vector<Value> parts;
   for (int64_t first = 0; first < x.dim(axis); first += length) {
-    parts.push_back(keeps_axis ? slice(x, axis, first, std::min(length, x.dim(axis) - first)) : pick(x, axis, first));
+    parts.push_back(keeps_axis ? slice(x, axis, first, std::min<Size>(length, x.dim(axis) - first))
+                               : pick(x, axis, first));
   }
   return sequence_of(std::move(parts));
 }

@@ -22,13 +22,13 @@ Value lower_conv(const NodeContext& node) {
 /// input. This gives the weights of all those phases at once: [groups * phases * k / groups, taps..., c / groups].
 Value phase_weights(Value weights, const Geometry& geometry, int64_t groups) {
   const int rank = geometry.rank();
-  Shape split_shape{groups, weights.dim(0) / groups, weights.dim(1)};
-  Shape taps;
+  Sizes split_shape{groups, weights.dim(0) / groups, weights.dim(1)};
+  Sizes taps;
   Axes phase_axes;
   Axes tap_axes;
   for (int i = 0; i < rank; ++i) {
     const Window& window = geometry.windows[i];
-    Shape dilated = weights.shape();
+    Sizes dilated = weights.shape();
     dilated[2 + i] *= window.dilation;
     weights = reshape(pad_axis(unsqueeze(weights, 3 + i), 3 + i, 0, window.dilation - 1), dilated);
     taps.push_back(ceil_div(extent(window), window.stride));
@@ -46,19 +46,19 @@ Value phase_weights(Value weights, const Geometry& geometry, int64_t groups) {
 }
 
 /// What to cut from each end of a transposed convolution's full result. A negative amount adds zeros.
-Geometry crops_of(const NodeContext& node, const Shape& image, const Shape& kernel) {
+Geometry crops_of(const NodeContext& node, const Sizes& image, const Sizes& kernel) {
   Geometry crops = explicit_geometry(node, kernel);
-  const Shape extra = node.integers("output_padding", Shape(kernel.size(), 0));
-  const Shape asked = node.integers("output_shape");
+  const Sizes extra = node.integers("output_padding", Sizes(kernel.size(), 0));
+  const Sizes asked = node.integers("output_shape");
   const std::string_view mode = node.choice("auto_pad", {"NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"});
   element_count(extra);
   element_count(asked);
   for (std::size_t i = 0; i < kernel.size(); ++i) {
     const Window& window = crops.windows[i];
     if (!asked.empty() || mode.starts_with("SAME")) {
-      const int64_t length = asked.empty() ? image[i] * window.stride : asked.at(asked.size() - kernel.size() + i);
-      const int64_t total = (image[i] - 1) * window.stride + extent(window) + extra.at(i) - length;
-      crops.before[i] = std::max<int64_t>(mode == "SAME_UPPER" ? total / 2 : total - total / 2, 0);
+      const Size length = asked.empty() ? image[i] * window.stride : asked.at(asked.size() - kernel.size() + i);
+      const Size total = (image[i] - 1) * window.stride + extent(window) + extra.at(i) - length;
+      crops.before[i] = std::max<Size>(mode == "SAME_UPPER" ? total / 2 : total - total / 2, 0);
       crops.after[i] = total - crops.before[i];
     }
     crops.after[i] -= extra.at(i);
@@ -76,7 +76,7 @@ Value lower_conv_transpose(const NodeContext& node) {
   const Value weights = node.prepared({1}, [&] { return phase_weights(widened(w), crops, groups); });
 
   Geometry every_overlap;
-  Shape strides;
+  Sizes strides;
   for (int i = 0; i < rank; ++i) {
     every_overlap.windows.push_back({weights.dim(1 + i)});
     every_overlap.before.push_back(weights.dim(1 + i) - 1);
@@ -87,7 +87,7 @@ Value lower_conv_transpose(const NodeContext& node) {
 
   // [n, positions..., groups, phases..., k / groups] to [n, position 1, phase 1, ..., groups, k / groups].
   Axes order{0};
-  Shape shape{x.dim(0)};
+  Sizes shape{x.dim(0)};
   for (int i = 0; i < rank; ++i) {
     order.insert(order.end(), {1 + i, rank + 2 + i});
     shape.push_back(phases.dim(1 + i) * strides[i]);
@@ -97,7 +97,7 @@ Value lower_conv_transpose(const NodeContext& node) {
   Value y = reshape(
       permute(reshape(phases, joined({sizes(phases, 0, rank + 1), {groups}, strides, {w.dim(1)}})), order), shape);
   for (int i = 0; i < rank; ++i) {
-    const int64_t full_length = (x.dim(2 + i) - 1) * strides[i] + extent(crops.windows[i]);
+    const Size full_length = (x.dim(2 + i) - 1) * strides[i] + extent(crops.windows[i]);
     y = pad_axis(y, 1 + i, -crops.before[i], full_length - crops.after[i] - y.dim(1 + i));
   }
   return channels_first(cast(with_bias(node, y), x.dtype()));
@@ -120,7 +120,7 @@ Operands lower_causal_conv(const NodeContext& node) {
 /// Col2Im: adds each column's block back at the place in the image that it was taken from.
 Value lower_col2im(const NodeContext& node) {
   const Value& columns = node.input_of_rank(0, 3);
-  const Shape image = node.known_integers(1);
+  const Sizes image = node.known_integers(1);
   const Geometry geometry = geometry_of(node, image, node.known_integers(2));
   const int64_t pixels = element_count(image);
   const int64_t block = element_count(geometry.kernel());

@@ -46,7 +46,7 @@ Value boxes_of(const NodeContext& node) {
   const Value& boxes = node.input(0);
   const Value& scores = node.input(1);
   const bool has_ranks = (boxes.rank() == 3 || boxes.rank() == 4) && scores.rank() >= 3;
-  const int64_t each = has_ranks && boxes.rank() == 4 ? boxes.dim(2) : 1;
+  const int64_t each = has_ranks && boxes.rank() == 4 ? boxes.dim(2) : Size(1);
   if (!has_ranks || size_between(scores, 3, scores.rank()) != 1 || sizes(boxes, 0, 2) != sizes(scores, 0, 2) ||
       boxes.dim(-1) != 4 || (each != 1 && each != scores.dim(2))) {
     throw invalid("boxes of shape {} do not fit scores of shape {}", to_string(boxes.shape()),

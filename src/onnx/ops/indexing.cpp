@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "builder/size_arithmetic.hpp"
 #include "onnx/ops/common.hpp"
 
 namespace anybatch::onnx {
@@ -12,13 +13,14 @@ Value lower_gather(const NodeContext& node) {
   const Value& x = node.input(0);
   const int axis = node.axis(x.rank(), 0);
   const Value indices = wrap_indices(node.input(1), x.dim(axis));
-  if (indices.constant() == nullptr || indices.size() != 1) return gather(x, indices, axis);
-  return reshape(slice(x, axis, known_integers(indices).front(), 1),
+  const std::optional<Sizes> only = indices.size() == 1 ? sizes_in(indices) : std::nullopt;
+  if (!only) return gather(x, indices, axis);
+  return reshape(slice(x, axis, only->front(), 1),
                  joined({sizes(x, 0, axis), indices.shape(), sizes(x, axis + 1, x.rank())}));
 }
 
 /// Whether each run of `length` indices is known to hold one number.
-bool repeats_in_runs(const Value& indices, int64_t length, int axis) {
+bool repeats_in_runs(const Value& indices, Size length, int axis) {
   if (const auto* view = indices.as<op::View>()) {
     return std::ranges::all_of(axis_range(axis + 1, indices.rank()),
                                [&](int i) { return view->strides[i] == 0 || view->shape[i] == 1; });
@@ -37,8 +39,8 @@ struct Places {
   Places(const NodeContext& node, const Value& x) : depth(x.rank()) {
     Value indices = node.input_of_rank(1, x.rank());
     const int axis = node.axis(x.rank(), 0);
-    const Shape row = sizes(x, axis + 1, x.rank());
-    if (indices.size() > 0 && row == sizes(indices, axis + 1, x.rank()) &&
+    const Sizes row = sizes(x, axis + 1, x.rank());
+    if (indices.size() > 0 && identical(row, sizes(indices, axis + 1, x.rank())) &&
         repeats_in_runs(indices, element_count(row), axis)) {
       depth = axis + 1;
       indices = pick(reshape(indices, joined({sizes(indices, 0, depth), {element_count(row)}})), depth, 0);
@@ -64,12 +66,12 @@ Value lower_gather_elements(const NodeContext& node) {
 Value rows_of_tuples(const Value& x, const Value& tuples, int batch_dims) {
   const int last = tuples.rank() - 1;
   require(batch_dims <= last && tuples.dim(last) <= x.rank() - batch_dims, "the indices do not fit the data's rank");
-  const Shape batch = sizes(x, 0, batch_dims);
+  const Sizes batch = sizes(x, 0, batch_dims);
   require(batch == sizes(tuples, 0, batch_dims), "the data and the indices differ along the batch axes");
-  Value rows = reshape(iota(element_count(batch)), joined({batch, Shape(last - batch_dims, 1)}));
+  Value rows = reshape(iota(element_count(batch)), joined({batch, Sizes(last - batch_dims, 1)}));
   for (int i = 0; i < tuples.dim(last); ++i) {
-    const int64_t size = x.dim(batch_dims + i);
-    rows = rows * static_cast<double>(size) + wrap_indices(pick(tuples, last, i), size);
+    const Size size = x.dim(batch_dims + i);
+    rows = rows * size + wrap_indices(pick(tuples, last, i), size);
   }
   return broadcast_to(rows, sizes(tuples, 0, last));
 }
@@ -101,12 +103,12 @@ Value scatter_rows(std::string_view reduction, const Value& data, const Value& r
 /// Writes `updates` to `rows` of x, whose first `depth` axes are taken as one.
 Value scatter(const NodeContext& node, const Value& x, int depth, const Value& rows, const Value& updates) {
   const std::string_view reduction = node.choice("reduction", {"none", "add", "mul", "min", "max", "mean"});
-  const Shape expected = joined({rows.shape(), sizes(x, depth, x.rank())});
+  const Sizes expected = joined({rows.shape(), sizes(x, depth, x.rank())});
   if (updates.shape() != expected) {
     throw invalid("the updates have shape {}, but must have {}", to_string(updates.shape()), to_string(expected));
   }
   if (updates.size() == 0) return x;
-  const int64_t width = size_between(x, depth, x.rank());
+  const Size width = size_between(x, depth, x.rank());
   return reshape(scatter_rows(reduction, reshape(x, {size_between(x, 0, depth), width}), reshape(rows, {rows.size()}),
                               reshape(updates, {rows.size(), width})),
                  x.shape());
@@ -135,12 +137,12 @@ Value lower_tensor_scatter(const NodeContext& node) {
 }
 
 Value lower_one_hot(const NodeContext& node) {
-  const int64_t depth = node.known_integer(1);
+  const Size depth = node.known_size(1);
   const int rank = node.input(0).rank() + 1;
   const int axis = node.axis(rank, -1);
   const Value values = reshape(node.input(2), {2});
   Value indices = unsqueeze(cast(node.input(0), DType::i64), axis);
-  if (node.opset() >= 11) indices = where(is_negative(indices), indices + static_cast<double>(depth), indices);
+  if (node.opset() >= 11) indices = where(is_negative(indices), indices + depth, indices);
   return where(equal(indices, along(iota(depth), axis, rank)), pick(values, 0, 1), pick(values, 0, 0));
 }
 
@@ -157,7 +159,7 @@ Operands lower_top_k(const NodeContext& node) {
   const Value& x = node.input(0);
   const int axis = node.axis(x.rank(), -1);
   const int last = x.rank() - 1;
-  const int64_t k = node.opset() >= 10 ? node.known_integer(1) : node.integer("k");
+  const Size k = node.opset() >= 10 ? node.known_size(1) : Size(node.integer("k"));
   if (k < 0 || k > x.dim(axis)) throw invalid("k is {}, but the axis has {} elements", k, x.dim(axis));
   const Value moved = move_axis(x, axis, last);
   const Value rows = reshape(moved, {size_between(moved, 0, last), x.dim(axis)});
@@ -181,8 +183,8 @@ std::vector<int64_t> true_positions(const Value& x) {
 Value lower_non_zero(const NodeContext& node) {
   const Value& x = node.input(0);
   const std::vector<int64_t> positions = true_positions(x);
-  const Shape shape = x.rank() == 0 ? Shape{1} : x.shape();
-  const Strides strides = dense_strides(shape);
+  const Sizes shape = x.rank() == 0 ? Sizes{1} : x.shape();
+  const Sizes strides = dense_strides(shape);
   std::vector<int64_t> coordinates;
   for (std::size_t axis = 0; axis < shape.size(); ++axis) {
     for (const int64_t position : positions) coordinates.push_back(position / strides[axis] % shape[axis]);

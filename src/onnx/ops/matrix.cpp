@@ -55,7 +55,7 @@ struct Term {
     for (const int label : wanted) axes.push_back(static_cast<int>(std::ranges::find(labels, label) - labels.begin()));
     return axes;
   }
-  Shape sizes_of(const std::vector<int>& wanted) const { return select_axes(value.shape(), axes_of(wanted)); }
+  Sizes sizes_of(const std::vector<int>& wanted) const { return select_axes(value.shape(), axes_of(wanted)); }
 };
 
 template <class Keep>
@@ -93,7 +93,7 @@ std::vector<int> labels_of(std::string_view text, int rank, bool is_output) {
 Term without_repeats(const Term& term) {
   Term result;
   op::View view;
-  const Strides strides = dense_strides(term.value.shape());
+  const Sizes strides = dense_strides(term.value.shape());
   for (int axis = 0; axis < term.value.rank(); ++axis) {
     const int label = term.labels[axis];
     if (!result.has(label)) {
@@ -121,7 +121,7 @@ Term contract(Term a, Term b, const Term& needed) {
   // An axis of size 1 broadcasts, which is the same as not having it.
   const auto stays = [&](const Term& term, const Term& other, int label) {
     if (!other.has(label)) return needed.has(label);
-    return term.sizes_of({label}) != Shape{1} || other.sizes_of({label}) == Shape{1};
+    return term.sizes_of({label}) != Sizes{1} || other.sizes_of({label}) == Sizes{1};
   };
   for (int pass = 0; pass < 2; ++pass) {
     a = summed_to(a, those(a.labels, [&](int label) { return stays(a, b, label); }));
@@ -208,7 +208,7 @@ Value lower_det(const NodeContext& node) {
   const Value& x = node.input(0);
   const int64_t n = x.dim(-1);
   require(x.dim(-2) == n, "the matrices are not square");
-  const Shape shape = sizes(x, 0, x.rank() - 2);
+  const Sizes shape = sizes(x, 0, x.rank() - 2);
   node.need_all_values({{x.dtype(), shape}});
   std::vector<double> elements = node.known_reals(0);
   std::vector<double> results(element_count(shape));

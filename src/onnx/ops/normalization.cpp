@@ -10,7 +10,7 @@ double epsilon_of(const NodeContext& node) { return node.real("epsilon", 1e-5F);
 /// An input that has one number for each channel of x, shaped to broadcast over it.
 Value per_channel(const NodeContext& node, int i, const Value& x) {
   const Value& values = node.input(i);
-  const Value shaped = reshape(values, joined({values.shape(), Shape(std::max(x.rank() - 1 - values.rank(), 0), 1)}));
+  const Value shaped = reshape(values, joined({values.shape(), Sizes(std::max(x.rank() - 1 - values.rank(), 0), 1)}));
   if (broadcast_shape(shaped.shape(), x.shape()) != x.shape()) {
     throw invalid("input {} has shape {}, which does not fit {}", i, to_string(values.shape()), to_string(x.shape()));
   }

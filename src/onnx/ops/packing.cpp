@@ -70,7 +70,7 @@ Value lower_unpack(const NodeContext& node) {
   const Value& words = node.input(0);
   const int last = words.rank() - 1;
   const int axis = node.axis(words.rank(), -1);
-  const int64_t count = element_count({node.known_integer(1)});
+  const int64_t count = element_count(Shape{node.known_integer(1)});
   require(ceil_div(ceil_div(count, packing.group) * packing.bits, bits_of(words.dtype())) == words.dim(axis),
           "the count does not fit the number of words");
   const Value bits = to_digits(move_axis(words, axis, last), 2, bits_of(words.dtype()));

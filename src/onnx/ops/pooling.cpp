@@ -16,10 +16,10 @@ struct Pool {
     if (!node.flag("ceil_mode")) return;
     for (int i = 0; i < actual.rank(); ++i) {
       const Window& window = actual.windows[i];
-      const int64_t data_end = actual.before[i] + x.dim(2 + i);
-      int64_t last_start = round_up(std::max<int64_t>(data_end + actual.after[i] - extent(window), 0), window.stride);
+      const Size data_end = actual.before[i] + x.dim(2 + i);
+      Size last_start = round_up(std::max<Size>(data_end + actual.after[i] - extent(window), 0), window.stride);
       if (last_start >= data_end) last_start -= window.stride;  // No window may begin in the padding at the end.
-      actual.after[i] = std::max<int64_t>(last_start + extent(window) - data_end, 0);
+      actual.after[i] = std::max<Size>(last_start + extent(window) - data_end, 0);
     }
   }
 
@@ -44,10 +44,10 @@ Operands lower_max_pool(const NodeContext& node) {
   if (!node.wants_output(1)) return {y};
 
   const Value places = pool.windows(reshape(iota(x.size()), x.shape()), infinity);
-  const Value best = reshape(y, joined({y.shape(), Shape(pool.actual.rank(), 1)}));
+  const Value best = reshape(y, joined({y.shape(), Sizes(pool.actual.rank(), 1)}));
   const Value hit = equal(windows, best) | is_nan(windows);
   const Value first =
-      min(pool.reduced(ReduceOp::min, where(hit, places, like(places, infinity))), static_cast<double>(x.size() - 1));
+      min(pool.reduced(ReduceOp::min, where(hit, places, like(places, infinity))), size_as(DType::i64, x.size() - 1));
   if (!node.flag("storage_order")) return {y, first};
   Axes column_major{0, 1};
   for (int axis = x.rank() - 1; axis >= 2; --axis) column_major.push_back(axis);
@@ -69,13 +69,13 @@ Value lower_global_lp_pool(const NodeContext& node) {
 Value lower_max_unpool(const NodeContext& node) {
   const Value& x = node.input(0);
   const Geometry geometry = geometry_of(node, sizes(x, 2, x.rank()), node.integers("kernel_shape"));
-  Shape shape = x.shape();
+  Sizes shape = x.shape();
   for (int i = 0; i < geometry.rank(); ++i) {
     const Window& window = geometry.windows[i];
     shape[2 + i] = (shape[2 + i] - 1) * window.stride + window.size - geometry.before[i] - geometry.after[i];
   }
-  if (node.has_input(2)) shape = node.known_integers(2);
-  const int64_t size = element_count(shape);
+  if (node.has_input(2)) shape = node.known_sizes(2);
+  const Size size = element_count(shape);
   const Value places = wrap_indices(reshape(node.input(1), {x.size()}), size);
   return reshape(apply(op::Scatter{}, {full(x.dtype(), {size, 1}, 0), places, reshape(x, {x.size(), 1})}), shape);
 }
@@ -98,16 +98,16 @@ std::vector<std::pair<int64_t, int64_t>> region_bins(float from, float to, int64
 Value lower_max_roi_pool(const NodeContext& node) {
   const Value& x = node.input_of_rank(0, 4);
   const Value& regions = node.input_of_rank(1, 2);
-  const Shape bins = node.integers("pooled_shape");
+  const Sizes bins = node.integers("pooled_shape");
   require(bins.size() == 2 && regions.dim(1) == 5, "it takes two pooled sizes, and five numbers for each region");
-  const Shape shape = joined({{regions.dim(0), x.dim(1)}, bins});
+  const Sizes shape = joined({{regions.dim(0), x.dim(1)}, bins});
   if (element_count(shape) == 0) return full(x.dtype(), shape, 0);
   node.need_all_values({{x.dtype(), shape}});
 
   const Value pixels = channels_last(x);
   const Tensor boxes = known(cast(regions, DType::f32) * node.real("spatial_scale", 1));
   const std::vector<int64_t> images = known_integers(wrap_indices(pick(regions, 1, 0), x.dim(0)));
-  const Strides strides = dense_strides(pixels.shape());
+  const Sizes strides = dense_strides(pixels.shape());
   std::vector<Value> maxima;
   for (int64_t i = 0; i < regions.dim(0); ++i) {
     const auto box = boxes.values<float>().subspan(5 * i + 1, 4);
@@ -130,7 +130,7 @@ Value average_pool(const NodeContext& node, const Value& x) {
   const Value total = pool.reduced(ReduceOp::sum, pool.windows(x, 0));
   if (!pool.actual.pads()) return total / static_cast<double>(element_count(pool.actual.kernel()));
   const auto is_dilated = [](const Window& window) { return window.dilation > 1; };
-  if (node.flag("count_include_pad") && pool.actual.after > pool.declared.after &&
+  if (node.flag("count_include_pad") && pool.actual.after != pool.declared.after &&
       std::ranges::any_of(pool.actual.windows, is_dilated)) {
     throw unsupported(
         "dilations with ceil_mode and count_include_pad are not supported: ONNX and ONNX Runtime disagree on the "

@@ -109,7 +109,7 @@ Products convolution_products(const NodeContext& node, const Quantized& x, const
   require(is_byte(image.dtype()), "the operands must be 8-bit integers");
   if (!is_all(x_zero, 0)) {  // The kernels pad with code 0, but the real number 0 is the zero point.
     image = geometry.padded(image, 1, x_zero);
-    geometry.before = geometry.after = Shape(geometry.rank(), 0);
+    geometry.before = geometry.after = Sizes(geometry.rank(), 0);
   }
   Value products = convolve(image, weights, geometry, groups);
   if (!is_all(w_zero, 0)) {

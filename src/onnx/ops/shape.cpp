@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "builder/size_arithmetic.hpp"
 #include "onnx/limits.hpp"
 #include "onnx/ops/common.hpp"
 
@@ -8,9 +9,9 @@ namespace anybatch::onnx {
 namespace {
 
 /// A model's list of sizes or amounts, small enough to add and multiply by a rank.
-Shape bounded(Shape amounts) {
+Sizes bounded(Sizes amounts) {
   if (std::ssize(amounts) > 2 * int64_t{max_rank}) throw unsupported("a shape passes the limit of {} axes", max_rank);
-  for (const int64_t amount : amounts) {
+  for (const Size amount : amounts) {
     if (amount < -max_elements || amount > max_elements) throw invalid("a size of {} passes the limit of 2^40", amount);
   }
   return amounts;
@@ -27,16 +28,27 @@ Value lower_constant(const NodeContext& node) {
 
 Value lower_constant_of_shape(const NodeContext& node) {
   const Value fill = node.has("value") ? reshape(constant(node.tensor("value")), {}) : scalar(DType::f32, 0);
-  return broadcast_to(fill, bounded(node.known_integers(0)));
+  return broadcast_to(fill, bounded(node.known_sizes(0)));
+}
+
+Size length_of_range(const NodeContext& node) {
+  const auto whole = [&](int i) { return sizes_in(node.scalar_input(i)); };
+  if (whole(0) && whole(1) && whole(2) && (node.known_size(0).is_free() || node.known_size(1).is_free())) {
+    const Sizes ends = bounded({node.known_size(0), node.known_size(1)});
+    const int64_t step = node.known_integer(2);
+    require(step != 0, "the range has no end");
+    return ceil_div(std::max<Size>(step < 0 ? ends[0] - ends[1] : ends[1] - ends[0], 0), abs(bounded({step})[0]));
+  }
+  const double count = std::ceil((node.known_real(1) - node.known_real(0)) / node.known_real(2));
+  require(node.known_real(2) != 0 && count <= static_cast<double>(max_elements), "the range has no end");
+  return static_cast<int64_t>(std::max(count, 0.0));
 }
 
 Value lower_range(const NodeContext& node) {
   const DType dtype = node.input(0).dtype();
   const Value start = widened(node.scalar_input(0));
   const Value delta = widened(node.scalar_input(2));
-  const double count = std::ceil((node.known_real(1) - node.known_real(0)) / node.known_real(2));
-  require(node.known_real(2) != 0 && count <= static_cast<double>(max_elements), "the range has no end");
-  return cast(start + cast(iota(static_cast<int64_t>(std::max(count, 0.0))), start.dtype()) * delta, dtype);
+  return cast(start + cast(iota(length_of_range(node)), start.dtype()) * delta, dtype);
 }
 
 /// How far each element of a matrix lies to the right of the main diagonal.
@@ -65,9 +77,9 @@ Value lower_shape(const NodeContext& node) {
 
 Value lower_reshape(const NodeContext& node) {
   const Value& x = node.input(0);
-  const Shape asked = bounded(node.known_integers(1));
+  const Sizes asked = bounded(node.known_sizes(1));
   const auto misfit = [&] { return invalid("cannot reshape {} to {}", to_string(x.shape()), to_string(asked)); };
-  Shape shape = asked;
+  Sizes shape = asked;
   for (int axis = 0; axis < std::ssize(shape); ++axis) {
     if (shape[axis] < -1) throw misfit();
     if (shape[axis] == 0 && !node.flag("allowzero")) shape[axis] = x.dim(axis);
@@ -76,8 +88,8 @@ Value lower_reshape(const NodeContext& node) {
   if (const auto free = std::ranges::find(shape, -1); free != shape.end()) {
     *free = 1;
     // For an empty tensor, as when a detector finds nothing, the nonzero sizes determine the -1, as in ONNX Runtime.
-    const auto count_of = [empty = element_count(shape) == 0](Shape sizes) {
-      if (empty) std::erase(sizes, 0);
+    const auto count_of = [empty = element_count(shape) == 0](Sizes sizes) {
+      if (empty) std::erase(sizes, Size());
       return element_count(sizes);
     };
     *free = count_of(x.shape()) / count_of(shape);
@@ -95,7 +107,7 @@ Value lower_flatten(const NodeContext& node) {
 Value lower_squeeze(const NodeContext& node) {
   const Value& x = node.input(0);
   const Axes axes = checked_axes(node.integers_or_input("axes", 1), x.rank());
-  Shape shape;
+  Sizes shape;
   for (int axis = 0; axis < x.rank(); ++axis) {
     const bool dropped = axes.empty() ? x.dim(axis) == 1 : std::ranges::count(axes, axis) > 0;
     if (dropped && x.dim(axis) != 1) throw invalid("axis {} of {} does not have size 1", axis, to_string(x.shape()));
@@ -105,8 +117,8 @@ Value lower_squeeze(const NodeContext& node) {
 }
 
 Value lower_unsqueeze(const NodeContext& node) {
-  Shape shape = node.input(0).shape();
-  const Shape given = bounded(node.integers_or_input("axes", 1));
+  Sizes shape = node.input(0).shape();
+  const Sizes given = bounded(node.integers_or_input("axes", 1));
   Axes axes = checked_axes(given, static_cast<int>(shape.size() + given.size()));
   std::ranges::sort(axes);
   for (const int axis : axes) shape.insert(shape.begin() + axis, 1);
@@ -123,15 +135,15 @@ Value lower_transpose(const NodeContext& node) {
 }
 
 Value lower_expand(const NodeContext& node) {
-  return broadcast_to(node.input(0), broadcast_shape(node.input(0).shape(), bounded(node.known_integers(1))));
+  return broadcast_to(node.input(0), broadcast_shape(node.input(0).shape(), bounded(node.known_sizes(1))));
 }
 
 Value lower_tile(const NodeContext& node) {
   Value x = node.input(0);
-  const Shape repeats = bounded(node.known_integers(1));
+  const Sizes repeats = bounded(node.known_sizes(1));
   require(std::ssize(repeats) == x.rank(), "it needs one repeat count for each axis");
   for (int axis = 0; axis < x.rank(); ++axis) {
-    Shape shape = x.shape();
+    Sizes shape = x.shape();
     const Value copies = repeat(unsqueeze(x, axis), axis, repeats[axis]);
     shape[axis] *= repeats[axis];
     x = reshape(copies, shape);
@@ -150,13 +162,13 @@ Value lower_concat(const NodeContext& node) {
 Operands lower_split(const NodeContext& node) {
   const Value& x = node.input(0);
   const int axis = node.axis(x.rank(), 0);
-  std::vector<int64_t> lengths = node.integers_or_input("split", 1);
+  Sizes lengths = node.integers_or_input("split", 1);
   if (lengths.empty()) {
     const int parts = node.output_count();
     require(parts > 0 && node.integer("num_outputs", parts) == parts, "num_outputs is not the number of outputs");
     require(node.opset() >= 18 || x.dim(axis) % parts == 0, "the axis does not divide into equal parts");
-    const int64_t length = ceil_div(x.dim(axis), parts);
-    for (int i = 0; i < parts; ++i) lengths.push_back(std::clamp<int64_t>(x.dim(axis) - i * length, 0, length));
+    const Size length = ceil_div(x.dim(axis), parts);
+    for (int i = 0; i < parts; ++i) lengths.push_back(std::clamp<Size>(x.dim(axis) - i * length, 0, length));
   }
   const auto parts = split(x, axis, lengths);
   return {parts.begin(), parts.end()};
@@ -164,8 +176,8 @@ Operands lower_split(const NodeContext& node) {
 
 Value lower_slice(const NodeContext& node) {
   Value x = node.input(0);
-  const std::vector<int64_t> starts = node.integers_or_input("starts", 1);
-  const std::vector<int64_t> ends = node.integers_or_input("ends", 2);
+  const Sizes starts = node.integers_or_input("starts", 1);
+  const Sizes ends = node.integers_or_input("ends", 2);
   const std::vector<int64_t> steps = node.has_input(4) ? node.known_integers(4) : Shape(starts.size(), 1);
   Axes axes = checked_axes(node.integers_or_input("axes", 3), x.rank());
   if (axes.empty()) axes = axis_range(0, static_cast<int>(starts.size()));
@@ -173,27 +185,27 @@ Value lower_slice(const NodeContext& node) {
           "starts, ends, axes and steps differ in length");
   for (std::size_t i = 0; i < axes.size(); ++i) {
     require(steps[i] != 0, "a step is 0");
-    const int64_t size = x.dim(axes[i]);
+    const Size size = x.dim(axes[i]);
     if (size == 0) continue;
-    const int64_t step = std::clamp(steps[i], -size, size);
+    const Size step = std::clamp<Size>(steps[i], -size, size);
     const int64_t back = step < 0 ? 1 : 0;
-    const int64_t first = std::clamp<int64_t>(starts[i] < 0 ? starts[i] + size : starts[i], 0, size - back);
+    const Size first = std::clamp<Size>(starts[i] < 0 ? starts[i] + size : starts[i], 0, size - back);
     // Models made for ONNX Runtime rely on the largest integer meaning "to the end" backwards too.
     const bool to_the_end = step < 0 && (ends[i] == INT32_MAX || ends[i] == INT64_MAX);
-    const int64_t end =
-        to_the_end ? -1 : std::clamp<int64_t>(ends[i] < 0 ? ends[i] + size : ends[i], -back, size - back);
-    const int64_t count = ceil_div(std::max<int64_t>(step < 0 ? first - end : end - first, 0), std::abs(step));
-    x = slice(x, axes[i], count > 0 ? first : 0, count, step);
+    const Size end =
+        to_the_end ? Size(-1) : std::clamp<Size>(ends[i] < 0 ? ends[i] + size : ends[i], -back, size - back);
+    const Size count = ceil_div(std::max<Size>(step < 0 ? first - end : end - first, 0), abs(step));
+    x = slice(x, axes[i], count > 0 ? first : Size(), count, step);
   }
   return x;
 }
 
 /// Reflect, edge and wrap padding, which repeat elements of x.
-Value pad_from_within(const Value& x, int axis, int64_t before, int64_t after, std::string_view mode) {
-  const int64_t size = x.dim(axis);
+Value pad_from_within(const Value& x, int axis, Size before, Size after, std::string_view mode) {
+  const Size size = x.dim(axis);
   require(size > 0, "an empty axis has nothing to repeat");
-  const Value at = iota(before + size + after) - static_cast<double>(before);
-  if (mode == "edge" || size == 1) return gather(x, clamp(at, 0, static_cast<double>(size - 1)), axis);
+  const Value at = iota(before + size + after) - before;
+  if (mode == "edge" || size == 1) return gather(x, min(max(at, 0), size_as(DType::i64, size - 1)), axis);
   if (mode == "wrap") return gather(x, modulo(at, integers({size})), axis);
   const Value period = integers({2 * (size - 1)});
   return gather(x, min(modulo(at, period), modulo(-at, period)), axis);
@@ -201,11 +213,11 @@ Value pad_from_within(const Value& x, int axis, int64_t before, int64_t after, s
 
 Value lower_pad(const NodeContext& node) {
   Value x = node.input(0);
-  const Shape pads = bounded(node.integers_or_input("pads", 1));
+  const Sizes pads = bounded(node.integers_or_input("pads", 1));
   const Axes axes = node.has_input(3) ? checked_axes(node.known_integers(3), x.rank()) : axis_range(0, x.rank());
   require(pads.size() == 2 * axes.size(), "pads must hold two amounts for each axis");
-  Shape before(x.rank(), 0);
-  Shape after(x.rank(), 0);
+  Sizes before(x.rank(), 0);
+  Sizes after(x.rank(), 0);
   for (std::size_t i = 0; i < axes.size(); ++i) {
     before[axes[i]] = pads[i];
     after[axes[i]] = pads[axes.size() + i];
@@ -216,20 +228,20 @@ Value lower_pad(const NodeContext& node) {
     return pad_with(x, before, after, given ? node.scalar_input(2) : like(x, node.real("value", 0)));
   }
   for (const int axis : axes) {
-    x = pad_axis(x, axis, std::min<int64_t>(before[axis], 0), std::min<int64_t>(after[axis], 0));
+    x = pad_axis(x, axis, std::min<Size>(before[axis], 0), std::min<Size>(after[axis], 0));
     if (before[axis] <= 0 && after[axis] <= 0) continue;
-    x = pad_from_within(x, axis, std::max<int64_t>(before[axis], 0), std::max<int64_t>(after[axis], 0), mode);
+    x = pad_from_within(x, axis, std::max<Size>(before[axis], 0), std::max<Size>(after[axis], 0), mode);
   }
   return x;
 }
 
 Value lower_center_crop_pad(const NodeContext& node) {
   Value x = node.input(0);
-  const Shape shape = bounded(node.known_integers(1));
+  const Sizes shape = bounded(node.known_sizes(1));
   const Axes axes = node.has("axes") ? checked_axes(node.integers("axes"), x.rank()) : axis_range(0, x.rank());
   require(shape.size() == axes.size(), "it needs one size for each axis");
   for (std::size_t i = 0; i < axes.size(); ++i) {
-    const int64_t growth = shape[i] - x.dim(axes[i]);
+    const Size growth = shape[i] - x.dim(axes[i]);
     x = pad_axis(x, axes[i], growth / 2, growth - growth / 2);
   }
   return x;

@@ -34,7 +34,7 @@ Value fourier(const Value& x, int64_t length, int64_t bins, bool inverse) {
   }
   require(x.dim(-1) == 1 || x.dim(-1) == 2, "the last axis must have size 1 or 2");
   const int axis = x.rank() - 2;
-  const int64_t points = std::min(x.dim(axis), length);
+  const int64_t points = std::min<int64_t>(x.dim(axis), length);
   const Value angles = cast(iota(length), DType::f64) * ((inverse ? turn : -turn) / static_cast<double>(length));
   const double factor = inverse ? 1 / static_cast<double>(length) : 1;
   const Value cos = cosine(angles) * factor;
@@ -56,9 +56,7 @@ Value lower_dft(const NodeContext& node) {
   const Value x = move_axis(node.input(0), axis, rank - 2);
   const bool inverse = node.flag("inverse");
   const bool onesided = node.flag("onesided");
-  const int64_t length = node.has_input(1)     ? node.known_integer(1)
-                         : inverse && onesided ? 2 * (x.dim(-2) - 1)
-                                               : x.dim(-2);
+  const int64_t length = node.has_input(1) ? node.known_size(1) : inverse && onesided ? 2 * (x.dim(-2) - 1) : x.dim(-2);
   if (!inverse || !onesided)
     return move_axis(fourier(x, length, onesided ? length / 2 + 1 : length, inverse), rank - 2, axis);
 
@@ -73,11 +71,11 @@ Value lower_dft(const NodeContext& node) {
 Value lower_stft(const NodeContext& node) {
   const Value signal = node.input(0).rank() == 2 ? unsqueeze(node.input(0), 2) : node.input_of_rank(0, 3);
   const int64_t step = node.known_integer(1);
-  const int64_t length = node.has_input(3)   ? node.known_integer(3)
+  const int64_t length = node.has_input(3)   ? node.known_size(3)
                          : node.has_input(2) ? node.input(2).size()
                                              : signal.dim(1);
   require(step > 0 && length > 0 && length <= signal.dim(1), "the frames do not fit the signal");
-  Value frames = sliding_windows(signal, 1, {{length, std::min(step, signal.dim(1))}});
+  Value frames = sliding_windows(signal, 1, {{length, std::min<int64_t>(step, signal.dim(1))}});
   if (node.has_input(2)) frames = frames * node.input(2);
   return fourier(transposed(frames), length, node.flag("onesided", true) ? length / 2 + 1 : length, false);
 }

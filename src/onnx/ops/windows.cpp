@@ -5,7 +5,7 @@
 namespace anybatch::onnx {
 namespace {
 
-Shape checked_list(Shape values, std::string_view name, std::size_t count, int64_t least) {
+Sizes checked_list(Sizes values, std::string_view name, std::size_t count, int64_t least) {
   const auto in_range = [&](int64_t value) { return value >= least && value <= INT32_MAX; };
   if (values.size() != count || !std::ranges::all_of(values, in_range)) {
     throw invalid("{} is {}, but must be {} numbers from {} up", name, to_string(values), count, least);
@@ -13,9 +13,9 @@ Shape checked_list(Shape values, std::string_view name, std::size_t count, int64
   return values;
 }
 
-Shape list_of(const NodeContext& node, std::string_view name, std::size_t count, int64_t least) {
-  const Shape given = node.integers(name);
-  return given.empty() ? Shape(count, least) : checked_list(given, name, count, least);
+Sizes list_of(const NodeContext& node, std::string_view name, std::size_t count, int64_t least) {
+  const Sizes given = node.integers(name);
+  return given.empty() ? Sizes(count, least) : checked_list(given, name, count, least);
 }
 
 /// A convolution over more than two axes is a sum of lower-rank ones, one for each tap along the extra axis.
@@ -23,7 +23,7 @@ Value convolve_by_planes(const Value& image, const Value& weights, Geometry geom
   const Window depth = geometry.windows.front();
   const Value padded = pad_axis(image, 1, geometry.before.front(), geometry.after.front());
   require(padded.dim(1) >= extent(depth), "the kernel is larger than the padded input");
-  const int64_t planes = (padded.dim(1) - extent(depth)) / depth.stride + 1;
+  const Size planes = (padded.dim(1) - extent(depth)) / depth.stride + 1;
   geometry.windows.erase(geometry.windows.begin());
   geometry.before.erase(geometry.before.begin());
   geometry.after.erase(geometry.after.begin());
@@ -39,28 +39,28 @@ Value convolve_by_planes(const Value& image, const Value& weights, Geometry geom
 
 }  // namespace
 
-Shape Geometry::kernel() const {
-  Shape kernel;
+Sizes Geometry::kernel() const {
+  Sizes kernel;
   for (const Window& window : windows) kernel.push_back(window.size);
   return kernel;
 }
 
-bool Geometry::pads() const { return before != Shape(before.size(), 0) || after != before; }
+bool Geometry::pads() const { return !identical(before, Sizes(before.size(), 0)) || !identical(after, before); }
 
 Value Geometry::padded(const Value& x, int first_axis, const Value& fill) const {
   if (!pads()) return x;
-  const Shape leading(first_axis, 0);
-  const Shape trailing(x.rank() - first_axis - rank(), 0);
+  const Sizes leading(first_axis, 0);
+  const Sizes trailing(x.rank() - first_axis - rank(), 0);
   return pad_with(x, joined({leading, before, trailing}), joined({leading, after, trailing}), fill);
 }
 
-Geometry explicit_geometry(const NodeContext& node, const Shape& kernel) {
+Geometry explicit_geometry(const NodeContext& node, const Sizes& kernel) {
   const std::size_t rank = kernel.size();
   require(rank > 0, "the input has no spatial axes");
   checked_list(kernel, "the kernel's shape", rank, 1);
-  const Shape strides = list_of(node, "strides", rank, 1);
-  const Shape dilations = list_of(node, "dilations", rank, 1);
-  const Shape pads = list_of(node, "pads", 2 * rank, 0);
+  const Sizes strides = list_of(node, "strides", rank, 1);
+  const Sizes dilations = list_of(node, "dilations", rank, 1);
+  const Sizes pads = list_of(node, "pads", 2 * rank, 0);
   Geometry geometry;
   for (std::size_t i = 0; i < rank; ++i) {
     geometry.windows.push_back({kernel[i], strides[i], dilations[i]});
@@ -70,7 +70,7 @@ Geometry explicit_geometry(const NodeContext& node, const Shape& kernel) {
   return geometry;
 }
 
-Geometry geometry_of(const NodeContext& node, const Shape& image, const Shape& kernel) {
+Geometry geometry_of(const NodeContext& node, const Sizes& image, const Sizes& kernel) {
   if (image.size() != kernel.size()) {
     throw invalid("the kernel {} does not suit an image of {}", to_string(kernel), to_string(image));
   }
@@ -79,16 +79,16 @@ Geometry geometry_of(const NodeContext& node, const Shape& image, const Shape& k
   if (mode == "NOTSET" || mode.empty()) return geometry;
   for (int i = 0; i < geometry.rank(); ++i) {
     const Window& window = geometry.windows[i];
-    const int64_t covered = (ceil_div(image[i], window.stride) - 1) * window.stride + extent(window);
-    const int64_t total = mode == "VALID" ? 0 : std::max<int64_t>(covered - image[i], 0);
+    const Size covered = (ceil_div(image[i], window.stride) - 1) * window.stride + extent(window);
+    const Size total = mode == "VALID" ? Size() : std::max<Size>(covered - image[i], 0);
     geometry.before[i] = mode == "SAME_UPPER" ? total / 2 : total - total / 2;
     geometry.after[i] = total - geometry.before[i];
   }
   return geometry;
 }
 
-Shape kernel_of(const NodeContext& node, const Value& weights) {
-  Shape kernel = sizes(weights, 2, weights.rank());
+Sizes kernel_of(const NodeContext& node, const Value& weights) {
+  Sizes kernel = sizes(weights, 2, weights.rank());
   require(node.integers("kernel_shape", kernel) == kernel, "kernel_shape is not the shape of the weights");
   return kernel;
 }

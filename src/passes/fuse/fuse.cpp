@@ -19,11 +19,11 @@ std::optional<Arithmetic> arithmetic_of(const Value& value) {
 }
 
 /// An access over the loops {rows, width}, to a buffer of `elements`, as Columns if it has that form.
-std::optional<Columns> as_columns(const Access& access, const Shape& loops, int64_t elements) {
-  const int64_t pitch = elements / loops[0];
+std::optional<Columns> as_columns(const Access& access, const Sizes& loops, Size elements) {
+  const Size pitch = formal_quotient(elements, loops[0]);
   const Affine& at = access.at;
-  const bool fits = pitch * loops[0] == elements && at.offset + loops[1] <= pitch &&
-                    (loops[0] == 1 || at.strides[0] == pitch) && (loops[1] == 1 || at.strides[1] == 1);
+  const bool fits = identical(pitch * loops[0], elements) && at.offset + loops[1] <= pitch &&
+                    (loops[0] == 1 || identical(at.strides[0], pitch)) && (loops[1] == 1 || at.strides[1] == 1);
   return fits ? std::optional(Columns{access.buffer, at.offset, pitch}) : std::nullopt;
 }
 
@@ -106,7 +106,7 @@ class Attempt {
   }
 
   /// The value under the views of a product's operand, and the position there that `at` stands for.
-  std::pair<Value, Affine> source_of(Value value, Affine at, const Shape& loops, bool is_f16) const {
+  std::pair<Value, Affine> source_of(Value value, Affine at, const Sizes& loops, bool is_f16) const {
     while (!storage_.is_stored(value)) {
       if (const auto* view = value.as<op::View>()) {
         const auto inner = through(*view, at, loops);
@@ -123,7 +123,7 @@ class Attempt {
 
   Columns conv_input(const Value& conv) {
     const Value& image = conv.operand(0);
-    const Shape loops{image.size() / image.dim(3), image.dim(3)};
+    const Sizes loops{image.size() / image.dim(3), image.dim(3)};
     const bool is_f16 = arithmetic_of(conv) == Arithmetic::f16;
     const bool is_narrow = is_f16 || is_byte(image.dtype());
     const int64_t multiple =
@@ -135,7 +135,8 @@ class Attempt {
     const auto [source, at] = source_of(image, {0, dense_strides(loops)}, loops, is_f16);
     const auto* input = source.as<op::Input>();
     const bool has_right_type = !is_f16 || source.dtype() == DType::f16 || may_be_rounded(source);
-    if (has_right_type && (input == nullptr || !input->shared) && usable(as_columns({0, at}, loops, source.size()))) {
+    const bool is_shared = input != nullptr ? input->shared : source.operands().empty();
+    if (has_right_type && !is_shared && usable(as_columns({0, at}, loops, source.size()))) {
       const Access access = storage_.locate(source, at, loops);
       const Buffer& buffer = plan_.buffers[access.buffer];
       const auto columns = as_columns(access, loops, buffer.elements);

@@ -20,15 +20,16 @@ bool is_widening_cast(const Value& value) {
 bool dequantizes(const Value& value, int steps_allowed = 2) {
   if (is_widening_cast(value)) return is_byte(value.operand(0).dtype());
   return steps_allowed > 0 && (value.is(ScalarOp::mul) || value.is(ScalarOp::sub)) &&
-         value.operand(1).constant() != nullptr && value.operand(0).size() == value.size() &&
+         value.operand(1).constant() != nullptr && identical(value.operand(0).size(), value.size()) &&
          dequantizes(value.operand(0), steps_allowed - 1);
 }
 
 /// Whether `value` can be computed elementwise from the accumulators of `product`.
 bool fits_epilogue(const Value& value, const Value& product) {
   if (is_reshape(value)) return true;
-  if (value.as<op::Map>() == nullptr || value.is(ScalarOp::wrap_index) || value.size() != product.size()) return false;
-  const Shape loops = epilogue_loops(product);
+  if (value.as<op::Map>() == nullptr || value.is(ScalarOp::wrap_index) || !identical(value.size(), product.size()))
+    return false;
+  const Sizes loops = epilogue_loops(product);
   return std::ranges::all_of(value.operands(), [&](const Value& operand) {
     return through(broadcast_view(operand.shape(), value.shape()), {0, dense_strides(loops)}, loops).has_value();
   });
@@ -70,7 +71,7 @@ Analysis::Analysis(const Graph& graph) : order(topological_order(graph)), users(
   }
 }
 
-Shape epilogue_loops(const Value& product) {
+Sizes epilogue_loops(const Value& product) {
   if (product.as<op::MatMul>() != nullptr) return product.shape();
   return {product.size() / product.dim(3), product.dim(3)};
 }

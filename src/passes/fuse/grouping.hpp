@@ -19,7 +19,7 @@ struct Analysis {
 };
 
 /// The loops of a product's epilogue.
-Shape epilogue_loops(const Value& product);
+Sizes epilogue_loops(const Value& product);
 
 /// Whether it is cheaper to compute `value` again in each kernel that reads it than to store it: a view, or a narrow
 /// type turned into a wider one.

@@ -28,7 +28,7 @@ Value reduction_in(const Value& value, const Storage& storage) {
 
 /// Loops over a value's elements, and the loop that counts each of its axes.
 struct Loops {
-  Shape sizes;
+  Sizes sizes;
   int inner = 0;
   Axes of_axis;
 };
@@ -39,12 +39,13 @@ Loops loops_for(const Value& value, const Value& reduction) {
   if (!reduction) return loops;
 
   const op::Reduce& reduce = *reduction.as<op::Reduce>();
-  const Shape& terms = reduction.operand(0).shape();
-  const Shape inner = reduced_sizes(reduce, terms);
-  if (reduction.size() != value.size()) {
+  const Sizes& terms = reduction.operand(0).shape();
+  const Sizes inner = reduced_sizes(reduce, terms);
+  if (!identical(reduction.size(), value.size())) {
     const int first = reduce.axes.front();
-    const int64_t row = element_count(inner);
-    const bool reduces_rows = value.shape() == terms && row == element_count({terms.begin() + first, terms.end()});
+    const Size row = element_count(inner);
+    const bool reduces_rows =
+        identical(value.shape(), terms) && identical(row, element_count(Sizes(terms.begin() + first, terms.end())));
     if (!reduces_rows || row > longest_fused_row) return loops;
     loops.sizes.resize(first);
     loops.sizes.push_back(1);
@@ -70,7 +71,7 @@ KernelWriter KernelWriter::for_value(Storage& storage, const Value& value, bool 
 }
 
 KernelWriter KernelWriter::for_epilogue(Storage& storage, const Value& product, const Value& end) {
-  const Shape loops = epilogue_loops(product);
+  const Sizes loops = epilogue_loops(product);
   KernelWriter kernel(storage, loops, 0);
   kernel.product_ = product;
   kernel.note(product);
@@ -112,9 +113,10 @@ bool KernelWriter::is_worth_expanding(const Value& value, const Index& at) const
   if (value.as<op::Pad>() != nullptr) return true;
   const auto outer = writer_.nest().outer_loops();
   const bool changes_inside = std::any_of(at.position.strides.begin() + outer, at.position.strides.end(),
-                                          [](int64_t stride) { return stride != 0; });
-  const int64_t turns = element_count({loops().begin(), changes_inside ? loops().end() : loops().begin() + outer});
-  return turns <= value.size() * (value.as<op::Reduce>() != nullptr || changes_inside ? 1 : most_repeats);
+                                          [](Size stride) { return stride != 0; });
+  const Size turns = element_count(Sizes(loops().begin(), changes_inside ? loops().end() : loops().begin() + outer));
+  return !tends_to_exceed(turns,
+                          value.size() * (value.as<op::Reduce>() != nullptr || changes_inside ? 1 : most_repeats));
 }
 
 int KernelWriter::load(const Value& value, const Index& at) {
@@ -123,7 +125,7 @@ int KernelWriter::load(const Value& value, const Index& at) {
   if (at.displacement) return writer_.load({storage_->whole_buffer(value), at.position}, value.dtype(), at);
   const Place& place = storage_->place_of(value);
   // Under a pad only the coordinates say where an element lies in a concat.
-  const auto direct = place.view.shape == value.shape() ? writer_.locate(place.view, at) : std::nullopt;
+  const auto direct = identical(place.view.shape, value.shape()) ? writer_.locate(place.view, at) : std::nullopt;
   return writer_.load(direct ? Access{place.buffer, *direct} : storage_->locate(value, at.position, loops()),
                       value.dtype(), at);
 }

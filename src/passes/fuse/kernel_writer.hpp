@@ -14,7 +14,7 @@ class KernelWriter {
   /// The epilogue that computes `end` from the accumulators of `product`.
   static KernelWriter for_epilogue(Storage& storage, const Value& product, const Value& end);
 
-  const Shape& loops() const { return writer_.nest().loops; }
+  const Sizes& loops() const { return writer_.nest().loops; }
   /// The position of the element that each iteration computes.
   const Affine& position() const { return at_.position; }
 
@@ -22,7 +22,7 @@ class KernelWriter {
   Kernel kernel(decltype(Kernel::work) work) const;
 
  private:
-  KernelWriter(Storage& storage, const Shape& loops, int inner_loops)
+  KernelWriter(Storage& storage, const Sizes& loops, int inner_loops)
       : storage_(&storage), writer_(loops, inner_loops) {}
 
   int read(const Value& value, const Index& at);

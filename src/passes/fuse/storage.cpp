@@ -4,6 +4,12 @@
 #include "graph/element.hpp"
 
 namespace anybatch::fusion {
+namespace {
+
+/// Whether a value's elements are there before any sample is.
+bool is_fixed(const Value& value) { return value.constant() != nullptr || value.as<op::Table>() != nullptr; }
+
+}  // namespace
 
 std::vector<Type> operand_types(const Value& value) {
   std::vector<Type> types;
@@ -21,14 +27,14 @@ Storage::Storage(const Graph& graph, const Analysis& analysis, Decisions& decisi
   for (const Value& output : graph.outputs) {
     plan.outputs.push_back(add_buffer(Buffer::Role::output, output.type()));
     const Value& value = without_reshapes(output);
-    if (value.constant() == nullptr) places_.try_emplace(value, Place{plan.outputs.back(), dense_view(value.shape())});
+    if (!is_fixed(value)) places_.try_emplace(value, Place{plan.outputs.back(), dense_view(value.shape())});
   }
   for (const Value& container : analysis.order) {
     if (const auto* concat = container.as<op::Concat>()) {
       const std::vector<op::View> regions = regions_of(*concat, operand_types(container), container.shape());
       for (int part = 0; part < std::ssize(regions); ++part) place_inside(container, part, regions[part]);
     } else if (const auto* view = container.as<op::View>();
-               view != nullptr && is_stored(container) && container.size() == container.operand(0).size()) {
+               view != nullptr && is_stored(container) && identical(container.size(), container.operand(0).size())) {
       // Only a matrix product can store with any strides.
       const auto product = analysis.product_of.find(container.operand(0));
       if (product == analysis.product_of.end() || product->second.as<op::MatMul>() == nullptr) continue;
@@ -39,8 +45,7 @@ Storage::Storage(const Graph& graph, const Analysis& analysis, Decisions& decisi
 
 void Storage::place_inside(const Value& container, int part, const op::View& region) {
   const Value& value = without_reshapes(container.operand(part));
-  const bool is_movable =
-      value.constant() == nullptr && !places_.contains(value) && !decisions_.on_its_own.contains(value);
+  const bool is_movable = !is_fixed(value) && !places_.contains(value) && !decisions_.on_its_own.contains(value);
   if (is_stored(value) && is_movable) containments_.try_emplace(value, Containment{container, part, region});
 }
 
@@ -58,13 +63,17 @@ Place Storage::new_place(const Value& value) {
     }
     move_out(value);
   }
-  const Tensor* tensor = value.constant();
-  const int buffer = add_buffer(tensor != nullptr ? Buffer::Role::constant : Buffer::Role::scratch, value.type());
-  if (tensor != nullptr) {
-    plan_.buffers[buffer].shared = true;
-    plan_.buffers[buffer].constant = *tensor;
+  const int number = add_buffer(Buffer::Role::scratch, value.type());
+  Buffer& buffer = plan_.buffers[number];
+  buffer.shared = is_fixed(value);
+  if (const Tensor* tensor = value.constant()) {
+    buffer.role = Buffer::Role::constant;
+    buffer.constant = *tensor;
+  } else if (const auto* table = value.as<op::Table>()) {
+    buffer.role = Buffer::Role::table;
+    buffer.table = *table;
   }
-  return {buffer, dense_view(value.shape())};
+  return {number, dense_view(value.shape())};
 }
 
 const Place& Storage::place_of(const Value& value) {
@@ -74,7 +83,7 @@ const Place& Storage::place_of(const Value& value) {
   return places_.at(stored);
 }
 
-Access Storage::locate(const Value& value, const Affine& position, const Shape& loops) {
+Access Storage::locate(const Value& value, const Affine& position, const Sizes& loops) {
   const Place& place = place_of(value);
   const auto at = through(place.view, position, loops);
   if (!at) move_out(value);

@@ -29,7 +29,7 @@ class Storage {
   /// Also marks `value` as stored.
   const Place& place_of(const Value& value);
   /// Where the element at `position` of `value` lies. If that is not affine within its container, moves the value out.
-  Access locate(const Value& value, const Affine& position, const Shape& loops);
+  Access locate(const Value& value, const Affine& position, const Sizes& loops);
   /// The buffer that holds `value` and nothing else.
   int whole_buffer(const Value& value);
 

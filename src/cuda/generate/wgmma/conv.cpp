@@ -49,7 +49,7 @@ std::vector<TensorMapSpec> tensor_maps(const Layer& layer, const Tiling& tiling,
   };
   const auto pixels_of = [&](const Borrowed& borrowed) {
     const Access& from = borrowed.from;
-    return TensorMapSpec{at.buffers->at(from.buffer) + from.at.offset * bytes,
+    return TensorMapSpec{at.buffers->at(from.buffer) + from.at.offset.number() * bytes,
                          layer.element,
                          {borrowed.end - borrowed.start, conv.image[2], conv.image[1], at.batch},
                          {from.at.strides[1] * bytes, from.at.strides[0] * bytes, borrowed.sample_stride * bytes},

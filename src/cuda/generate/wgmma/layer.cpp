@@ -23,7 +23,7 @@ bool fits_tma_im2col(const kernel::Conv& conv, DType element) {
   const auto within_limits = [&](int axis) {
     const int64_t reach = (conv.weights.shape()[axis + 1] - 1) * geometry.dilation.at(axis);
     return geometry.stride.at(axis) <= most_im2col_stride &&
-           std::max({reach, geometry.pad_before.at(axis), geometry.pad_after.at(axis)}) <= most_im2col_offset;
+           std::max<int64_t>({reach, geometry.pad_before.at(axis), geometry.pad_after.at(axis)}) <= most_im2col_offset;
   };
   return within_limits(0) && within_limits(1) && is_tma_aligned({conv.input.first, conv.input.pitch}, element);
 }
@@ -98,7 +98,8 @@ std::optional<Borrowed> as_borrowed(const LoopNest& nest, const Layer& layer, co
 
   const Affine& at = load->from.at;
   const int64_t sample_stride = plan.buffers[load->from.buffer].sample_stride();
-  const bool is_image = at.strides[2] == 1 && std::min({at.strides[0], at.strides[1], sample_stride}) >= end - start &&
+  const bool is_image = at.strides[2] == 1 &&
+                        std::min<int64_t>({at.strides[0], at.strides[1], sample_stride}) >= end - start &&
                         is_tma_aligned({at.offset, at.strides[0], at.strides[1], sample_stride}, layer.element);
   return fills_chunks && is_image ? std::optional(Borrowed{load->from, sample_stride, start, end}) : std::nullopt;
 }

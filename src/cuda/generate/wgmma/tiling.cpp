@@ -102,7 +102,7 @@ bool can_have_halo(const Layer& layer) {
   const op::Conv& geometry = layer.conv.geometry;
   const auto suits = [&](int axis) {
     return geometry.stride.at(axis) == 1 &&
-           geometry.pad_after.at(axis) <= std::min(geometry.pad_before.at(axis), reach(layer, axis));
+           geometry.pad_after.at(axis) <= std::min<int64_t>(geometry.pad_before.at(axis), reach(layer, axis));
   };
   return layer.taps() > 1 && layer.taps() <= most_halo_taps && suits(0) && suits(1) && !layer.staged_residual;
 }

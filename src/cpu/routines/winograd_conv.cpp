@@ -5,9 +5,9 @@
 #include <limits>
 
 #include "base/error.hpp"
-#include "cpu/epilogue.hpp"
-#include "cpu/gemm.hpp"
-#include "cpu/layer.hpp"
+#include "cpu/routines/epilogue.hpp"
+#include "cpu/routines/gemm.hpp"
+#include "cpu/routines/layer.hpp"
 
 namespace anybatch::cpu {
 namespace {
@@ -43,7 +43,7 @@ int64_t point_words(const Layer& layer) { return layer.dtype == DType::f32 ? lay
 
 class WinogradConv final : public Routine {
  public:
-  WinogradConv(const Plan& plan, const kernel::Conv& conv, int side, WeightStore& store)
+  WinogradConv(const Plan& plan, const kernel::Conv& conv, int side, LayerWeights& store)
       : layer_(plan, conv),
         side_(side),
         points_((side_ + 2) * (side_ + 2)),
@@ -216,7 +216,7 @@ bool has_headroom(const Tensor& weights, int64_t factor) {
 
 }  // namespace
 
-std::unique_ptr<Routine> make_winograd_conv(const Plan& plan, const kernel::Conv& conv, WeightStore& store) {
+std::unique_ptr<Routine> make_winograd_conv(const Plan& plan, const kernel::Conv& conv, LayerWeights& store) {
   const Layer layer(plan, conv);
   const auto fits = [](const ConvAxis& axis) { return axis.taps == 3 && axis.stride == 1 && axis.dilation == 1; };
   if (layer.groups != 1 || !fits(layer.y) || !fits(layer.x) || !layer.fills_a_vector()) return nullptr;

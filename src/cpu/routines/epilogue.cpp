@@ -1,10 +1,9 @@
-#include "cpu/epilogue.hpp"
+#include "cpu/routines/epilogue.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
 #include <numbers>
-#include <numeric>
 
 namespace anybatch::cpu {
 namespace {
@@ -194,10 +193,12 @@ class CommonFormReader {
 };
 
 int64_t position(const Affine& at, std::span<const int64_t> corner) {
-  return std::inner_product(corner.begin(), corner.end(), at.strides.begin(), at.offset);
+  int64_t sum = at.offset.number();
+  for (std::size_t loop = 0; loop < corner.size(); ++loop) sum += corner[loop] * at.strides[loop].number();
+  return sum;
 }
 
-int64_t row_pitch(const Affine& at) { return at.strides[at.strides.size() - 2]; }
+int64_t row_pitch(const Affine& at) { return at.strides[at.strides.size() - 2].number(); }
 
 Rows rows_of(const SampleRange& range, const Access& access, int64_t element_size, int64_t pixel, int64_t channel) {
   return {range.read(access.buffer) + position(access.at, std::array{pixel, channel}) * element_size,

@@ -1,4 +1,4 @@
-#include "cpu/routine.hpp"
+#include "cpu/routines/routine.hpp"
 
 #include <algorithm>
 
@@ -100,7 +100,11 @@ void SampleRange::run_product_tasks(int64_t count, const std::function<void(int6
   });
 }
 
-std::unique_ptr<Routine> make_routine(const Plan& plan, const Kernel& kernel, WeightStore& store) {
+void Routine::run_packed(std::span<const Member> members) const {
+  members.front().range->run_tasks(std::ssize(members), [&](int64_t i) { members[i].routine->run(*members[i].range); });
+}
+
+std::unique_ptr<Routine> make_routine(const Plan& plan, const Kernel& kernel, LayerWeights& store) {
   if (const auto* conv = std::get_if<kernel::Conv>(&kernel.work)) {
     if (auto routine = make_depthwise_conv(plan, *conv, store)) return routine;
     if (auto routine = make_winograd_conv(plan, *conv, store)) return routine;

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "cpu/kernels/kernels.hpp"
-#include "cpu/routine.hpp"
+#include "cpu/routines/routine.hpp"
 
 namespace anybatch::cpu {
 

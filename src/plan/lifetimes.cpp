@@ -1,7 +1,7 @@
+#include "plan/lifetimes.hpp"
+
 #include <algorithm>
 #include <map>
-
-#include "passes/passes.hpp"
 
 namespace anybatch {
 namespace {
@@ -19,9 +19,9 @@ int64_t best_gap(const std::map<int64_t, int64_t>& taken, int64_t bytes) {
 }
 
 /// The last kernel that the target may run in one launch with kernel `first`.
-std::size_t end_of_joint(const Plan& plan, std::size_t first, const Target& target) {
+std::size_t end_of_joint(const Plan& plan, std::size_t first, std::size_t longest_joint) {
   std::size_t last = first;
-  for (; last + 1 < std::min(first + target.longest_joint, plan.kernels.size()); ++last) {
+  for (; last + 1 < std::min(first + longest_joint, plan.kernels.size()); ++last) {
     const auto* next = std::get_if<kernel::Conv>(&plan.kernels[last + 1].work);
     if (next == nullptr || next->input.buffer != buffer_written(plan.kernels[last]) ||
         next->weights.shape()[1] * next->weights.shape()[2] > 1) {
@@ -33,7 +33,7 @@ std::size_t end_of_joint(const Plan& plan, std::size_t first, const Target& targ
 
 }  // namespace
 
-Plan with_memory_planned(Plan plan, const Target& target) {
+Lifetimes::Lifetimes(const Plan& plan, std::size_t longest_joint) {
   const auto scratch_of = [&](const Kernel& kernel) {
     std::vector<int> buffers = buffers_read(kernel);
     buffers.push_back(buffer_written(kernel));
@@ -42,26 +42,36 @@ Plan with_memory_planned(Plan plan, const Target& target) {
   };
   std::map<int, std::size_t> last_use;
   for (std::size_t i = 0; i < plan.kernels.size(); ++i) {
-    for (const int buffer : scratch_of(plan.kernels[i])) last_use[buffer] = end_of_joint(plan, i, target);
+    for (const int buffer : scratch_of(plan.kernels[i])) last_use[buffer] = end_of_joint(plan, i, longest_joint);
   }
   std::vector<std::vector<int>> freed_after(plan.kernels.size());
   for (const auto& [buffer, kernel] : last_use) freed_after[kernel].push_back(buffer);
 
-  std::map<int64_t, int64_t> taken;  // From start to end.
-  std::vector<bool> is_placed(plan.buffers.size(), false);
+  std::vector<bool> has_begun(plan.buffers.size(), false);
   for (std::size_t i = 0; i < plan.kernels.size(); ++i) {
-    for (const int number : scratch_of(plan.kernels[i])) {
-      if (is_placed[number]) continue;
-      is_placed[number] = true;
-      Buffer& buffer = plan.buffers[number];
-      const int64_t bytes = round_up(buffer.bytes(), buffer_alignment);
-      buffer.arena_offset = best_gap(taken, bytes);
-      taken.emplace(buffer.arena_offset, buffer.arena_offset + bytes);
-      plan.arena_bytes = std::max(plan.arena_bytes, buffer.arena_offset + bytes);
+    for (const int buffer : scratch_of(plan.kernels[i])) {
+      if (!has_begun[buffer]) events_.push_back({buffer, true});
+      has_begun[buffer] = true;
     }
-    for (const int number : freed_after[i]) taken.erase(plan.buffers[number].arena_offset);
+    for (const int buffer : freed_after[i]) events_.push_back({buffer, false});
   }
-  return plan;
+}
+
+int64_t Lifetimes::place(std::vector<Buffer>& buffers) const {
+  std::map<int64_t, int64_t> taken;  // From start to end.
+  int64_t arena_bytes = 0;
+  for (const auto [number, begins] : events_) {
+    Buffer& buffer = buffers[number];
+    if (!begins) {
+      taken.erase(buffer.arena_offset);
+      continue;
+    }
+    const int64_t bytes = round_up(buffer.bytes(), buffer_alignment);
+    buffer.arena_offset = best_gap(taken, bytes);
+    taken.emplace(buffer.arena_offset, buffer.arena_offset + bytes);
+    arena_bytes = std::max(arena_bytes, buffer.arena_offset + bytes);
+  }
+  return arena_bytes;
 }
 
 }  // namespace anybatch

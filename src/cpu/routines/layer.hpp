@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/routine.hpp"
+#include "cpu/routines/routine.hpp"
 #include "interpreter/strip/ops.hpp"
 
 namespace anybatch::cpu {
@@ -40,13 +40,15 @@ struct Layer {
         channels(conv.image[3]),
         filters(conv.result[3]),
         groups(conv.geometry.groups),
-        input(conv.input),
-        dtype(plan.buffers[input.buffer].dtype),
+        input(conv.input.buffer),
+        first(conv.input.first),
+        pitch(conv.input.pitch),
+        dtype(plan.buffers[input].dtype),
         element_size(static_cast<int64_t>(size_of(dtype))) {}
 
   const std::byte* pixel(const SampleRange& range, int64_t image, int64_t row, int64_t column) const {
     const int64_t number = (image * y.inputs + row) * x.inputs + column;
-    return range.read(input.buffer) + (number * input.pitch + input.first) * element_size;
+    return range.read(input) + (number * pitch + first) * element_size;
   }
 
   int64_t output_pixel(int64_t image, int64_t row, int64_t column) const {
@@ -62,7 +64,9 @@ struct Layer {
   int64_t channels;
   int64_t filters;
   int64_t groups;
-  Columns input;
+  int input;  ///< With `first` and `pitch`, the Columns that it reads.
+  int64_t first;
+  int64_t pitch;
   DType dtype;
   int64_t element_size;
 };

@@ -1,4 +1,4 @@
-#include "cpu/gemm.hpp"
+#include "cpu/routines/gemm.hpp"
 
 #include <algorithm>
 #include <cstring>

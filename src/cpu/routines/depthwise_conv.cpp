@@ -2,8 +2,8 @@
 // the padding are left out.
 #include <algorithm>
 
-#include "cpu/epilogue.hpp"
-#include "cpu/layer.hpp"
+#include "cpu/routines/epilogue.hpp"
+#include "cpu/routines/layer.hpp"
 
 namespace anybatch::cpu {
 namespace {
@@ -39,7 +39,7 @@ Comb comb_for(const Layer& layer) {
 
 class DepthwiseConv final : public Routine {
  public:
-  DepthwiseConv(const Plan& plan, const kernel::Conv& conv, WeightStore& store)
+  DepthwiseConv(const Plan& plan, const kernel::Conv& conv, LayerWeights& store)
       : layer_(plan, conv),
         comb_(comb_for(layer_)),
         kernel_(depthwise_kernel(layer_.dtype, comb_)),
@@ -81,8 +81,8 @@ class DepthwiseConv final : public Routine {
       const int64_t end_of_alike = left >= 0 && pixel < whole_end ? whole_end : pixel + 1;
       const int64_t count = std::min(comb_.taps > 1 ? x.outputs : end_of_alike, pixels.last) - pixel;
       const int64_t output = layer_.output_pixel(image, line, pixel);
-      kernel_({layer_.pixel(range, image, 0, 0), x.stride / comb_.stride * layer_.input.pitch,
-               combs_inside(line, pixel), -left, x.inputs - left, weights_->data(), count, channels,
+      kernel_({layer_.pixel(range, image, 0, 0), x.stride / comb_.stride * layer_.pitch, combs_inside(line, pixel),
+               -left, x.inputs - left, weights_->data(), count, channels,
                sums + (pixel - pixels.first) * channels * word_bytes, epilogue_.result_rows(range, output, 0),
                kernel_finishes() ? epilogue_.as_short(range, output, 0) : std::nullopt});
       pixel += count;
@@ -99,8 +99,7 @@ class DepthwiseConv final : public Routine {
         const int64_t row = layer_.y.input_at(line, r);
         const int64_t column = layer_.x.input_at(pixel, s);
         if (!layer_.y.is_inside(row) || column + comb_.taps <= 0 || column >= layer_.x.inputs) continue;
-        taps[count++] = {(row * layer_.x.inputs + column) * layer_.input.pitch,
-                         (r * layer_.x.taps + s) * layer_.channels};
+        taps[count++] = {(row * layer_.x.inputs + column) * layer_.pitch, (r * layer_.x.taps + s) * layer_.channels};
       }
     }
     return {taps, count};
@@ -115,7 +114,7 @@ class DepthwiseConv final : public Routine {
 
 }  // namespace
 
-std::unique_ptr<Routine> make_depthwise_conv(const Plan& plan, const kernel::Conv& conv, WeightStore& store) {
+std::unique_ptr<Routine> make_depthwise_conv(const Plan& plan, const kernel::Conv& conv, LayerWeights& store) {
   const int64_t groups = conv.geometry.groups;
   if (groups != conv.image[3] || groups != conv.result[3]) return nullptr;
   return std::make_unique<DepthwiseConv>(plan, conv, store);

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "cpu/kernels/kernels.hpp"
-#include "cpu/routine.hpp"
+#include "cpu/routines/routine.hpp"
 
 namespace anybatch::cpu {
 

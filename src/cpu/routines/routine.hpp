@@ -34,16 +34,26 @@ struct SampleRange {
 /// One kernel of a plan, ready to run.
 class Routine {
  public:
+  /// Samples of one size, and the routine that a kernel is at that size.
+  struct Member {
+    const Routine* routine;
+    const SampleRange* range;
+  };
+
   virtual ~Routine() = default;
 
   virtual void run(const SampleRange& range) const = 0;
+  /// Runs this kernel at several sizes, of which the first is this routine's. All the ranges have the same threads.
+  virtual void run_packed(std::span<const Member> members) const;
   virtual std::string name() const = 0;
   /// Its packed weights, which layers with tied weights share.
   virtual const Memory* weights() const { return nullptr; }
 };
 
-/// The i-th of `parts` nearly equal parts of [0, size).
+/// An interval [first, last).
 struct Share {
+  Share(int64_t first, int64_t last) : first(first), last(last) {}
+  /// The i-th of `parts` nearly equal parts of [0, size).
   Share(int64_t size, int64_t parts, int64_t i) : first(size * i / parts), last(size * (i + 1) / parts) {}
 
   int64_t size() const { return last - first; }
@@ -56,16 +66,16 @@ struct Share {
   int64_t last;
 };
 
-std::unique_ptr<Routine> make_routine(const Plan& plan, const Kernel& kernel, WeightStore& store);
+std::unique_ptr<Routine> make_routine(const Plan& plan, const Kernel& kernel, LayerWeights& store);
 
 // The algorithms for a product. The choice depends on the layer alone, so the batch cannot change a bit.
 
 std::unique_ptr<Routine> make_matmul(const Plan& plan, const kernel::MatMul& matmul);
 /// Takes any convolution.
-std::unique_ptr<Routine> make_gemm_conv(const Plan& plan, const kernel::Conv& conv, WeightStore& store);
+std::unique_ptr<Routine> make_gemm_conv(const Plan& plan, const kernel::Conv& conv, LayerWeights& store);
 /// Null unless each channel has one filter of its own.
-std::unique_ptr<Routine> make_depthwise_conv(const Plan& plan, const kernel::Conv& conv, WeightStore& store);
+std::unique_ptr<Routine> make_depthwise_conv(const Plan& plan, const kernel::Conv& conv, LayerWeights& store);
 /// Null unless Winograd applies and is estimated to be faster than the direct method.
-std::unique_ptr<Routine> make_winograd_conv(const Plan& plan, const kernel::Conv& conv, WeightStore& store);
+std::unique_ptr<Routine> make_winograd_conv(const Plan& plan, const kernel::Conv& conv, LayerWeights& store);
 
 }  // namespace anybatch::cpu

@@ -3,11 +3,12 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <utility>
 
 #include "base/error.hpp"
-#include "cpu/epilogue.hpp"
-#include "cpu/gemm.hpp"
-#include "cpu/layer.hpp"
+#include "cpu/routines/epilogue.hpp"
+#include "cpu/routines/gemm.hpp"
+#include "cpu/routines/layer.hpp"
 
 namespace anybatch::cpu {
 namespace {
@@ -85,7 +86,7 @@ struct Source {
     // The microkernel reads whole words, so in place it would read past a segment that ends within one.
     is_copy = layer.y.is_padded() || layer.x.is_padded() || feed.convert != copy_bytes ||
               group_channels * feed.element_size % word_bytes != 0;
-    pixel_step = is_copy ? per_pixel : layer.input.pitch * feed.element_size;
+    pixel_step = is_copy ? per_pixel : layer.pitch * feed.element_size;
     line_step = pixel_step * (is_copy ? layer.x.reach(std::min(layer.x.outputs, patch_pixels)) : layer.x.inputs);
     // If dilation or stride skips input lines, the copy holds only the lines that each output line reads, in turn.
     skips_lines = is_copy && (layer.y.dilation > 1 || layer.y.stride > layer.y.taps);
@@ -111,7 +112,7 @@ struct Source {
 
 class GemmConv final : public Routine {
  public:
-  GemmConv(const Plan& plan, const kernel::Conv& conv, WeightStore& store)
+  GemmConv(const Plan& plan, const kernel::Conv& conv, LayerWeights& store)
       : layer_(plan, conv),
         feed_(feed_for(layer_.dtype)),
         source_(layer_, feed_),
@@ -123,23 +124,36 @@ class GemmConv final : public Routine {
             [&] { return pack(conv.weights); })) {}
 
   void run(const SampleRange& range) const override {
-    const int64_t images = range.samples * layer_.images;
-    const int64_t pixels = images * layer_.y.outputs * layer_.x.outputs;
-    const int64_t wanted = range.tasks_wanted(pixels * gemm_.cycles_per_row());
-    const int64_t panels = std::ssize(gemm_.panels());
-    const int64_t size = std::clamp<int64_t>(pixels * panels / wanted, 1, source_.patch_pixels);
+    const int64_t pixels = pixels_in(range);
+    const int64_t size = patch_size(range, pixels);
     // A pointwise convolution has no spatial structure, so all its pixels are treated as one line.
-    const Patches patches =
-        is_pointwise() ? Patches(1, 1, pixels, size) : Patches(images, layer_.y.outputs, layer_.x.outputs, size);
-    const int64_t pieces = patches.count() * panels;
-    const int64_t tasks = std::min(wanted, pieces);
-    range.run_product_tasks(tasks, [&](int64_t task) {
-      const Share share(pieces, tasks, task);
-      for (int64_t patch = share.first / panels; patch * panels < share.last; ++patch) {
-        const bool has_weights = patch * panels > share.first && panel_bytes() <= cached_weight_bytes;
-        const auto [first, last] = share.within(patch, panels);
-        run_patch(range, patches[patch], std::span(gemm_.panels()).subspan(first, last - first), has_weights);
+    const Patches patches = is_pointwise()
+                                ? Patches(1, 1, pixels, size)
+                                : Patches(range.samples * layer_.images, layer_.y.outputs, layer_.x.outputs, size);
+    share_out(range, pixels, patches.count(), [&](int64_t patch, std::span<const Panel> panels, bool has_weights) {
+      multiply(std::array{Part{this, &range, patches[patch]}}, panels, has_weights);
+    });
+  }
+
+  /// The pixels of all the members are one line, so each weight is fetched once for a patch that spans many samples.
+  void run_packed(std::span<const Member> members) const override {
+    Shape starts{0};
+    for (const auto& [routine, range] : members) {
+      const auto* conv = dynamic_cast<const GemmConv*>(routine);
+      if (conv == nullptr || !conv->is_pointwise()) return Routine::run_packed(members);
+      starts.push_back(starts.back() + conv->pixels_in(*range));
+    }
+    const SampleRange& any = *members.front().range;
+    const int64_t pixels = starts.back();
+    const int64_t patches = ceil_div(pixels, patch_size(any, pixels));
+    share_out(any, pixels, patches, [&](int64_t patch, std::span<const Panel> panels, bool has_weights) {
+      const Share share(pixels, patches, patch);
+      std::vector<Part> parts;
+      for (auto i = std::ranges::upper_bound(starts, share.first) - starts.begin() - 1; starts[i] < share.last; ++i) {
+        const Share own(std::max(share.first, starts[i]) - starts[i], std::min(share.last, starts[i + 1]) - starts[i]);
+        parts.push_back({static_cast<const GemmConv*>(members[i].routine), members[i].range, {{0, 1}, {0, 1}, own}});
       }
+      multiply(parts, panels, has_weights);
     });
   }
 
@@ -151,6 +165,17 @@ class GemmConv final : public Routine {
   const Memory* weights() const override { return weights_.get(); }
 
  private:
+  /// A patch of samples of one size, and the routine for that size.
+  struct Part {
+    const GemmConv* conv;
+    const SampleRange* range;
+    Patch patch;
+
+    int64_t first_pixel() const {
+      return conv->layer_.output_pixel(patch.images.first, patch.lines.first, patch.columns.first);
+    }
+  };
+
   bool is_pointwise() const { return layer_.y.is_pointwise() && layer_.x.is_pointwise(); }
   int64_t panel_bytes() const { return gemm_.padded_columns() * gemm_.depth() * word_bytes; }
 
@@ -182,21 +207,80 @@ class GemmConv final : public Routine {
     return packed;
   }
 
-  void run_patch(const SampleRange& range, const Patch& patch, std::span<const Panel> panels, bool has_weights) const {
-    const std::span rows(scratch<const std::byte*>(Scratch::rows, patch.pixels()), patch.pixels());
-    find_rows(range, patch, rows);
-    const int64_t first_pixel = layer_.output_pixel(patch.images.first, patch.lines.first, patch.columns.first);
+  int64_t pixels_in(const SampleRange& range) const {
+    return range.samples * layer_.images * layer_.y.outputs * layer_.x.outputs;
+  }
+
+  int64_t patch_size(const SampleRange& range, int64_t pixels) const {
+    const int64_t wanted = range.tasks_wanted(pixels * gemm_.cycles_per_row());
+    return std::clamp<int64_t>(pixels * std::ssize(gemm_.panels()) / wanted, 1, source_.patch_pixels);
+  }
+
+  /// Shares the patches and their panels among tasks, each of which calls `work(patch, panels, has_weights)`.
+  template <class Work>
+  void share_out(const SampleRange& range, int64_t pixels, int64_t patches, const Work& work) const {
+    const int64_t panels = std::ssize(gemm_.panels());
+    const int64_t tasks = std::min(range.tasks_wanted(pixels * gemm_.cycles_per_row()), patches * panels);
+    range.run_product_tasks(tasks, [&](int64_t task) {
+      const Share share(patches * panels, tasks, task);
+      for (int64_t patch = share.first / panels; patch * panels < share.last; ++patch) {
+        const bool has_weights = patch * panels > share.first && panel_bytes() <= cached_weight_bytes;
+        const auto [first, last] = share.within(patch, panels);
+        work(patch, std::span(gemm_.panels()).subspan(first, last - first), has_weights);
+      }
+    });
+  }
+
+  /// Multiplies the pixels of all the parts, as the rows of one A, by some panels.
+  void multiply(std::span<const Part> parts, std::span<const Panel> panels, bool has_weights) const {
+    const std::span rows = rows_of(parts);
+    const Part& last = parts.back();
     const int64_t group_bytes = layer_.channels / layer_.groups * feed_.element_size;
     // If the weights are already in cache, the microkernel prefetches the next input instead.
-    const auto next_input = has_weights ? input_after(range, patch) : std::span<const std::byte>();
+    const auto next_input =
+        has_weights ? last.conv->input_after(*last.range, last.patch) : std::span<const std::byte>();
     for (const Panel& panel : panels) {
       const std::byte* weights = weights_->data() + panel.width_before * gemm_.depth() * word_bytes;
       const std::byte* start = weights_->data() + panel_bytes() + panel.width_before * word_bytes;
       const int64_t group = panel.first / (layer_.filters / layer_.groups);
-      gemm_.multiply(
-          {rows, group * group_bytes, &panel, weights, start, share_of(next_input, panel),
-           epilogue_.as_short(range, first_pixel, panel.first)},
-          [&](int64_t row, const SumTile& tile) { epilogue_.run(range, first_pixel + row, panel.first, tile); });
+      const std::optional<ShortFinish> short_finish =
+          parts.size() == 1 ? last.conv->epilogue_.as_short(*last.range, last.first_pixel(), panel.first)
+                            : std::nullopt;
+      gemm_.multiply({rows, group * group_bytes, &panel, weights, start, share_of(next_input, panel), short_finish},
+                     [&](int64_t row, const SumTile& tile) { finish(parts, row, panel.first, tile); });
+    }
+  }
+
+  static std::span<const std::byte*> rows_of(std::span<const Part> parts) {
+    int64_t pixels = 0;
+    int64_t bytes = 0;
+    for (const Part& part : parts) {
+      pixels += part.patch.pixels();
+      bytes += part.conv->bytes_copied(part.patch);
+    }
+    const std::span rows(scratch<const std::byte*>(Scratch::rows, pixels), pixels);
+    std::byte* copy = scratch_bytes(Scratch::operand, bytes);
+    const std::byte** row = rows.data();
+    for (const Part& part : parts) {
+      part.conv->find_rows(*part.range, part.patch, copy, row);
+      row += part.patch.pixels();
+      copy += part.conv->bytes_copied(part.patch);
+    }
+    return rows;
+  }
+
+  /// Gives each part's epilogue its own rows of a tile that starts at `row` of A.
+  static void finish(std::span<const Part> parts, int64_t row, int64_t channel, SumTile tile) {
+    int64_t left = tile.rows;
+    for (auto part = parts.begin(); left > 0; ++part) {
+      tile.rows = std::min(left, part->patch.pixels() - row);
+      if (tile.rows <= 0) {
+        row -= part->patch.pixels();
+        continue;
+      }
+      part->conv->epilogue_.run(*part->range, part->first_pixel() + std::exchange(row, 0), channel, tile);
+      tile.sums = static_cast<const std::byte*>(tile.sums) + tile.rows * tile.pitch * word_bytes;
+      left -= tile.rows;
     }
   }
 
@@ -204,7 +288,7 @@ class GemmConv final : public Routine {
   std::span<const std::byte> input_after(const SampleRange& range, const Patch& patch) const {
     const int64_t line = layer_.y.input_at(patch.lines.last - 1, layer_.y.taps - 1);
     return {layer_.pixel(range, patch.images.last - 1, line, patch.columns.last * layer_.x.stride),
-            static_cast<std::size_t>(patch.pixels() * layer_.y.stride * layer_.x.stride * layer_.input.pitch *
+            static_cast<std::size_t>(patch.pixels() * layer_.y.stride * layer_.x.stride * layer_.pitch *
                                      layer_.element_size)};
   }
 
@@ -213,16 +297,24 @@ class GemmConv final : public Routine {
     return bytes.subspan(share.first, share.size());
   }
 
-  /// Fills the indirection buffer: each row of A points to its pixel's first tap.
-  void find_rows(const SampleRange& range, const Patch& patch, std::span<const std::byte*> rows) const {
-    const ConvAxis& y = layer_.y;
-    const int64_t lines = source_.skips_lines ? patch.lines.size() * y.taps : y.reach(patch.lines.size());
+  int64_t lines_read(const Patch& patch) const {
+    return source_.skips_lines ? patch.lines.size() * layer_.y.taps : layer_.y.reach(patch.lines.size());
+  }
+
+  int64_t bytes_copied(const Patch& patch) const {
+    if (!source_.is_copy) return 0;
     const int64_t width = layer_.x.reach(patch.columns.size());
-    const int64_t image_bytes = (lines - 1) * source_.line_step + width * source_.pixel_step;
-    std::byte* copy = source_.is_copy ? scratch_bytes(Scratch::operand, patch.images.size() * image_bytes) : nullptr;
+    return patch.images.size() * ((lines_read(patch) - 1) * source_.line_step + width * source_.pixel_step);
+  }
+
+  /// Fills the indirection buffer: each row of A points to its pixel's first tap, in the image or in `copy`.
+  void find_rows(const SampleRange& range, const Patch& patch, std::byte* copy, const std::byte** row) const {
+    const ConvAxis& y = layer_.y;
+    const int64_t lines = lines_read(patch);
+    const int64_t width = layer_.x.reach(patch.columns.size());
+    const int64_t image_bytes = bytes_copied(patch) / patch.images.size();
     const int64_t top = y.input_at(patch.lines.first, 0);
     const int64_t left = layer_.x.input_at(patch.columns.first, 0);
-    auto row = rows.begin();
     for (int64_t image = patch.images.first; image < patch.images.last; ++image) {
       const std::byte* corner = source_.is_copy ? copy : layer_.pixel(range, image, top, left);
       if (source_.is_copy) {
@@ -247,7 +339,7 @@ class GemmConv final : public Routine {
     if (!layer_.y.is_inside(line)) last = first;
     std::memset(to, feed_.bias, first * step);
     std::memset(to + last * step, feed_.bias, (width - last) * step);
-    const int64_t at_once = layer_.input.pitch == layer_.channels ? last - first : 1;
+    const int64_t at_once = layer_.pitch == layer_.channels ? last - first : 1;
     for (int64_t i = first; i < last; i += at_once) {
       feed_.convert(layer_.pixel(range, image, line, left + i), at_once * layer_.channels * layer_.element_size,
                     to + i * step);
@@ -264,7 +356,7 @@ class GemmConv final : public Routine {
 
 }  // namespace
 
-std::unique_ptr<Routine> make_gemm_conv(const Plan& plan, const kernel::Conv& conv, WeightStore& store) {
+std::unique_ptr<Routine> make_gemm_conv(const Plan& plan, const kernel::Conv& conv, LayerWeights& store) {
   return std::make_unique<GemmConv>(plan, conv, store);
 }
 

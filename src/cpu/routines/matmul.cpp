@@ -1,8 +1,8 @@
 // GEMM of two matrices that are both computed at run time, so each task packs the panel of B that it needs.
 #include <algorithm>
 
-#include "cpu/epilogue.hpp"
-#include "cpu/gemm.hpp"
+#include "cpu/routines/epilogue.hpp"
+#include "cpu/routines/gemm.hpp"
 
 namespace anybatch::cpu {
 namespace {

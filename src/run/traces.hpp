@@ -1,0 +1,65 @@
+#pragma once
+
+#include <atomic>
+#include <list>
+#include <mutex>
+
+#include "base/sizes/trace.hpp"
+#include "onnx/stages.hpp"
+#include "run/planner.hpp"
+
+namespace anybatch::engine {
+
+/// The inputs of a first stage, with a symbol of `trace` for each size that the model leaves free. Sizes of 0 and 1
+/// stay numbers, since broadcasting and empty tensors would pin them at once.
+std::vector<onnx::StageInput> with_symbols(const onnx::Model& model, std::span<const onnx::StageInput> signature,
+                                           SizeTrace& trace);
+
+/// A model's first stage, lowered and planned once for all the sizes that pass the guards of its trace.
+struct TracedStage {
+  SizeTrace trace;
+  /// Null if each of those sizes needs a plan of its own. Then only `sizes` is set below.
+  std::unique_ptr<Family> family;
+  std::vector<std::string> results;
+  std::vector<Type> outputs;
+  std::vector<std::pair<std::string, Type>> watched;
+  int64_t weight_bytes = 0;
+  /// For the user: which sizes it serves, and what pins the others.
+  std::string sizes;
+};
+
+/// The traces of a model's first stage that were used last. Thread-safe.
+class TraceCache {
+ public:
+  /// The arguments must outlive it.
+  TraceCache(const onnx::Model& model, std::span<const std::string> taps, Backend& backend, const Planner& planner)
+      : model_(model), taps_(taps), backend_(backend), planner_(planner) {}
+
+  struct Found {
+    std::shared_ptr<const TracedStage> traced;
+    SizeValues sizes;
+  };
+  /// Traces the stage if no kept trace admits these sizes.
+  Found get(std::span<const onnx::StageInput> signature) const;
+  /// How many it has compiled.
+  int64_t families() const { return families_; }
+
+ private:
+  std::optional<Found> find(const std::string& key, const Shape& symbols) const;
+  void compile(std::span<const onnx::StageInput> signature, const Shape& symbols, TracedStage& traced) const;
+
+  const onnx::Model& model_;
+  std::span<const std::string> taps_;
+  Backend& backend_;
+  const Planner& planner_;
+  mutable std::mutex tracing_;  ///< So that threads with sizes of one family trace it once.
+  mutable std::mutex mutex_;    ///< Guards the list, and is never held while tracing.
+  /// By all of a signature but its symbols' values. The most recently used first.
+  mutable std::list<std::pair<std::string, std::shared_ptr<const TracedStage>>> traces_;
+  mutable std::atomic<int64_t> families_ = 0;
+};
+
+/// Tells signatures apart.
+std::string key_of(std::span<const onnx::StageInput> signature);
+
+}  // namespace anybatch::engine

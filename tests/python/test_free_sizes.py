@@ -1,0 +1,260 @@
+"""One plan for every size, and lists of unlike sizes that share its kernels."""
+
+import contextlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import anybatch
+from helpers import ort_session, parse_model, random_array, run_command
+from onnx_helpers import assert_same, make_model, rows_of
+from random_encoder import VOCABULARY, RandomEncoder
+from random_graph import RandomGraph
+
+
+def blocks(count):
+    return [0, *(pytest.param(i, marks=pytest.mark.full) for i in range(1, count))]
+
+
+def plans(engine):
+    return engine.report["plans_compiled"]
+
+
+def text_of(texts, i, length=None):
+    """As a batch of one, padded to `length` with other tokens under a mask of 0."""
+    ids = texts["ids"][i]
+    padding = np.arange((length or len(ids)) - len(ids)) % VOCABULARY
+    return {"ids": np.concatenate([ids, padding])[None], "mask": np.concatenate([ids * 0 + 1, padding * 0])[None]}
+
+
+def assert_bits_alone_listed_and_padded(engine, texts, note=""):
+    listed = engine.run(texts)
+    for i, ids in enumerate(texts["ids"]):
+        length = len(ids)
+        alone = engine.run(text_of(texts, i))
+        for way, outputs, row in [
+            ("listed", listed, i),
+            ("padded by 1", engine.run(text_of(texts, i, length + 1)), 0),
+            ("padded by 45", engine.run(text_of(texts, i, length + 45)), 0),
+        ]:
+            assert outputs["tokens"][row, :length].tobytes() == alone["tokens"].tobytes(), f"{note} {length} {way}"
+            assert outputs["pooled"][row].tobytes() == alone["pooled"].tobytes(), f"{note} {length} {way}"
+    return listed
+
+
+@pytest.mark.parametrize("block", blocks(10))
+def test_random_encoders_match_onnx_runtime_with_equal_bits_alone_listed_and_padded(block):
+    for seed in range(block * 40, block * 40 + 40):
+        encoder = RandomEncoder(seed)
+        lengths = [1, 2, 3, 3, *encoder.rng.integers(4, 150, 5), *[1030] * (seed % 8 == 0)]
+        texts = encoder.texts(encoder.rng.permutation(lengths))
+        model = encoder.model()
+        listed = assert_bits_alone_listed_and_padded(anybatch.build(model, device="cpu"), texts, f"seed {seed}")
+        session = ort_session(model)
+        for i, ids in enumerate(texts["ids"]):
+            got = [listed["tokens"][i : i + 1, : len(ids)], listed["pooled"][i : i + 1]]
+            assert_same(got, session.run(None, text_of(texts, i)), 1e-4, f"seed {seed}, length {len(ids)}")
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_low_precision_has_equal_bits_alone_listed_and_padded(precision):
+    for seed in range(10):
+        encoder = RandomEncoder(seed)
+        calibration = {"calib": encoder.texts(range(20, 52)), "min_similarity": 0} if precision == "int8" else {}
+        engine = anybatch.build(encoder.model(), device="cpu", precision=precision, **calibration)
+        assert_bits_alone_listed_and_padded(engine, encoder.texts([9, 2, 70, 9, 33]), f"seed {seed}")
+
+
+@pytest.mark.filterwarnings("ignore:.*quantization scale")
+def test_each_packed_sample_keeps_its_own_quantization_scale():
+    encoder = RandomEncoder(3, layers=["quantized"])
+    texts = encoder.texts([5, 40, 2, 17, 5])
+    listed = assert_bits_alone_listed_and_padded(anybatch.build(encoder.model(), device="cpu"), texts)
+    session = ort_session(encoder.model())
+    for i in range(5):
+        assert_same([listed["pooled"][i : i + 1]], session.run(["pooled"], text_of(texts, i)), 1e-4)
+
+
+@pytest.mark.parametrize("block", blocks(10))
+def test_random_graphs_at_any_height_and_width(block):
+    """A graph's constants may suit only some sizes. Two engines meet the sizes in opposite orders."""
+    quiet = onnxruntime.RunOptions()
+    quiet.log_severity_level = 4
+    for seed in range(block * 100, block * 100 + 100):
+        graph = RandomGraph(seed)
+        # ONNX Runtime lets a slope enlarge its input, which ONNX does not.
+        if not graph.outputs or any(node.op_type == "PRelu" for node in graph.nodes):
+            continue
+        model = make_model(graph.nodes, graph.inputs, graph.constants, graph.outputs)
+        for axis, name in ((2, "height"), (3, "width")):
+            model.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = name
+        _, channels, height, width = graph.inputs["x"].shape
+        session, pictures, expected = ort_session(model), [], []
+        others = graph.rng.integers(2, 20, (3, 2))
+        for size in [(height, width), (1, 1), (1, width), (height + 1, width), (height, 2 * width), *others]:
+            picture = graph.floats(1, channels, *size)
+            with contextlib.suppress(Exception):  # ONNX Runtime's errors have no common base.
+                expected.append(session.run(None, {"x": picture}, quiet))
+                pictures.append(picture)
+
+        options = {"device": "cpu", "batch_axis": "new", "shapes": {"x": pictures[0].shape}}
+        engine = anybatch.build(model, **options)
+        listed = engine.run(pictures)
+        other = anybatch.build(model, **options | {"shapes": {"x": pictures[-1].shape}})
+        for i in reversed(range(len(pictures))):
+            note = f"seed {seed} at {pictures[i].shape}"
+            got = [rows_of(listed, name)[i] for name in graph.outputs]
+            assert_same(got, expected[i], 2e-4, note)
+            alone = other.run(pictures[i][None])
+            assert [x.tobytes() for x in got] == [alone[name].tobytes() for name in graph.outputs], note
+
+
+def test_200_new_lengths_compile_nothing():
+    for seed in range(12):
+        encoder = RandomEncoder(seed)
+        engine = anybatch.build(encoder.model(), device="cpu")
+        engine.run(encoder.texts([300]))
+        assert plans(engine) == 1
+        engine.run(encoder.texts(range(5, 205)))
+        assert plans(engine) == 1, f"seed {seed}"
+
+
+def decoder_step():
+    return parse_model(
+        """step (float[batch, 1, 8] x, float[batch, past, 8] keys, float[batch, past, 8] values)
+            => (float[batch, 1, 8] y, float[batch, total, 8] all_keys, float[batch, total, 8] all_values) {
+          shape = Shape(keys)
+          position = Gather(shape, one)
+          where = Gather(table, position)
+          placed = Add(x, where)
+          key = MatMul(placed, to_key)
+          value = MatMul(placed, to_value)
+          all_keys = Concat<axis = 1>(keys, key)
+          all_values = Concat<axis = 1>(values, value)
+          across = Transpose<perm = [0, 2, 1]>(all_keys)
+          scores = MatMul(placed, across)
+          weights = Softmax(scores)
+          y = MatMul(weights, all_values)
+        }""",
+        one=np.int64(1),
+        table=random_array(300, 8, seed=1),
+        to_key=random_array(8, 8, seed=2) / 8,
+        to_value=random_array(8, 8, seed=3) / 8,
+    )
+
+
+def test_a_decoder_compiles_nothing_as_its_cache_grows():
+    engine, session = anybatch.build(decoder_step(), device="cpu"), ort_session(decoder_step())
+    keys = values = np.zeros((1, 0, 8), np.float32)
+    for step in range(100):
+        inputs = {"x": random_array(1, 1, 8, seed=step), "keys": keys, "values": values}
+        outputs = list(engine.run(inputs).values())
+        assert_same(outputs, session.run(None, inputs))
+        _, keys, values = outputs
+    assert plans(engine) == 3  # For a cache of 0, of 1, and of more.
+
+
+def test_steps_whose_caches_differ_have_the_bits_that_they_have_alone():
+    engine = anybatch.build(decoder_step(), device="cpu")
+    lengths = [7, 0, 130, 1, 7, 64]
+    steps = {
+        name: [random_array(1 if name == "x" else n, 8, seed=10 * i + j) for i, n in enumerate(lengths)]
+        for j, name in enumerate(["x", "keys", "values"])
+    }
+    listed = engine.run(steps)
+    for i, length in enumerate(lengths):
+        alone = engine.run({name: samples[i][None] for name, samples in steps.items()})
+        assert listed["y"][i].tobytes() == alone["y"].tobytes()
+        assert listed["all_keys"][i, : length + 1].tobytes() == alone["all_keys"].tobytes()
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_a_u_net_compiles_once_for_all_pictures(mode):
+    model = parse_model(
+        f"""unet (float[batch, 3, height, width] x) => (float[batch, 2, rows, columns] y) {{
+          skip = Conv<pads = [1, 1, 1, 1]>(x, first)
+          pooled = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(skip)
+          deep = Conv<auto_pad = "SAME_UPPER", strides = [2, 2]>(pooled, second)
+          normal = InstanceNormalization(deep, scale, scale)
+          doubled = Resize<mode = "{mode}">(normal, , twice)
+          size = Shape(skip)
+          restored = Resize<mode = "{mode}">(doubled, , , size)
+          joined = Concat<axis = 1>(skip, restored)
+          y = Conv<pads = [1, 1, 1, 1]>(joined, last)
+        }}""",
+        first=random_array(16, 3, 3, 3, seed=1) / 5,
+        second=random_array(16, 16, 3, 3, seed=2) / 12,
+        last=random_array(2, 32, 3, 3, seed=3) / 17,
+        scale=random_array(16, seed=4),
+        twice=np.float32([1, 1, 2, 2]),
+    )
+    engine, session = anybatch.build(model, device="cpu"), ort_session(model)
+    for seed, size in enumerate([(40, 56), (41, 56), (64, 31), (23, 97), (50, 50), (130, 42), (33, 33)]):
+        x = random_array(1, 3, *size, seed=seed)
+        assert_same([engine.run(x)["y"]], session.run(None, {"x": x}), 1e-4)
+    assert plans(engine) == 1
+
+
+def test_inspect_names_the_node_that_needs_a_number(tmp_path):
+    model = parse_model(
+        """m (float[batch, 2, height, width] x) => (float[batch, 2, height, wider] y) {
+          ["stretch"] y = Resize<mode = "linear">(x, , scales)
+        }""",
+        scales=np.float32([1, 1, 2, 1.3]),
+    )
+    onnx.save(model, tmp_path / "m.onnx")
+    report = json.loads(run_command("inspect", tmp_path / "m.onnx", "--device", "cpu", "--json").stdout)
+    assert "one plan serves every 'height'" in report["sizes"]
+    assert "each 'width' has its own plan, since node 'stretch'" in report["sizes"]
+
+    engine, session = anybatch.build(model, device="cpu"), ort_session(model)
+    for size in [(5, 10), (9, 10), (5, 13)]:
+        x = random_array(1, 2, *size)
+        assert_same([engine.run(x)["y"]], session.run(None, {"x": x}))
+    assert plans(engine) == 2
+
+
+def test_a_bad_index_in_a_list_names_its_sample():
+    encoder = RandomEncoder(0)
+    texts = encoder.texts([4, 9, 30, 9, 6])
+    texts["ids"][3][5] = VOCABULARY
+    with pytest.raises(anybatch.Error, match="out of range in sample 3"):
+        anybatch.build(encoder.model(), device="cpu").run(texts)
+
+
+def test_one_sample_of_a_list_overflows_fp16_and_the_others_keep_their_bits():
+    model = parse_model(
+        "m (float[batch, n, 8] x) => (float[batch, n, 8] y) { h = MatMul(x, w) \n r = Relu(h) \n y = MatMul(r, w) }",
+        w=random_array(8, 8),
+    )
+    engine = anybatch.build(model, device="cpu", precision="fp16")
+    samples = [random_array(n, 8, seed=n) for n in (3, 12, 7)]
+    alone = [engine.run(x[None])["y"] for x in samples]
+    samples[1] *= 1e5
+    with pytest.warns(UserWarning, match="overflowed FP16"):
+        listed = engine.run(samples)["y"]
+    assert [listed[0, :3].tobytes(), listed[2, :7].tobytes()] == [alone[0].tobytes(), alone[2].tobytes()]
+    assert_same([listed[1:2]], ort_session(model).run(None, {"x": samples[1][None]}))
+
+
+def test_max_memory_splits_a_list_and_changes_no_bit():
+    encoder = RandomEncoder(1, layers=["add_attention", "add_feed_forward"])
+    texts = encoder.texts(encoder.rng.integers(2, 200, 150))
+    free = anybatch.build(encoder.model(), device="cpu", shapes={"ids": (1, 200), "mask": (1, 200)})
+    least = free.report["weight_bytes"] + free.report["bytes_per_sample"]
+    tight = anybatch.build(encoder.model(), device="cpu", max_memory=least * 5 // 4)
+    assert tight.run(texts)["pooled"].tobytes() == free.run(texts)["pooled"].tobytes()
+
+
+def test_threads_that_bring_new_lengths_share_one_plan():
+    encoder = RandomEncoder(2, layers=["add_attention", "add_convolution"])
+    lists = [encoder.texts(encoder.rng.integers(5, 90, 6)) for _ in range(24)]
+    engine, alone = (anybatch.build(encoder.model(), device="cpu") for _ in range(2))
+    with ThreadPoolExecutor(8) as threads:
+        results = list(threads.map(engine.run, lists))
+    assert [r["pooled"].tobytes() for r in results] == [alone.run(texts)["pooled"].tobytes() for texts in lists]
+    assert plans(engine) == 1
