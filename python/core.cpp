@@ -174,11 +174,34 @@ engine::OptionValue option_value(nb::handle value) {
   return {std::string(nb::str(value).c_str())};
 }
 
+/// The engine keeps, copies and calls this on any of its threads.
+OperatorCallable as_operator(const nb::callable& function) {
+  const std::shared_ptr<const nb::callable> kept(new nb::callable(function), [](const nb::callable* owned) {
+    const nb::gil_scoped_acquire lock;
+    delete owned;
+  });
+  return [kept](const std::vector<std::optional<Tensor>>& inputs, const std::map<std::string, Attribute>& attributes) {
+    const nb::gil_scoped_acquire lock;
+    // A failure comes back as its text, so that no Python exception crosses threads.
+    const auto result = nb::cast<std::variant<std::string, std::vector<Tensor>>>((*kept)(inputs, attributes));
+    if (const auto* failure = std::get_if<std::string>(&result)) throw Error(ErrorKind::bad_input, *failure);
+    std::vector<Tensor> outputs;
+    for (const Tensor& output : std::get<std::vector<Tensor>>(result)) outputs.push_back(Tensor::copy_of(output));
+    return outputs;
+  };
+}
+
 void bind_options(nb::module_& module) {
   nb::class_<Options>(module, "Options")
       .def(nb::init<>())
       .def("set", [](Options& self, std::string_view name,
                      nb::handle value) { engine::set_option(self, name, option_value(value)); })
+      .def("add_functions",
+           [](Options& self, const nb::bytes& file) {
+             self.operators.functions.emplace_back(file.c_str(), file.size());
+           })
+      .def("add_callable", [](Options& self, const std::string& name,
+                              const nb::callable& function) { self.operators.callables[name] = as_operator(function); })
       .def(
           "calibrate_from",
           [](Options& self, const nb::callable& next_batch) {

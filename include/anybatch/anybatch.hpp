@@ -7,6 +7,7 @@
 #include "anybatch/error.hpp"
 #include "anybatch/image.hpp"
 #include "anybatch/listener.hpp"
+#include "anybatch/operators.hpp"
 #include "anybatch/options.hpp"
 #include "anybatch/report.hpp"
 #include "anybatch/tensor.hpp"

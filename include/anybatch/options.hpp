@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "anybatch/batch.hpp"
+#include "anybatch/operators.hpp"
 #include "anybatch/tensor.hpp"
 
 namespace anybatch {
@@ -73,8 +74,14 @@ struct Options {
   /// you trust, and loading compiles nothing.
   bool ignore_cached_kernels = true;
 
+  /// The tensors to give in place of the model's outputs: any in its graph. What only the others need is dropped.
+  std::vector<std::string> outputs;
+  OperatorDefinitions operators;
+  /// A random operator's values follow from this, the node, the element and the sample's own inputs.
+  std::uint64_t seed = 0;
+
   /// Sets an option from text as the command line takes it; '-' in `name` counts as '_'. Setting `calib`, `shapes`,
-  /// `batch_axis` or `layer_precision` again adds to it.
+  /// `batch_axis`, `layer_precision`, `outputs` or `operators` again adds to it.
   void set(std::string_view name, std::string_view text);
 
   struct Description {

@@ -41,6 +41,10 @@ def to_tensor(value: Any, dtype: str | None) -> _core.Tensor:
         raise Error(f"got no array of numbers in host memory: {error}") from error
     if array.dtype.kind in "OSU":
         raise Error(f"got a {type(value).__name__} that is no array of numbers")
+    if array.dtype.itemsize == 1 and _name_of(array.dtype) not in ("bool", "int8", "uint8", "void8"):
+        # One of ml_dtypes' narrow types, whose values the library takes in a wider one.
+        name = array.dtype.name
+        array = array.astype(np.uint8 if name.startswith("uint") else np.int8 if name.startswith("int") else np.float32)
     flags = array.flags
     if not (flags.c_contiguous and flags.aligned and array.dtype.isnative):
         array = np.array(array, array.dtype.newbyteorder("="), order="C")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,15 +17,12 @@ from anybatch import _core, _tensorflow
 from anybatch._arrays import Inputs, Path, is_path, to_array, to_inputs
 from anybatch._device import GpuRun
 from anybatch._messages import Error
+from anybatch._operators import Proto, callables_in
 from anybatch._options import Options, to_core_options
 from anybatch._requests import Requests
 
 # What an engine file does not hold, and so a pickle must.
 _PLACEMENT_OPTIONS = ("device", "threads", "max_memory", "max_delay", "max_queue")
-
-
-class ModelProto(Protocol):
-    def SerializeToString(self) -> bytes: ...  # noqa: N802
 
 
 @dataclass(frozen=True)
@@ -56,6 +53,7 @@ class Engine:
     def __init__(self, core: _core.Engine, options: Options) -> None:
         self._core = core
         self._placement = {name: value for name, value in options.items() if name in _PLACEMENT_OPTIONS}
+        self._placement["operators"] = callables_in(options.get("operators"))
         self._gpu = _core.gpu_of(core)
         self._dtypes = {info.name: info.dtype for info in core.inputs}
         self._requests = Requests(core, self._dtypes)
@@ -119,7 +117,7 @@ def _unpickle(file: bytes, placement: Options) -> Engine:
 
 
 @contextmanager
-def _source(model: Path | bytes | ModelProto) -> Iterator[Path | NDArray[np.uint8]]:
+def _source(model: Path | bytes | Proto) -> Iterator[Path | NDArray[np.uint8]]:
     if not is_path(model):
         yield _bytes_of(model)
     elif found := _tensorflow.find_model(pathlib.Path(os.fsdecode(model))):
@@ -138,7 +136,7 @@ def _bytes_of(model: object) -> NDArray[np.uint8]:
     return np.frombuffer(data, np.uint8)
 
 
-def build(model: Path | bytes | ModelProto, **options: Unpack[Options]) -> Engine:
+def build(model: Path | bytes | Proto, **options: Unpack[Options]) -> Engine:
     """Compiles an ONNX model, given as a path, bytes or an `onnx.ModelProto`.
 
     With `anybatch[tensorflow]`, a path may also name a TensorFlow SavedModel or frozen graph.

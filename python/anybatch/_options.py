@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, TypedDict
 from anybatch import _core
 from anybatch._arrays import Inputs, Path, is_path, to_inputs
 from anybatch._image import Image
+from anybatch._operators import Operators, add_operators
 
 _Shapes: TypeAlias = Mapping[str, Sequence[int]]
 
@@ -20,6 +21,9 @@ class Options(TypedDict, total=False):
     preprocess: str | Mapping[str, object] | None
     shapes: str | _Shapes | Sequence[str | _Shapes] | None
     batch_axis: int | str | Mapping[str, int | str] | None
+    outputs: str | Sequence[str] | None
+    operators: Operators | None
+    seed: int | None
     tune_batch: int | str | Sequence[int] | None
     max_memory: int | str | None
     threads: int | None
@@ -63,6 +67,8 @@ def to_core_options(given: Options) -> _core.Options:
             continue
         if name == "calib":
             _set_calib(options, value)
+        elif name == "operators":
+            add_operators(options, value)
         elif name == "preprocess" and isinstance(value, Mapping):
             options.set(name, _preprocess_text(value))
         elif name == "shapes" and isinstance(value, list | tuple):

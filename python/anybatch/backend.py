@@ -17,8 +17,15 @@ __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device
 
 
 class _PreparedModel(BackendRep):
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, model: onnx.ModelProto) -> None:
         self._engine = engine
+        codes = {output.name: output.type.tensor_type.elem_type for output in model.graph.output}
+        # The engine gives the values of these types in wider ones.
+        self._narrow_types = {
+            name: onnx.helper.tensor_dtype_to_np_dtype(code)
+            for name, code in codes.items()
+            if code > onnx.TensorProto.BFLOAT16
+        }
 
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
         """Takes the inputs by name or in the model's order. The outputs can be indexed either way too."""
@@ -29,6 +36,7 @@ class _PreparedModel(BackendRep):
                 raise Error(f"got {len(values)} inputs, but the model takes {names}", "", "bad_input")
             inputs = dict(zip(names, values, strict=True))
         outputs = self._engine.run({name: np.asarray(value) for name, value in inputs.items()})
+        outputs |= {name: outputs[name].astype(dtype) for name, dtype in self._narrow_types.items()}
         names = [info.name for info in self._engine.outputs]
         return namedtupledict("Outputs", names)(*(outputs[name] for name in names))
 
@@ -37,7 +45,7 @@ class _Backend(Backend):
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **_: Any) -> BackendRep:
         """`device` is "CPU", "CUDA" or "CUDA:N"."""
-        return _PreparedModel(build(model, device=device.lower(), batch_axis="none"))
+        return _PreparedModel(build(model, device=device.lower(), batch_axis="none"), model)
 
     @classmethod
     def run_node(

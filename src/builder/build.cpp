@@ -7,12 +7,16 @@
 #include "base/error.hpp"
 #include "builder/size_arithmetic.hpp"
 #include "graph/affine.hpp"
+#include "graph/lazy_tensor.hpp"
 #include "interpreter/evaluate.hpp"
 
 namespace anybatch {
 namespace {
 
 Value fold(const Value& value) {
+  if (is_reshape(value) && value.operand(0).lazy()) {
+    return {op::Constant{{}, std::make_shared<const LazyTensor>(value.operand(0).lazy(), value.shape())}, {}};
+  }
   if (is_reshape(value)) return constant(value.operand(0).constant()->reshaped(value.shape()));
   std::vector<Tensor> tensors;
   for (const Value& operand : value.operands()) tensors.push_back(*operand.constant());
@@ -103,8 +107,7 @@ Value Apply::operator()(Op op, std::vector<Value> operands) const {
   Value value(std::move(op), std::move(operands));
   if (value.operands().empty()) return value;
   if (value.size() == 0) return constant(Tensor(value.dtype(), value.shape()));
-  const auto is_constant = [](const Value& x) { return x.constant() != nullptr; };
-  if (!has_free_size && std::ranges::all_of(value.operands(), is_constant)) return fold(value);
+  if (!has_free_size && std::ranges::all_of(value.operands(), &Value::is_constant)) return fold(value);
   if (Value sizes = with_sizes_folded(value)) return sizes;
   return value.as<op::View>() != nullptr ? simplest_view(value) : value;
 }
@@ -283,7 +286,7 @@ Value matmul(const Value& a, const Value& b) {
 }
 
 Value conv(const Value& image, const Value& weights, const op::Conv& geometry) {
-  if (weights.constant() != nullptr && weights.size() > 0 && image.size() > 0) {
+  if (weights.is_constant() && weights.size() > 0 && image.size() > 0) {
     if (is_byte(image.dtype()) && weights.dtype() == DType::i8) return apply(geometry, {image, weights});
     if (summed_as(image.dtype()) == DType::f32 && weights.dtype() == image.dtype()) {
       return cast(apply(geometry, {cast(image, DType::f32), cast(weights, DType::f32)}), image.dtype());

@@ -130,7 +130,7 @@ Value take_along(const Value& x, const Value& indices, int axis) {
 bool is_all(const Value& x, double number) { return uniform_value(x) == literal(x.dtype(), number); }
 
 Value linear(const Value& x, const Value& filters) {
-  if (filters.constant() == nullptr || filters.size() == 0 || x.size() == 0) return matmul(x, transposed(filters));
+  if (!filters.is_constant() || filters.size() == 0 || x.size() == 0) return matmul(x, transposed(filters));
   if (x.dim(-1) != filters.dim(1)) {
     throw Error(ErrorKind::bad_model, fmt::format("cannot multiply {} by weights that take {} features",
                                                   to_string(x.shape()), filters.dim(1)));

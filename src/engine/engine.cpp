@@ -55,6 +55,7 @@ std::shared_ptr<const EngineState> build(const onnx::Model& model, const Options
   Blueprint blueprint{model, options};
   blueprint.options.calib = {};
   blueprint.options.preprocess = settled_preprocess(model, options);
+  blueprint.options.operators = {};
   std::shared_ptr<const EngineState> state;
   with_threads(threads_of(options), [&] {
     blueprint.verdict = judge(model, options, listener);
@@ -80,6 +81,7 @@ Options options_for_loading(const onnx::Model& model, Options saved, const Optio
   };
   keep("precision", &Options::precision);
   keep("batch_axis", &Options::batch_axis);
+  keep("outputs", &Options::outputs);
   keep("calib_method", &Options::calib_method);
   keep("min_similarity", &Options::min_similarity);
   keep("layer_precision", &Options::layer_precision);
@@ -129,6 +131,11 @@ onnx::Bytes copy_of(std::span<const std::byte> bytes) {
   return onnx::Bytes::owning({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
 }
 
+void print(const EngineState& state, const ByteSink& sink) {
+  const Backend& backend = state.backend();
+  print_engine_file(state.blueprint(), {std::string(release), backend.device_kind(), backend.cache()}, sink);
+}
+
 void refuse_engine_as_model(std::string_view start) {
   if (!is_engine_file(start)) return;
   throw Error(ErrorKind::bad_model, "this is an anybatch engine, not an ONNX model", "load it instead of building it");
@@ -153,20 +160,23 @@ Engine EngineState::in_fp32(const Listener& listener) const {
 
 Engine Engine::build(const std::filesystem::path& model, const Options& options, const Listener& listener) {
   engine::refuse_engine_as_model(read_start(model));
-  return Engine(engine::within_memory([&] { return engine::build(onnx::Model::read(model), options, listener); }));
+  return Engine(engine::within_memory(
+      [&] { return engine::build(onnx::Model::read(model, engine::link_options(options)), options, listener); }));
 }
 
 Engine Engine::build(std::span<const std::byte> model, const Options& options, const Listener& listener) {
   engine::refuse_engine_as_model({reinterpret_cast<const char*>(model.data()), model.size()});
-  return Engine(engine::within_memory(
-      [&] { return engine::build(onnx::Model::parse({engine::copy_of(model)}), options, listener); }));
+  return Engine(engine::within_memory([&] {
+    return engine::build(onnx::Model::parse({engine::copy_of(model)}, engine::link_options(options)), options,
+                         listener);
+  }));
 }
 
 Engine Engine::load(const std::filesystem::path& file, const Options& options, const Listener& listener) {
   if (!engine::is_engine_file(read_start(file))) return build(file, options, listener);
   const auto parse = [&] {
     try {
-      return engine::parse_engine_file(onnx::Bytes::owning(read_file(file)));
+      return engine::parse_engine_file(onnx::Bytes::of_file(file), options);
     } catch (const Error& error) {
       throw error.within(fmt::format("'{}'", file.string()));
     }
@@ -179,18 +189,18 @@ Engine Engine::load(std::span<const std::byte> file, const Options& options, con
     return build(file, options, listener);
   }
   return Engine(engine::within_memory(
-      [&] { return engine::load(engine::parse_engine_file(engine::copy_of(file)), options, listener); }));
+      [&] { return engine::load(engine::parse_engine_file(engine::copy_of(file), options), options, listener); }));
 }
 
 void Engine::save(const std::filesystem::path& file) const {
   engine::check_outputs({{file, engine::OutputKind::engine}});
-  write_atomically(file, serialize());
+  write_in_pieces(file, [&](const ByteSink& sink) { engine::print(*state_, sink); });
 }
 
 std::string Engine::serialize() const {
-  const Backend& backend = state_->backend();
-  return engine::print_engine_file(state_->blueprint(),
-                                   {std::string(engine::release), backend.device_kind(), backend.cache()});
+  std::string bytes;
+  engine::print(*state_, [&](std::string_view piece) { bytes += piece; });
+  return bytes;
 }
 
 Outputs Engine::run(const Inputs& inputs, const Listener& listener) const { return run_into(inputs, {}, listener); }

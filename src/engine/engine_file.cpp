@@ -7,7 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.hpp"
-#include "base/hash.hpp"
+#include "base/system/mapped_file.hpp"
 #include "calibration/calibrated_inputs.hpp"
 #include "engine/verdict_file.hpp"
 
@@ -19,7 +19,7 @@ using Json = nlohmann::json;
 static_assert(std::endian::native == std::endian::little, "engine files are little-endian");
 
 constexpr std::string_view magic = "ANYBATCH";
-constexpr std::uint64_t format_version = 2;
+constexpr std::uint64_t format_version = 3;
 constexpr int64_t blob_alignment = 64;
 
 struct Header {
@@ -36,12 +36,39 @@ Error damaged(std::string_view cause) {
           "copy it again, or build it again from the ONNX model"};
 }
 
-Json append_blob(std::string& file, std::string_view blob) {
-  file.resize(round_up(std::ssize(file), blob_alignment));
-  Json place = {file.size(), blob.size()};
-  file += blob;
-  return place;
+/// In parts, so that little of a mapped file is in memory at once.
+void pour(std::string_view bytes, const ByteSink& sink) {
+  constexpr std::size_t part_size = 32 << 20;
+  for (std::size_t start = 0; start < bytes.size(); start += part_size) {
+    const std::string_view part = bytes.substr(start, part_size);
+    sink(part);
+    MappedFile::release(std::as_bytes(std::span(part)));
+  }
 }
+
+/// What follows the header. It copies nothing.
+class Body {
+ public:
+  Json add_blob(std::string_view blob) {
+    static constexpr std::array<char, blob_alignment> zeros{};
+    add({zeros.data(), static_cast<std::size_t>(round_up(end_, blob_alignment) - end_)});
+    Json place = {end_, blob.size()};
+    add(blob);
+    return place;
+  }
+  void add(std::string_view piece) {
+    pieces_.push_back(piece);
+    end_ += std::ssize(piece);
+  }
+  std::uint64_t end() const { return end_; }
+  void pour_into(const ByteSink& sink) const {
+    for (const std::string_view piece : pieces_) pour(piece, sink);
+  }
+
+ private:
+  std::vector<std::string_view> pieces_;
+  int64_t end_ = sizeof(Header);
+};
 
 std::string_view blob_at(std::string_view file, const Json& place) {
   const auto offset = place.at(0).get<std::size_t>();
@@ -66,6 +93,8 @@ Json print_options(const Options& options) {
                {"preprocess", options.preprocess},
                {"shapes", options.shapes},
                {"batch_axis", Json::object()},
+               {"outputs", options.outputs},
+               {"seed", options.seed},
                {"tune_batch", options.tune_batch},
                {"max_memory", options.max_memory},
                {"threads", options.threads},
@@ -83,6 +112,8 @@ Options parse_options(const Json& json) {
   Options options;
   for (const char* name : {"precision", "preprocess", "calib_method"}) options.set(name, text_of(json.at(name)));
   json.at("shapes").get_to(options.shapes);
+  options.outputs = json.value("outputs", options.outputs);
+  options.seed = json.value("seed", options.seed);
   json.at("tune_batch").get_to(options.tune_batch);
   json.at("max_memory").get_to(options.max_memory);
   json.at("threads").get_to(options.threads);
@@ -170,20 +201,47 @@ Header checked_header(std::string_view file) {
   if (file.size() < header.file_size) {
     throw damaged(fmt::format("it is cut short, at {} of {} bytes", file.size(), header.file_size));
   }
-  if (header.version == 0 || header.checksum != hash_of(file.substr(checked_from))) {
+  if (header.version == 0 ||
+      header.checksum != hash_of_pieces([&](const ByteSink& sink) { pour(file.substr(checked_from), sink); })) {
     throw damaged("its checksum does not match");
   }
   if (header.manifest_offset > file.size()) throw damaged("its manifest lies outside it");
   return header;
 }
 
-EngineFile parse_manifest(const Json& manifest, std::uint64_t version, const onnx::Bytes& bytes) {
-  onnx::Files files{{blob_at(bytes.view, manifest.at("model")), bytes.owner}};
-  for (const auto& [name, place] : manifest.at("external_data").items()) {
-    files.external[name] = {blob_at(bytes.view, place), bytes.owner};
+onnx::LinkOptions saved_link_options(const Json& manifest, const onnx::Bytes& bytes, const Options& saved,
+                                     const Options& given) {
+  onnx::LinkOptions options = link_options(saved);
+  for (const Json& place : manifest.value("functions", Json::array())) {
+    options.functions.push_back(bytes.part(blob_at(bytes.view, place)));
   }
-  const Options options = parse_options(manifest.at("options"));
-  const onnx::Model model = onnx::Model::parse(std::move(files));
+  for (const onnx::Bytes& file : link_options(given).functions) {
+    if (std::ranges::count(options.functions, file.view, &onnx::Bytes::view) > 0) continue;
+    throw Error(ErrorKind::bad_option, "an engine keeps the functions that it was built with",
+                "leave them out of operators, or build the engine again from the ONNX model");
+  }
+  for (const Json& name : manifest.value("callables", Json::array())) {
+    const auto found = given.operators.callables.find(text_of(name));
+    if (found == given.operators.callables.end()) {
+      throw Error(ErrorKind::bad_option,
+                  fmt::format("the engine was built with a callable for '{}', which a file cannot hold", text_of(name)),
+                  "give it again in operators, or build the engine with an ONNX function in its place");
+    }
+    options.callables.insert(*found);
+  }
+  return options;
+}
+
+EngineFile parse_manifest(const Json& manifest, std::uint64_t version, const onnx::Bytes& bytes, const Options& given) {
+  // The checksum does not cover the header's version, so from version 3 on the manifest repeats it.
+  if (manifest.value("version", std::min<std::uint64_t>(version, 2)) != version) throw damaged("its versions differ");
+  onnx::Files files{bytes.part(blob_at(bytes.view, manifest.at("model")))};
+  for (const auto& [name, place] : manifest.at("external_data").items()) {
+    files.external[name] = bytes.part(blob_at(bytes.view, place));
+  }
+  Options options = parse_options(manifest.at("options"));
+  if (given.seed != Options().seed) options.seed = given.seed;
+  const onnx::Model model = onnx::Model::parse(std::move(files), saved_link_options(manifest, bytes, options, given));
 
   const Json& cache = manifest.at("cache");
   SavedKernels saved{text_of(cache.at("release")), text_of(cache.at("device"))};
@@ -200,9 +258,11 @@ EngineFile parse_manifest(const Json& manifest, std::uint64_t version, const onn
 
 bool is_engine_file(std::string_view bytes) { return bytes.starts_with(magic); }
 
-std::string print_engine_file(const Blueprint& blueprint, const SavedKernels& saved) {
-  std::string file(sizeof(Header), '\0');
-  Json manifest = {{"model", append_blob(file, blueprint.model.files().model.view)},
+void print_engine_file(const Blueprint& blueprint, const SavedKernels& saved, const ByteSink& sink) {
+  blueprint.model.files().check_unchanged();
+  Body body;
+  Json manifest = {{"version", format_version},
+                   {"model", body.add_blob(blueprint.model.files().model.view)},
                    {"external_data", Json::object()},
                    {"options", print_options(blueprint.options)},
                    {"verdict", print_verdict(blueprint.verdict)},
@@ -210,26 +270,41 @@ std::string print_engine_file(const Blueprint& blueprint, const SavedKernels& sa
                    {"calibration", print_calibration(blueprint.calibration)},
                    {"cache", {{"release", saved.release}, {"device", saved.device}, {"entries", Json::array()}}}};
   for (const auto& [name, bytes] : blueprint.model.files().external) {
-    manifest["external_data"][name] = append_blob(file, bytes.view);
+    manifest["external_data"][name] = body.add_blob(bytes.view);
   }
+  const onnx::LinkOptions& linked = blueprint.model.options();
+  for (const onnx::Bytes& function : linked.functions) manifest["functions"].push_back(body.add_blob(function.view));
+  for (const auto& [name, callable] : linked.callables) manifest["callables"].push_back(name);
   for (const auto& [key, value] : saved.kernels) {
-    manifest["cache"]["entries"].push_back({append_blob(file, key), append_blob(file, value)});
+    manifest["cache"]["entries"].push_back({body.add_blob(key), body.add_blob(value)});
   }
 
-  Header header{.manifest_offset = file.size()};
-  file += manifest.dump(-1, ' ', false, Json::error_handler_t::replace);
+  Header header{.manifest_offset = body.end()};
+  const std::string text = manifest.dump(-1, ' ', false, Json::error_handler_t::replace);
+  body.add(text);
   std::ranges::copy(magic, header.start.begin());
-  header.file_size = file.size();
-  std::memcpy(file.data(), &header, sizeof(header));
-  header.checksum = hash_of(std::string_view(file).substr(checked_from));
-  std::memcpy(file.data(), &header, sizeof(header));
-  return file;
+  header.file_size = body.end();
+  const std::string_view header_bytes(reinterpret_cast<const char*>(&header), sizeof(header));
+  header.checksum = hash_of_pieces([&](const ByteSink& hash) {
+    hash(header_bytes.substr(checked_from));
+    body.pour_into(hash);
+  });
+  sink(header_bytes);
+  body.pour_into(sink);
+  blueprint.model.files().check_unchanged();
 }
 
-EngineFile parse_engine_file(const onnx::Bytes& bytes) {
+onnx::LinkOptions link_options(const Options& options) {
+  onnx::LinkOptions linked{options.outputs, {}, options.operators.callables, options.seed};
+  for (const auto& path : options.operators.files) linked.functions.push_back(onnx::read_functions(path));
+  for (const std::string& bytes : options.operators.functions) linked.functions.push_back(onnx::Bytes::owning(bytes));
+  return linked;
+}
+
+EngineFile parse_engine_file(const onnx::Bytes& bytes, const Options& given) {
   const Header header = checked_header(bytes.view);
   try {
-    return parse_manifest(Json::parse(bytes.view.substr(header.manifest_offset)), header.version, bytes);
+    return parse_manifest(Json::parse(bytes.view.substr(header.manifest_offset)), header.version, bytes, given);
   } catch (const Json::exception& error) {
     throw damaged(fmt::format("its manifest cannot be read ({})", error.what()));
   }

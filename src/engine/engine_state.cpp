@@ -106,6 +106,7 @@ Outputs EngineState::run(const Inputs& inputs, const Destination& destination, c
 
 Outputs EngineState::run(const Batch& batch, const Listener& listener, const Destination& destination,
                          bool is_queued) const {
+  blueprint_.model.files().check_unchanged();
   Calls calls = split(rule(), batch);
   const bool shares_calls = rule().samples_per_call() > 1;
   if ((destination.memory == Memory::gpu || !destination.buffers.empty()) && joins_in_place(rule(), batch, calls)) {

@@ -192,6 +192,16 @@ void add_pins(Options& options, const OptionValue& value) {
   }
 }
 
+void add_outputs(Options& options, const OptionValue& value) {
+  for (const OptionValue& name : entries_of(value, ',')) {
+    if (options.outputs.emplace_back(text_of(name)).empty()) throw Unreadable();
+  }
+}
+
+void add_operators(Options& options, const OptionValue& value) {
+  if (options.operators.files.emplace_back(text_of(value)).empty()) throw Unreadable();
+}
+
 struct Option {
   Options::Description description;
   void (*set)(Options&, const OptionValue&);
@@ -209,6 +219,12 @@ constexpr auto all_options = std::to_array<Option>({
      [](Options& o, Given value) { o.preprocess = text_of(value); }},
     {{"shapes", "NAME:1x3x224x224,...", "Input sizes to compile ahead; repeat it for more"}, add_shapes},
     {{"batch_axis", "[NAME:]AXIS|new|none,...", "Where tensors have their samples"}, add_batch_axes},
+    {{"outputs", "NAME,...", "The tensors to give: any in the graph. What only the others need is dropped"},
+     add_outputs},
+    {{"operators", "PATH", "An ONNX file of functions that define unknown operators; repeat it for more"},
+     add_operators},
+    {{"seed", "N", "What random operators' values follow from, with each sample's own inputs (0)"},
+     [](Options& o, Given value) { o.seed = number<int64_t>(value, 0, INT64_MAX); }},
     {{"tune_batch", "N,...", "Batch sizes to tune for (1,16,128); never a limit"},
      [](Options& o, Given value) {
        o.tune_batch = text_of(value).empty() ? Shape() : numbers(value, ',', 1, 1 << 20);

@@ -81,8 +81,8 @@ void check_unread(const std::vector<OutputFile>& existing, const fs::path& model
   keep(model, "it is the model itself");
   for (const std::string& file : files_of(data)) keep(file, "it is one of the inputs");
   if (model.empty() || is_engine_file(read_start(model))) return;
-  const onnx::Model read = onnx::Model::read(model);
-  for (const std::string& location : std::views::keys(read.files().external)) {
+  const onnx::Files read = onnx::read_files(model);
+  for (const std::string& location : std::views::keys(read.external)) {
     keep(model.parent_path() / fs::path(location).lexically_normal(), "it holds the model's weights");
   }
 }

@@ -5,6 +5,7 @@
 
 #include "base/hash.hpp"
 #include "graph/bounds.hpp"
+#include "graph/lazy_tensor.hpp"
 
 namespace anybatch {
 namespace {
@@ -83,9 +84,10 @@ class Walker {
     }
     for (const Value& value : topological_order(graph)) {
       if (tracks_.contains(value)) continue;
-      const Track track = value.constant() != nullptr ? of_constant(*value.constant())
-                          : value.as<op::View>()      ? of_view(value)
-                                                      : of_operator(value);
+      const Track track = value.lazy()           ? Track{{.fingerprint = hash_of(value.lazy()->recipe().name)}}
+                          : value.is_constant()  ? of_constant(*value.constant())
+                          : value.as<op::View>() ? of_view(value)
+                                                 : of_operator(value);
       walk_.axes_meet = walk_.axes_meet || (track.from_settled_input && track.from_input_on_trial);
       tracks_.emplace(value, track);
     }

@@ -6,6 +6,7 @@
 
 #include "base/error.hpp"
 #include "graph/affine.hpp"
+#include "graph/lazy_tensor.hpp"
 
 namespace anybatch {
 
@@ -64,11 +65,14 @@ bool Value::is(ScalarOp function) const {
 
 const Tensor* Value::constant() const {
   const auto* constant = as<op::Constant>();
-  return constant != nullptr ? &constant->tensor : nullptr;
+  if (constant == nullptr) return nullptr;
+  return constant->lazy ? &constant->lazy->kept() : &constant->tensor;
 }
 
+std::shared_ptr<const LazyTensor> Value::lazy() const { return is_constant() ? as<op::Constant>()->lazy : nullptr; }
+
 void Value::label(const std::string& name, const std::string& origin) const {
-  for (const Value* same = this; same->constant() == nullptr && same->name().empty(); same = &same->operand(0)) {
+  for (const Value* same = this; !same->is_constant() && same->name().empty(); same = &same->operand(0)) {
     same->node_->name = name;
     if (same->as<op::View>() == nullptr || !identical(same->size(), same->operand(0).size())) break;
   }

@@ -27,8 +27,11 @@ class Value {
     return std::get_if<T>(&op());
   }
   bool is(ScalarOp function) const;
-  /// The tensor of a constant, else null.
+  bool is_constant() const { return as<op::Constant>() != nullptr; }
+  /// The tensor of a constant, else null. A lazy one is made, and stays in memory.
   const Tensor* constant() const;
+  /// Null unless it is a lazy constant.
+  std::shared_ptr<const LazyTensor> lazy() const;
 
   const std::vector<Value>& operands() const;
   const Value& operand(std::size_t i) const { return operands().at(i); }

@@ -3,6 +3,7 @@
 
 #include "base/error.hpp"
 #include "graph/graph.hpp"
+#include "graph/lazy_tensor.hpp"
 
 namespace anybatch {
 namespace {
@@ -37,7 +38,9 @@ Sizes broadcast(Operands operands, std::size_t rank) {
 
 Type type_of(const op::Input& op, Operands /*none*/) { return op.type; }
 
-Type type_of(const op::Constant& op, Operands /*none*/) { return {op.tensor.dtype(), op.tensor.shape()}; }
+Type type_of(const op::Constant& op, Operands /*none*/) {
+  return op.lazy ? Type{op.lazy->dtype(), op.lazy->shape()} : Type{op.tensor.dtype(), op.tensor.shape()};
+}
 
 Type type_of(const op::Table& op, Operands /*none*/) { return op.type; }
 

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <functional>
+#include <memory>
 #include <span>
 #include <variant>
 
@@ -9,6 +10,8 @@
 #include "graph/scalar.hpp"
 
 namespace anybatch {
+
+class LazyTensor;
 
 /// The type of a value for one sample. Values are dense and row-major.
 struct Type {
@@ -31,6 +34,7 @@ struct Input {
 
 struct Constant {
   Tensor tensor;
+  std::shared_ptr<const LazyTensor> lazy;  ///< If it is set, it stands in for the tensor.
 };
 
 /// A constant that follows from free sizes, such as a tensor's shape or the positions along an axis.

@@ -34,9 +34,10 @@ bool is_elementwise(const Node& node) {
 }
 
 bool is_window(const Node& node) {
-  static const std::set<std::string_view> types{"AveragePool", "Conv",    "ConvInteger",        "ConvTranspose",
-                                                "LpPool",      "MaxPool", "QLinearAveragePool", "QLinearConv"};
-  return types.contains(node.type);
+  static const std::set<std::string_view> types{"AveragePool", "Conv",   "ConvInteger", "ConvTranspose",
+                                                "FusedConv",   "LpPool", "MaxPool",     "QLinearAveragePool",
+                                                "QLinearConv"};
+  return types.contains(node.type) && !node.callable && !node.attributes.contains("channels_last");
 }
 
 bool moves_elements(const Node& node) {
@@ -82,7 +83,7 @@ class SizeFollower {
     for (const Slot slot : node.reads) any = std::max(any, found_[slot].any());
     if (any != Follows::no && node.type == "If" && of_operand(node, 0).any() == Follows::no) return follow_branch(node);
     const Follows sizes = any == Follows::no ? any : sizes_read(node);
-    const bool has_rule = is_elementwise(node) || is_window(node) || node.type == "Reshape";
+    const bool has_rule = is_elementwise(node) || is_window(node) || node.op == find_operator("", "Reshape");
     const bool grown = sizes != Follows::no && !has_rule && node.bodies.empty() && try_grown(node);
     for (const Slot slot : node.outputs) {
       if (slot == no_slot) continue;
@@ -224,13 +225,12 @@ class SizeFollower {
   void follow_elements(const Node& node, Follows any) {
     const auto is_small = [&](Slot slot) {
       const Value& x = frame_[slot].tensor;
-      return x && x.constant() != nullptr && x.size() <= most_marked_elements &&
-             worst_of(found_[slot].axes) == Follows::no;
+      return x && x.is_constant() && x.size() <= most_marked_elements && worst_of(found_[slot].axes) == Follows::no;
     };
     const bool by_element = std::ranges::all_of(node.reads, is_small);
     const bool moved = by_element && moves_elements(node) && try_moving_marks(node);
     for (const Slot slot : node.outputs) {
-      if (slot == no_slot || (frame_[slot].tensor && frame_[slot].tensor.constant() == nullptr)) continue;
+      if (slot == no_slot || (frame_[slot].tensor && !frame_[slot].tensor.is_constant())) continue;
       Marks& elements = found_[slot].elements = {any};
       if (node.type == "Shape") {
         elements = of_operand(node, 0).axes;

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "onnx/limits.hpp"
+#include "onnx/link/steps.hpp"
 #include "onnx/operators.hpp"
 #include "onnx/refusals.hpp"
 
@@ -84,11 +85,19 @@ Attributes bound_attributes(const NodeProto& node, const Scope& scope) {
   return attributes;
 }
 
+/// The domain, the name and the overload.
+using FunctionName = std::array<std::string, 3>;
+
 class Linker {
  public:
   Linker(const ModelProto& model, LinkedModel& linked) : linked_(linked) {
     for (const FunctionProto& function : model.functions) {
       functions_[{function.domain, function.name, function.overload}] = &function;
+    }
+    for (const Bytes& file : linked.options.functions) {
+      for (const FunctionProto& function : decode_functions(file)) {
+        given_functions_[{function.domain, function.name, function.overload}] = function;
+      }
     }
   }
 
@@ -114,20 +123,7 @@ class Linker {
     return block;
   }
 
-  void refuse_what_is_missing() const {
-    if (missing_.empty()) return;
-    constexpr std::size_t shown = 3;
-    std::string list;
-    for (const auto& [what, nodes] : missing_) {
-      list += fmt::format("\n  {}, in node", what);
-      for (std::size_t i = 0; i < std::min(nodes.size(), shown); ++i) {
-        list += fmt::format("{} '{}'", i == 0 ? "" : ",", nodes[i]);
-      }
-      if (nodes.size() > shown) list += fmt::format(" and {} more", nodes.size() - shown);
-    }
-    throw Error(ErrorKind::unsupported, "the model needs what is not supported:" + list,
-                "export it without these, or cut it before them; docs/operators.md lists what is supported");
-  }
+  const std::map<std::string, OperatorCallable>& callables_used() const { return callables_used_; }
 
  private:
   Slot declare(const std::string& name, Scope& scope) {
@@ -147,10 +143,6 @@ class Linker {
     }
   }
 
-  static Node plain_node(std::string_view type, const std::string& name, const std::vector<Slot>& inputs, Slot output) {
-    return {name, std::string(type), find_operator("", type), latest_opset, {}, {}, inputs, {output}, inputs};
-  }
-
   std::string unique_name(const NodeProto& node, const Scope& scope) {
     std::string name = node.name.empty() ? fmt::format("{}_{}", node.type, count_) : scope.prefix + node.name;
     while (!node_names_.insert(name).second) name += fmt::format("_{}", count_);
@@ -159,8 +151,13 @@ class Linker {
 
   void add(const NodeProto& proto, const Scope& scope, std::vector<Node>& nodes) {
     if (count_ >= max_nodes) throw unsupported("the model passes the limit of {} nodes", max_nodes);
-    Node node{unique_name(proto, scope), proto.type, find_operator(proto.domain, proto.type),
-              static_cast<int>(scope.opset), bound_attributes(proto, scope)};
+    const auto opset = static_cast<int>(scope.opset);
+    Node node{unique_name(proto, scope), proto.type, find_operator(proto.domain, proto.type, opset), opset,
+              bound_attributes(proto, scope)};
+    node.domain = proto.domain;
+    node.callable = callable_for(proto);
+    // In the first opsets, any node may say which of its inputs can be overwritten.
+    if (opset < 6) node.attributes.erase("consumed_inputs");
     ++count_;
     try {
       for (const std::string& name : proto.inputs) node.inputs.push_back(scope.find(name));
@@ -169,11 +166,11 @@ class Linker {
     }
     for (const std::string& name : proto.outputs) node.outputs.push_back(scope.find(name));
 
-    const auto function = functions_.find({proto.domain, proto.type, proto.overload});
-    if (function != functions_.end() && (node.op == nullptr || !proto.domain.empty())) {
-      return inline_call(std::move(node), *function->second, scope, nodes);
+    if (node.callable) {
+      node.op = &callable_operator();
+    } else if (const FunctionProto* function = function_for(proto, node.op != nullptr)) {
+      return inline_call(std::move(node), *function, scope, nodes);
     }
-    note_what_is_missing(node, proto.domain);
     std::ranges::copy_if(node.inputs, std::back_inserter(node.reads), [](Slot slot) { return slot != no_slot; });
     for (const auto& [name, attribute] : node.attributes) {
       const auto* graph = std::get_if<std::shared_ptr<const GraphProto>>(&attribute->value);
@@ -208,22 +205,25 @@ class Linker {
     }
   }
 
-  void note_what_is_missing(const Node& node, const std::string& domain) {
-    const std::string name = domain.empty() ? node.type : fmt::format("{} of the domain {}", node.type, domain);
-    if (node.op == nullptr) return missing_["the operator " + name].push_back(node.name);
-    if (domain.empty() && node.op->is(Trait::since_opset_7) && node.opset < 7) {
-      missing_[fmt::format("{} as it was before opset 7", name)].push_back(node.name);
-    }
-    for (const auto& [attribute, value] : node.attributes) {
-      // Names that begin with two underscores are, by ONNX's rules, notes that tools leave for themselves.
-      if (node.op->takes(attribute) || attribute.starts_with("__")) continue;
-      missing_[fmt::format("the attribute '{}' of {}", attribute, name)].push_back(node.name);
-    }
+  OperatorCallable callable_for(const NodeProto& node) {
+    const auto& callables = linked_.options.callables;
+    auto found = callables.find(fmt::format("{}:{}", node.domain, node.type));
+    if (found == callables.end()) found = callables.find(node.type);
+    return found != callables.end() ? callables_used_.insert(*found).first->second : nullptr;
+  }
+
+  /// The user's definition comes first, then the model's own, unless that stands for a standard operator.
+  const FunctionProto* function_for(const NodeProto& node, bool is_built_in) const {
+    const FunctionName name{node.domain, node.type, node.overload};
+    if (const auto given = given_functions_.find(name); given != given_functions_.end()) return &given->second;
+    const auto own = functions_.find(name);
+    return own != functions_.end() && (!is_built_in || !node.domain.empty()) ? own->second : nullptr;
   }
 
   LinkedModel& linked_;
-  std::map<std::array<std::string, 3>, const FunctionProto*> functions_;
-  std::map<std::string, std::vector<std::string>> missing_;
+  std::map<FunctionName, const FunctionProto*> functions_;
+  std::map<FunctionName, FunctionProto> given_functions_;
+  std::map<std::string, OperatorCallable> callables_used_;
   std::unordered_set<std::string> node_names_;
   int64_t count_ = 0;
 };
@@ -256,12 +256,24 @@ void mark_deciders(const Block& block, std::vector<SlotInfo>& slots) {
   }
 }
 
+/// Old converters write a free size as 0. Beside other inputs, an empty vector stands for one that is left out.
+Declaration with_zeros_free(Declaration declaration, bool is_alone) {
+  if (!declaration.dims || (declaration.dims->size() == 1 && !is_alone)) return declaration;
+  for (Dim& dim : *declaration.dims) {
+    if (dim.size == 0) dim.size.reset();
+  }
+  return declaration;
+}
+
 Declaration declaration_of(const ValueInfoProto& info, std::string_view role) {
   try {
-    if (!info.other_kind.empty()) throw unsupported("it is {}, and only tensors are supported", info.other_kind);
+    if (!info.other_kind.empty()) {
+      throw Error(ErrorKind::unsupported, fmt::format("it is {}, and only tensors are supported", info.other_kind),
+                  "set outputs to tensors that do not need it");
+    }
     if (info.dims && info.dims->size() > max_rank) throw unsupported("its rank passes the limit of {}", max_rank);
     require(info.type_code != 0 || role == "output", "it has no element type");
-    return {info.name, info.type_code == 0 ? std::nullopt : std::optional(dtype_from_code(info.type_code)), info.dims};
+    return {info.name, info.type_code == 0 ? std::nullopt : std::optional(holding_dtype(info.type_code)), info.dims};
   } catch (const Error& error) {
     throw error.within(fmt::format("{} '{}'", role, info.name));
   }
@@ -305,7 +317,11 @@ Operands WeightCache::get(const Node& node, int part, const std::function<Operan
   return entries_.try_emplace({&node, part}, std::move(computed)).first->second;
 }
 
-std::shared_ptr<const LinkedModel> link(const ModelProto& model, Files files) {
+Node plain_node(std::string_view type, const std::string& name, const std::vector<Slot>& inputs, Slot output) {
+  return {name, std::string(type), find_operator("", type), latest_opset, {}, {}, inputs, {output}, inputs};
+}
+
+std::shared_ptr<const LinkedModel> link(const ModelProto& model, Files files, LinkOptions options) {
   if (!model.graph || model.graph->outputs.empty()) throw invalid("the model has no outputs");
   const GraphProto& graph = *model.graph;
   const auto is_standard = [](const NodeProto& node) { return node.domain.empty(); };
@@ -320,25 +336,34 @@ std::shared_ptr<const LinkedModel> link(const ModelProto& model, Files files) {
 
   auto linked = std::make_shared<LinkedModel>();
   linked->files = std::move(files);
+  linked->options = std::move(options);
   Linker linker(model, *linked);
   linked->main = linker.block(graph, scope);
-  linker.refuse_what_is_missing();
+  linked->options.callables = linker.callables_used();
   linked->named = std::move(scope.names);
   for (const Node& node : linked->main.nodes) {  // Those from within functions.
     for (const Slot slot : node.outputs) {
       if (slot != no_slot) linked->named.emplace(linked->slots[slot].name, slot);
     }
   }
+  if (!linked->options.outputs.empty()) cut_to_outputs(*linked, linked->options.outputs);
+  refuse_what_is_missing(*linked);
+  settle_narrow_types(*linked);
+  add_random_keys(*linked);
   mark_fixed(linked->main, linked->slots);
   mark_deciders(linked->main, linked->slots);
 
   for (const ValueInfoProto& info : graph.inputs) {
+    if (!linked->named.contains(info.name)) continue;  // The outputs that are asked for do not need it.
     const SlotInfo& slot = linked->slots[linked->named.at(info.name)];
     if (slot.fixed) continue;
-    Declaration& input = linked->inputs.emplace_back(declaration_of(info, "input"));
+    Declaration& input =
+        linked->inputs.emplace_back(with_zeros_free(declaration_of(info, "input"), linked->main.inputs.size() == 1));
     input.decides_shape = slot.decides_shape && is_small(input);
   }
-  for (const ValueInfoProto& info : graph.outputs) linked->outputs.push_back(declaration_of(info, "output"));
+  for (const ValueInfoProto& info : linked->main.declared_outputs) {
+    linked->outputs.push_back(with_zeros_free(declaration_of(info, "output"), true));
+  }
   if (may_lower_often(*linked)) linked->cache = std::make_unique<WeightCache>();
   return linked;
 }

@@ -20,6 +20,8 @@ struct Quantized {
   Value scale;
   Value zero;
   int axis = per_tensor;
+  int64_t block = 0;  ///< If it is not 0, they have the codes' rank, and one element for this many along `axis`.
+  int bits = 8;
 };
 
 /// What a slot holds: a tensor, a sequence, or neither for an empty optional.
@@ -50,6 +52,8 @@ struct Node {
   std::vector<Slot> outputs;
   /// The inputs that are given, and what the bodies read from outside themselves.
   std::vector<Slot> reads;
+  std::string domain;
+  OperatorCallable callable;  ///< Where the user gave one for its type.
 };
 
 /// A graph in topological order, with its initializers as Constant nodes and its functions inlined.
@@ -81,6 +85,8 @@ class WeightCache {
 /// A model with its names resolved to slots and its functions inlined.
 struct LinkedModel {
   Files files;
+  LinkOptions options;
+  bool is_random = false;
   std::vector<Declaration> inputs;
   std::vector<Declaration> outputs;
   Block main;
@@ -91,6 +97,6 @@ struct LinkedModel {
 };
 
 /// Refuses a model whose names do not resolve, and lists all the operators and attributes that are not supported.
-std::shared_ptr<const LinkedModel> link(const ModelProto& model, Files files);
+std::shared_ptr<const LinkedModel> link(const ModelProto& model, Files files, LinkOptions options);
 
 }  // namespace anybatch::onnx

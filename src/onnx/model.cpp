@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/system/files.hpp"
+#include "base/system/mapped_file.hpp"
 #include "onnx/linked_model.hpp"
 #include "onnx/operators.hpp"
 #include "onnx/refusals.hpp"
@@ -106,9 +107,35 @@ Bytes read_external(const fs::path& model, const std::string& location) {
   const bool beside_model =
       is_within(file, folder) || file.parent_path() == fs::canonical(model, failure).parent_path();
   if (!beside_model && !is_cached_blob(folder / relative, file, folder)) throw outside();
-  Bytes bytes = Bytes::owning(read_file(file));
+  Bytes bytes = Bytes::of_file(file);
   refuse_lfs_pointer(bytes.view, fmt::format("its weights file '{}'", location));
   return bytes;
+}
+
+/// Runs `work`, and puts the file's name on its errors.
+template <class Work>
+auto within_file(const fs::path& path, const Work& work) {
+  try {
+    return work();
+  } catch (const Error& error) {
+    throw error.within(fmt::format("'{}'", path.string()));
+  }
+}
+
+struct DecodedFile {
+  Files files;
+  ModelProto proto;
+};
+
+DecodedFile decode_file(const fs::path& path) {
+  refuse_tensorflow(path);
+  DecodedFile file{{Bytes::of_file(path)}};
+  const auto external = [&, &read = file.files.external](const std::string& location) {
+    if (!read.contains(location)) read[location] = read_external(path, location);
+    return read.at(location);
+  };
+  file.proto = within_file(path, [&] { return decode(file.files.model, external); });
+  return file;
 }
 
 bool has_trait(const Node& node, Trait trait) {
@@ -125,30 +152,59 @@ Bytes Bytes::owning(std::string bytes) {
   return {*owner, owner};
 }
 
-Model Model::read(const fs::path& path) {
-  refuse_tensorflow(path);
-  Files files{Bytes::owning(read_file(path))};
-  try {
-    const ModelProto proto = decode(files.model, [&](const std::string& location) {
-      if (!files.external.contains(location)) files.external[location] = read_external(path, location);
-      return files.external.at(location);
-    });
-    return Model(link(proto, std::move(files)));
-  } catch (const Error& error) {
-    throw error.within(fmt::format("'{}'", path.string()));
+Bytes Bytes::of_file(const fs::path& path) {
+  std::error_code failure;
+  if (fs::file_size(path, failure) < large_file || failure) return owning(read_file(path));
+  const auto file = std::make_shared<const MappedFile>(path);
+  return {file->bytes(), file, file.get()};
+}
+
+std::size_t Files::size() const {
+  std::size_t total = model.view.size();
+  for (const auto& [location, bytes] : external) total += bytes.view.size();
+  return total;
+}
+
+void Files::check_unchanged() const {
+  if (model.file != nullptr) model.file->check_unchanged();
+  for (const auto& [location, bytes] : external) {
+    if (bytes.file != nullptr) bytes.file->check_unchanged();
   }
 }
 
-Model Model::parse(Files files) {
+Files read_files(const fs::path& path) { return decode_file(path).files; }
+
+Bytes read_functions(const fs::path& path) {
+  Bytes bytes = Bytes::owning(read_file(path));
+  within_file(path, [&] { return decode_functions(bytes); });
+  return bytes;
+}
+
+Model Model::read(const fs::path& path, LinkOptions options) {
+  DecodedFile file = decode_file(path);
+  return within_file(path, [&] { return Model(link(file.proto, std::move(file.files), std::move(options))); });
+}
+
+Model Model::parse(Files files, LinkOptions options) {
   const ModelProto proto = decode(files.model, [&](const std::string& location) {
     if (files.external.contains(location)) return files.external.at(location);
     throw Error(ErrorKind::bad_file, fmt::format("its weights are in the file '{}', which was not given", location),
                 "give the model by its path, so that the file is found beside it");
   });
-  return Model(link(proto, std::move(files)));
+  return Model(link(proto, std::move(files), std::move(options)));
 }
 
 const Files& Model::files() const { return linked_->files; }
+const LinkOptions& Model::options() const { return linked_->options; }
+bool Model::is_random() const { return linked_->is_random; }
+
+Model Model::quiet() const {
+  if (!is_random()) return *this;
+  LinkOptions quiet = options();
+  quiet.is_quiet = true;
+  return parse(files(), std::move(quiet));
+}
+
 const std::vector<Declaration>& Model::inputs() const { return linked_->inputs; }
 const std::vector<Declaration>& Model::outputs() const { return linked_->outputs; }
 

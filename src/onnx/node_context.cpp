@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "base/system/mapped_file.hpp"
 #include "builder/size_arithmetic.hpp"
 #include "onnx/limits.hpp"
 
@@ -12,6 +13,7 @@ namespace {
 
 /// The part of the weight cache that holds a node's own outputs.
 constexpr int whole_node = -1;
+constexpr int64_t least_released = 1 << 18;
 
 /// Runs `work`, and puts the node's name on its errors.
 template <class Work>
@@ -38,6 +40,7 @@ Operands inputs_of(const Node& node, Frame& frame) {
 /// Compares the elements only of small constants, such as a loop's indices.
 bool plainly_equal(const Operand& a, const Operand& b) {
   if (!a.tensor || !b.tensor || a.quantized != b.quantized || a.tensor.dtype() != b.tensor.dtype()) return false;
+  if (a.tensor.lazy() || b.tensor.lazy()) return a.tensor == b.tensor;
   const Tensor* x = a.tensor.constant();
   const Tensor* y = b.tensor.constant();
   return a.tensor == b.tensor || (x != nullptr && y != nullptr && x->shape() == y->shape() &&
@@ -61,20 +64,30 @@ void cast_all(Operands& operands, DType from, DType to) {
   }
 }
 
-}  // namespace
-
-Operands Frame::results_of(const Node& node) {
-  Operands inputs = inputs_of(node, *this);
+Operands lowered(const Node& node, Operands inputs, Frame& frame, const Node& owner) {
   const DType dtype = !inputs.empty() && inputs[0].tensor ? inputs[0].tensor.dtype() : DType::f32;
   const bool widen = is_half(dtype) && node.op->is(Trait::in_f32);
   if (widen) cast_all(inputs, dtype, DType::f32);
-  const NodeContext context(node, std::move(inputs), *this);
+  const NodeContext context(node, std::move(inputs), frame, &owner);
   const auto* one = std::get_if<Operator::OneResult>(&node.op->lower);
   Operands results =
       one != nullptr ? Operands{(*one)(context)} : std::get<Operator::ManyResults>(node.op->lower)(context);
   if (widen) cast_all(results, DType::f32, dtype);
-  for (int i = 0; i < context.output_count(); ++i) {
-    if (!context.wants_output(i)) continue;
+  return results;
+}
+
+}  // namespace
+
+Operands Frame::results_of(const Node& node) {
+  Operands results = lowered(node, inputs_of(node, *this), *this, node);
+  for (const Slot slot : node.reads) {
+    // Weights that were rearranged are not read again. A loop's would only be faulted back in on each trip.
+    const Value& x = slots_[slot].tensor;
+    const Tensor* weights = !repeating_ && x && !x.lazy() ? x.constant() : nullptr;
+    if (weights != nullptr && weights->size() >= least_released) MappedFile::release(weights->bytes());
+  }
+  for (int i = 0; i < std::ssize(node.outputs); ++i) {
+    if (node.outputs[i] == no_slot) continue;
     if (i >= std::ssize(results)) throw unsupported("output {} is not supported", i);
     if (results[i].tensor && results[i].tensor.rank() > max_rank) {
       throw unsupported("its result passes the limit of {} axes", max_rank);
@@ -180,7 +193,7 @@ int64_t NodeContext::known_integer(int i) const { return onnx::known_integers(sc
 double NodeContext::known_real(int i) const { return onnx::known_reals(scalar_input(i)).front(); }
 
 void NodeContext::need_all_values(std::vector<Type> outputs) const {
-  const auto varies = [](const Operand& input) { return input.tensor && input.tensor.constant() == nullptr; };
+  const auto varies = [](const Operand& input) { return input.tensor && !input.tensor.is_constant(); };
   if (std::ranges::any_of(inputs_, varies)) throw NeedsValue(std::move(outputs));
 }
 
@@ -194,6 +207,10 @@ const T* NodeContext::find(std::string_view name, bool required) const {
   const T* value = std::get_if<T>(&found->second->value);
   if (value == nullptr) throw invalid("the attribute '{}' has the wrong type", name);
   return value;
+}
+
+AttributeValue NodeContext::attribute(std::string_view name) const {
+  return has(name) ? node_.attributes.find(name)->second->value : AttributeValue();
 }
 
 int64_t NodeContext::integer(std::string_view name, std::optional<int64_t> fallback) const {
@@ -262,11 +279,55 @@ const Block& NodeContext::body(std::string_view name) const {
   return *found->second;
 }
 
+Operands NodeContext::all_as(std::string_view type, Operands inputs, const Changes& changes, int opset) const {
+  Node step{node_.name, std::string(type), find_operator("", type, opset), opset, node_.attributes};
+  ensure(step.op != nullptr, "a lowering names an operator that exists");
+  step.outputs = node_.outputs;
+  for (const Operand& input : inputs) {
+    const auto own = std::ranges::find(inputs_, input.tensor, &Operand::tensor);
+    step.inputs.push_back(own != inputs_.end() ? node_.inputs[own - inputs_.begin()] : no_slot);
+  }
+  for (const auto& [name, value] : changes) {
+    step.attributes.erase(name);
+    if (value.index() != 0) step.attributes[name] = std::make_shared<const AttributeProto>(AttributeProto{value});
+  }
+  return lowered(step, std::move(inputs), frame_, owner_);
+}
+
+bool NodeContext::are_fixed(std::initializer_list<int> sources) const {
+  return std::ranges::all_of(sources, [&](int i) {
+    return !has_input(i) || (node_.inputs[i] != no_slot && frame_.linked().slots[node_.inputs[i]].fixed);
+  });
+}
+
+Value NodeContext::lazily(std::initializer_list<int> sources, const Type& type, std::function<Value()> make,
+                          std::optional<BlockCodes> codes) const {
+  const auto is_known = [&](int i) { return !has_input(i) || input(i).is_constant(); };
+  if (!are_fixed(sources) || !std::ranges::all_of(sources, is_known) || element_count(type.shape) == 0) return make();
+  return prepared(sources, [&]() -> Value {
+    const Value source = input(*sources.begin());
+    const auto make_tensor = [make = std::move(make), source] {
+      const Tensor made = known(make());
+      // Its source has then been read too, and a mapped one need not stay in memory either.
+      return Tensor(made, {nullptr, [made, source](const void*) {
+                             if (!source.lazy()) MappedFile::release(source.constant()->bytes());
+                           }});
+    };
+    const std::string name = fmt::format("{} of slot {}", owner_.name, node_.inputs[*sources.begin()]);
+    return {op::Constant{{},
+                         std::make_shared<const LazyTensor>(type.dtype, type.shape,
+                                                            LazyTensor::Recipe{name, make_tensor, codes})},
+            {}};
+  });
+}
+
 Value NodeContext::prepared(std::initializer_list<int> sources, const std::function<Value()>& prepare, int part) const {
+  constexpr int parts_of_a_step = 8;
   const LinkedModel& linked = frame_.linked();
-  const auto is_fixed = [&](int i) { return !has_input(i) || linked.slots[node_.inputs[i]].fixed; };
-  if (!linked.cache || !std::ranges::all_of(sources, is_fixed)) return prepare();
-  return linked.cache->get(node_, part, [&] { return Operands{prepare()}; }).front().tensor;
+  if (!linked.cache || !are_fixed(sources)) return prepare();
+  // The steps of one node are told apart by what they prepare.
+  if (&owner_ != &node_) part += parts_of_a_step * (1 + node_.inputs.at(*sources.begin()));
+  return linked.cache->get(owner_, part, [&] { return Operands{prepare()}; }).front().tensor;
 }
 
 int checked_axis(int64_t axis, int rank) {

@@ -3,6 +3,7 @@
 #include <initializer_list>
 
 #include "builder/build.hpp"
+#include "graph/lazy_tensor.hpp"
 #include "onnx/operators.hpp"
 #include "onnx/refusals.hpp"
 
@@ -50,9 +51,12 @@ class Frame {
 /// A node with its operands, as a lowering function sees it. Whatever is missing or of the wrong kind is refused.
 class NodeContext {
  public:
-  NodeContext(const Node& node, Operands inputs, Frame& frame)
-      : node_(node), inputs_(std::move(inputs)), frame_(frame) {}
+  /// `owner` is the model's node, if `node` is only a step in lowering that.
+  NodeContext(const Node& node, Operands inputs, Frame& frame, const Node* owner = nullptr)
+      : node_(node), owner_(owner != nullptr ? *owner : node), inputs_(std::move(inputs)), frame_(frame) {}
 
+  const Node& node() const { return node_; }
+  const LinkOptions& options() const { return frame_.linked().options; }
   int opset() const { return node_.opset; }
   int input_count() const { return static_cast<int>(inputs_.size()); }
   int output_count() const { return static_cast<int>(node_.outputs.size()); }
@@ -60,6 +64,8 @@ class NodeContext {
 
   bool has_input(int i) const { return i < input_count() && (inputs_[i].tensor || inputs_[i].sequence); }
   const Operand& operand(int i) const;
+  /// Empty if it is left out.
+  Operand optional(int i) const { return has_input(i) ? inputs_[i] : Operand(); }
   const Value& input(int i) const;
   const Value& input_of_rank(int i, int rank) const;
   /// An input of one element, at rank 0.
@@ -81,6 +87,8 @@ class NodeContext {
 
   // Attributes. One with no fallback is required.
   bool has(std::string_view name) const { return node_.attributes.contains(name); }
+  /// Empty if it is missing.
+  AttributeValue attribute(std::string_view name) const;
   int64_t integer(std::string_view name, std::optional<int64_t> fallback = {}) const;
   /// An integer from 1 to 2^31, which is safe to divide and multiply by.
   int64_t count(std::string_view name, std::optional<int64_t> fallback = {}) const;
@@ -103,15 +111,31 @@ class NodeContext {
     return frame_.run(body, arguments, trip);
   }
 
+  /// Attributes to set, or to take away where the value is empty.
+  using Changes = std::vector<std::pair<std::string, AttributeValue>>;
+  /// What the standard operator `type` gives for these inputs, and this node's attributes with `changes` made.
+  Operands all_as(std::string_view type, Operands inputs, const Changes& changes = {}, int opset = latest_opset) const;
+  /// Its first result.
+  Value as(std::string_view type, Operands inputs, const Changes& changes = {}, int opset = latest_opset) const {
+    return all_as(type, std::move(inputs), changes, opset).front().tensor;
+  }
+
   /// The result of `prepare`, which depends on the inputs `sources` and the attributes. If those inputs are the model's
   /// constants, it is cached across lowerings. `part` tells apart several uses in one node.
   Value prepared(std::initializer_list<int> sources, const std::function<Value()>& prepare, int part = 0) const;
+  /// The same for a node's one tensor of weights, as a lazy constant if it can be. `make` must own all that it reads.
+  Value lazily(std::initializer_list<int> sources, const Type& type, std::function<Value()> make,
+               std::optional<BlockCodes> codes = {}) const;
+  /// Whether the model is so large that a second copy of its weights matters more than folding scales into them.
+  bool is_large() const { return frame_.linked().files.size() >= large_file; }
 
  private:
+  bool are_fixed(std::initializer_list<int> sources) const;
   template <class T>
   const T* find(std::string_view name, bool required) const;
 
   const Node& node_;
+  const Node& owner_;
   Operands inputs_;
   Frame& frame_;
 };

@@ -22,27 +22,36 @@ const std::vector<Family>& families() {
       {"Sampling", sampling_operators()},
       {"Detection", detection_operators()},
       {"Quantized", quantized_operators()},
+      {"Quantized in blocks", block_quantized_operators()},
       {"Packed codes", packing_operators()},
       {"Attention", attention_operators()},
+      {"ONNX Runtime's attention", fused_attention_operators()},
+      {"ONNX Runtime's fused layers", fused_layer_operators()},
+      {"Plugins of TensorRT and mmdeploy", plugin_operators()},
       {"Recurrent", recurrent_operators()},
       {"Signals", signal_operators()},
+      {"Random", random_operators()},
       {"Control flow and sequences", control_operators()},
+      {"Early and withdrawn", legacy_operators()},
   };
   return all;
 }
 
-const Operator* find_operator(std::string_view domain, std::string_view type) {
+const Operator* find_operator(std::string_view domain, std::string_view type, int opset) {
   static const auto by_name = [] {
-    std::unordered_map<std::string_view, const Operator*> table;
+    std::map<std::pair<std::string_view, int>, const Operator*> table;
     for (const Family& family : families()) {
-      for (const Operator& op : family.operators) table[op.name] = &op;
+      for (const Operator& op : family.operators) table[{op.name, op.last_opset}] = &op;
     }
     return table;
   }();
-  if (const auto found = by_name.find(fmt::format("{}:{}", domain, type)); found != by_name.end()) return found->second;
-  const auto found = by_name.find(type);
-  const bool fits = found != by_name.end() && (domain.empty() || found->second->is(Trait::any_domain));
-  return fits ? found->second : nullptr;
+  const auto find = [&](std::string_view name) -> const Operator* {
+    const auto found = by_name.lower_bound({name, std::min(opset, latest_opset)});
+    return found != by_name.end() && found->first.first == name ? found->second : nullptr;
+  };
+  if (const Operator* op = find(fmt::format("{}:{}", domain, type))) return op;
+  const Operator* op = find(type);
+  return op != nullptr && (domain.empty() || op->is(Trait::any_domain)) ? op : nullptr;
 }
 
 }  // namespace anybatch::onnx

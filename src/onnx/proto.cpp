@@ -9,6 +9,7 @@
 
 #include "onnx/limits.hpp"
 #include "onnx/metadata.hpp"
+#include "onnx/narrow_types.hpp"
 #include "onnx/refusals.hpp"
 
 namespace anybatch::onnx {
@@ -226,6 +227,11 @@ class Decoder {
     return model;
   }
 
+  std::vector<FunctionProto> functions() const {
+    // A function begins with its name, a model with its version.
+    return bytes_.view.starts_with('\n') ? std::vector{function(Message(bytes_.view))} : model().functions;
+  }
+
  private:
   Bytes external_part(const Entries& place, std::size_t needed) const {
     require(place.contains("location"), "it is marked as external, but has no location");
@@ -265,17 +271,20 @@ class Decoder {
         default: m.skip();
       }
     }
-    const std::optional<DType> dtype = find_dtype(tensor.type_code);
+    const NarrowType* narrow = narrow_type(tensor.type_code);
+    const std::optional<DType> dtype = narrow != nullptr ? DType::u8 : find_dtype(tensor.type_code);
     if (!dtype) return tensor;  // Refused on use, so that unsupported operators are reported first.
     try {
       require(std::ranges::all_of(tensor.shape, [](int64_t size) { return size >= 0; }), "it has a negative size");
-      const std::size_t needed = element_count(tensor.shape) * size_of(*dtype);
+      const int64_t bits = narrow != nullptr ? narrow->bits : 8 * static_cast<int64_t>(size_of(*dtype));
+      const std::size_t needed = ceil_div(element_count(tensor.shape) * bits, 8);
       if (!integers.empty()) tensor.data = pack(integers, size_of(*dtype));
       if (!floats.empty()) tensor.data = pack(floats);
       if (!doubles.empty()) tensor.data = pack(doubles);
       if (external) tensor.data = external_part(place, needed);
       if (tensor.data.view.size() != needed) {
-        throw invalid("{} {} takes {} bytes, but the model holds {}", name_of(*dtype), to_string(tensor.shape), needed,
+        throw invalid("{} {} takes {} bytes, but the model holds {}",
+                      narrow != nullptr ? name_of_code(narrow->code) : name_of(*dtype), to_string(tensor.shape), needed,
                       tensor.data.view.size());
       }
     } catch (const Error& error) {
@@ -380,10 +389,20 @@ DType dtype_from_code(int64_t code) {
   if (const std::optional<DType> dtype = find_dtype(code)) return *dtype;
   if (code <= 0 || code >= std::ssize(element_types)) throw invalid("{} is not the number of an element type", code);
   throw Error(ErrorKind::unsupported, fmt::format("the element type {} is not supported", element_types.at(code).name),
-              "use booleans, integers of 8 to 64 bits or floats of 16 to 64 bits");
+              "use booleans, integers or floats, or set outputs to tensors that do not need it");
 }
 
+DType holding_dtype(int64_t code) {
+  const NarrowType* narrow = narrow_type(code);
+  return narrow != nullptr ? narrow->held_as : dtype_from_code(code);
+}
+
+std::string_view name_of_code(int64_t code) { return element_types.at(code).name; }
+
 Tensor TensorProto::load() const {
+  if (const NarrowType* narrow = narrow_type(type_code)) {
+    return decoded(*narrow, std::as_bytes(std::span(data.view)), shape);
+  }
   const DType dtype = dtype_from_code(type_code);
   const TensorView view(dtype, shape, std::as_bytes(std::span(data.view)));
   if (dtype == DType::boolean) {  // A C++ bool must be 0 or 1.
@@ -411,6 +430,21 @@ Metadata metadata_of(const Model& model) {
   } catch (const protozero::exception&) {
     throw invalid("the model's metadata is damaged");
   }
+}
+
+std::vector<FunctionProto> decode_functions(const Bytes& bytes) {
+  const ExternalReader none = [](const std::string& location) -> Bytes {
+    throw unsupported("a file of functions must hold its own weights, but names '{}'", location);
+  };
+  std::vector<FunctionProto> functions;
+  try {
+    functions = Decoder(bytes, none).functions();
+  } catch (const protozero::exception&) {
+    functions.clear();
+  }
+  if (!functions.empty()) return functions;
+  throw Error(ErrorKind::bad_file, "this is neither an ONNX function nor a model that has functions",
+              "write the bytes that a FunctionProto's SerializeToString gives");
 }
 
 }  // namespace anybatch::onnx

@@ -10,6 +10,9 @@ namespace anybatch::onnx {
 
 /// The type for a TensorProto.DataType, or a refusal that names it.
 DType dtype_from_code(int64_t code);
+/// The same, but a narrow type gives the one that holds its values.
+DType holding_dtype(int64_t code);
+std::string_view name_of_code(int64_t code);
 
 struct TensorProto {
   std::string name;
@@ -23,11 +26,13 @@ struct TensorProto {
 
 struct GraphProto;
 
+/// Empty for the kinds that no supported operator reads.
+using AttributeValue =
+    std::variant<std::monostate, int64_t, float, std::string, TensorProto, std::shared_ptr<const GraphProto>,
+                 std::vector<int64_t>, std::vector<float>, std::vector<std::string>>;
+
 struct AttributeProto {
-  /// Empty for the kinds that no supported operator reads.
-  std::variant<std::monostate, int64_t, float, std::string, TensorProto, std::shared_ptr<const GraphProto>,
-               std::vector<int64_t>, std::vector<float>, std::vector<std::string>>
-      value;
+  AttributeValue value;
   std::string reference;  ///< In a function's body, the caller's attribute that this stands for.
 };
 using Attributes = std::map<std::string, std::shared_ptr<const AttributeProto>, std::less<>>;
@@ -78,5 +83,7 @@ using ExternalReader = std::function<Bytes(const std::string& location)>;
 
 /// None if the bytes are not a protocol buffer that has ONNX's fields.
 std::optional<ModelProto> decode_model(const Bytes& bytes, const ExternalReader& external);
+/// From the bytes of one function, or of a model that has some.
+std::vector<FunctionProto> decode_functions(const Bytes& bytes);
 
 }  // namespace anybatch::onnx

@@ -30,7 +30,7 @@ namespace {
 constexpr double heavy_work = 1 << 21;
 
 bool is_constant(const Operand& operand) {
-  const auto constant = [](const Value& value) { return value.constant() != nullptr; };
+  const auto constant = [](const Value& value) { return value.is_constant(); };
   return operand.sequence ? std::ranges::all_of(*operand.sequence, constant)
                           : !operand.tensor || constant(operand.tensor);
 }
@@ -183,7 +183,7 @@ Stage lower_stage(const Remainder& todo) {
   for (std::size_t i = 0; i < graph.inputs.size(); ++i) places.emplace(graph.inputs[i], i);
   for (std::size_t i = 0; i < graph.outputs.size(); ++i) places.emplace(graph.outputs[i], graph.inputs.size() + i);
   const auto hand_over = [&](const Value& value) {
-    if (value.constant() != nullptr) return value;
+    if (value.is_constant()) return value;
     if (places.emplace(value, graph.inputs.size() + graph.outputs.size()).second) graph.outputs.push_back(value);
     rest->sources.push_back(places.at(value));
     return rest->parameters.emplace_back(input(value.type()));
@@ -240,6 +240,7 @@ void parametrize(const Remainder& before, Remainder& rest, HostStep& step) {
 Stage lower(const Model& model, std::span<const StageInput> inputs, std::span<const std::string> taps) {
   const LinkedModel& linked = *model.linked();
   ensure(inputs.size() == linked.inputs.size(), "lowering is told about every input");
+  linked.files.check_unchanged();
   Remainder todo{model.linked()};
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const Value& parameter = todo.parameters.emplace_back(input(inputs[i].type, inputs[i].shared));
@@ -275,7 +276,7 @@ HostStep run_host_step(const Stage& stage, std::span<const Tensor> inputs, std::
     const Tensor& tensor = source < inputs.size() ? inputs[source] : outputs[source - inputs.size()];
     arguments[todo.parameters[i]] = constant(tensor.reshaped(todo.parameters[i].shape()));
   }
-  const auto bind = [&](const Value& value) { return value.constant() != nullptr ? value : arguments.at(value); };
+  const auto bind = [&](const Value& value) { return value.is_constant() ? value : arguments.at(value); };
   for (const auto& [slot, operand] : todo.live) {
     if (!is_constant(operand)) sweep.frame()[slot] = with_tensors(operand, bind);
   }

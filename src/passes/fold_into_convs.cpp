@@ -56,6 +56,7 @@ ValueMap<ScaledConv> find_chains(const Graph& graph) {
   ValueMap<ScaledConv> chains;
   for (const Value& conv : topological_order(graph)) {
     if (conv.as<op::Conv>() == nullptr || conv.dtype() != DType::f32) continue;
+    if (conv.operand(1).lazy()) continue;  // Scaling its weights would keep them in memory.
     ScaledConv chain{conv};
     Value last = conv;
     while (users.at(last).size() == 1 && !outputs.contains(last)) {

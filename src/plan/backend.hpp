@@ -31,6 +31,8 @@ struct Target {
   bool joins_products = false;
   /// Whether it compiles a plan whose sizes are free, as a Family.
   bool takes_free_sizes = false;
+  /// Whether it takes a kernel::Conv whose weights are lazy.
+  bool takes_lazy_weights = false;
 };
 
 /// Compiled kernels and tuning results by key. Disposable: a back end rebuilds whatever is missing or invalid.

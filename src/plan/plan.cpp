@@ -8,6 +8,8 @@
 #include "base/rows.hpp"
 #include "plan/backend.hpp"
 
+#include "graph/lazy_tensor.hpp"
+
 namespace anybatch {
 
 IndexError::IndexError(const std::string& node, int64_t sample)
@@ -134,8 +136,11 @@ int64_t weight_bytes(const Plan& plan) {
     if (buffer.role == Buffer::Role::constant) count(buffer.constant, buffer.dtype);
   }
   for (const Kernel& kernel : plan.kernels) {
-    if (const auto* conv = std::get_if<kernel::Conv>(&kernel.work))
-      count(conv->weights, plan.buffers[conv->input.buffer].dtype);
+    const auto* conv = std::get_if<kernel::Conv>(&kernel.work);
+    if (conv == nullptr) continue;
+    count(conv->weights, plan.buffers[conv->input.buffer].dtype);
+    const LazyTensor* lazy = conv->lazy_weights.get();
+    if (lazy != nullptr && seen.emplace(0, lazy->recipe().name).second) bytes += element_count(lazy->shape()) * 4;
   }
   return bytes;
 }

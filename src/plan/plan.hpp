@@ -50,6 +50,8 @@ struct Conv {
   Columns input;   ///< Never shared.
   Tensor weights;  ///< [k, r, s, c / groups]: f32, or i8 if the input is u8 or i8.
   LoopNest epilogue;
+  /// For a Target that takes them, f32 weights of an ungrouped 1x1 filter. `weights` then has a k of 0.
+  std::shared_ptr<const LazyTensor> lazy_weights;
 };
 
 /// op::MatMul. The epilogue's loops are the leading axes (perhaps none), then m, then n, and it has no reduction.

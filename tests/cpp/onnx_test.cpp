@@ -19,9 +19,11 @@ std::string operator_tables() {
     for (const Operator& op : family.operators) {
       std::string notes = op.is(Trait::on_host) ? "host step" : "";
       if (op.is(Trait::any_domain)) notes += notes.empty() ? "any domain" : "; any domain";
+      if (!op.shape_inputs.empty()) notes += notes.empty() ? "shape inputs" : "; shape inputs";
       for (const int input : op.shape_inputs)
-        notes += fmt::format("{}{}", notes.empty() ? "shape inputs: " : ", ", input);
-      text += fmt::format("| {} | {} | {} |\n", op.name, op.attributes, notes);
+        notes += fmt::format("{} {}", input == op.shape_inputs.front() ? ':' : ',', input);
+      const std::string opsets = op.last_opset < latest_opset ? fmt::format(", to opset {}", op.last_opset) : "";
+      text += fmt::format("| {}{} | {} | {} |\n", op.name, opsets, op.attributes, notes);
     }
   }
   return text;

@@ -11,14 +11,15 @@ import pytest
 import anybatch
 from helpers import assert_batch_rule, cosines, ort_per_sample, photographs, relative_error
 
-CASES = Path(os.environ.get("ANYBATCH_SHARED", Path(__file__).parents[3] / "shared")) / "cases"
-CASE_NAMES = sorted(path.parent.name for path in CASES.glob("*/case.json")) or ["(none)"]
-ROWS_MIX = {"dynamic-quantization-scale", "window-attention-false-dynamic"}
+SHARED = Path(os.environ.get("ANYBATCH_SHARED", Path(__file__).parents[3] / "shared"))
+CASE_FILES = [*SHARED.glob("cases/*/case.json"), *SHARED.glob("cases-operators/*/case.json")]
+CASE_NAMES = sorted(str(path.parent.relative_to(SHARED)) for path in CASE_FILES) or ["(none)"]
+ROWS_MIX = {"cases/dynamic-quantization-scale", "cases/window-attention-false-dynamic"}
 
 
 @pytest.mark.parametrize("name", CASE_NAMES)
 def test_case(name, shared, device):
-    folder = shared / "cases" / name
+    folder = shared / name
     case = json.loads((folder / "case.json").read_text())
     options = {"device": device, "precision": case["precision"], "batch_axis": case.get("batch_axis")}
     if (folder / "calib.npz").exists():

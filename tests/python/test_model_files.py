@@ -164,13 +164,13 @@ def test_damaged_bytes_give_a_result_or_a_refusal():
 
 def test_all_that_is_unsupported_is_listed_at_once():
     nodes = [
-        make_node("RandomNormalLike", ["x"], ["a"], name="noise"),
+        make_node("ImageDecoder", ["x"], ["a"], name="decode"),
         make_node("Relu", ["a"], ["b"], name="act", leak=0.1),
         make_node("Relu", ["b"], ["c"], name="custom", domain="com.example"),
         make_node("StringNormalizer", ["c"], ["y"]),
     ]
     message = refusal(make_model(nodes, {"x": X}, {}, ["y"]))
-    for part in ("RandomNormalLike", "'noise'", "attribute 'leak'", "'act'", "com.example", "StringNormalizer_3"):
+    for part in ("ImageDecoder", "'decode'", "attribute 'leak'", "'act'", "com.example", "StringNormalizer_3"):
         assert part in message
 
 
@@ -182,7 +182,8 @@ def test_all_that_is_unsupported_is_listed_at_once():
         ([make_node("Neg", ["x"], ["y"])] * 2, "defined twice"),
         ([make_node("MatMul", ["x", "x"], ["y"], name="product")], "node 'product' (MatMul)"),
         ([make_node("Softmax", ["x"], ["y"], axis=2)], "axis 2"),
-        ([make_node("Cast", ["x"], ["y"], to=onnx.TensorProto.FLOAT8E4M3FN)], "float8e4m3fn"),
+        ([make_node("Cast", ["x"], ["y"], to=onnx.TensorProto.COMPLEX64)], "complex64"),
+        ([make_node("Cast", ["x"], ["a"], to=onnx.TensorProto.INT4), make_node("Neg", ["a"], ["y"])], "int4"),
         ([make_node("Gelu", ["x"], ["y"], approximate="fast")], "approximate='fast'"),
         ([make_node("Unsqueeze", ["x"], ["y"], axes=list(range(40)))], "limit of 32 axes"),
     ],

@@ -20,7 +20,8 @@ PLAIN_TYPES = {
     onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name))
     for name in ("bool", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8")
 }
-RANDOM_OR_TRAINING = re.compile("bernoulli|training|adagrad|adam|momentum")
+NARROW_TYPES = {code for code in onnx.TensorProto.DataType.values() if code > onnx.TensorProto.BFLOAT16}
+RANDOM_OR_TRAINING = re.compile("bernoulli|training_dropout(?!_zero)|adagrad|adam|momentum")
 
 # Releases of onnx before 1.24 expect results here that it has since corrected.
 CORRECTED = re.compile(
@@ -63,7 +64,8 @@ def all_cases():
         if not RANDOM_OR_TRAINING.search(case.name)
         and not (IS_OLD_RELEASE and CORRECTED.search(case.name))
         and all(
-            v.type.tensor_type.elem_type in PLAIN_TYPES for v in (*case.model.graph.input, *case.model.graph.output)
+            v.type.tensor_type.elem_type in PLAIN_TYPES | NARROW_TYPES
+            for v in (*case.model.graph.input, *case.model.graph.output)
         )
     ]
 
@@ -77,7 +79,9 @@ def cases(all_cases, device, request):
 def check(case, got, expected):
     for mine, theirs in zip(got, map(as_array, expected), strict=True):
         assert (mine.dtype, mine.shape) == (theirs.dtype, theirs.shape)
-        if theirs.dtype.kind == "f":
+        if onnx.helper.np_dtype_to_tensor_dtype(theirs.dtype) in NARROW_TYPES:
+            np.testing.assert_array_equal(mine.astype(np.float32), theirs.astype(np.float32))
+        elif theirs.dtype.kind == "f":
             np.testing.assert_allclose(mine, theirs, rtol=case.rtol, atol=case.atol)
         else:
             np.testing.assert_array_equal(mine, theirs)
@@ -125,6 +129,13 @@ def test_node_tests_pass_or_are_refused_by_name(cases, device):
     assert count_passes(cases, run) >= 0.95 * len(cases)
 
 
+def test_no_narrow_type_is_refused_in_quantizing(cases, device):
+    chosen = [case for case in cases if re.search("test_(de)?quantizelinear(?!.*expanded)", case.name)]
+    for case in chosen:
+        inputs, expected = case.data_sets[0]
+        check(case, backend.prepare(case.model, device.upper()).run([as_array(x) for x in inputs]), expected)
+
+
 def varied(x, sample):
     """Only the first input varies, because the later ones are often indices, sizes or axes."""
     moved = np.roll(x, sample)
@@ -132,6 +143,10 @@ def varied(x, sample):
 
 
 def test_node_tests_keep_the_batch_rule(cases, device):
+    cases = [
+        case for case in cases if all(y.type.tensor_type.elem_type in PLAIN_TYPES for y in case.model.graph.output)
+    ]
+
     def run(case):
         if not case.model.graph.input:
             return True

@@ -105,9 +105,15 @@ void write_atomically(const fs::path& path, const std::function<void(const fs::p
 }
 
 void write_atomically(const fs::path& path, std::string_view bytes) {
+  write_in_pieces(path, [&](const ByteSink& sink) { sink(bytes); });
+}
+
+void write_in_pieces(const fs::path& path, const std::function<void(const ByteSink&)>& produce) {
   write_atomically(path, [&](const fs::path& temporary) {
     std::ofstream file(temporary, std::ios::binary);
-    file.write(bytes.data(), std::ssize(bytes));
+    produce([&](std::string_view piece) {
+      if (!file.write(piece.data(), std::ssize(piece))) throw file_error("write", path);
+    });
     file.close();
     if (!file) throw file_error("write", path);
   });

@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/hash.hpp"
+
 namespace anybatch {
 
 std::string read_file(const std::filesystem::path& path);
@@ -15,5 +17,7 @@ std::string read_start(const std::filesystem::path& path);
 void write_atomically(const std::filesystem::path& path,
                       const std::function<void(const std::filesystem::path& temporary)>& write);
 void write_atomically(const std::filesystem::path& path, std::string_view bytes);
+/// The same, with all that `produce` hands to its sink.
+void write_in_pieces(const std::filesystem::path& path, const std::function<void(const ByteSink&)>& produce);
 
 }  // namespace anybatch

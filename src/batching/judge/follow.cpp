@@ -3,15 +3,16 @@
 #include <algorithm>
 
 #include "batching/judge/survey.hpp"
-#include "onnx/linked_model.hpp"
+#include "onnx/operators.hpp"
 
 namespace anybatch::engine {
 namespace {
 
-void add_nodes(const onnx::Block& block, std::string_view type, std::set<std::string>& names) {
+void add_nodes(const onnx::Block& block, const std::function<bool(const onnx::Node&)>& wanted,
+               std::set<std::string>& names) {
   for (const onnx::Node& node : block.nodes) {
-    if (node.type == type) names.insert(node.name);
-    for (const auto& [attribute, body] : node.bodies) add_nodes(*body, type, names);
+    if (wanted(node)) names.insert(node.name);
+    for (const auto& [attribute, body] : node.bodies) add_nodes(*body, wanted, names);
   }
 }
 
@@ -33,7 +34,15 @@ bool takes_rows(const BatchRule& rule, const InputRule& input) {
 
 std::set<std::string> nodes_of_type(const onnx::Model& model, std::string_view type) {
   std::set<std::string> names;
-  add_nodes(model.linked()->main, type, names);
+  add_nodes(
+      model.linked()->main, [&](const onnx::Node& node) { return node.type == type; }, names);
+  return names;
+}
+
+std::set<std::string> dynamic_quantizers(const onnx::Model& model) {
+  std::set<std::string> names;
+  add_nodes(
+      model.linked()->main, [](const onnx::Node& node) { return node.op->is(onnx::Trait::finds_scale); }, names);
   return names;
 }
 
@@ -48,7 +57,7 @@ std::optional<Followed> follow_rows(const onnx::Model& model, const BatchRule& r
   const std::optional<onnx::Stage> stage = try_lowering(model, call);
   if (!stage) return std::nullopt;
 
-  const Walk walk = follow_axis(stage->graph, starts, count, nodes_of_type(model, "DynamicQuantizeLinear"));
+  const Walk walk = follow_axis(stage->graph, starts, count, dynamic_quantizers(model));
   Followed followed{.axes_meet = walk.axes_meet, .shares_scale = walk.shares_scale};
   Rows later = Rows::lost;
   for (std::size_t i = 0; i < walk.outputs.size(); ++i) {
@@ -68,7 +77,7 @@ std::optional<Followed> follow_rows(const onnx::Model& model, const BatchRule& r
   }
   std::ranges::sort(followed.outputs, {}, &Followed::Output::name);
   for (const Value& value : topological_order(stage->graph)) {
-    if (value.constant() == nullptr) followed.largest_value = std::max<int64_t>(followed.largest_value, value.size());
+    if (!value.is_constant()) followed.largest_value = std::max<int64_t>(followed.largest_value, value.size());
     if (value.as<op::Map>() != nullptr) add_broadcast_sizes(value, followed.broadcast_sizes);
   }
   return followed;

@@ -32,5 +32,6 @@ bool takes_rows(const BatchRule& rule, const InputRule& input);
 
 /// The names of the model's nodes of one type, with those in its subgraphs.
 std::set<std::string> nodes_of_type(const onnx::Model& model, std::string_view type);
+std::set<std::string> dynamic_quantizers(const onnx::Model& model);
 
 }  // namespace anybatch::engine

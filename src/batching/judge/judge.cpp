@@ -123,6 +123,7 @@ class FreeAxisJudge {
 };
 
 Finding examine_fixed_axis(const onnx::Model& model, const BatchRule& rule, const Signature& call) {
+  if (model.is_random()) return {};  // Samples that shared a call would change each other's noise.
   const int64_t k = rule.model_batch;
   const std::optional<Followed> followed = follow_rows(model, rule, call, k);
   if (!followed || followed->shares_scale || std::ranges::any_of(rule.inputs, &InputRule::stacked)) return {};
@@ -216,7 +217,8 @@ Verdict judge_rows(const onnx::Model& model, const BatchRule& rule, const Option
 
 }  // namespace
 
-Verdict judge(const onnx::Model& model, const Options& options, const Listener& listener) {
+Verdict judge(const onnx::Model& given, const Options& options, const Listener& listener) {
+  const onnx::Model model = given.quiet();
   std::vector<InputRule> declared = declared_inputs(model, options);
   const std::optional<std::size_t> leader = leading_input(model, declared);
   if (!leader) {
@@ -244,7 +246,7 @@ Verdict judge(const onnx::Model& model, const Options& options, const Listener& 
 
 Verdict judge_run(const onnx::Model& model, const BatchRule& rule, const Signature& call,
                   std::span<const ProbeSample> samples, const Listener& listener) {
-  if (rule.symbolic) return judge_free_axis(model, rule, {&call, 1}, samples, listener);
+  if (rule.symbolic) return judge_free_axis(model.quiet(), rule, {&call, 1}, samples, listener);
   return judge_fixed_axis(model, rule, {&call, try_lowering(model, call) ? 1U : 0U}, listener);
 }
 

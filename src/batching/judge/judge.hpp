@@ -7,7 +7,7 @@
 namespace anybatch::engine {
 
 /// Finds each tensor's batch axis, and whether the rows along it are independent of each other.
-Verdict judge(const onnx::Model& model, const Options& options, const Listener& listener);
+Verdict judge(const onnx::Model& given, const Options& options, const Listener& listener);
 
 /// The same for the inputs of `rule`, at the sizes and values of a run. It is still pending if the model cannot run
 /// even one of that run's `samples`.

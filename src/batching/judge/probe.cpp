@@ -143,7 +143,7 @@ class FreeAxisProbe {
  public:
   FreeAxisProbe(const onnx::Model& model, const BatchRule& rule, const Signature& call)
       : prober_(model, rule, call),
-        quantizes_(!nodes_of_type(model, "DynamicQuantizeLinear").empty()),
+        quantizes_(!dynamic_quantizers(model).empty()),
         detects_(!nodes_of_type(model, "NonMaxSuppression").empty()) {}
 
   Finding probe(std::span<const int64_t> counts, std::span<const ProbeSample> real) {

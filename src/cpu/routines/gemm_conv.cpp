@@ -9,6 +9,7 @@
 #include "cpu/routines/epilogue.hpp"
 #include "cpu/routines/gemm.hpp"
 #include "cpu/routines/layer.hpp"
+#include "graph/lazy_tensor.hpp"
 
 namespace anybatch::cpu {
 namespace {
@@ -120,8 +121,9 @@ class GemmConv final : public Routine {
         epilogue_(plan, conv.epilogue),
         weights_(store.packed(
             conv.weights,
-            fmt::format("gemm {} {} {} {}", layer_.groups, source_.segment_elements, feed_.element_size, feed_.bias),
-            [&] { return pack(conv.weights); })) {}
+            fmt::format("gemm {} {} {} {} {}", layer_.groups, source_.segment_elements, feed_.element_size, feed_.bias,
+                        conv.lazy_weights ? conv.lazy_weights->recipe().name : ""),
+            [&] { return pack(conv.lazy_weights ? conv.lazy_weights->recipe().make() : conv.weights); })) {}
 
   void run(const SampleRange& range) const override {
     const int64_t pixels = pixels_in(range);

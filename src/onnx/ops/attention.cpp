@@ -1,20 +1,10 @@
+#include "onnx/ops/attention.hpp"
+
 #include <algorithm>
 #include <cmath>
 
-#include "onnx/ops/common.hpp"
-
 namespace anybatch::onnx {
 namespace {
-
-/// [batch, time, heads * size] as [batch, heads, time, size].
-Value split_heads(const Value& x, int64_t heads) {
-  require(x.rank() == 3 && x.dim(2) % heads == 0, "the heads do not divide the last of three axes");
-  return permute(reshape(x, {x.dim(0), x.dim(1), heads, x.dim(2) / heads}), {0, 2, 1, 3});
-}
-
-Value join_heads(const Value& x) {
-  return reshape(permute(x, {0, 2, 1, 3}), {x.dim(0), x.dim(2), x.dim(1) * x.dim(3)});
-}
 
 /// Repeats each head so that there are `heads`.
 Value share_heads(const Value& x, int64_t heads) {
@@ -43,16 +33,16 @@ Value visible_keys(const NodeContext& node, Size queries, Size keys) {
 }
 
 /// What is added to the scores: the mask, and minus infinity for a key that is not seen. Null if there is nothing.
-Value score_bias(const NodeContext& node, const Value& scores) {
-  const Value hidden = like(scores, -infinity);
+Value score_bias(const NodeContext& node, const Value& q, Size keys) {
+  const Value hidden = like(q, -infinity);
   Value bias;
   if (node.has_input(3)) {
     const Value& mask = node.input(3);
-    bias = mask.dtype() == DType::boolean ? where(mask, like(scores, 0), hidden) : cast(mask, scores.dtype());
-    bias = pad_axis(bias, bias.rank() - 1, 0, std::max<Size>(scores.dim(3) - bias.dim(-1), 0), -infinity);
+    bias = mask.dtype() == DType::boolean ? where(mask, like(q, 0), hidden) : cast(mask, q.dtype());
+    bias = pad_axis(bias, bias.rank() - 1, 0, std::max<Size>(keys - bias.dim(-1), 0), -infinity);
   }
-  const Value visible = visible_keys(node, scores.dim(2), scores.dim(3));
-  return visible ? where(visible, bias ? bias : like(scores, 0), hidden) : bias;
+  const Value visible = visible_keys(node, q.dim(2), keys);
+  return visible ? where(visible, bias ? bias : like(q, 0), hidden) : bias;
 }
 
 Operands lower_attention(const NodeContext& node) {
@@ -66,16 +56,12 @@ Operands lower_attention(const NodeContext& node) {
   const Value q = widened(heads(0, "q_num_heads"));
   const Value k = with_past(heads(1, "kv_num_heads"), 4);
   const Value v = with_past(heads(2, "kv_num_heads"), 5);
-  const double scale = node.has("scale") ? node.real("scale") : 1 / std::sqrt(static_cast<double>(q.dim(3)));
-  const double cap = node.real("softcap", 0);
-
-  const Value raw = matmul(q, transposed(share_heads(widened(k), q.dim(1)))) * scale;
-  const Value capped = cap > 0 ? tanh(raw / cap) * cap : raw;
-  const Value bias = score_bias(node, raw);
-  const Value biased = bias ? capped + bias : capped;
-  const DType precision = std::max(q.dtype(), dtype_from_code(node.integer("softmax_precision", 1)));
-  Value weights = cast(softmax(cast(biased, precision), {3}), q.dtype());
-  Value y = matmul(weights, cast(share_heads(v, q.dim(1)), q.dtype()));
+  const Value bias = score_bias(node, q, k.dim(2));
+  auto [raw, capped, biased, weights, y] = attend(q, k, v,
+                                                  {.scale = node.has("scale") ? node.real("scale") : usual_scale(q),
+                                                   .cap = node.real("softcap", 0),
+                                                   .bias = bias,
+                                                   .precision = dtype_from_code(node.integer("softmax_precision", 1))});
   if (bias) {  // A query that sees no key gives zeros.
     const Value blind = equal(reduce(ReduceOp::max, bias, {bias.rank() - 1}), like(bias, -infinity));
     if (!is_all(blind, 0)) {
@@ -104,7 +90,8 @@ Value lower_rotary_embedding(const NodeContext& node) {
   const Value a = slice(x, 3, 0, half, interleaved ? 2 : 1);
   const Value b = slice(x, 3, interleaved ? 1 : half, half, interleaved ? 2 : 1);
   const Value turned = stack({a * cos - b * sin, a * sin + b * cos}, interleaved ? 4 : 3);
-  const Value y = concat({reshape(turned, joined({sizes(x, 0, 3), {2 * half}})), pad_axis(x, 3, -2 * half, 0)}, 3);
+  Value y = reshape(turned, joined({sizes(x, 0, 3), {2 * half}}));
+  if (2 * half != x.dim(3)) y = concat({y, pad_axis(x, 3, -2 * half, 0)}, 3);
   return packed ? join_heads(y) : y;
 }
 
@@ -121,7 +108,7 @@ Operands lower_linear_attention(const NodeContext& node) {
   const std::string_view rule = node.choice("update_rule", {"gated_delta", "linear", "gated", "delta"});
   const Value decay = rule.starts_with("gated") ? exp(split_input(4, heads)) : Value();
   const Value rate = rule.ends_with("delta") ? split_input(5, node.input(5).dim(-1) == 1 ? 1 : heads) : Value();
-  const double scale = node.real("scale", 0) != 0 ? node.real("scale") : 1 / std::sqrt(static_cast<double>(q.dim(3)));
+  const double scale = node.real("scale", 0) != 0 ? node.real("scale") : usual_scale(q);
   if (q.dim(2) > max_unrolled_steps) node.need_all_values();
 
   const Sizes shape{q.dim(0), heads, k.dim(3), v.dim(3)};
@@ -152,6 +139,28 @@ Value lower_grouped_matmul(const NodeContext& node) {
 }
 
 }  // namespace
+
+Value split_heads(const Value& x, int64_t heads) {
+  require(x.rank() == 3 && x.dim(2) % heads == 0, "the heads do not divide the last of three axes");
+  return permute(reshape(x, {x.dim(0), x.dim(1), heads, x.dim(2) / heads}), {0, 2, 1, 3});
+}
+
+Value join_heads(const Value& x) {
+  return reshape(permute(x, {0, 2, 1, 3}), {x.dim(0), x.dim(2), x.dim(1) * x.dim(3)});
+}
+
+double usual_scale(const Value& q) { return 1 / std::sqrt(static_cast<double>(q.dim(3))); }
+
+Attended attend(const Value& q, const Value& k, const Value& v, const Scoring& scoring) {
+  const Value raw = matmul(q, transposed(share_heads(widened(k), q.dim(1)))) * scoring.scale;
+  const Value capped = scoring.cap > 0 ? tanh(raw / scoring.cap) * scoring.cap : raw;
+  const Value biased = scoring.bias ? capped + scoring.bias : capped;
+  Value scores = cast(biased, std::max(q.dtype(), scoring.precision));
+  if (scoring.sink) scores = concat({scores, broadcast_to(scoring.sink, joined({sizes(raw, 0, 3), {1}}))}, 3);
+  Value weights = cast(softmax(scores, {3}), q.dtype());
+  if (scoring.sink) weights = slice(weights, 3, 0, raw.dim(3));
+  return {raw, capped, biased, weights, matmul(weights, cast(share_heads(v, q.dim(1)), q.dtype()))};
+}
 
 Operators attention_operators() {
   return {

@@ -3,7 +3,7 @@
 #include "interpreter/nms.hpp"
 #include "onnx/ops/common.hpp"
 
-// Non-maximum suppression under three contracts, which differ in their comparisons, caps and outputs. Equal scores
+// Non-maximum suppression under four contracts, which differ in their comparisons, caps and outputs. Equal scores
 // go to the lower box, and then to the lower class.
 namespace anybatch::onnx {
 namespace {
@@ -61,6 +61,7 @@ struct Detections {
   Value boxes;
   Value scores;
   Value labels;
+  Value places;  ///< Among the image's boxes.
 
   Operands outputs(DType real, const Shape& count_shape, DType label, double unused_label) const {
     return {reshape(sum(cast(used, DType::i32), {1}), count_shape),
@@ -87,7 +88,7 @@ Detections detect(const op::Nms& rule, Value boxes, const Value& given_scores) {
   return {!is_negative(positions),
           gather(reshape(boxes, {boxes.size() / 4, 4}), boxes.dim(2) == 1 ? at / static_cast<double>(classes) : at, 0),
           gather(reshape(scores, {scores.size()}), at, 0),
-          map(ScalarOp::rem, {at, like(at, static_cast<double>(classes))})};
+          map(ScalarOp::rem, {at, like(at, static_cast<double>(classes))}), positions / static_cast<double>(classes)};
 }
 
 Operands lower_efficient_nms(const NodeContext& node) {
@@ -138,6 +139,24 @@ Operands lower_batched_nms(const NodeContext& node) {
   return found.outputs(real, dynamic ? Shape{images, 1} : Shape{images}, real, -1);
 }
 
+/// Gives each box with its score as a fifth number, the labels, and where the boxes came from.
+Operands lower_mmdeploy_nms(const NodeContext& node) {
+  const Value boxes = boxes_of(node);
+  require(node.integer("num_classes", node.input(1).dim(2)) == node.input(1).dim(2),
+          "num_classes does not fit the scores");
+  const op::Nms rule{.limit = node.count("keep_topk"),
+                     .least_score = next_up(node.real("score_threshold")),
+                     .most_overlap = static_cast<float>(node.real("iou_threshold")),
+                     .background = node.integer("background_label_id", -1),
+                     .most_of_a_class = std::max<int64_t>(node.integer("topk", -1), 0)};
+  Detections found = detect(rule, boxes, node.input(1));
+  if (node.flag("clip_boxes")) found.boxes = clamp(found.boxes, 0, 1);
+  const Operands parts = found.outputs(node.input(0).dtype(), {boxes.dim(0)}, DType::i32, -1);
+  const Value places = boxes.dim(2) == 1 ? found.places : found.labels * boxes.dim(1) + found.places;
+  return {concat({parts[1].tensor, unsqueeze(parts[2].tensor, 2)}, 2), parts[3],
+          cast(where(found.used, places, like(places, -1)), DType::i32)};
+}
+
 }  // namespace
 
 Operators detection_operators() {
@@ -153,6 +172,10 @@ Operators detection_operators() {
        "score_activation score_threshold",
        Trait::any_domain | Trait::chooses},
       {"NonMaxSuppression", lower_nms, "center_point_box", Trait::on_host | Trait::chooses},
+      {"TRTBatchedNMS", lower_mmdeploy_nms,
+       "background_label_id clip_boxes iou_threshold is_normalized keep_topk num_classes return_index score_threshold "
+       "topk",
+       Trait::any_domain | Trait::chooses},
   };
 }
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "onnx/narrow_types.hpp"
 #include "onnx/ops/common.hpp"
 
 namespace anybatch::onnx {
@@ -142,13 +143,11 @@ Value lower_shrink(const NodeContext& node) {
   return cast(where(less(x, -bound), x + bias, where(less(bound, x), x - bias, like(x, 0))), dtype);
 }
 
-Operands lower_dropout(const NodeContext& node) {
-  const Value& x = node.input(0);
-  if (node.has_input(2) && known_truth(node.input(2)) && (!node.has_input(1) || node.known_real(1) != 0)) {
-    throw Error(ErrorKind::unsupported, "training mode is not supported", "export the model in evaluation mode");
-  }
-  if (!node.wants_output(1)) return {x};
-  return {x, full(node.opset() >= 10 ? DType::boolean : x.dtype(), x.shape(), 1)};
+Value converted(const NodeContext& node, DType dtype) {
+  const NarrowType* narrow = narrow_type(node.integer("to", 0));
+  if (narrow == nullptr) return cast(node.input(0), dtype);
+  return narrowed(node.input(0), *narrow, node.flag("saturate", true),
+                  node.choice("round_mode", {"up", "down", "nearest"}));
 }
 
 Value with_bias(const NodeContext& node) { return node.has_input(1) ? node.input(0) + node.input(1) : node.input(0); }
@@ -175,17 +174,14 @@ Operators elementwise_operators() {
       {"BitwiseNot", direct<bit_not>},
       {"BitwiseOr", direct<bit_or>},
       {"BitwiseXor", direct<bit_xor>},
-      // `saturate` and `round_mode` concern only the 8-bit floats, which are refused.
-      {"Cast", +[](N n) { return anybatch::cast(n.input(0), dtype_from_code(n.integer("to"))); },
-       "to saturate round_mode"},
-      {"CastLike", +[](N n) { return anybatch::cast(n.input(0), n.input(1).dtype()); }, "saturate round_mode"},
+      {"Cast", +[](N n) { return converted(n, holding_dtype(n.integer("to"))); }, "to saturate round_mode"},
+      {"CastLike", +[](N n) { return converted(n, n.input(1).dtype()); }, "saturate round_mode"},
       {"Ceil", direct<ceil>},
       {"Celu", lower_celu, "alpha", in_f32},
       {"Clip", lower_clip, "min max"},
       {"Cos", direct<cos>},
       {"Cosh", direct<cosh>},
       {"Div", direct<div>},
-      {"Dropout", lower_dropout, "ratio seed", Trait::since_opset_7, {2}},
       {"Elu", +[](N n) { return elu(n.input(0), n.real("alpha", 1)); }, "alpha", in_f32},
       {"Equal", direct<equal>},
       {"Erf", direct<erf>},
@@ -221,7 +217,7 @@ Operators elementwise_operators() {
       {"Not", direct<bit_not>},
       {"Or", direct<bit_or>},
       {"Pow", lower_pow, "", in_f32},
-      {"PRelu", lower_prelu, "", Trait::since_opset_7},
+      {"PRelu", lower_prelu},
       {"Reciprocal", +[](N n) { return 1 / n.input(0); }},
       {"Relu", +[](N n) { return anybatch::max(n.input(0), 0); }},
       {"Round", direct<round>},

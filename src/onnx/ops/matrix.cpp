@@ -11,10 +11,17 @@ namespace {
 /// a times input 1, or its transpose, with 16-bit floats left as f32.
 Value times_second_input(const NodeContext& node, const Value& a, bool flipped) {
   const Value& b = node.input(1);
-  if (b.constant() == nullptr || b.rank() != 2 || widened(a).dtype() != DType::f32) {
+  if (!b.is_constant() || b.rank() != 2 || widened(a).dtype() != DType::f32 ||
+      widened(like(b, 0)).dtype() != DType::f32) {
     return matmul(widened(a), widened(flipped ? transposed(b) : b));
   }
-  return linear(widened(a), node.prepared({1}, [&] { return widened(flipped ? b : transposed(b)); }));
+  const auto filters = [b, flipped] {
+    const Value values = b.lazy() ? constant(b.lazy()->recipe().make().reshaped(b.shape())) : b;
+    return widened(flipped ? values : transposed(values));
+  };
+  if (!b.lazy() && !node.is_large()) return linear(widened(a), node.prepared({1}, filters));
+  const Type type{DType::f32, {b.dim(flipped ? 0 : 1), b.dim(flipped ? 1 : 0)}};
+  return linear(widened(a), node.lazily({1}, type, filters, block_codes_of(node.operand(1), flipped ? 1 : 0)));
 }
 
 Value lower_matmul(const NodeContext& node) {

@@ -30,13 +30,28 @@ Standardized standardize(const Value& x, const Axes& axes, double epsilon) {
   return {centred / deviation, average, deviation};
 }
 
-Value lower_batch_norm(const NodeContext& node) {
-  if (node.flag("training_mode") || node.wants_output(1)) {
-    throw Error(ErrorKind::unsupported, "training mode is not supported", "export the model in evaluation mode");
-  }
+/// Training mode takes the statistics from x itself, which is also how networks standardise their weights.
+Operands lower_batch_norm(const NodeContext& node) {
   const Value& x = node.input(0);
-  const Value factor = per_channel(node, 1, x) / sqrt(per_channel(node, 4, x) + epsilon_of(node));
-  return x * factor + (per_channel(node, 2, x) - per_channel(node, 3, x) * factor);
+  const bool trains = node.opset() >= 14 ? node.flag("training_mode") : node.wants_output(1) && !node.flag("is_test");
+  if (!trains) {
+    const Value factor = per_channel(node, 1, x) / sqrt(per_channel(node, 4, x) + epsilon_of(node));
+    return {x * factor + (per_channel(node, 2, x) - per_channel(node, 3, x) * factor)};
+  }
+  Axes axes = node.flag("spatial", true) ? axis_range(2, x.rank()) : Axes();
+  axes.push_back(0);
+  const Value average = mean(x, axes);
+  const Value centred = x - average;
+  const Value variance = mean(centred * centred, axes);
+  const auto like_input = [&](const Value& statistic, int i) {
+    return cast(reshape(statistic, node.input(i).shape()), node.input(i).dtype());
+  };
+  const auto running = [&](const Value& statistic, int i) {
+    const double momentum = node.real("momentum", 0.9F);
+    return node.input(i) * momentum + like_input(statistic, i) * (1 - momentum);
+  };
+  return {centred / sqrt(variance + epsilon_of(node)) * per_channel(node, 1, x) + per_channel(node, 2, x),
+          running(average, 3), running(variance, 4), like_input(average, 3), like_input(variance, 4)};
 }
 
 Value lower_instance_norm(const NodeContext& node) {
@@ -79,14 +94,6 @@ Value lower_rms_norm(const NodeContext& node) {
   const Value x = stashed(node, node.input(0));
   const Value y = x / sqrt(mean(x * x, trailing_axes(node, x, -1)) + epsilon_of(node));
   return cast(y * cast(node.input(1), x.dtype()), node.input(1).dtype());
-}
-
-Operands lower_skip_layer_norm(const NodeContext& node) {
-  Value x = node.input(0) + node.input(1);
-  if (node.has_input(4)) x = x + node.input(4);
-  const auto [values, average, deviation] = standardize(x, {x.rank() - 1}, node.real("epsilon", 1e-12F));
-  const Value y = values * node.input(2);
-  return {node.has_input(3) ? y + node.input(3) : y, average, 1 / deviation, x};
 }
 
 Value lower_lp_norm(const NodeContext& node) {
@@ -164,7 +171,7 @@ Operators normalization_operators() {
   using N = const NodeContext&;
   constexpr Trait in_f32 = Trait::in_f32;
   return {
-      {"BatchNormalization", lower_batch_norm, "epsilon momentum spatial training_mode", in_f32 | Trait::since_opset_7},
+      {"BatchNormalization", lower_batch_norm, "epsilon momentum spatial training_mode", in_f32},
       {"GroupNormalization", lower_group_norm, "epsilon num_groups stash_type", in_f32},
       {"Hardmax", lower_hardmax, "axis", Trait::chooses},
       {"InstanceNormalization", lower_instance_norm, "epsilon", in_f32},
@@ -179,7 +186,6 @@ Operators normalization_operators() {
       {"SimplifiedLayerNormalization", lower_rms_norm, "axis epsilon stash_type"},
       {"Softmax", +[](N n) { return softmax(n.input(0), softmax_axes(n)); }, "axis", in_f32},
       {"SoftmaxCrossEntropyLoss", lower_cross_entropy, "ignore_index reduction", in_f32},
-      {"com.microsoft:SkipLayerNormalization", lower_skip_layer_norm, "epsilon", in_f32},
   };
 }
 

@@ -1,5 +1,6 @@
 #include "onnx/ops/quantized.hpp"
 
+#include "onnx/narrow_types.hpp"
 #include "onnx/ops/pooling.hpp"
 #include "onnx/ops/windows.hpp"
 
@@ -40,14 +41,25 @@ Value zero_point(const NodeContext& node, int i, DType codes) {
 Value lower_quantize(const NodeContext& node) {
   const Value& x = node.input(0);
   const int64_t asked = node.integer("output_dtype", 0);
-  const Value zero = zero_point(node, 2, asked == 0 ? DType::u8 : dtype_from_code(asked));
   const auto fitted = [&](const Value& v) {
     return spread(v, x, node.integer("axis", 1), node.integer("block_size", 0));
   };
+  const Value zero = fitted(zero_point(node, 2, asked == 0 ? DType::u8 : holding_dtype(asked)));
   const int64_t precision = node.integer("precision", 0);
   const DType division = precision == 0 ? node.input(1).dtype() : dtype_from_code(precision);
-  if (!is_half(division)) return quantize(x, fitted(node.input(1)), fitted(zero));
-  return to_codes(real(cast(real(x) / real(fitted(node.input(1))), division)), fitted(zero));
+  Value steps = real(x) / real(fitted(node.input(1)));
+  if (is_half(division)) steps = real(cast(steps, division));
+  const NarrowType* narrow = narrow_type(asked);
+  if (narrow == nullptr) return to_codes(steps, zero);
+  if (!is_float(narrow->held_as)) return clamped(round(steps) + real(zero), *narrow);
+  return narrowed(is_all(zero, 0) ? steps : steps + real(zero), *narrow, node.flag("saturate", true));
+}
+
+bool is_matrix_in_blocks(const Quantized& x) {
+  if (x.block <= 0 || x.codes.rank() != 2 || x.axis == Quantized::per_tensor) return false;
+  Sizes blocks = x.codes.shape();
+  blocks[x.axis] = (blocks[x.axis] - 1) / x.block + 1;
+  return x.scale.shape() == blocks && (x.zero.shape() == blocks || x.zero.size() == 1);
 }
 
 Operands lower_dequantize(const NodeContext& node) {
@@ -57,13 +69,18 @@ Operands lower_dequantize(const NodeContext& node) {
   const int64_t axis = node.integer("axis", 1);
   const int64_t block = node.integer("block_size", 0);
   const int64_t asked = node.integer("output_dtype", 0);
-  Operand result = cast(dequantize(codes, spread(scale, codes, axis, block), spread(zero, codes, axis, block)),
-                        asked == 0 ? scale.dtype() : dtype_from_code(asked));
-  if (is_byte(codes.dtype()) && zero.dtype() == codes.dtype() && block == 0) {
-    const bool per_tensor = scale.size() == 1 && zero.size() == 1;
-    result.quantized = std::make_shared<const Quantized>(
-        Quantized{codes, scale, zero, per_tensor ? Quantized::per_tensor : checked_axis(axis, codes.rank())});
-  }
+  const DType dtype = asked == 0 ? scale.dtype() : dtype_from_code(asked);
+  const auto values = [=] {
+    return cast(dequantize(codes, spread(scale, codes, axis, block), spread(zero, codes, axis, block)), dtype);
+  };
+  if (!is_byte(codes.dtype()) || zero.dtype() != codes.dtype()) return {values()};
+  const bool per_tensor = scale.size() == 1 && zero.size() == 1;
+  const NarrowType* narrow = narrow_type(node.integer("data_type", 0));
+  const Quantized parts{codes, scale,
+                        zero,  per_tensor ? Quantized::per_tensor : checked_axis(axis, codes.rank()),
+                        block, narrow != nullptr ? narrow->bits : 8};
+  Operand result = is_matrix_in_blocks(parts) ? node.lazily({0, 1, 2}, {dtype, codes.shape()}, values) : values();
+  if (block == 0 || result.tensor.lazy()) result.quantized = std::make_shared<const Quantized>(parts);
   return {result};
 }
 
@@ -239,6 +256,13 @@ Value lower_qlinear_leaky_relu(const NodeContext& node) {
   return quantized_output(node, 3, where(is_negative(x), x * node.real("alpha", 0.01F), x));
 }
 
+Value lower_qlinear_conv_of_any_layout(const NodeContext& node) {
+  if (!node.flag("channels_last")) return lower_qlinear_conv(node);
+  Operands inputs{channels_first(node.input(0))};
+  for (int i = 1; i < node.input_count(); ++i) inputs.push_back(node.operand(i));
+  return channels_last(node.as("QLinearConv", inputs));
+}
+
 Value lower_qlinear_softmax(const NodeContext& node) {
   const Value x = real_input(node, 0);
   const int axis = node.axis(x.rank(), -1);
@@ -250,8 +274,8 @@ bool suits_integers(const NodeContext& node, int weight_axis) {
   const auto& x = node.operand(0).quantized;
   const auto& w = node.operand(1).quantized;
   // Weights that are not constant have no integer kernel, and neither does an empty product.
-  return x && w && w->codes.constant() != nullptr && x->codes.size() > 0 && x->axis == Quantized::per_tensor &&
-         (w->axis == Quantized::per_tensor || w->axis == weight_axis);
+  return x && w && x->block == 0 && w->block == 0 && w->codes.constant() != nullptr && x->codes.size() > 0 &&
+         x->axis == Quantized::per_tensor && (w->axis == Quantized::per_tensor || w->axis == weight_axis);
 }
 
 }  // namespace
@@ -273,6 +297,26 @@ std::optional<Value> product_of_dequantized(const NodeContext& node) {
   return cast(matrix_products(node, a, b, 1, 1).scaled(product_scales(a, b), bias), node.input(0).dtype());
 }
 
+std::optional<BlockCodes> block_codes_of(const Operand& matrix, int depth_axis) {
+  if (!matrix.quantized) return std::nullopt;
+  const Quantized& x = *matrix.quantized;
+  if (x.block == 0 || x.axis != depth_axis || x.codes.dim(x.axis) % x.block != 0 || x.block * x.bits % 32 != 0) {
+    return std::nullopt;
+  }
+  const int middle = 1 << (x.bits - 1);
+  const int raised_by = x.codes.dtype() == DType::i8 ? middle : 0;
+  const bool has_zeros = !is_all(x.zero, middle - raised_by);
+  const auto make = [=] {
+    const auto by_filter = [&](const Value& v) { return depth_axis == 0 ? transposed(v) : v; };
+    const Value zeros =
+        real(x.zero.size() == 1 ? broadcast_to(reshape(x.zero, {}), x.scale.shape()) : x.zero) + raised_by;
+    const Value codes = cast(x.codes, DType::u8) + raised_by;  // It wraps, which makes signed codes unsigned.
+    return BlockCodes::Tensors{packed(known(by_filter(codes)), x.bits), known(by_filter(real(x.scale))),
+                               known(by_filter(zeros))};
+  };
+  return BlockCodes{x.bits, x.block, has_zeros, make};
+}
+
 Operators quantized_operators() {
   using N = const NodeContext&;
   constexpr std::string_view convolving = "auto_pad dilations group kernel_shape pads strides";
@@ -281,7 +325,7 @@ Operators quantized_operators() {
   return {
       {"ConvInteger", lower_conv_integer, convolving, product, {}, convolution_work<1>},
       {"DequantizeLinear", lower_dequantize, "axis block_size output_dtype", quantized},
-      {"DynamicQuantizeLinear", lower_dynamic_quantize, "", quantized},
+      {"DynamicQuantizeLinear", lower_dynamic_quantize, "", quantized | Trait::finds_scale},
       {"MatMulInteger", lower_matmul_integer, "", product, {}, product_work<1>},
       {"QLinearConv", lower_qlinear_conv, convolving, product, {}, convolution_work<3>},
       {"QLinearMatMul", lower_qlinear_matmul, "", product, {}, product_work<3>},
@@ -293,6 +337,8 @@ Operators quantized_operators() {
       {"com.microsoft:QLinearAveragePool", lower_qlinear_pool<average_pool>,
        "auto_pad ceil_mode channels_last count_include_pad kernel_shape pads strides", quantized},
       {"com.microsoft:QLinearConcat", lower_qlinear_concat, "axis", quantized},
+      {"com.microsoft:QLinearConv", lower_qlinear_conv_of_any_layout,
+       "auto_pad channels_last dilations group kernel_shape pads strides", product},
       {"com.microsoft:QLinearGlobalAveragePool", lower_qlinear_pool<global_pool>, "channels_last", quantized},
       {"com.microsoft:QLinearLeakyRelu", lower_qlinear_leaky_relu, "alpha", quantized},
       {"com.microsoft:QLinearMul", +[](N n) { return quantized_output(n, 6, real_input(n, 0) * real_input(n, 3)); }, "",

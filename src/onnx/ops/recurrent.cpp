@@ -171,7 +171,7 @@ Operands lower_recurrent(const NodeContext& node, const Kind& kind) {
 
 Operators recurrent_operators() {
   using N = const NodeContext&;
-  constexpr Trait traits = Trait::in_f32 | Trait::since_opset_7;
+  constexpr Trait traits = Trait::in_f32;
   return {
       {"GRU",
        +[](N n) {

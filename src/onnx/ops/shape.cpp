@@ -288,7 +288,7 @@ Operators shape_operators() {
       {"SpaceToDepth", lower_space_to_depth, "blocksize mode"},
       {"Split", lower_split, "axis split num_outputs", none, {1}},
       {"Squeeze", lower_squeeze, "axes", none, {1}},
-      {"Tile", lower_tile, "", Trait::since_opset_7, {1}},
+      {"Tile", lower_tile, "", none, {1}},
       {"Transpose", lower_transpose, "perm"},
       {"Trilu", lower_trilu, "upper"},
       {"Unsqueeze", lower_unsqueeze, "axes", none, {1}},

@@ -155,8 +155,14 @@ class Attempt {
     } else {
       storage_.move_out(end);
     }
-    add(end, writer.kernel(kernel::Conv{*conv.as<op::Conv>(), conv.operand(0).shape(), conv.shape(), conv_input(conv),
-                                        *conv.operand(1).constant(), writer.nest(store)}));
+    const op::Conv& geometry = *conv.as<op::Conv>();
+    const Value& filters = conv.operand(1);
+    const bool stays_lazy = target_.takes_lazy_weights && geometry.arithmetic != Arithmetic::f16 && filters.lazy() &&
+                            geometry.groups == 1 && filters.dim(1) * filters.dim(2) == 1;
+    add(end, writer.kernel(
+                 kernel::Conv{geometry, conv.operand(0).shape(), conv.shape(), conv_input(conv),
+                              stays_lazy ? Tensor(filters.dtype(), {0, 1, 1, filters.dim(3)}) : *filters.constant(),
+                              writer.nest(store), stays_lazy ? filters.lazy() : nullptr}));
   }
 
   Access matmul_operand(const Value& matmul, const Value& operand) {

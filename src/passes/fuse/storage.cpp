@@ -7,7 +7,7 @@ namespace anybatch::fusion {
 namespace {
 
 /// Whether a value's elements are there before any sample is.
-bool is_fixed(const Value& value) { return value.constant() != nullptr || value.as<op::Table>() != nullptr; }
+bool is_fixed(const Value& value) { return value.is_constant() || value.as<op::Table>() != nullptr; }
 
 }  // namespace
 

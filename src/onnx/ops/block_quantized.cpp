@@ -1,0 +1,202 @@
+#include "onnx/narrow_types.hpp"
+#include "onnx/ops/common.hpp"
+
+// Weights of a few bits with a scale for each block of them, as ONNX Runtime and ModelOpt write them.
+namespace anybatch::onnx {
+namespace {
+
+Value real(const Value& x) { return cast(x, DType::f32); }
+
+int bits_of(const NodeContext& node) {
+  const int64_t bits = node.integer("bits", 4);
+  if (bits != 2 && bits != 4 && bits != 8) throw unsupported("bits={} is not supported", bits);
+  return static_cast<int>(bits);
+}
+
+/// Each byte of the last axis as its fields, the lowest first.
+Value fields_of(const Value& bytes, int bits) {
+  require(bytes.dtype() == DType::u8 && bytes.rank() > 0, "packed codes must be uint8");
+  const Sizes shape = joined({sizes(bytes, 0, bytes.rank() - 1), {bytes.dim(-1) * (8 / bits)}});
+  if (bytes.constant() != nullptr) return constant(unpacked(bytes.constant()->bytes(), bits, shape));
+  const Value shifts = cast(iota(8 / bits) * static_cast<double>(bits), DType::u8);
+  const Value shifted = map(ScalarOp::shift_right, {unsqueeze(bytes, bytes.rank()), shifts});
+  return reshape(shifted & like(bytes, (1 << bits) - 1), shape);
+}
+
+double work_of_product(const NodeContext& node) {
+  return static_cast<double>(node.input(0).size()) * static_cast<double>(node.count("N"));
+}
+
+/// The weights of a MatMulNBits.
+struct FewBits {
+  explicit FewBits(const NodeContext& node)
+      : bits(bits_of(node)),
+        filters(node.count("N")),
+        depth(node.count("K")),
+        block(node.count("block_size")),
+        blocks(ceil_div(depth, block)),
+        bytes(reshape(node.input(1), {filters, blocks * (block * bits / 8)})),
+        scales(reshape(node.input(2), {filters, blocks})) {
+    require(bytes.dtype() == DType::u8 && block * bits % 32 == 0, "the codes must be uint8, in blocks of 16 or more");
+    if (node.has_input(3)) {
+      const bool is_packed = node.input(3).dtype() == DType::u8;
+      given_zeros = reshape(node.input(3), {filters, is_packed ? ceil_div(blocks * bits, 8) : blocks});
+    }
+    if (node.has_input(4)) block_of_feature = wrap_indices(slice(node.input_of_rank(4, 1), 0, 0, depth), blocks);
+  }
+
+  Value zeros() const {
+    if (given_zeros == Value()) return full(DType::f32, {1, blocks}, 1 << (bits - 1));
+    return real(slice(given_zeros.dtype() == DType::u8 ? fields_of(given_zeros, bits) : given_zeros, 1, 0, blocks));
+  }
+
+  Value values() const {
+    const Value codes = real(reshape(fields_of(bytes, bits), {filters, blocks, block}));
+    const auto flat = [&](const Value& x) { return slice(reshape(x, {filters, blocks * block}), 1, 0, depth); };
+    if (block_of_feature == Value()) return flat((codes - unsqueeze(zeros(), 2)) * unsqueeze(real(scales), 2));
+    return (flat(codes) - gather(zeros(), block_of_feature, 1)) * gather(real(scales), block_of_feature, 1);
+  }
+
+  std::optional<BlockCodes> codes() const {
+    if (block_of_feature || depth % block != 0) return std::nullopt;
+    return BlockCodes{bits, block, given_zeros != Value(), [*this] {
+                        return BlockCodes::Tensors{known(bytes), known(real(scales)), known(zeros())};
+                      }};
+  }
+
+  int bits;
+  int64_t filters;
+  int64_t depth;
+  int64_t block;
+  int64_t blocks;
+  Value bytes;
+  Value scales;
+  Value given_zeros;       ///< Null if each is the middle code.
+  Value block_of_feature;  ///< Null if the features are in order.
+};
+
+/// accuracy_level only allows less exact arithmetic, which here is the choice of the option `precision`.
+Value lower_matmul_n_bits(const NodeContext& node) {
+  if (node.flag("weight_prepacked")) throw unsupported("weights that are packed for one GPU are not supported");
+  const FewBits weights(node);
+  const Value filters = node.lazily(
+      {1, 2, 3, 4}, {DType::f32, {weights.filters, weights.depth}}, [weights] { return weights.values(); },
+      weights.codes());
+  const Value y = linear(widened(node.input(0)), filters);
+  return cast(node.has_input(5) ? y + widened(node.input(5)) : y, node.input(0).dtype());
+}
+
+/// The two codebooks of bitsandbytes: 4-bit floats, and the quantiles of a normal distribution.
+Value codebook(int64_t kind) {
+  if (kind != 0 && kind != 1) throw unsupported("quant_type={} is not supported", kind);
+  if (kind == 0) {
+    const Value magnitudes = numbers(DType::f32, {0, 0.0625, 8, 12, 4, 6, 2, 3}, {8}) / 12;
+    return concat({magnitudes, -magnitudes}, 0);
+  }
+  return numbers(
+      DType::f32,
+      {-1, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334,
+       -0.09105003625154495, 0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+       0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1},
+      {16});
+}
+
+/// The blocks run on from one row of the weights into the next, and a byte's high half comes first.
+Value lower_matmul_bnb4(const NodeContext& node) {
+  const auto dequantized = [&] {
+    const int64_t count = element_count(Shape{node.count("N"), node.count("K")});
+    const Value halves = reversed(fields_of(reshape(node.input(1), {node.input(1).size(), 1}), 4), 1);
+    const Value codes = cast(slice(reshape(halves, {halves.size()}), 0, 0, count), DType::i64);
+    const Value scales = slice(repeat(real(node.input_of_rank(2, 1)), 0, node.count("block_size")), 0, 0, count);
+    const Value weights =
+        reshape(gather(codebook(node.integer("quant_type")), codes, 0) * scales, {node.count("N"), node.count("K")});
+    return node.flag("transB", true) ? weights : transposed(weights);
+  };
+  return cast(linear(widened(node.input(0)), node.prepared({1, 2}, dequantized)), node.input(0).dtype());
+}
+
+/// Only the rows that are asked for are unpacked and scaled. An index that is out of range gives zeros.
+Value lower_gather_blocks(const NodeContext& node) {
+  const Value& data = node.input(0);
+  const Value& scales = node.input_of_rank(2, data.rank());
+  const int axis = checked_axis(node.integer("gather_axis", 0), data.rank());
+  const int blocked = checked_axis(node.integer("quantize_axis", 1), data.rank());
+  const bool is_packed = !node.has("data_type");  // The linker sets that for the narrow types.
+  const int bits = is_packed ? bits_of(node) : 8;
+  require(bits == 8 || (axis != blocked && axis < data.rank() - 1), "packed codes cannot be gathered along that axis");
+  const Size block = node.integer("block_size", 128) == 0 ? data.dim(blocked) : Size(node.count("block_size", 128));
+
+  const Value given = cast(node.input(1), DType::i64);
+  const Value counted = where(is_negative(given), given + data.dim(axis), given);
+  const Value inside = less_equal(like(counted, 0), counted) & less(counted, size_as(DType::i64, data.dim(axis)));
+  const Value indices = wrap_indices(where(inside, counted, like(given, 0)), data.dim(axis));
+  const auto unpacked_rows = [&](const Value& x, const Value& at) {
+    const Value rows = gather(x, at, axis);
+    return real(bits < 8 && x.dtype() == DType::u8 ? fields_of(rows, bits) : rows);
+  };
+  const Value codes = unpacked_rows(data, indices);
+  const int blocked_now = blocked > axis ? blocked + indices.rank() - 1 : blocked;
+  const auto for_each_code = [&](const Value& parameter) {
+    const Value at = parameter.dim(axis) == 1 ? indices * 0.0
+                     : axis == blocked        ? indices / static_cast<double>(block)
+                                              : indices;
+    Value rows = unpacked_rows(parameter, wrap_indices(at, parameter.dim(axis)));
+    if (axis != blocked) rows = repeat(rows, blocked_now, block);
+    for (int i = 0; i < rows.rank(); ++i) {
+      if (rows.dim(i) > codes.dim(i)) rows = slice(rows, i, 0, codes.dim(i));
+    }
+    return rows;
+  };
+  const Value zeros = node.has_input(3) ? for_each_code(node.input_of_rank(3, data.rank()))
+                                        : like(codes, is_packed ? 1 << (bits - 1) : 0);
+  const Value wanted = reshape(inside, joined({inside.shape(), Sizes(data.rank() - 1 - axis, 1)}));
+  return cast(where(wanted, (codes - zeros) * for_each_code(scales), like(codes, 0)), scales.dtype());
+}
+
+/// Until ModelOpt's exporter packs them, weights are floats that stand for their nearest 4-bit multiples of the scale.
+Operands lower_modelopt_dequantize(const NodeContext& node) {
+  const Value& x = node.input(0);
+  if (!is_float(x.dtype()) || node.has("data_type")) {
+    return node.all_as("DequantizeLinear", {x, node.operand(1), node.optional(2)});
+  }
+  const Value scale = real(node.input(1));
+  require(broadcast_shape(scale.shape(), x.shape()) == x.shape(), "the scale does not fit the tensor");
+  const Value steps = where(is_positive(scale), round(real(x) / scale), like(scale, 0));
+  return {cast(clamp(steps, -8, 7) * scale, x.dtype())};
+}
+
+Value lower_fp8_quantize(const NodeContext& node) {
+  return node.as("QuantizeLinear", {node.operand(0), node.operand(1)}, {{"output_dtype", float8_e4m3}});
+}
+
+Value lower_fp8_dequantize(const NodeContext& node) {
+  if (!is_float(node.input(0).dtype()))
+    throw unsupported("its input must be 8-bit floats, not {}", name_of(node.input(0).dtype()));
+  return node.as("DequantizeLinear", {node.operand(0), node.operand(1)});
+}
+
+}  // namespace
+
+Operators block_quantized_operators() {
+  constexpr Trait plugin = Trait::any_domain | Trait::quantized;
+  return {
+      {"TRT_FP8DequantizeLinear", lower_fp8_dequantize, "axis", plugin},
+      {"TRT_FP8QuantizeLinear", lower_fp8_quantize, "axis", plugin},
+      {"com.microsoft:GatherBlockQuantized", lower_gather_blocks, "bits block_size gather_axis quantize_axis"},
+      {"com.microsoft:MatMulBnb4",
+       lower_matmul_bnb4,
+       "K N block_size quant_type training_mode transB",
+       Trait::multiplies,
+       {},
+       work_of_product},
+      {"com.microsoft:MatMulNBits",
+       lower_matmul_n_bits,
+       "K N accuracy_level bits block_size weight_prepacked",
+       Trait::multiplies,
+       {},
+       work_of_product},
+      {"trt:DequantizeLinear", lower_modelopt_dequantize, "axis block_size"},
+  };
+}
+
+}  // namespace anybatch::onnx
