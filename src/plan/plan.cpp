@@ -125,6 +125,11 @@ std::string precision_of(const Plan& plan, const Kernel& kernel) {
 }
 
 int64_t weight_bytes(const Plan& plan) {
+  const auto bytes_of = [](const LazyTensor& weights) {
+    const int64_t count = element_count(weights.shape());
+    const std::optional<BlockCodes>& codes = weights.recipe().codes;
+    return codes ? count * codes->bits / 8 + count / codes->block * (codes->has_zeros ? 8 : 4) : count * 4;
+  };
   // By content, since each use of a tied weight may have folded into a copy of its own.
   std::set<std::pair<std::size_t, std::string_view>> seen;
   int64_t bytes = 0;
@@ -140,7 +145,7 @@ int64_t weight_bytes(const Plan& plan) {
     if (conv == nullptr) continue;
     count(conv->weights, plan.buffers[conv->input.buffer].dtype);
     const LazyTensor* lazy = conv->lazy_weights.get();
-    if (lazy != nullptr && seen.emplace(0, lazy->recipe().name).second) bytes += element_count(lazy->shape()) * 4;
+    if (lazy != nullptr && seen.emplace(0, lazy->recipe().name).second) bytes += bytes_of(*lazy);
   }
   return bytes;
 }

@@ -6,7 +6,7 @@ import pytest
 
 import anybatch
 from helpers import assert_batch_rule, ort_session
-from onnx_helpers import assert_matches_ort, assert_same, one_node, run_once
+from onnx_helpers import assert_matches_ort, assert_same, make_model, one_node, run_once
 
 RNG = np.random.default_rng(0)
 
@@ -299,6 +299,36 @@ def test_weights_of_few_bits(device, bits, zeros):
     zero = {None: None, "packed": random_bytes(5, -(-3 * bits // 8)), "real": floats(5, 3) + 8}[zeros]
     operands = floats(2, 3, 40), random_bytes(5, 3, 2 * bits), scales(5, 3), zero, None, floats(5)
     assert_matches_ort(*fused("MatMulNBits", *operands, K=40, N=5, bits=bits, block_size=16), device)
+
+
+def blocked_product(spelling, bits, has_zeros, rows, filters):
+    """Of 96 features, in blocks of 32."""
+    x, scale = floats(rows, 96), scales(filters, 3)
+    if spelling == "MatMulNBits":
+        zeros = random_bytes(filters, -(-3 * bits // 8)) if has_zeros else None
+        return fused(
+            spelling, x, random_bytes(filters, 3, 4 * bits), scale, zeros, K=96, N=filters, bits=bits, block_size=32
+        )
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, f"{spelling}{bits}"))
+    constants = {"codes": random_bytes(96, filters).astype(dtype), "scale": scale.T}
+    if has_zeros:
+        constants["zero"] = random_bytes(3, filters).astype(dtype)
+    nodes = [
+        onnx.helper.make_node("DequantizeLinear", list(constants), ["w"], axis=0, block_size=32),
+        onnx.helper.make_node("MatMul", ["in0", "w"], ["y"]),
+    ]
+    return make_model(nodes, {"in0": x}, constants, ["y"], opset=25), {"in0": x}
+
+
+@pytest.mark.parametrize("has_zeros", [False, True])
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize("spelling", ["MatMulNBits", "INT", "UINT"])
+def test_blocked_weights_stay_small_and_keep_the_batch_rule(spelling, bits, has_zeros):
+    for rows, filters in [(1, 5), (2, 40), (7, 150), (1, 150)]:
+        assert_matches_ort(*blocked_product(spelling, bits, has_zeros, rows, filters), "cpu")
+    engine = anybatch.build(blocked_product(spelling, bits, has_zeros, 1, 150)[0], device="cpu", threads=1)
+    assert engine.report["weight_bytes"] <= 150 * 96 * (bits + 2) / 8
+    assert_batch_rule(engine, floats(9, 96))
 
 
 def test_weights_whose_blocks_are_shuffled(device):

@@ -19,9 +19,6 @@ using cpu::GemmKernels;
 using cpu::GemmTiles;
 using cpu::word_bytes;
 
-/// A tile's accumulators, one row of B and one broadcast word of A must fit in the 32 or 16 vector registers.
-constexpr int max_vectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
-
 /// The accumulators of a tile, held in registers.
 template <class Product, int Rows, int Vectors>
 class TileSums {

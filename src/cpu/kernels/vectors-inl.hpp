@@ -18,6 +18,9 @@
 HWY_BEFORE_NAMESPACE();
 namespace anybatch::HWY_NAMESPACE {
 
+/// A tile's accumulators, one row of B and one broadcast word of A must fit in the 32 or 16 vector registers.
+constexpr int max_vectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
+
 /// Prefetches into the L2 cache. An invalid address does not fault.
 template <std::int64_t Bytes = 1>
 HWY_INLINE void prefetch(const void* address) {

@@ -6,10 +6,10 @@
 #include <utility>
 
 #include "base/error.hpp"
+#include "cpu/routines/coded_weights.hpp"
 #include "cpu/routines/epilogue.hpp"
 #include "cpu/routines/gemm.hpp"
 #include "cpu/routines/layer.hpp"
-#include "graph/lazy_tensor.hpp"
 
 namespace anybatch::cpu {
 namespace {
@@ -119,11 +119,14 @@ class GemmConv final : public Routine {
         source_(layer_, feed_),
         gemm_(feed_.word, layer_.filters, layer_.groups, source_.segments),
         epilogue_(plan, conv.epilogue),
-        weights_(store.packed(
-            conv.weights,
-            fmt::format("gemm {} {} {} {} {}", layer_.groups, source_.segment_elements, feed_.element_size, feed_.bias,
-                        conv.lazy_weights ? conv.lazy_weights->recipe().name : ""),
-            [&] { return pack(conv.lazy_weights ? conv.lazy_weights->recipe().make() : conv.weights); })) {}
+        coded_(conv.lazy_weights && conv.lazy_weights->recipe().codes
+                   ? std::optional<CodedWeights>(std::in_place, gemm_, *conv.lazy_weights->recipe().codes)
+                   : std::nullopt),
+        weights_(
+            store.packed(conv.weights,
+                         fmt::format("gemm {} {} {} {} {}", layer_.groups, source_.segment_elements, feed_.element_size,
+                                     feed_.bias, conv.lazy_weights ? conv.lazy_weights->recipe().name : ""),
+                         [&] { return conv.lazy_weights ? pack(conv.lazy_weights->recipe()) : pack(conv.weights); })) {}
 
   void run(const SampleRange& range) const override {
     const int64_t pixels = pixels_in(range);
@@ -161,7 +164,7 @@ class GemmConv final : public Routine {
 
   std::string name() const override {
     constexpr std::array kinds{"", " i16", " vnni"};
-    return "gemm " + gemm_.tile_name() + kinds.at(static_cast<std::size_t>(feed_.word));
+    return "gemm " + gemm_.tile_name() + (coded_ ? " codes" : kinds.at(static_cast<std::size_t>(feed_.word)));
   }
 
   const Memory* weights() const override { return weights_.get(); }
@@ -180,6 +183,10 @@ class GemmConv final : public Routine {
 
   bool is_pointwise() const { return layer_.y.is_pointwise() && layer_.x.is_pointwise(); }
   int64_t panel_bytes() const { return gemm_.padded_columns() * gemm_.depth() * word_bytes; }
+
+  Memory pack(const LazyTensor::Recipe& lazy) const {
+    return coded_ ? coded_->pack(lazy.codes->make()) : pack(lazy.make());
+  }
 
   /// Packs the panels, followed by the initial accumulator of each column.
   Memory pack(const Tensor& weights) const {
@@ -242,8 +249,13 @@ class GemmConv final : public Routine {
     const auto next_input =
         has_weights ? last.conv->input_after(*last.range, last.patch) : std::span<const std::byte>();
     for (const Panel& panel : panels) {
-      const std::byte* weights = weights_->data() + panel.width_before * gemm_.depth() * word_bytes;
-      const std::byte* start = weights_->data() + panel_bytes() + panel.width_before * word_bytes;
+      if (coded_ && rows.size() <= CodedWeights::most_rows) {
+        finish(parts, 0, panel.first, coded_->multiply(*weights_, panel, rows));
+        continue;
+      }
+      const std::byte* weights = coded_ ? coded_->widened(*weights_, panel)
+                                        : weights_->data() + panel.width_before * gemm_.depth() * word_bytes;
+      const std::byte* start = coded_ ? nullptr : weights_->data() + panel_bytes() + panel.width_before * word_bytes;
       const int64_t group = panel.first / (layer_.filters / layer_.groups);
       const std::optional<ShortFinish> short_finish =
           parts.size() == 1 ? last.conv->epilogue_.as_short(*last.range, last.first_pixel(), panel.first)
@@ -353,6 +365,7 @@ class GemmConv final : public Routine {
   Source source_;
   Gemm gemm_;
   Epilogue epilogue_;
+  std::optional<CodedWeights> coded_;
   std::shared_ptr<const Memory> weights_;
 };
 
