@@ -7,7 +7,7 @@ namespace anybatch::onnx {
 
 class NodeContext;
 
-enum class Trait : std::uint16_t {
+enum class Trait : std::uint8_t {
   none = 0,
   /// Lowers to several operations, so 16-bit floats are widened first and the results rounded once.
   in_f32 = 1,

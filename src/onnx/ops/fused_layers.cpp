@@ -10,7 +10,7 @@ Value plus_input(const NodeContext& node, const Value& x, int i) {
 }
 
 Value lower_fused_conv(const NodeContext& node) {
-  const Value y = plus_input(node, node.as("Conv", {node.operand(0), node.operand(1), node.optional(2)}), 3);
+  Value y = plus_input(node, node.as("Conv", {node.operand(0), node.operand(1), node.optional(2)}), 3);
   const std::string_view activation =
       node.choice("activation", {"", "Clip", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh"});
   if (activation.empty()) return y;
@@ -30,7 +30,7 @@ Value lower_nhwc_conv(const NodeContext& node) {
 }
 
 Value lower_fused_gemm(const NodeContext& node) {
-  const Value y = node.as("Gemm", {node.operand(0), node.operand(1), node.optional(2)});
+  Value y = node.as("Gemm", {node.operand(0), node.operand(1), node.optional(2)});
   const std::string_view activation =
       node.choice("activation", {"", "Elu", "HardSigmoid", "LeakyRelu", "ParametricSoftplus", "Relu", "ScaledTanh",
                                  "Selu", "Sigmoid", "Softplus", "Softsign", "Tanh", "ThresholdedRelu"});

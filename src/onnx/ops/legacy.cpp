@@ -73,7 +73,7 @@ Operands lower_upsample(const NodeContext& node) {
 Value lower_image_scaler(const NodeContext& node) {
   const Value& x = node.input_of_rank(0, 4);
   const std::vector<double> bias = node.reals("bias");
-  const Value y = x * node.real("scale", 1);
+  Value y = x * node.real("scale", 1);
   if (bias.empty()) return y;
   require(std::ssize(bias) == x.dim(1), "it needs a bias for each channel");
   return y + numbers(x.dtype(), bias, {std::ssize(bias), 1, 1});

@@ -43,7 +43,7 @@ Value lower_hash(const NodeContext& node) {
 }
 
 Value random_words(const NodeContext& node, const Sizes& shape) {
-  const Value key = node.input(key_input);
+  const Value& key = node.input(key_input);
   return node.options().is_quiet ? broadcast_to(key, shape) : reshape(stream(key, element_count(shape)), shape);
 }
 
