@@ -136,6 +136,6 @@ class RandomEncoder:
     def quantized(self, x):
         """As ONNX Runtime's dynamic quantizer writes a linear layer."""
         codes, scale, zero = self.node("DynamicQuantizeLinear", self.node("Mul", x, self.mask), outputs=3)
-        weights = self.rng.integers(-63, 64, (self.width, self.width)).astype(np.int8)
+        weights = self.rng.integers(-64, 65, (self.width, self.width)).astype(np.int8)
         sums = self.node("Cast", self.node("MatMulInteger", codes, weights, zero, np.int8(0)), to=TensorProto.FLOAT)
         return self.node("Mul", sums, self.node("Mul", scale, np.float32(0.002)))

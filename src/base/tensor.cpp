@@ -12,11 +12,12 @@ namespace {
 
 constexpr int64_t cache_line = 64;
 
-Tensor allocate(DType dtype, const Shape& shape) {
+/// Fresh pages of zeros cost nothing until they are written, which most of a padded output never is.
+Tensor allocate(DType dtype, const Shape& shape, bool zeroed) {
   const int64_t bytes = element_count(shape) * static_cast<int64_t>(size_of(dtype));
   // Aligned by hand: before glibc 2.38, aligned_alloc cannot reuse a freed block of the same size, and the heap grows.
   std::size_t space = round_up(bytes + 1, cache_line) + cache_line;
-  const std::shared_ptr<void> memory(std::malloc(space), std::free);
+  const std::shared_ptr<void> memory(zeroed ? std::calloc(space, 1) : std::malloc(space), std::free);
   if (!memory) {
     throw Error(
         ErrorKind::out_of_memory,
@@ -25,7 +26,7 @@ Tensor allocate(DType dtype, const Shape& shape) {
   }
   void* start = memory.get();
   std::align(cache_line, bytes, start, space);
-  prefer_huge_pages(start, bytes);
+  if (!zeroed) prefer_huge_pages(start, bytes);
   return {TensorView(dtype, shape, std::span(static_cast<const std::byte*>(start), bytes)), memory};
 }
 
@@ -53,13 +54,9 @@ void TensorView::require(DType dtype) const {
               fmt::format("the tensor holds {}, but was read as {}", name_of(dtype_), name_of(dtype)));
 }
 
-Tensor::Tensor(DType dtype, const Shape& shape) : Tensor(allocate(dtype, shape)) {}
+Tensor::Tensor(DType dtype, const Shape& shape) : Tensor(allocate(dtype, shape, false)) {}
 
-Tensor Tensor::zeros(DType dtype, const Shape& shape) {
-  Tensor tensor(dtype, shape);
-  std::ranges::fill(tensor.mutable_bytes(), std::byte{0});
-  return tensor;
-}
+Tensor Tensor::zeros(DType dtype, const Shape& shape) { return allocate(dtype, shape, true); }
 
 Tensor Tensor::copy_of(const TensorView& view) {
   require_host(view);

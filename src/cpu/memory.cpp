@@ -97,6 +97,16 @@ Tensor WeightStore::unpacked(const Tensor& weights) {
   return {*kept, kept};
 }
 
+int LayerWeights::largest_code(const Tensor& weights) {
+  const std::scoped_lock lock(mutex_);
+  if (!largest_code_) {
+    int largest = 0;
+    for (const std::int8_t code : weights.values<std::int8_t>()) largest = std::max(largest, std::abs(code));
+    largest_code_ = largest;
+  }
+  return *largest_code_;
+}
+
 std::shared_ptr<const Memory> LayerWeights::packed(const Tensor& weights, const std::string& layout,
                                                    const std::function<Memory()>& pack) {
   const std::scoped_lock lock(mutex_);

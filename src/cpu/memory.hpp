@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string_view>
 
 #include "base/shape.hpp"
@@ -79,10 +80,13 @@ class LayerWeights {
 
   std::shared_ptr<const Memory> packed(const Tensor& weights, const std::string& layout,
                                        const std::function<Memory()>& pack);
+  /// The greatest magnitude among i8 weights.
+  int largest_code(const Tensor& weights);
 
  private:
   WeightStore& store_;
   std::mutex mutex_;
+  std::optional<int> largest_code_;
   std::map<std::string, std::shared_ptr<const Memory>> by_layout_;
 };
 

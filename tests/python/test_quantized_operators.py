@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from onnx.helper import make_node
 
-from helpers import ort_session
+import anybatch
+from helpers import ort_per_sample, ort_session, parse_model, random_array
 from onnx_helpers import assert_matches_ort, assert_same, make_model, one_node, run_once
 
 TYPE_PAIRS = [(np.uint8, np.int8), (np.uint8, np.uint8), (np.int8, np.int8)]
@@ -110,3 +111,34 @@ def test_microsoft_operators(device, dtype):
         ("QGemm", [*matrices, rng.integers(-999, 999, 8, np.int32), np.float32(0.2), a[2]], {"transB": 1}),
     ]:
         assert_same_codes(*one_node(op, *operands, domain="com.microsoft", **settings), device)
+
+
+@pytest.mark.parametrize("largest", [64, 65, 127])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_the_largest_products_of_small_and_large_weights_are_exact(largest, dtype):
+    """Weights of up to 64 may be summed in pairs of 16 bits, where any larger would saturate."""
+    rng = np.random.default_rng(largest)
+    x = rng.choice([np.iinfo(dtype).min, np.iinfo(dtype).max], (13, 70)).astype(dtype)
+    weights = rng.choice([-largest, largest], (70, 21)).astype(np.int8)
+    assert_same(run_once(*one_node("MatMulInteger", x, weights)), [x.astype(np.int32) @ weights.astype(np.int32)])
+
+
+@pytest.mark.parametrize("scales", [(), (21,)])
+@pytest.mark.parametrize("rows", [1, 9])
+def test_a_dynamically_quantized_layer_gives_each_sample_its_own_scale(scales, rows):
+    rng = np.random.default_rng(rows)
+    model = parse_model(
+        f"""layer (float[1, {rows}, 40] x) => (float[1, {rows}, 21] y) {{
+          codes, scale, zero = DynamicQuantizeLinear(x)
+          sums = MatMulInteger(codes, weights, zero)
+          reals = Cast<to = 1>(sums)
+          both = Mul(scale, weight_scale)
+          scaled = Mul(reals, both)
+          y = Add(scaled, bias)
+        }}""",
+        weights=rng.integers(-64, 65, (40, 21)).astype(np.int8),
+        weight_scale=np.float32(rng.uniform(0.01, 0.02, scales)),
+        bias=random_array(21),
+    )
+    x = random_array(5, rows, 40) * np.float32([1, 30, 0.1, 4, 2])[:, None, None]
+    assert_same([anybatch.build(model, device="cpu").run(x)["y"]], [ort_per_sample(model, x)["y"]])

@@ -19,6 +19,8 @@ using cpu::FinishTile;
 
 HWY_INLINE Floats as_floats(Floats x) { return x; }
 HWY_INLINE Floats as_floats(Ints x) { return hn::ConvertTo(floats, x); }
+HWY_INLINE Floats as_floats(Floats x, Ints /*offset*/) { return x; }
+HWY_INLINE Floats as_floats(Ints x, Ints offset) { return as_floats(x + offset); }
 
 // Activations can take a third of a light model's time, so these are much shorter than the general exp and erf. Their
 // polynomials are minimax fits, and the results stay within 3e-7 |x|.
@@ -75,12 +77,13 @@ HWY_INLINE void store_result(const FinishTile& tile, Floats x, int64_t row, int6
 
 /// Finishes one vector of columns in `Rows` rows. `Whole` says that the tile's columns fill the vector.
 template <class Sum, class Residual, class Result, bool Whole, int Rows>
-HWY_INLINE void finish_rows(const FinishTile& tile, Floats scale, Floats bias, int64_t row, int64_t column) {
+HWY_INLINE void finish_rows(const FinishTile& tile, Ints offset, Floats scale, Floats bias, int64_t row,
+                            int64_t column) {
   std::array<Floats, Rows> xs{};
 #pragma GCC unroll 4
   for (int r = 0; r < Rows; ++r) {
     const Sum* sums = static_cast<const Sum*>(tile.sums) + (row + r) * tile.sums_pitch + column;
-    xs[r] = hn::MulAdd(as_floats(load_widened(sums)), scale, bias);
+    xs[r] = hn::MulAdd(as_floats(load_widened(sums), offset), scale, bias);
   }
   if (tile.activation == Activation::swish) {
 #pragma GCC unroll 4
@@ -98,14 +101,15 @@ template <class Sum, class Residual, class Result, bool Whole, int Rows>
 HWY_INLINE void finish_tile(const FinishTile& tile) {
   for (int64_t next = 0; next < tile.columns; next += lanes) {
     const int64_t column = Whole ? std::min(next, tile.columns - lanes) : 0;
-    const Floats scale = hn::LoadU(floats, tile.scale + column);
+    const Ints offset = tile.offset != nullptr ? hn::LoadU(ints, tile.offset + column) : hn::Zero(ints);
+    const Floats scale = tile.has_one_scale ? splat(*tile.scale) : hn::LoadU(floats, tile.scale + column);
     const Floats bias = hn::LoadU(floats, tile.bias + column);
     int64_t row = 0;
     for (; row + Rows <= tile.rows; row += Rows) {
-      finish_rows<Sum, Residual, Result, Whole, Rows>(tile, scale, bias, row, column);
+      finish_rows<Sum, Residual, Result, Whole, Rows>(tile, offset, scale, bias, row, column);
     }
     for (; Rows > 1 && row < tile.rows; ++row) {
-      finish_rows<Sum, Residual, Result, Whole, 1>(tile, scale, bias, row, column);
+      finish_rows<Sum, Residual, Result, Whole, 1>(tile, offset, scale, bias, row, column);
     }
   }
 }

@@ -86,7 +86,10 @@ void multiply_tiles(const GemmTiles& tiles) {
       for (int64_t left = segment.words & (unrolled - 1); left > 0; --left, at += word_bytes) sums.add_word(at);
       for (const int64_t end = segment.offset + segment.words * word_bytes; at != end; at += unrolled * word_bytes) {
         prefetch(upcoming);
-        if (row_bytes > cache_line && unrolled * tiles.upcoming_step > cache_line) {
+        if constexpr (Rows <= 2) {
+          // So few rows are all that there are, and wait on memory: every line is asked for.
+          prefetch<unrolled * row_bytes - cache_line>(upcoming + cache_line);
+        } else if (row_bytes > cache_line && unrolled * tiles.upcoming_step > cache_line) {
           prefetch<row_bytes - cache_line>(upcoming + cache_line);
         }
         upcoming += unrolled * tiles.upcoming_step;
@@ -120,6 +123,9 @@ GemmKernels gemm_kernels(cpu::Word word) {
 #if HWY_TARGET == HWY_AVX3
   if (word == cpu::Word::four_bytes) return kernels_of<ByteProducts>(sizes);
 #endif
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  if (word == cpu::Word::two_byte_pairs) return kernels_of<BytePairProducts>(sizes);
+#endif
   return word == cpu::Word::one_float ? kernels_of<FloatProduct>(sizes) : kernels_of<ShortProducts>(sizes);
 }
 
@@ -131,6 +137,8 @@ bool has_byte_dot_product() {
 #endif
 }
 
+bool has_byte_pair_product() { return is_avx; }
+
 std::string_view instruction_set() { return HWY_TARGET == HWY_AVX3 ? "AVX-512" : hwy::TargetName(HWY_TARGET); }
 
 }  // namespace anybatch::HWY_NAMESPACE
@@ -141,10 +149,12 @@ namespace anybatch {
 
 HWY_EXPORT(gemm_kernels);
 HWY_EXPORT(has_byte_dot_product);
+HWY_EXPORT(has_byte_pair_product);
 HWY_EXPORT(instruction_set);
 
 cpu::GemmKernels cpu::gemm_kernels(Word word) { return HWY_DYNAMIC_DISPATCH(gemm_kernels)(word); }
 bool cpu::has_byte_dot_product() { return HWY_DYNAMIC_DISPATCH(has_byte_dot_product)(); }
+bool cpu::has_byte_pair_product() { return HWY_DYNAMIC_DISPATCH(has_byte_pair_product)(); }
 std::string_view cpu::instruction_set() { return HWY_DYNAMIC_DISPATCH(instruction_set)(); }
 
 }  // namespace anybatch

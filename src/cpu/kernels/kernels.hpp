@@ -16,6 +16,9 @@ constexpr int64_t cache_line = 64;
 std::string_view instruction_set();
 /// Whether one instruction sums products of unsigned and signed bytes without saturating (VNNI).
 bool has_byte_dot_product();
+/// Whether one sums them in pairs, to 16 bits. That cannot saturate if no weight exceeds `largest_small_weight`.
+bool has_byte_pair_product();
+constexpr int largest_small_weight = 64;
 
 /// Rows in memory, or none if `first` is null.
 struct Rows {
@@ -30,8 +33,8 @@ struct Rows {
 
 enum class Activation : std::uint8_t { none, swish, gelu };
 
-/// result = clamp(residual * residual_scale + activation(sum * scale + bias)), then rounded and offset by the zero
-/// point if it is 8-bit. `sums` are the accumulators. A pitch is a row stride, here in elements.
+/// result = clamp(residual * residual_scale + activation((sum + offset) * scale + bias)), then rounded and offset by
+/// the zero point if it is 8-bit. `sums` are the accumulators. A pitch is a row stride, here in elements.
 struct FinishTile {
   const void* sums = nullptr;
   int64_t sums_pitch = 0;
@@ -39,6 +42,8 @@ struct FinishTile {
   int64_t columns = 0;
   const float* scale = nullptr;  ///< For each column. Like the sums and the bias, readable for a vector past the end.
   const float* bias = nullptr;
+  const std::int32_t* offset = nullptr;  ///< For each column of integer sums, if there are any offsets.
+  bool has_one_scale = false;            ///< Whether the first scale serves all columns.
   Activation activation = Activation::none;
   const void* residual = nullptr;
   int64_t residual_pitch = 0;
@@ -73,7 +78,7 @@ struct ShortFinish {
 // GEMM. A is the activations, [M, K], and B the weights, [K, N].
 
 /// The unit of K: the 4 bytes that one step of the microkernel takes from a row of A and from each column of B.
-enum class Word : std::uint8_t { one_float, two_shorts, four_bytes };
+enum class Word : std::uint8_t { one_float, two_shorts, four_bytes, two_byte_pairs };
 constexpr int64_t word_bytes = 4;
 
 /// A contiguous stretch of K, at the same byte offset from the start of every row of A.

@@ -117,6 +117,25 @@ struct ShortProducts {
   }
 };
 
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+struct BytePairProducts {
+  using Lane = std::int32_t;
+  /// The ones that widen the pairs are read from memory, since AVX2 has no register left for them.
+  static HWY_INLINE Ints add(Ints sum, Ints a, Ints b) {
+    alignas(64) static constexpr auto ones = [] {
+      std::array<std::int16_t, 2 * lanes> all{};
+      all.fill(1);
+      return all;
+    }();
+    Ints pairs;
+    asm("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+        : "+v"(sum.raw), "=&v"(pairs.raw)
+        : "v"(a.raw), "v"(b.raw), "m"(ones));
+    return sum;
+  }
+};
+#endif
+
 #if HWY_TARGET == HWY_AVX3
 struct ByteProducts {
   using Lane = std::int32_t;

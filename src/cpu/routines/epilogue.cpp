@@ -31,7 +31,10 @@ class CommonFormReader {
     if (!take_swish()) take_gelu();
     take_scale_and_bias();
     if (is(*rest_, ScalarOp::cast)) rest_ = &operand(*rest_, 0);
+    if (rest_->dtype == DType::i32) take_own(ScalarOp::add, form_.own_offset, false);
     if (!std::holds_alternative<step::Accumulator>(rest_->action)) return std::nullopt;
+    // In a float product of one row, any factor looks like a scale, and would be rounded otherwise than in two rows.
+    if (form_.own_scale && rest_->dtype != DType::i32) return std::nullopt;
     form_.kernel = finish_kernel(rest_->dtype, form_.residual_type, result);
     form_.is_short = rest_->dtype == DType::f32 && result == DType::f32 &&
                      form_.settings.activation == Activation::none &&
@@ -134,10 +137,33 @@ class CommonFormReader {
         return true;
       };
     };
-    if (take_operand(ScalarOp::add, into(form_.bias)) || take_operand(ScalarOp::mul, into(form_.scale))) return;
+    const bool has_bias = take_operand(ScalarOp::add, into(form_.bias));
+    if (take_own(ScalarOp::mul, form_.own_scale, true)) return;
+    if (has_bias || take_operand(ScalarOp::mul, into(form_.scale))) return;
     if (is(*rest_, ScalarOp::fma) && into(form_.scale)(operand(*rest_, 1)) && into(form_.bias)(operand(*rest_, 2))) {
       rest_ = &operand(*rest_, 0);
     }
+  }
+
+  /// Takes an operand that an earlier kernel has written for each column, or for all. Only scratch memory is sure to
+  /// be readable past its end.
+  bool take_own(ScalarOp op, std::optional<Access>& taken, bool may_be_one) {
+    return take_operand(op, [&](const Step& step) {
+      if (!is_plain(step)) return false;
+      const Access& from = std::get<step::Load>(step.action).from;
+      const bool has_shape = is_dense(from.at) || (may_be_one && from.at.strides.back() == 0);
+      if (plan_.buffers[from.buffer].role != Buffer::Role::scratch || !has_shape || varies_by_row(from.at))
+        return false;
+      taken = from;
+      return true;
+    });
+  }
+
+  bool varies_by_row(const Affine& at) const {
+    for (std::size_t loop = 0; loop + 1 < nest_.loops.size(); ++loop) {
+      if (at.strides[loop] != 0 && nest_.loops[loop] > 1) return true;
+    }
+    return false;
   }
 
   /// The step's value for each column, if it is a finite constant that depends on the column alone. Else empty.
@@ -147,10 +173,7 @@ class CommonFormReader {
       numbers.assign(padded_columns_, *value);
     } else if (is_plain(step) && step.dtype == DType::f32) {
       const auto& [buffer, at] = std::get<step::Load>(step.action).from;
-      if (plan_.buffers[buffer].role != Buffer::Role::constant) return {};
-      for (std::size_t loop = 0; loop + 1 < nest_.loops.size(); ++loop) {
-        if (at.strides[loop] != 0 && nest_.loops[loop] > 1) return {};
-      }
+      if (plan_.buffers[buffer].role != Buffer::Role::constant || varies_by_row(at)) return {};
       const std::span<const float> values = plan_.buffers[buffer].constant.values<float>();
       numbers.resize(padded_columns_);
       for (int64_t c = 0; c < nest_.loops.back(); ++c) numbers[c] = values[at.offset + c * at.strides.back()];
@@ -218,6 +241,7 @@ Epilogue::Epilogue(const Plan& plan, const LoopNest& nest)
     if (!runs_on) pixels_per_sample_ = nest.loops[0];
   };
   note(nest.store);
+  if (common_ && (common_->own_scale || common_->own_offset)) pixels_per_sample_ = nest.loops[0];
   for (const Step& step : nest.steps) {
     if (const auto* load = std::get_if<step::Load>(&step.action)) note(load->from);
   }
@@ -234,6 +258,14 @@ void Epilogue::run(const SampleRange& range, int64_t sample, std::span<const int
   finish.columns = tile.columns;
   finish.scale = &form.scale[corner.back()];
   finish.bias = &form.bias[corner.back()];
+  const auto own = [&](const Access& access) {
+    return range.read(access.buffer, sample) + position(access.at, corner) * word_bytes;
+  };
+  if (form.own_scale) {
+    finish.scale = reinterpret_cast<const float*>(own(*form.own_scale));
+    finish.has_one_scale = form.own_scale->at.strides.back() == 0;
+  }
+  if (form.own_offset) finish.offset = reinterpret_cast<const std::int32_t*>(own(*form.own_offset));
   finish.result = range.write(store_.buffer, sample) + position(store_.at, corner) * result_size_;
   finish.result_pitch = row_pitch(store_.at);
   if (form.residual_type) {

@@ -12,6 +12,9 @@ struct CommonEpilogue {
   FinishKernel kernel = nullptr;
   std::vector<float> scale;
   std::vector<float> bias;
+  /// Computed for each sample, as in a dynamically quantized model. The scale stands in for the constant one.
+  std::optional<Access> own_scale;
+  std::optional<Access> own_offset;
   std::optional<DType> residual_type;  ///< If there is a residual.
   Access residual;
   bool is_short = false;  ///< Whether it also has the form of ShortFinish.

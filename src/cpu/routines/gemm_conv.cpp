@@ -21,7 +21,8 @@ constexpr int64_t most_pixels = 256;
 /// Weights up to this size stay in the L2 cache from one patch to the next.
 constexpr int64_t cached_weight_bytes = 512 << 10;
 
-/// VNNI takes unsigned inputs, so this is added to signed ones, and the initial accumulators compensate for it.
+/// Products of bytes take unsigned inputs, so this is added to signed ones, and the initial accumulators compensate for
+/// it.
 constexpr int signed_bias = 128;
 
 /// Consecutive output pixels: part of a line, some whole lines, or some whole images.
@@ -68,14 +69,16 @@ struct Feed {
   int bias = 0;
 };
 
-Feed feed_for(DType dtype) {
+Feed feed_for(DType dtype, const Tensor& weights, LayerWeights& store) {
   using std::int16_t, std::int8_t, std::uint8_t;
   if (dtype == DType::f32) return {};
-  if (!has_byte_dot_product()) {
+  const Word word = has_byte_dot_product() ? Word::four_bytes : Word::two_byte_pairs;
+  if (word == Word::two_byte_pairs &&
+      !(has_byte_pair_product() && store.largest_code(weights) <= largest_small_weight)) {
     return {Word::two_shorts, 2, dtype == DType::u8 ? convert<uint8_t, int16_t> : convert<int8_t, int16_t>};
   }
-  if (dtype == DType::u8) return {Word::four_bytes, 1};
-  return {Word::four_bytes, 1, convert<int8_t, uint8_t, signed_bias>, signed_bias};
+  if (dtype == DType::u8) return {word, 1};
+  return {word, 1, convert<int8_t, uint8_t, signed_bias>, signed_bias};
 }
 
 /// Where the microkernel finds the inputs of a pixel: in the image, or in a copy of a patch. Steps are in bytes.
@@ -115,7 +118,7 @@ class GemmConv final : public Routine {
  public:
   GemmConv(const Plan& plan, const kernel::Conv& conv, LayerWeights& store)
       : layer_(plan, conv),
-        feed_(feed_for(layer_.dtype)),
+        feed_(feed_for(layer_.dtype, conv.weights, store)),
         source_(layer_, feed_),
         gemm_(feed_.word, layer_.filters, layer_.groups, source_.segments),
         epilogue_(plan, conv.epilogue),
@@ -163,7 +166,7 @@ class GemmConv final : public Routine {
   }
 
   std::string name() const override {
-    constexpr std::array kinds{"", " i16", " vnni"};
+    constexpr std::array kinds{"", " i16", " vnni", " pairs"};
     return "gemm " + gemm_.tile_name() + (coded_ ? " codes" : kinds.at(static_cast<std::size_t>(feed_.word)));
   }
 
