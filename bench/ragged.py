@@ -47,10 +47,10 @@ def session_for(model: Path, threads: int) -> onnxruntime.InferenceSession:
 
 
 def exported(name: str, folder: Path) -> Path:
-    import sequence_models
-
     path = folder / f"{name.replace('/', '-')}.onnx"
     if not path.exists():
+        import sequence_models
+
         sequence_models.export(name, path)
     return path
 

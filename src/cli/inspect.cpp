@@ -5,7 +5,6 @@
 #include "anybatch/engine.hpp"
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
-#include "diagnostics/explain.hpp"
 
 // `anybatch inspect`, and `anybatch build`, which ends by showing what it made.
 namespace anybatch::cli {
@@ -115,9 +114,7 @@ std::string title_of(const LayerInfo& layer) {
 
 void inspect(const Job& job) {
   check_outputs(job);
-  const Engine engine = Engine::load(job.model, job.options, job.listener);
-  engine::compile_example(engine);
-  print_report(engine.report(), job.json, true);
+  print_report(Engine::load(job.model, job.options, job.listener).report(), job.json, true);
 }
 
 void build(const Job& job) {

@@ -23,12 +23,6 @@ std::vector<Explanation::Variant> variants_of(const cuda::Setting& setting, int6
 
 }  // namespace
 
-void compile_example(const Engine& engine) {
-  const EngineState& state = EngineState::of(engine);
-  if (!state.backend().target().takes_free_sizes || !state.rule().example) return;
-  state.with_own_threads([&] { state.compile(*state.rule().example, {}); });
-}
-
 Explanation explain(const Engine& engine, std::optional<int> architecture) {
   const EngineState& state = EngineState::of(engine);
   const Blueprint& blueprint = state.blueprint();

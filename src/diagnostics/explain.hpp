@@ -29,9 +29,6 @@ struct Explanation {
   bool has_later_stages = false;  ///< Their sizes depend on the data, so they have no plan yet.
 };
 
-/// Compiles the model at sizes that it takes, if one plan may serve them all, so that its report has layers.
-void compile_example(const Engine& engine);
-
 /// For the engine's own device or, with its sources, for a GPU of this architecture, which need not be there.
 Explanation explain(const Engine& engine, std::optional<int> architecture);
 

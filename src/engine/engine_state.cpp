@@ -59,7 +59,15 @@ EngineState::EngineState(Blueprint blueprint, const BatchRule& rule, std::shared
       runner_({blueprint_.model, backend_, planner_for(blueprint_.precisions), rule.sizes_vary(), {}, planner_for({})}),
       threads_(threads_of(blueprint_.options)) {
   for (const auto& shapes : blueprint_.options.shapes) compile(rule.call_shapes(shapes), listener);
-  if (!rule.sizes_vary()) compile(rule.call_shapes({}), listener);
+  if (!rule.sizes_vary()) {
+    compile(rule.call_shapes({}), listener);
+  } else if (blueprint_.options.shapes.empty() && rule.example && backend_->target().takes_free_sizes) {
+    try {
+      compile(*rule.example, listener);  // Its plan and its packed weights spare the first run from making them.
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::out_of_memory) throw;  // The user's own sizes may be smaller.
+    }
+  }
   if (gpu_ && preprocess_) gpu_->prepare_to_resample(listener);
   malloc_trim(0);  // Compiling leaves freed copies of the weights in the heap, where they would count as memory in use.
 }

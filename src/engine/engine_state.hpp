@@ -44,10 +44,8 @@ class EngineState {
   const std::vector<TensorInfo>& inputs() const { return rules_.inputs(); }
   const std::vector<TensorInfo>& outputs() const { return rules_.outputs(); }
 
-  /// Does nothing if the plan also depends on the value of an input.
-  void compile(const CallShapes& shapes, const Listener& listener) const;
-
  private:
+  void compile(const CallShapes& shapes, const Listener& listener) const;
   void warn_of_late_failures(const Listener& listener) const;
   Batcher make_batcher() const;
   bool is_compiled(const Batch& batch) const;

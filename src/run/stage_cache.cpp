@@ -88,6 +88,7 @@ std::shared_ptr<const CompiledStage> StageCache::get(const Source& source, const
 }
 
 bool StageCache::has_first(std::span<const onnx::StageInput> signature) const {
+  if (traces_.has_family(signature)) return true;
   const Key key = first_source(signature).key;
   const std::scoped_lock lock(mutex_);
   const auto found = std::ranges::find(entries_, key, &Entry::key);

@@ -74,14 +74,24 @@ std::vector<onnx::StageInput> with_symbols(const onnx::Model& model, std::span<c
   return inputs;
 }
 
-TraceCache::Found TraceCache::get(std::span<const onnx::StageInput> signature) const {
+std::pair<std::string, Shape> TraceCache::take_apart(std::span<const onnx::StageInput> signature) const {
   std::vector<onnx::StageInput> pattern(signature.begin(), signature.end());
   Shape symbols;
   for_each_symbol(model_, signature, [&](std::size_t i, std::size_t axis) {
     symbols.push_back(std::exchange(pattern[i].type.shape[axis], -1));
   });
+  return {key_of(pattern), std::move(symbols)};
+}
+
+bool TraceCache::has_family(std::span<const onnx::StageInput> signature) const {
+  const auto [key, symbols] = take_apart(signature);
+  const std::optional<Found> found = find(key, symbols);
+  return found && found->traced->family;
+}
+
+TraceCache::Found TraceCache::get(std::span<const onnx::StageInput> signature) const {
+  const auto [key, symbols] = take_apart(signature);
   if (symbols.empty()) return {};
-  const std::string key = key_of(pattern);
   if (std::optional<Found> found = find(key, symbols)) return std::move(*found);
 
   const std::scoped_lock one_at_a_time(tracing_);

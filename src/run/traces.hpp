@@ -41,10 +41,13 @@ class TraceCache {
   };
   /// Traces the stage if no kept trace admits these sizes.
   Found get(std::span<const onnx::StageInput> signature) const;
+  bool has_family(std::span<const onnx::StageInput> signature) const;
   /// How many it has compiled.
   int64_t families() const { return families_; }
 
  private:
+  /// A signature, as the key of all but its symbols and the values of those.
+  std::pair<std::string, Shape> take_apart(std::span<const onnx::StageInput> signature) const;
   std::optional<Found> find(const std::string& key, const Shape& symbols) const;
   void compile(std::span<const onnx::StageInput> signature, const Shape& symbols, TracedStage& traced) const;
 

@@ -158,6 +158,20 @@ def test_a_decoder_compiles_nothing_as_its_cache_grows():
     assert plans(engine) == 3  # For a cache of 0, of 1, and of more.
 
 
+def test_a_build_compiles_a_model_whose_mask_spans_its_cache_and_its_tokens():
+    model = parse_model(
+        """step (float[batch, length] x, float[batch, past] cache, float[batch, total] mask) => (float[batch, total] y) {
+          both = Concat<axis = 1>(cache, x)
+          y = Mul(both, mask)
+        }"""
+    )
+    engine = anybatch.build(model, device="cpu")
+    assert plans(engine) == 1
+    x, cache, mask = random_array(1, 3), random_array(1, 40), random_array(1, 43)
+    assert np.array_equal(engine.run({"x": x, "cache": cache, "mask": mask})["y"], np.hstack([cache, x]) * mask)
+    assert plans(engine) == 1
+
+
 def test_steps_whose_caches_differ_have_the_bits_that_they_have_alone():
     engine = anybatch.build(decoder_step(), device="cpu")
     lengths = [7, 0, 130, 1, 7, 64]
@@ -211,7 +225,7 @@ def test_inspect_names_the_node_that_needs_a_number(tmp_path):
     assert "one plan serves every 'height'" in report["sizes"]
     assert "each 'width' has its own plan, since node 'stretch'" in report["sizes"]
 
-    engine, session = anybatch.build(model, device="cpu"), ort_session(model)
+    engine, session = anybatch.build(model, device="cpu", shapes={"x": (1, 2, 7, 10)}), ort_session(model)
     for size in [(5, 10), (9, 10), (5, 13)]:
         x = random_array(1, 2, *size)
         assert_same([engine.run(x)["y"]], session.run(None, {"x": x}))

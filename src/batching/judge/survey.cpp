@@ -9,7 +9,7 @@
 namespace anybatch::engine {
 namespace {
 
-constexpr std::array<int64_t, 13> likely_sizes = {128, 224, 64, 32, 256, 16, 320, 640, 8, 4, 3, 2, 1};
+constexpr std::array<int64_t, 12> likely_sizes = {128, 224, 64, 32, 256, 16, 320, 640, 8, 4, 3, 2};
 constexpr int64_t most_example_elements = int64_t{1} << 22;
 
 /// Sets every free size to `size`, but an image's free channel count to `channels` unless that is 0.
@@ -52,17 +52,47 @@ Signature filled_with(Signature signature, const BatchRule& rule, int64_t value)
   return signature;
 }
 
+/// Guesses in which one named size is the sum of others, as a decoder's mask spans its cache and its new tokens.
+std::vector<CallShapes> guess_sums(const BatchRule& rule) {
+  constexpr int64_t size = 8;
+  constexpr std::size_t most_names = 4;
+  const std::optional<CallShapes> equal = guess(rule, size, 0);
+  if (!equal) return {};
+  std::map<std::string, std::vector<std::pair<std::size_t, std::size_t>>> places_by_name;
+  for (std::size_t i = 0; i < rule.inputs.size(); ++i) {
+    const InputRule& input = rule.inputs[i];
+    for (std::size_t axis = 0; axis < input.shape.size(); ++axis) {
+      const bool is_batch = input.has_rows() && std::cmp_equal(axis, input.batch_axis.axis);
+      if (input.shape[axis] < 0 && !is_batch) places_by_name[input.dim_names[axis]].emplace_back(i, axis);
+    }
+  }
+  if (places_by_name.size() < 2 || places_by_name.size() > most_names) return {};
+  std::vector<CallShapes> all;
+  for (const int64_t sum : {2 * size, size + 1}) {
+    for (const auto& [name, places] : places_by_name) {
+      CallShapes& shapes = all.emplace_back(*equal);
+      for (const auto& [i, axis] : places) shapes[i][axis] = sum;
+    }
+  }
+  return all;
+}
+
 /// The sizes that are given or fixed, else all that are worth trying.
 std::vector<CallShapes> sizes_to_try(const BatchRule& rule, const Options& options) {
   if (!options.shapes.empty()) return {rule.call_shapes(options.shapes.front())};
   if (!rule.sizes_vary()) return {rule.call_shapes({})};
   std::vector<CallShapes> all;
-  for (const int64_t channels : {3, 1, 0}) {
-    for (const int64_t size : likely_sizes) {
-      std::optional<CallShapes> shapes = guess(rule, size, channels);
-      if (shapes && std::ranges::count(all, *shapes) == 0) all.push_back(std::move(*shapes));
+  const auto add_guesses = [&](std::span<const int64_t> sizes) {
+    for (const int64_t channels : {3, 1, 0}) {
+      for (const int64_t size : sizes) {
+        std::optional<CallShapes> shapes = guess(rule, size, channels);
+        if (shapes && std::ranges::count(all, *shapes) == 0) all.push_back(std::move(*shapes));
+      }
     }
-  }
+  };
+  add_guesses(likely_sizes);
+  std::ranges::move(guess_sums(rule), std::back_inserter(all));
+  add_guesses(Shape{1});  // Last, since by broadcasting it fits where the model means something else.
   return all;
 }
 
