@@ -28,10 +28,29 @@ Error damaged(std::string_view entry) {
           "save it again, or give calib the samples themselves"};
 }
 
+using ByChannel = std::map<std::string, std::map<std::size_t, float>>;
+
+/// The number that ends the kind of the entry `name`, after five letters.
+std::size_t channel_of(std::string_view kind, std::string_view name) {
+  std::size_t channel = 0;
+  if (std::from_chars(kind.data() + 5, kind.data() + kind.size(), channel).ec != std::errc()) throw damaged(name);
+  return channel;
+}
+
+std::map<std::string, std::vector<float>> as_lists(const ByChannel& entries, std::string_view kind) {
+  std::map<std::string, std::vector<float>> lists;
+  for (const auto& [subject, channels] : entries) {
+    if (channels.rbegin()->first + 1 != channels.size()) throw damaged(own_name(kind, subject));
+    for (const float value : std::views::values(channels)) lists[subject].push_back(value);
+  }
+  return lists;
+}
+
 /// Reads the entries that `write_cache` adds into a precision plan that has its ranges.
 void read_own_entries(const quant::Scales& entries, PrecisionPlan& precisions) {
   Calibration& calibration = precisions.calibration;
-  std::map<std::string, std::map<std::size_t, float>> means;
+  ByChannel means;
+  ByChannel shares;
   for (const auto& [name, value] : entries) {
     const std::size_t slash = name.find('/', own_mark.size());
     if (slash == std::string::npos) throw damaged(name);
@@ -44,18 +63,17 @@ void read_own_entries(const quant::Scales& entries, PrecisionPlan& precisions) {
     } else if (kind == "preprocess") {
       calibration.preprocess = subject;
     } else if (kind.starts_with("mean+") || kind.starts_with("mean-")) {
-      std::size_t channel = 0;
-      if (std::from_chars(kind.data() + 5, kind.data() + kind.size(), channel).ec != std::errc()) throw damaged(name);
-      means[subject][channel] = kind[4] == '-' ? -value : value;
+      means[subject][channel_of(kind, name)] = kind[4] == '-' ? -value : value;
+    } else if (kind.starts_with("share")) {
+      shares[subject][channel_of(kind, name)] = value;
     }
     for (const Precision precision : {Precision::fp32, Precision::tf32, Precision::fp16, Precision::int8}) {
       if (kind == to_string(precision)) precisions.layers[subject] = precision;
     }
   }
-  for (const auto& [node, channels] : means) {
-    if (channels.rbegin()->first + 1 != channels.size()) throw damaged(own_name("mean", node));
-    for (const float mean : std::views::values(channels)) calibration.input_means[node].push_back(mean);
-  }
+  calibration.input_means = as_lists(means, "mean");
+  calibration.shares = as_lists(shares, "share");
+  check_shares(calibration.shares);
 }
 
 /// The names that quantizing the first stage asks for, as far as the model's sizes are known.
@@ -128,6 +146,9 @@ void write_cache(const std::filesystem::path& path, const PrecisionPlan& precisi
     for (std::size_t i = 0; i < means.size(); ++i) {
       entries[own_name(fmt::format("mean{}{}", std::signbit(means[i]) ? '-' : '+', i), node)] = std::abs(means[i]);
     }
+  }
+  for (const auto& [name, shares] : calibration.shares) {
+    for (std::size_t i = 0; i < shares.size(); ++i) entries[own_name(fmt::format("share{}", i), name)] = shares[i];
   }
   for (const auto& [node, precision] : precisions.layers) entries[own_name(to_string(precision), node)] = 1;
   for (const auto& [name, limits] : calibration.input_limits) entries[own_name("limit", name)] = limits.highest;

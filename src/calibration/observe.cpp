@@ -8,6 +8,7 @@
 #include "base/hash.hpp"
 #include "base/rows.hpp"
 #include "base/system/threads.hpp"
+#include "builder/build.hpp"
 
 namespace anybatch::engine {
 namespace {
@@ -36,21 +37,30 @@ void accumulate(Statistic& total, const Statistic& empty, std::span<const float>
   });
 }
 
+Tensor over_shares(const Tensor& values, const std::vector<float>& shares) {
+  if (values.shape().back() != std::ssize(shares)) return values;
+  return *(constant(values) / channel_constant(shares)).constant();
+}
+
 /// What a watched value is: a tensor that needs a range, or the channel means of a layer's input.
 struct Subject {
   enum class Kind : std::uint8_t { tensor, input_means };
 
   Kind kind;
-  std::string name;  ///< Of the tensor or the node.
+  std::string name;                ///< Of the tensor or the node.
+  std::optional<Readers> readers;  ///< Of a tensor whose channels may have shares.
 };
 
 /// A node and a tensor may have the same name, so each value gets a unique label, which is its key in `subjects`.
 NamedValues values_to_observe(const Graph& graph, std::map<std::string, Subject>& subjects) {
   NamedValues labelled;
+  const ValueMap<Readers> balanced = values_to_balance(graph);
   const auto add = [&](Subject::Kind kind, const NamedValues& values) {
     for (const auto& [name, value] : values) {
       labelled.emplace_back(std::to_string(subjects.size()), value);
-      subjects.emplace(labelled.back().first, Subject{kind, name});
+      subjects.emplace(
+          labelled.back().first,
+          Subject{kind, name, balanced.contains(value) ? std::optional(balanced.at(value)) : std::nullopt});
     }
   };
   add(Subject::Kind::tensor, values_to_range(graph));
@@ -109,7 +119,7 @@ Screening screen_samples(const SampleStore& samples, const BatchRule& rule, cons
   return found;
 }
 
-Observations observe(const TrialSetup& trial, const SampleStore& samples) {
+Observations observe(const TrialSetup& trial, const SampleStore& samples, const std::optional<ChannelShares>& shares) {
   std::map<std::string, Subject> subjects;
   const Runner runner = trial.runner({}, [&](const Graph& graph) { return values_to_observe(graph, subjects); });
   const auto run_all = [&](int64_t pass, const Watcher& watcher) {
@@ -122,10 +132,16 @@ Observations observe(const TrialSetup& trial, const SampleStore& samples) {
   Observations seen;
   std::map<std::string, quant::Extremes> extremes;
   std::map<std::string, quant::ColumnMeans> means;
+  std::map<std::string, std::pair<quant::ColumnMagnitudes, Readers>> channels;
   run_all(0, [&](const std::string& label, const Tensor& values) {
-    const auto& [kind, name] = subjects.at(label);
+    const auto& [kind, name, readers] = subjects.at(label);
     if (kind == Subject::Kind::tensor) {
       if (!extremes.contains(name)) seen.running_order.push_back(name);
+      if (readers) {
+        auto& [magnitudes, all_readers] = channels[name];
+        magnitudes.add(values.values<float>(), values.shape().back());
+        all_readers = std::max(all_readers, *readers);
+      }
       return accumulate(extremes[name], {}, values.values<float>());
     }
     for (int64_t i = 0; i < values.shape().front(); ++i) means[name].add(row(values, i).values<float>());
@@ -133,16 +149,23 @@ Observations observe(const TrialSetup& trial, const SampleStore& samples) {
 
   for (const auto& [node, sums] : means) seen.input_means[node] = sums.means();
   for (const auto& [name, found] : extremes) seen.histograms.emplace(name, found);
+  for (const auto& [name, found] : channels) {
+    const auto& [magnitudes, readers] = found;
+    std::vector<float> own = magnitudes.shares(readers == Readers::depthwise ? quant::equalising : quant::smoothing);
+    if (!own.empty()) seen.shares[name] = std::move(own);
+  }
+  if (shares) seen.shares = *shares;
   run_all(1, [&](const std::string& label, const Tensor& values) {
-    const auto& [kind, name] = subjects.at(label);
+    const auto& [kind, name, readers] = subjects.at(label);
     if (kind != Subject::Kind::tensor) return;
-    accumulate(seen.histograms.at(name), quant::Histogram(extremes.at(name)), values.values<float>());
+    const Tensor balanced = readers && seen.shares.contains(name) ? over_shares(values, seen.shares.at(name)) : values;
+    accumulate(seen.histograms.at(name), quant::Histogram(extremes.at(name)), balanced.values<float>());
   });
   return seen;
 }
 
 Calibration Observations::calibration(CalibMethod method) const {
-  Calibration chosen{{}, input_means};
+  Calibration chosen{.input_means = input_means, .shares = shares};
   std::vector<std::pair<const quant::Histogram*, Range*>> work;
   work.reserve(histograms.size());
   for (const auto& [name, histogram] : histograms) work.emplace_back(&histogram, &chosen.ranges[name]);

@@ -32,14 +32,17 @@ Screening screen_samples(const SampleStore& samples, const BatchRule& rule, cons
 
 /// What the model's tensors hold when it runs on some samples in FP32.
 struct Observations {
-  std::map<std::string, quant::Histogram> histograms;
-  std::vector<std::string> running_order;  ///< Of the tensors that have histograms.
+  ChannelShares shares;
+  std::map<std::string, quant::Histogram> histograms;  ///< With each channel divided by its share.
+  std::vector<std::string> running_order;              ///< Of the tensors that have histograms.
   std::map<std::string, std::vector<float>> input_means;
 
   Calibration calibration(CalibMethod method) const;
 };
 
-/// Runs all samples twice: first for the extremes, which fix the bins, and then for the histograms.
-Observations observe(const TrialSetup& trial, const SampleStore& samples);
+/// Runs all samples twice: first for the extremes, which fix the bins and, unless they are given, the `shares`; and
+/// then for the histograms.
+Observations observe(const TrialSetup& trial, const SampleStore& samples,
+                     const std::optional<ChannelShares>& shares = {});
 
 }  // namespace anybatch::engine

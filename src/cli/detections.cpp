@@ -191,7 +191,7 @@ std::vector<Found> objects_in(const Results& results, const Decoder& decoder) {
 
 fs::path DrawingNames::next(const fs::path& image) {
   const std::string stem = image.stem();
-  const int count = ++counts_[lower_case(stem)];  // Some file systems ignore case.
+  const int count = ++counts_[folded(stem)];  // Some file systems ignore case.
   return folder_ / fmt::format("{}.boxes{}.jpg", stem, count > 1 ? std::to_string(count) : "");
 }
 

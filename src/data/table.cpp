@@ -9,11 +9,13 @@
 namespace anybatch {
 namespace {
 
-/// With the no-break space, which comes with text that is pasted from a page.
+/// It comes with text that is pasted from a page.
+constexpr const char* no_break_space = "\xc2\xa0";
+
 std::string_view trimmed(std::string_view text) {
   for (std::size_t before = 0; before != text.size();) {
     before = text.size();
-    for (const std::string_view space : {" ", "\t", "\n", "\xc2\xa0"}) {
+    for (const std::string_view space : {" ", "\t", "\n", no_break_space}) {
       if (text.starts_with(space)) text.remove_prefix(space.size());
       if (text.ends_with(space)) text.remove_suffix(space.size());
     }
@@ -55,7 +57,8 @@ std::string read_text(const std::filesystem::path& file) {
   return text;
 }
 
-std::string lower_case(std::string text) {
+std::string folded(std::string text) {
+  for (std::size_t at = 0; (at = text.find(no_break_space, at)) != std::string::npos;) text.erase(at, 1)[at] = ' ';
   for (char& letter : text) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
   return text;
 }

@@ -11,8 +11,8 @@ namespace anybatch {
 /// Without a byte-order mark, and with "\n" ending each line. Throws if the file is no text in 8 bits.
 std::string read_text(const std::filesystem::path& file);
 
-/// Of ASCII letters.
-std::string lower_case(std::string text);
+/// For comparing names: ASCII letters in lower case, and a plain space for one that does not break.
+std::string folded(std::string text);
 
 struct TableRow {
   int line = 0;  ///< From 1.

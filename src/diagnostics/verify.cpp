@@ -9,6 +9,7 @@
 #include "base/system/threads.hpp"
 #include "base/text.hpp"
 #include "batching/feed.hpp"
+#include "builder/build.hpp"
 #include "calibration/clues.hpp"
 #include "calibration/observe.hpp"
 #include "data/arrays/array_file.hpp"
@@ -44,6 +45,19 @@ NamedValues named_values(const Graph& graph) {
   return values;
 }
 
+/// The same, with bytes whose channels have scales of their own brought to one scale.
+Watch named_values_of(const ChannelShares& shares) {
+  return [&shares](const Graph& graph) {
+    NamedValues values = named_values(graph);
+    for (auto& [name, value] : values) {
+      const bool has_shares = value.is(ScalarOp::saturate) && shares.contains(name) && value.rank() > 0;
+      if (has_shares && value.dim(-1) == std::ssize(shares.at(name)))
+        value = cast(value, DType::f32) * channel_constant(shares.at(name));
+    }
+    return values;
+  };
+}
+
 quant::Agreement& agreement_for(std::vector<Comparison>& comparisons, const std::string& tensor) {
   const auto found = std::ranges::find(comparisons, tensor, &Comparison::tensor);
   return (found != comparisons.end() ? *found : comparisons.emplace_back(Comparison{tensor})).agreement;
@@ -58,7 +72,8 @@ class Verifier {
         quiet_{trial.listener.warning},
         reference_(trial.runner({})),
         reference_layers_(trial.runner({}, named_values)),
-        own_layers_(trial.runner(state_.blueprint().precisions, named_values)),
+        own_layers_(trial.runner(state_.blueprint().precisions,
+                                 named_values_of(state_.blueprint().precisions.calibration.shares))),
         expected_(std::move(expected)) {}
 
   void check(int64_t first, std::span<const SampleTensors> samples) {
@@ -274,7 +289,8 @@ Verification verify(const Engine& engine, const Samples& samples, const Extras& 
     });
     found = verifier.result();
     if (extras.distributions)
-      found.distributions = distributions_of(observe(trial, store), blueprint.precisions.calibration);
+      found.distributions = distributions_of(observe(trial, store, blueprint.precisions.calibration.shares),
+                                             blueprint.precisions.calibration);
   });
   return found;
 }

@@ -131,6 +131,7 @@ Json print_precisions(const PrecisionPlan& precisions) {
   Json json = {{"layers", Json::object()},
                {"ranges", Json::object()},
                {"input_means", precisions.calibration.input_means},
+               {"shares", precisions.calibration.shares},
                {"input_limits", Json::object()},
                {"preprocess", precisions.calibration.preprocess}};
   for (const auto& [node, precision] : precisions.layers) json["layers"][node] = to_string(precision);
@@ -149,6 +150,8 @@ PrecisionPlan parse_precisions(const Json& json, std::uint64_t version, const on
     precisions.calibration.ranges[name] = {range.at(0).get<float>(), range.at(1).get<bool>()};
   }
   json.at("input_means").get_to(precisions.calibration.input_means);
+  if (json.contains("shares")) json.at("shares").get_to(precisions.calibration.shares);
+  check_shares(precisions.calibration.shares);
   if (version == 1) {
     settle_inputs(precisions, model, options.preprocess);
     return precisions;

@@ -57,6 +57,7 @@ TABLES = {
     "pandas": table("{i},./val/{file},{label}.0\n", ",file,y\n"),
     "names": table('"{file}", 5, "{name}" ,"a ""note"",\nof two lines"\n', "Image,Width,Label,Note\n"),
     "both": table('{file},{label},"{name}",{i}\n', "file,class id,class name,predicted class\n"),
+    "pasted": table('{file}\xa0,"{name}"\n').replace(" ", "\xa0"),
     "numbers": table("{number},{label}\n", "id,label\n"),
     "in turn": "label\n" + "".join(f"{label}\n" for _, label in sorted(zip(FILES, LABELS, strict=True))),
 }
@@ -79,6 +80,7 @@ def test_a_table_as_it_is_saved(kind):
         (table("{file},{label},{i}\n", "file,a,b\n"), "no heading tells"),
         (table("{file},{label},{i}\n", "file,class,label\n"), "line 2: the class could be '3' or '0'"),
         (table("x{file},{label}\n"), "no class to any of the samples"),
+        (table("{file},,{i}\n", "file,label,width\n"), "labels none of the samples"),
         ("1\n2\n", "2 classes in turn, but there are 6"),
         (TABLES["plain"].encode("utf-16").decode("latin-1"), "UTF-16"),
     ],

@@ -59,6 +59,36 @@ void Histogram::merge(const Histogram& other) {
   std::ranges::transform(counts_, other.counts_, counts_.begin(), std::plus());
 }
 
+void ColumnMagnitudes::add(std::span<const float> values, std::size_t columns) {
+  is_ragged_ = is_ragged_ || (!largest_.empty() && largest_.size() != columns);
+  largest_.resize(columns);
+  rows_ += columns == 0 ? 0 : values.size() / columns;
+  for (std::size_t first = 0; first < values.size(); first += columns) {
+    for (std::size_t i = 0; i < columns; ++i) largest_[i] = std::max(largest_[i], magnitude_bits(values[first + i]));
+  }
+}
+
+std::vector<float> ColumnMagnitudes::shares(const Balancing& how) const {
+  // The largest of a few values, such as one pooled feature for each sample, says too little of the next.
+  constexpr std::size_t fewest_rows = 512;
+  // A column that was seen asleep may wake.
+  constexpr float least_ratio = 1.F / 256;
+  if (is_ragged_ || rows_ < fewest_rows || std::ranges::max(largest_) == 0) return {};
+  std::vector<float> ratios(largest_.size());
+  const auto largest = std::bit_cast<float>(std::ranges::max(largest_));
+  std::ranges::transform(largest_, ratios.begin(),
+                         [&](std::int32_t bits) { return std::bit_cast<float>(bits) / largest; });
+  std::vector<float> shares = ratios;
+  std::ranges::sort(ratios);
+  const auto alike = static_cast<std::size_t>(how.alike * static_cast<float>(ratios.size() - 1));
+  double squares = 0;
+  for (float& share : shares) {
+    share = std::pow(std::max({share, ratios[alike], least_ratio}), how.power);
+    squares += share * share;
+  }
+  return std::sqrt(static_cast<double>(shares.size()) / squares) > how.least_gain ? shares : std::vector<float>();
+}
+
 void ColumnMeans::add(std::span<const float> row) {
   constexpr double largest = 0x1p40;
   sums_.resize(std::max(sums_.size(), row.size()));

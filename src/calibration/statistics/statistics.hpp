@@ -40,6 +40,32 @@ class Histogram {
 /// The magnitude at which 8-bit values should saturate. `method` is not `automatic`.
 float choose_limit(const Histogram& histogram, CalibMethod method);
 
+/// How far the columns of a tensor are evened out.
+struct Balancing {
+  float power;       ///< Of their relative magnitudes; 1 would make them equal.
+  float alike;       ///< This part of them, the smallest, all count as the largest among them.
+  float least_gain;  ///< By how much rounding must shrink for it to be done at all.
+};
+/// A depthwise filter reads one channel and has a scale of its own, so it takes any spread for nothing. What the power
+/// lacks of 1 leaves small channels room for data that calibration did not see.
+constexpr Balancing equalising{0.9F, 0, 1};
+/// Other filters pay for the spread with their weights' bits, so only outliers are moved into them, as in SmoothQuant.
+constexpr Balancing smoothing{0.7F, 0.9F, 2};
+
+/// The largest magnitude in each column of some rows.
+class ColumnMagnitudes {
+ public:
+  /// `values` are whole rows.
+  void add(std::span<const float> values, std::size_t columns);
+  /// The share of the range for each column. Empty if there is nothing to gain, or if the rows had several widths.
+  std::vector<float> shares(const Balancing& how) const;
+
+ private:
+  std::vector<std::int32_t> largest_;  ///< The bits of floats.
+  std::size_t rows_ = 0;
+  bool is_ragged_ = false;
+};
+
 /// The mean of each column of some rows.
 class ColumnMeans {
  public:

@@ -46,12 +46,12 @@ struct Numbering {
 
 std::optional<Numbering> by_names(const Annotations& annotations, std::span<const std::string> names) {
   std::map<std::string, int64_t> classes;
-  for (int64_t i = 0; i < std::ssize(names); ++i) classes.emplace(lower_case(names[i]), i);
+  for (int64_t i = 0; i < std::ssize(names); ++i) classes.emplace(folded(names[i]), i);
   Numbering numbering{"by their names"};
   // A category without boxes counts for nothing, and may share its name with one that has them.
   for (const Annotations::Image& image : annotations.images) {
     for (const scoring::TrueBox& box : image.boxes) {
-      const auto named = classes.find(lower_case(annotations.categories.at(box.category)));
+      const auto named = classes.find(folded(annotations.categories.at(box.category)));
       if (named == classes.end() ||
           numbering.categories.emplace(named->second, box.category).first->second != box.category)
         return std::nullopt;

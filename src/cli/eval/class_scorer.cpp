@@ -94,6 +94,9 @@ class ClassScorer final : public Scorer {
     truth_ = std::filesystem::is_directory(setup_.truth)
                  ? scoring::classes_of_folders(setup_.truth, setup_.index.files(), classes_)
                  : scoring::read_classes(setup_.truth, setup_.index, setup_.samples, classes_);
+    if (!truth_.is_in_turn || setup_.index.files().empty()) return;
+    setup_.job.listener.warning(fmt::format(
+        "'{}' names no files, so its classes go to them in the order of their names", setup_.truth.string()));
   }
 
   std::string name_of(int64_t class_index) const {

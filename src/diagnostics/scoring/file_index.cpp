@@ -36,7 +36,7 @@ std::string without_zeros(std::string name) {
 
 FileIndex::FileIndex(std::vector<std::string> files) : files_(std::move(files)) {
   for (std::size_t i = 0; i < files_.size(); ++i) {
-    fs::path path = lower_case(fs::absolute(files_[i]).lexically_normal());
+    fs::path path = folded(fs::absolute(files_[i]).lexically_normal());
     const std::string whole = path;
     for (std::string ending : {whole, path.replace_extension().string()}) {
       while (drop_folder(ending)) {
@@ -50,7 +50,7 @@ FileIndex::FileIndex(std::vector<std::string> files) : files_(std::move(files)) 
 std::vector<FileIndex::Matches> FileIndex::find(std::span<const std::string_view> names) const {
   std::vector<std::string> endings;
   for (const std::string_view name : names) {
-    std::string& ending = endings.emplace_back(lower_case(with_slashes(std::string(name))));
+    std::string& ending = endings.emplace_back(folded(with_slashes(std::string(name))));
     while (ending.starts_with('/') || ending.starts_with("./") || ending.starts_with("../")) drop_folder(ending);
   }
   std::vector<Matches> all(names.size());

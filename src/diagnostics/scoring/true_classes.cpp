@@ -58,7 +58,7 @@ class ClassReader {
 
  private:
   static std::string spelling(std::string_view name) {
-    std::string text = lower_case(std::string(name));
+    std::string text = folded(std::string(name));
     std::ranges::replace(text, '_', ' ');
     return text;
   }
@@ -107,7 +107,7 @@ FileColumn find_file_column(std::string_view text, const FileIndex& index) {
 }
 
 bool heads_classes(std::string_view cell) {
-  const std::string heading = lower_case(std::string(cell));
+  const std::string heading = folded(std::string(cell));
   const auto has = [&](std::string_view word) { return heading.find(word) != std::string::npos; };
   return !has("pred") && (has("label") || has("class") || has("target") || has("categor") || has("truth"));
 }
@@ -137,12 +137,15 @@ std::vector<std::size_t> likely_columns(std::vector<std::size_t> columns, std::s
 /// `records` are rows of `rows` that surely stand for samples.
 std::size_t find_class_column(std::span<const TableRow> rows, const Rows& records, std::optional<std::size_t> of_files,
                               const ClassReader& reader) {
+  const std::span above = rows.first(records.front() - rows.data());
   std::vector<std::size_t> columns;
   for (std::size_t column = 0, width = width_of(rows); column < width; ++column) {
     const auto is_filled = [&](const TableRow* row) { return !(*row)[column].empty(); };
-    if (column != of_files && std::ranges::any_of(records, is_filled)) columns.push_back(column);
+    const auto heads_it = [&](const TableRow& row) { return row.cells.size() > 1 && heads_classes(row[column]); };
+    const bool has_classes = std::ranges::any_of(records, is_filled) || std::ranges::any_of(above, heads_it);
+    if (column != of_files && has_classes) columns.push_back(column);
   }
-  columns = likely_columns(columns, rows.first(records.front() - rows.data()), records, reader);
+  columns = likely_columns(columns, above, records, reader);
   // A class may be there twice, by number and by name.
   const std::size_t chosen = *std::ranges::max_element(columns, {}, [&](std::size_t column) {
     return std::ranges::count_if(records, [&](const TableRow* row) { return reader.find((*row)[column]).has_value(); });
@@ -213,7 +216,7 @@ TrueClasses read_in_turn(std::string_view text, const FileIndex& index, int64_t 
   const auto first =
       std::ranges::find_if(rows, [&](const TableRow& row) { return reader.find(row[column]).has_value(); });
   if (first != rows.end() && rows.end() - first != samples) throw wrong_count(rows.end() - first, samples);
-  TrueClasses truth;
+  TrueClasses truth{.is_in_turn = true};
   for (const TableRow* row : records) truth.by_sample.emplace_back(reader.read((*row)[column], place_of(*row)));
   return truth;
 }
@@ -221,7 +224,7 @@ TrueClasses read_in_turn(std::string_view text, const FileIndex& index, int64_t 
 TrueClasses read_array(const fs::path& file, int64_t samples, const ClassReader& reader) {
   const std::vector<double> numbers = to_doubles(open_npy(file).read());
   if (std::ssize(numbers) != samples) throw wrong_count(std::ssize(numbers), samples);
-  TrueClasses truth;
+  TrueClasses truth{.is_in_turn = true};
   for (const double number : numbers)
     truth.by_sample.emplace_back(reader.read(fmt::format("{}", number), fmt::format("row {}", truth.by_sample.size())));
   return truth;

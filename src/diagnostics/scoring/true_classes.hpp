@@ -22,6 +22,7 @@ struct TrueClasses {
   std::vector<std::optional<std::int64_t>> by_sample;
   /// The files that have a label but are no sample.
   std::vector<std::string> missing;
+  bool is_in_turn = false;  ///< The labels name no files, and go by their order.
 };
 
 /// From a table with a column of files and one of classes, or from a table or an .npy that has a class for each sample

@@ -94,6 +94,39 @@ ValueSet never_negative(const std::vector<Value>& order) {
   return found;
 }
 
+/// Whether each channel of what a mover moves is still one channel afterwards.
+bool keeps_channels(const Value& mover) {
+  const int last = mover.rank() - 1;
+  const Value& moved = mover.operand(0);
+  if (last < 0 || moved.rank() == 0) return false;
+  if (const auto* concat = mover.as<op::Concat>()) return concat->axis == last;
+  if (const auto* gather = mover.as<op::Gather>()) return gather->axis != moved.rank() - 1;
+  const auto* pad = mover.as<op::Pad>();
+  if (pad != nullptr && pad->before.back() != 0) return false;
+  return (mover.as<op::View>() == nullptr || is_reshape(mover)) && mover.dim(-1) == moved.dim(-1);
+}
+
+Value without_clamps(const Value& value) {
+  const auto clamp = as_clamp(without_reshapes(value));
+  return clamp ? without_clamps(clamp->first) : without_reshapes(value);
+}
+
+bool is_residual_sum(const Value& value) {
+  const auto is_whole = [&](const Value& term) { return term.constant() == nullptr && term.shape() == value.shape(); };
+  return value.is(ScalarOp::add) && std::ranges::all_of(value.operands(), is_whole);
+}
+
+/// The shares of a mover's channels, from those of its operands.
+Value moved_shares(const Value& mover, const ValueMap<ByteFormat>& formats) {
+  if (mover.as<op::Concat>() == nullptr) return formats.at(mover.operand(0)).shares;
+  const auto has_shares = [&](const Value& part) { return static_cast<bool>(formats.at(part).shares); };
+  if (std::ranges::none_of(mover.operands(), has_shares)) return {};
+  std::vector<Value> parts;
+  for (const Value& part : mover.operands())
+    parts.push_back(has_shares(part) ? formats.at(part).shares : full(DType::f32, {part.dim(-1)}, 1));
+  return concat(parts, 0);
+}
+
 /// Groups sources into sets that share a quantization format, as the parts of a concatenation must.
 class SharedFormats {
  public:
@@ -178,6 +211,10 @@ ValueSet needed_real(const Graph& graph, const std::vector<Value>& order, const 
 
 }  // namespace
 
+Value channel_constant(const std::vector<float>& values) {
+  return constant(Tensor::copy_of(TensorView(std::span(values), Shape{std::ssize(values)})));
+}
+
 std::optional<std::pair<Value, double>> as_clamp(const Value& value) {
   if (!value.is(ScalarOp::max) && !value.is(ScalarOp::min)) return std::nullopt;
   for (const int side : {0, 1}) {
@@ -213,6 +250,32 @@ NamedValues values_to_range(const Graph& graph) {
   return values;
 }
 
+ValueMap<Readers> values_to_balance(const Graph& graph) {
+  ValueMap<Readers> readers;
+  ValueSet unfit;
+  for (const Value& value : topological_order(graph)) {
+    if (is_float_conv(value)) {
+      const Route route = route_to(value.operand(0));
+      const Readers own = value.operand(1).dim(-1) == 1 ? Readers::depthwise : Readers::any;
+      for (const Value& source : route.sources) readers[source] = std::max(readers[source], own);
+      if (!std::ranges::all_of(route.movers, keeps_channels)) unfit.insert(route.sources.begin(), route.sources.end());
+    }
+    if (!is_residual_sum(value)) continue;
+    // The fastest epilogues add a residual with one scale, so what a convolution gives to such a sum keeps one.
+    for (const Value& term : value.operands()) {
+      for (const Value& source : route_to(term).sources) {
+        if (conv_of(without_clamps(source))) unfit.insert(source);
+      }
+    }
+  }
+  std::erase_if(readers, [&](const auto& entry) {
+    const Value inner = without_clamps(entry.first);
+    // Between two dense convolutions, as in a ResNet, moving the spread to the weights gains no more than it loses.
+    return unfit.contains(entry.first) || is_residual_sum(inner) || (entry.second == Readers::any && conv_of(inner));
+  });
+  return readers;
+}
+
 NamedValues values_to_average(const Graph& graph) {
   std::map<std::string, std::vector<Value>> convolutions;
   for (const Value& value : topological_order(graph)) {
@@ -240,8 +303,17 @@ ByteValues choose_byte_values(const Graph& graph, const Calibration& calibration
   }
   choose_shortcuts(graph, order, shared, chosen);
   chosen.formats = shared.formats();
+  for (const auto& [value, readers] : calibration.shares.empty() ? ValueMap<Readers>() : values_to_balance(graph)) {
+    const auto shares = calibration.shares.find(range_name(value));
+    if (shares == calibration.shares.end() || !chosen.formats.contains(value)) continue;
+    const Value along_channels = channel_constant(shares->second);
+    if (along_channels.size() == value.dim(-1)) chosen.formats.at(value).shares = along_channels;
+  }
   for (const Value& value : order) {
-    if (chosen.moved.contains(value)) chosen.formats[value] = chosen.formats.at(value.operand(0));
+    if (!chosen.moved.contains(value)) continue;
+    ByteFormat format = chosen.formats.at(value.operand(0));
+    format.shares = moved_shares(value, chosen.formats);
+    chosen.formats[value] = format;
   }
   chosen.kept_real = needed_real(graph, order, chosen.convolutions);
   for (const auto& [sum, terms] : chosen.joined) {

@@ -11,6 +11,7 @@ namespace anybatch {
 struct ByteFormat {
   DType dtype = DType::i8;
   float step = 1;
+  Value shares;  ///< Null, or a constant by which the step is multiplied along the last axis.
 };
 
 /// Which values of a simplified graph become 8-bit, and how.

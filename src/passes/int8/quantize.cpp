@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "base/error.hpp"
 #include "base/system/threads.hpp"
 #include "builder/build.hpp"
 #include "passes/int8/byte_values.hpp"
@@ -50,8 +51,17 @@ IntegerConv integer_conv(const op::Conv& geometry, const Value& image, float ste
   return result;
 }
 
-Value channel_constant(const std::vector<float>& values) {
-  return constant(Tensor::copy_of(TensorView(std::span(values), {std::ssize(values)})));
+/// `factor`, times `by_channel` unless that is null.
+Value scaled(const Value& by_channel, double factor) {
+  return by_channel ? by_channel * factor : scalar(DType::f32, factor);
+}
+
+/// Each weight times the share of the channel that it reads.
+Value with_shares(const Value& weights, int64_t groups, const Value& shares) {
+  if (!shares) return weights;
+  const int64_t channels = weights.dim(-1);
+  const Value by_group = reshape(weights, {groups, weights.size() / groups / channels, channels});
+  return reshape(by_group * reshape(shares, {groups, 1, channels}), weights.shape());
 }
 
 Value multiply_add(const Value& a, const Value& b, const Value& c) { return map(ScalarOp::fma, {a, b, c}); }
@@ -79,7 +89,7 @@ class Quantizer {
     if (chosen_.kept_real.contains(old) || from_real) return;
     read_as_bytes_.insert(old);
     if (padded_for_max) return;
-    reals_[old] = cast(bytes, DType::f32) * format->second.step;
+    reals_[old] = cast(bytes, DType::f32) * scaled(format->second.shares, format->second.step);
     reals_[old].label("", old.origin());
   }
 
@@ -91,6 +101,10 @@ class Quantizer {
     double factor = 1;
     double lowest = -unbounded;
     double highest = unbounded;
+    Value by_channel;  ///< Null, or further factors along the last axis, each at least 1.
+
+    bool scales() const { return factor != 1 || by_channel; }
+    Value factors() const { return scaled(by_channel, factor); }
   };
 
   bool is_read_as_bytes(const Value& old) const { return read_as_bytes_.contains(old); }
@@ -99,18 +113,32 @@ class Quantizer {
     return users_.at(old).size() == 1 && !chosen_.kept_real.contains(old) && !bytes_.contains(old);
   }
 
-  /// Of each channel that a convolution reads; zeros where the calibration has none.
+  /// Of each channel that a convolution reads, over its share; zeros where the calibration has none.
   std::vector<float> input_means(const Value& conv) const {
     const int64_t channels = conv.operand(0).dim(-1);
     const auto means = calibration_.input_means.find(conv.origin());
     const bool known = means != calibration_.input_means.end() && std::ssize(means->second) == channels;
-    return known ? means->second : std::vector<float>(channels);
+    std::vector<float> found = known ? means->second : std::vector<float>(channels);
+    const Value& shares = chosen_.formats.at(conv.operand(0)).shares;
+    if (shares) std::ranges::transform(found, shares.constant()->values<float>(), found.begin(), std::divides());
+    return found;
+  }
+
+  Value weights_of(const Value& conv) const {
+    return with_shares(conv.operand(1), conv.as<op::Conv>()->groups, chosen_.formats.at(conv.operand(0)).shares);
+  }
+
+  /// What an 8-bit value's codes are multiplied by to give it as `use` wants it.
+  Value steps_of(const Value& old, const Use& use) const {
+    const ByteFormat& format = chosen_.formats.at(old);
+    const Value steps = scaled(format.shares, format.step * use.factor);
+    return use.by_channel ? steps * use.by_channel : steps;
   }
 
   void add_convolution(const Value& old) {
     const Value& image = old.operand(0);
     convolutions_[old] = integer_conv(*old.as<op::Conv>(), bytes_.at(image), chosen_.formats.at(image).step,
-                                      *old.operand(1).constant(), input_means(old));
+                                      *weights_of(old).constant(), input_means(old));
     convolutions_[old].sum.label("", old.origin());
   }
 
@@ -121,7 +149,7 @@ class Quantizer {
     std::vector<float> means;
     for (const Term& term : terms) {
       const float step = chosen_.formats.at(term.conv.operand(0)).step;
-      weights.push_back(term.conv.operand(1) * step);
+      weights.push_back(weights_of(term.conv) * step);
       for (const float mean : input_means(term.conv)) means.push_back(mean / step);
     }
     const Value image = side_by_side(terms, bytes_.at(a.conv.operand(0)), bytes_.at(b.conv.operand(0)));
@@ -144,50 +172,52 @@ class Quantizer {
 
   Value rounded(const Value& old, const ByteFormat& format) const {
     const bool is_signed = format.dtype == DType::i8;
-    const Use use{1.0 / format.step, is_signed ? -128.0 : 0.0, is_signed ? 127.0 : 255.0};
-    return saturate(chosen_.kept_real.contains(old) ? real(old) * use.factor : computed(old, use), format.dtype);
+    const Use use{1.0 / format.step, is_signed ? -128.0 : 0.0, is_signed ? 127.0 : 255.0,
+                  format.shares ? 1 / format.shares : Value()};
+    return saturate(chosen_.kept_real.contains(old) ? real(old) * use.factors() : computed(old, use), format.dtype);
   }
 
   /// An operand as `use` wants it.
   Value operand(const Value& old, const Use& use) const {
-    if (use.factor == 1) return real(old);
-    if (is_read_as_bytes(old)) return cast(bytes_.at(old), DType::f32) * (chosen_.formats.at(old).step * use.factor);
-    return is_private(old) ? computed(old, use) : real(old) * use.factor;
+    if (!use.scales()) return real(old);
+    if (is_read_as_bytes(old)) return cast(bytes_.at(old), DType::f32) * steps_of(old, use);
+    return is_private(old) ? computed(old, use) : real(old) * use.factors();
   }
 
   /// The value from its operands, with the factor folded into constants as far back as it goes.
   Value computed(const Value& old, const Use& use) const {
     if (const auto sum = chosen_.joined.find(old); sum != chosen_.joined.end()) {
-      return reshape(scaled_sum(old, sum->second[0].bias + sum->second[1].bias, use.factor), old.shape());
+      return reshape(scaled_sum(old, sum->second[0].bias + sum->second[1].bias, use), old.shape());
     }
-    if (convolutions_.contains(old)) return scaled_sum(old, scalar(DType::f32, 0), use.factor);
+    if (convolutions_.contains(old)) return scaled_sum(old, scalar(DType::f32, 0), use);
     if (const auto biased = as_biased_conv(old); biased && convolutions_.contains(biased->first)) {
-      return reshape(scaled_sum(biased->first, biased->second, use.factor), old.shape());
+      return reshape(scaled_sum(biased->first, biased->second, use), old.shape());
     }
-    if (is_reshape(old)) return reshape(operand(old.operand(0), use), old.shape());
-    if (const auto clamp = as_clamp(old); clamp && use.factor != 1) {
+    if (is_reshape(old) && (!use.by_channel || (old.operand(0).rank() > 0 && old.operand(0).dim(-1) == old.dim(-1))))
+      return reshape(operand(old.operand(0), use), old.shape());
+    if (const auto clamp = as_clamp(old); clamp && use.scales()) {
       const double bound = clamp->second * use.factor;
       const Value inner = operand(clamp->first, use);
-      if (old.is(ScalarOp::max)) return bound < use.lowest + 0.5 ? inner : max(inner, bound);
-      return bound > use.highest - 0.5 ? inner : min(inner, bound);
+      if (old.is(ScalarOp::max))
+        return bound < use.lowest + (use.by_channel ? 1e-9 : 0.5) ? inner : max(inner, scaled(use.by_channel, bound));
+      return bound > use.highest - 0.5 ? inner : min(inner, scaled(use.by_channel, bound));
     }
     for (const int side : {1, 0}) {
-      if (!old.is(ScalarOp::add) || !is_read_as_bytes(old.operand(side))) continue;
+      if (!old.is(ScalarOp::add) || use.by_channel || !is_read_as_bytes(old.operand(side))) continue;
       const Value& residual = old.operand(side);
-      return multiply_add(cast(bytes_.at(residual), DType::f32),
-                          scalar(DType::f32, chosen_.formats.at(residual).step * use.factor),
+      return multiply_add(cast(bytes_.at(residual), DType::f32), steps_of(residual, use),
                           operand(old.operand(1 - side), {use.factor}));
     }
-    if (use.factor != 1) return real(old) * use.factor;
+    if (use.scales()) return real(old) * use.factors();
     std::vector<Value> operands;
     for (const Value& each : old.operands()) operands.push_back(real(each));
     return operands == old.operands() ? old : apply(old.op(), std::move(operands));
   }
 
-  Value scaled_sum(const Value& old, const Value& bias, double factor) const {
+  Value scaled_sum(const Value& old, const Value& bias, const Use& use) const {
     const IntegerConv& integer = convolutions_.at(old);
-    return multiply_add(integer.sum, channel_constant(integer.scales) * factor,
-                        (channel_constant(integer.offsets) + bias) * factor);
+    return multiply_add(integer.sum, channel_constant(integer.scales) * use.factors(),
+                        (channel_constant(integer.offsets) + bias) * use.factors());
   }
 
   const Calibration& calibration_;
@@ -200,6 +230,14 @@ class Quantizer {
 };
 
 }  // namespace
+
+void check_shares(const ChannelShares& shares) {
+  for (const auto& [name, channels] : shares) {
+    if (std::ranges::all_of(channels, [](float share) { return share > 1e-6F && share <= 1; })) continue;
+    throw Error(ErrorKind::bad_file, fmt::format("the scales of the channels of '{}' are damaged", name),
+                "calibrate again");
+  }
+}
 
 Graph quantize(const Graph& graph, const Calibration& calibration,
                const std::function<bool(const std::string&)>& wanted) {

@@ -22,23 +22,38 @@ struct Limits {
   float highest = 0;
 };
 
+/// By tensor: the share of its range that each channel gets, at most 1. Each weight is multiplied by the share of the
+/// channel that it reads, so a channel with small values keeps its bits and the products stay the same.
+using ChannelShares = std::map<std::string, std::vector<float>>;
+/// For those that come from a file.
+void check_shares(const ChannelShares& shares);
+
 /// What quantization needs to know of the data, by ONNX names.
 struct Calibration {
   std::map<std::string, Range> ranges;                    ///< By tensor.
   std::map<std::string, std::vector<float>> input_means;  ///< By node: the mean of each channel that it reads.
   std::map<std::string, Limits> input_limits;             ///< By input, for those that feed an INT8 layer.
   std::string preprocess;                                 ///< That of the engine that was calibrated, if it had one.
+  ChannelShares shares;
 };
+
+/// A constant with a value for each channel.
+Value channel_constant(const std::vector<float>& values);
 
 using NamedValues = std::vector<std::pair<std::string, Value>>;
 
 /// The values of a simplified graph whose ranges `quantize` may ask for. Several may have one name.
 NamedValues values_to_range(const Graph& graph);
+/// The convolutions that read a value.
+enum class Readers : std::uint8_t { depthwise, any };
+/// Those of `values_to_range` whose channels may have shares.
+ValueMap<Readers> values_to_balance(const Graph& graph);
 /// The channel means that `quantize` may ask for, as further values computed from the graph's.
 NamedValues values_to_average(const Graph& graph);
 
 /// A simplified graph with integer convolutions for the nodes that are `wanted` and have a range for their input.
-/// What passes between them is 8-bit: symmetric, with one scale for a tensor and one for each channel of the weights.
+/// What passes between them is 8-bit: symmetric, with a scale for a tensor, times its channels' shares, and one for
+/// each filter.
 Graph quantize(const Graph& graph, const Calibration& calibration,
                const std::function<bool(const std::string& origin)>& wanted);
 

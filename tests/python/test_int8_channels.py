@@ -1,0 +1,73 @@
+"""Channels of unlike sizes keep their bits in INT8, with no layer raised."""
+
+import json
+
+import numpy as np
+import pytest
+
+import anybatch
+from helpers import assert_batch_rule, ort_per_sample, parse_model, random_array, relative_error, run_command
+
+SIZES = np.float32(2) ** -np.arange(0, 8, 0.5, dtype=np.float32)[:, None, None, None]
+OUTLIER = np.float32(np.where(np.arange(32) == 5, 100, 1))
+
+
+def convolutions(between, filters, **attributes):
+    """The first gives channels of very unlike sizes, and the filters of the next undo that."""
+    settings = "".join(f", {name} = {value}" for name, value in attributes.items())
+    return parse_model(
+        f"""g (float[1, 4, 8, 8] x) => (float[1, C, 8, 8] y) {{
+            a = Conv(x, first, bias) {between} y = Conv<pads = [1, 1, 1, 1]{settings}>(b, second) }}""",
+        first=random_array(16, 4, 1, 1, seed=1) * SIZES,
+        bias=np.abs(random_array(16, seed=2)) * SIZES.ravel(),
+        second=filters,
+        low=np.float32(0),
+        high=np.float32(6),
+    )
+
+
+def depthwise(*sizes):
+    sizes = np.concatenate(sizes)
+    return random_array(len(sizes), 1, 3, 3, seed=3) / sizes
+
+
+MODELS = {
+    "relu6": (convolutions("b = Clip(a, low, high)", depthwise(SIZES), group=16), (4, 8, 8)),
+    "swish": (convolutions("s = Sigmoid(a) b = Mul(a, s)", depthwise(SIZES.repeat(2, 0)), group=16), (4, 8, 8)),
+    "concat": (convolutions("r = Relu(a) b = Concat<axis = 1>(r, a)", depthwise(SIZES, SIZES), group=32), (4, 8, 8)),
+    "outlier": (
+        parse_model(
+            """g (float[1, 24, 32] x) => (float[1, 24, 32] y) {
+                n = LayerNormalization(x, gain) y = MatMul(n, weights) }""",
+            gain=OUTLIER,
+            weights=random_array(32, 32, seed=4) / OUTLIER[:, None],
+        ),
+        (24, 32),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_unlike_channels(name, device, tmp_path):
+    model, shape = MODELS[name]
+    calib, x = random_array(64, *shape), random_array(8, *shape, seed=9)
+    options = {"precision": "int8", "device": device}
+    engine = anybatch.build(model, calib=calib, min_similarity=0, save_calib_cache=tmp_path / "c", **options)
+    y, expected = engine.run(x)["y"], ort_per_sample(model, x)["y"]
+    assert {layer["precision"] for layer in engine.report["layers"] if layer["multiply_adds"]} == {"int8"}
+    assert relative_error(y, expected) < 0.05
+    assert_batch_rule(engine, x, batches=(3,))
+
+    engine.save(tmp_path / "e")
+    np.testing.assert_array_equal(anybatch.load(tmp_path / "e", device=device).run(x)["y"], y)
+    np.testing.assert_array_equal(anybatch.build(model, calib=tmp_path / "c", **options).run(x)["y"], y)
+    np.save(tmp_path / "x.npy", x)
+    verified = json.loads(
+        run_command("verify", tmp_path / "e", tmp_path / "x.npy", "--json", "--device", device).stdout
+    )
+    assert min(layer["mean"] for layer in verified["layers"]) > 0.995
+
+    # A cache from before the shares has one scale for all channels, which shows that this model needs them.
+    lines = (tmp_path / "c").read_text().splitlines(keepends=True)
+    (tmp_path / "c").write_text("".join(line for line in lines if "~anybatch/share" not in line))
+    assert relative_error(anybatch.build(model, calib=tmp_path / "c", **options).run(x)["y"], expected) > 0.1
