@@ -22,6 +22,7 @@ const Tensor* HeadOutputs::find(std::string_view name) const {
 
 Error HeadOutputs::unreadable(std::string_view problem, std::string hint) const {
   std::vector<std::string> outputs;
+  outputs.reserve(row.size());
   for (const auto& [name, tensor] : row) outputs.push_back(fmt::format("'{}' {}", name, to_string(tensor.shape())));
   return {ErrorKind::bad_option, fmt::format("detect: {}; an image gives {}", problem, fmt::join(outputs, ", ")),
           std::move(hint)};
@@ -62,7 +63,7 @@ bool mentions(std::string_view name, std::initializer_list<std::string_view> wor
 bool is_class(float value) { return std::abs(value) < 1e9F && value == std::floor(value); }
 
 // Rounding to fewer bits may leave a score just outside. A NaN is no evidence, and never reaches a threshold.
-bool is_probability(float value) { return !(value < -0.01F || value > 1.01F); }
+bool is_probability(float value) { return std::isnan(value) || (value >= -0.01F && value <= 1.01F); }
 
 BoxReader BoxReader::relative(BoxForm form, Extent input) {
   return {form, static_cast<float>(input.width), static_cast<float>(input.height)};

@@ -115,10 +115,11 @@ bool heads_classes(std::string_view cell) {
 /// Of `columns`, those that a heading calls classes; or else all but one that only numbers the rows.
 std::vector<std::size_t> likely_columns(std::vector<std::size_t> columns, std::span<const TableRow> above,
                                         const Rows& records, const ClassReader& reader) {
-  for (auto row = above.rbegin(); row != above.rend(); ++row) {
+  for (std::size_t line = above.size(); line-- > 0;) {
+    const TableRow& row = above[line];
     std::vector<std::size_t> headed;
-    std::ranges::copy_if(columns, std::back_inserter(headed), [&](std::size_t i) { return heads_classes((*row)[i]); });
-    if (row->cells.size() > 1 && !headed.empty()) return headed;
+    std::ranges::copy_if(columns, std::back_inserter(headed), [&](std::size_t i) { return heads_classes(row[i]); });
+    if (row.cells.size() > 1 && !headed.empty()) return headed;
   }
   const auto counts_rows = [&](const TableRow* a, const TableRow* b) {
     const std::optional<int64_t> first = reader.number((*a)[0]);
