@@ -51,8 +51,10 @@ def test_resnet_loses_at_most_a_point(depth, shared, device):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["mobilenetv4_conv_small.e2400_r224_in1k", "mobilenetv3_large_100.ra_in1k"])
-def test_mobilenet_keeps_its_labels(name, shared, device, tmp_path):
+@pytest.mark.parametrize(
+    "name", ["mobilenetv4_conv_small.e2400_r224_in1k", "mobilenetv3_large_100.ra_in1k", "efficientnet_b0.ra_in1k"]
+)
+def test_a_depthwise_network_keeps_its_labels(name, shared, device, tmp_path):
     folder = shared / "data/imagenet"
     files = sorted((folder / "eval").glob("*.jpg"))
     model = exported(f"timm/{name}", tmp_path)
