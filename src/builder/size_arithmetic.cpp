@@ -45,14 +45,15 @@ std::optional<Sizes> whole_numbers_in(const Tensor& tensor) {
 std::optional<Sizes> moved(const Value& value, const std::vector<Sizes>& elements) {
   Op op = value.op();
   const bool gathers = std::holds_alternative<op::Gather>(op);
-  if (gathers && is_free(elements[1])) return std::nullopt;
+  bool has_free_size = gathers && is_free(elements[1]);
+  for_each_size(op, [&](Size size) { has_free_size |= size.is_free(); });
+  if (has_free_size) return std::nullopt;
   Sizes pool;
   if (auto* pad = std::get_if<op::Pad>(&op)) {
     const std::optional<Sizes> fill = whole_numbers_in(to_tensor(std::exchange(pad->fill, literal(DType::i64, 0))));
-    if (!fill || is_free(pad->before)) return std::nullopt;
+    if (!fill) return std::nullopt;
     pool = *fill;
   }
-  if (const auto* view = std::get_if<op::View>(&op); view != nullptr && view->offset.is_free()) return std::nullopt;
   std::vector<Value> operands = value.operands();
   for (std::size_t i = 0; i < (gathers ? 1 : operands.size()); ++i) {
     operands[i] = reshape(iota(operands[i].size()) + Size(pool.size()), operands[i].shape());

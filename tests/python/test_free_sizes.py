@@ -3,6 +3,7 @@
 import contextlib
 import json
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import onnx
@@ -111,6 +112,76 @@ def test_random_graphs_at_any_height_and_width(block):
             assert_same(got, expected[i], 2e-4, note)
             alone = other.run(pictures[i][None])
             assert [x.tobytes() for x in got] == [alone[name].tobytes() for name in graph.outputs], note
+
+
+def random_moves(rng):
+    """A chain of slices, flips, pads, transposes and flattenings of [6, width], for NumPy and as nodes."""
+    moves, nodes, constants, rank = [], [], {}, 2
+
+    def add(op, move, *operands, **attributes):
+        names = [f"c{len(constants) + i}" for i in range(len(operands))]
+        constants.update(zip(names, map(np.int64, operands), strict=True))
+        nodes.append(onnx.helper.make_node(op, [f"t{len(nodes)}", *names], [f"t{len(nodes) + 1}"], **attributes))
+        moves.append(move)
+
+    for kind in rng.integers(7, size=rng.integers(2, 6)):
+        axis = int(rng.integers(rank))
+        if kind < 3:
+            start, step = rng.choice([0, 1, 3, -2, -5, -12]), rng.choice([1, 1, 1, 2, 3])
+            end = rng.choice([2**63 - 1, 2**63 - 1, -1, -2, 20])
+            part = (slice(None),) * axis + (slice(start, end, step),)
+            add("Slice", lambda x, part=part: x[part], [start], [end], [axis], [step])
+        elif kind == 3:
+            add("Slice", partial(np.flip, axis=axis), [-1], [1 - 2**63], [axis], [-1])
+        elif kind == 4:
+            add("Pad", partial(np.pad, pad_width=[(1, 2)] * rank), [1] * rank + [2] * rank)
+        elif kind == 5:
+            add("Transpose", np.transpose)
+        else:
+            add("Reshape", np.ravel, [-1])
+            rank = 1
+    return moves, nodes, constants
+
+
+@pytest.mark.parametrize("block", blocks(10))
+def test_index_arithmetic_that_is_traced_at_one_width_holds_at_the_others(block):
+    for seed in range(block * 400, block * 400 + 400):
+        rng = np.random.default_rng(seed)
+        moves, nodes, constants = random_moves(rng)
+        model = make_model(nodes, {"t0": np.zeros((6, 2), np.float32)}, constants, [f"t{len(nodes)}"])
+        model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "width"
+        engine = anybatch.build(model, device="cpu", batch_axis="none")
+        for width in rng.permutation([2, 3, 4, 5, 7, 9, 13, 14, 30]):
+            expected = x = np.arange(1, 6 * width + 1, dtype=np.float32).reshape(6, width)
+            for move in moves:
+                expected = move(expected)
+            assert np.array_equal(*engine.run(x).values(), expected), f"seed {seed}, width {width}"
+
+
+def test_flips_small_tables_and_long_chains_of_quotients_share_a_plan():
+    steps = "\n".join(
+        f"part{i} = Slice(x{i}, zero, last, one, fifty) \n x{i + 1} = Concat<axis = 1>(x{i}, part{i})"
+        for i in range(40)
+    )
+    model = parse_model(
+        f"""m (float[batch, n] x) => (float[batch, m] y) {{
+          n = Shape<start = 1>(x)
+          positions = Slice(table, zero, n, one)
+          first = Slice(positions, zero, one, one)
+          flipped = Slice(x, minus, lowest, one, minus)
+          x0 = Add(flipped, first)
+          {steps}
+          y = Identity(x40)
+        }}""",
+        table=np.arange(5, 69, dtype=np.float32)[None],
+        **{name: np.int64([n]) for name, n in dict(zero=0, one=1, minus=-1, fifty=50, last=2**63 - 1).items()},
+        lowest=np.int64([1 - 2**63]),
+    )
+    engine, session = anybatch.build(model, device="cpu", shapes={"x": (1, 60)}), ort_session(model)
+    for n in (60, 55, 63):
+        x = random_array(1, n)
+        assert_same([engine.run(x)["y"]], session.run(None, {"x": x}), 0)
+    assert plans(engine) == 1
 
 
 def test_200_new_lengths_compile_nothing():

@@ -26,7 +26,10 @@ bool identical(Size a, Size b) { return a.value_ == b.value_ && !(a - b).is_free
 Size formal_quotient(Size a, Size b) {
   if (a.both_plain(b)) return a / b;
   const Size quotient = a.of(Size::Operation::divide_formally, b);
-  return a < quotient * b ? quotient - 1 : quotient;
+  for (const Size candidate : {quotient, quotient - 1}) {
+    if (candidate >= 0 && a >= candidate * b) return candidate;
+  }
+  return a / b;
 }
 
 bool tends_to_exceed(Size a, Size b) {

@@ -89,7 +89,10 @@ Polynomial SizeTrace::quotient(Size a, Size b) {
       const std::string text = p.to_string(names_);
       return text.find_first_of(" *") == std::string::npos ? text : "(" + text + ")";
     };
-    add_variable(fmt::format("({}/{})", factor(fraction.first), factor(divisor)), a.value_ / b.value_ - times.value_);
+    // A name holds those of earlier quotients, so in a chain they would double with each.
+    constexpr std::size_t longest_name = 60;
+    const std::string name = fmt::format("({}/{})", factor(fraction.first), factor(divisor));
+    add_variable(name.size() <= longest_name ? name : fmt::format("q{}", known), a.value_ / b.value_ - times.value_);
     quotients_.push_back(fraction);
   }
   return polynomial_of(times) + meanings_[variable];

@@ -72,9 +72,10 @@ struct Feed {
 Feed feed_for(DType dtype, const Tensor& weights, LayerWeights& store) {
   using std::int16_t, std::int8_t, std::uint8_t;
   if (dtype == DType::f32) return {};
+  const bool takes_bytes =
+      has_byte_dot_product() || (has_byte_pair_product() && store.largest_code(weights) <= largest_small_weight);
   const Word word = has_byte_dot_product() ? Word::four_bytes : Word::two_byte_pairs;
-  if (word == Word::two_byte_pairs &&
-      !(has_byte_pair_product() && store.largest_code(weights) <= largest_small_weight)) {
+  if (!takes_bytes) {
     return {Word::two_shorts, 2, dtype == DType::u8 ? convert<uint8_t, int16_t> : convert<int8_t, int16_t>};
   }
   if (dtype == DType::u8) return {word, 1};

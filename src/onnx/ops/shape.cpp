@@ -189,11 +189,12 @@ Value lower_slice(const NodeContext& node) {
     if (size == 0) continue;
     const Size step = std::clamp<Size>(steps[i], -size, size);
     const int64_t back = step < 0 ? 1 : 0;
-    const Size first = std::clamp<Size>(starts[i] < 0 ? starts[i] + size : starts[i], 0, size - back);
+    // Exporters write the lowest integer for "before the start", and no formula could hold its sum with a size.
+    const auto from_start = [&](Size at) { return at < -max_elements ? Size(-1) : at < 0 ? at + size : at; };
+    const Size first = std::clamp<Size>(from_start(starts[i]), 0, size - back);
     // Models made for ONNX Runtime rely on the largest integer meaning "to the end" backwards too.
     const bool to_the_end = step < 0 && (ends[i] == INT32_MAX || ends[i] == INT64_MAX);
-    const Size end =
-        to_the_end ? Size(-1) : std::clamp<Size>(ends[i] < 0 ? ends[i] + size : ends[i], -back, size - back);
+    const Size end = to_the_end ? Size(-1) : std::clamp<Size>(from_start(ends[i]), -back, size - back);
     const Size count = ceil_div(std::max<Size>(step < 0 ? first - end : end - first, 0), abs(step));
     x = slice(x, axes[i], count > 0 ? first : Size(), count, step);
   }
