@@ -90,6 +90,9 @@ def test_random_graphs_at_any_height_and_width(block):
         # ONNX Runtime lets a slope enlarge its input, which ONNX does not.
         if not graph.outputs or any(node.op_type == "PRelu" for node in graph.nodes):
             continue
+        # The sine of a large number magnifies its rounding, until ONNX Runtime itself is out by more than the tolerance.
+        if any(node.op_type == "Sin" and np.abs(graph.values[node.input[0]]).max() > 30 for node in graph.nodes):
+            continue
         model = make_model(graph.nodes, graph.inputs, graph.constants, graph.outputs)
         for axis, name in ((2, "height"), (3, "width")):
             model.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = name
@@ -174,7 +177,8 @@ def test_flips_small_tables_and_long_chains_of_quotients_share_a_plan():
           y = Identity(x40)
         }}""",
         table=np.arange(5, 69, dtype=np.float32)[None],
-        **{name: np.int64([n]) for name, n in dict(zero=0, one=1, minus=-1, fifty=50, last=2**63 - 1).items()},
+        **{name: np.int64([n]) for name, n in [("zero", 0), ("one", 1), ("minus", -1), ("fifty", 50)]},
+        last=np.int64([2**63 - 1]),
         lowest=np.int64([1 - 2**63]),
     )
     engine, session = anybatch.build(model, device="cpu", shapes={"x": (1, 60)}), ort_session(model)
@@ -231,7 +235,7 @@ def test_a_decoder_compiles_nothing_as_its_cache_grows():
 
 def test_a_build_compiles_a_model_whose_mask_spans_its_cache_and_its_tokens():
     model = parse_model(
-        """step (float[batch, length] x, float[batch, past] cache, float[batch, total] mask) => (float[batch, total] y) {
+        """step (float[batch, n] x, float[batch, past] cache, float[batch, total] mask) => (float[batch, total] y) {
           both = Concat<axis = 1>(cache, x)
           y = Mul(both, mask)
         }"""
