@@ -90,7 +90,7 @@ def test_random_graphs_at_any_height_and_width(block):
         # ONNX Runtime lets a slope enlarge its input, which ONNX does not.
         if not graph.outputs or any(node.op_type == "PRelu" for node in graph.nodes):
             continue
-        # The sine of a large number magnifies its rounding, until ONNX Runtime itself is out by more than the tolerance.
+        # The sine of a large number magnifies its rounding, until ONNX Runtime itself is out by more than this allows.
         if any(node.op_type == "Sin" and np.abs(graph.values[node.input[0]]).max() > 30 for node in graph.nodes):
             continue
         model = make_model(graph.nodes, graph.inputs, graph.constants, graph.outputs)
