@@ -64,7 +64,7 @@ CalibMethod choose_ranges(PrecisionPlan& precisions, const Observations& seen, C
   for (int64_t i = 0; asked == CalibMethod::automatic && i < std::ssize(methods); ++i) {
     precisions.calibration = seen.calibration(methods.at(i));
     double noise = 0;  // A sum of logarithms, since each tensor's noise has its own unit.
-    for (const Finding& each : guard.measure(precisions, samples_per_method)) noise += std::log(each.noise + 1e-12);
+    for (const Assessment& each : guard.measure(precisions, samples_per_method)) noise += std::log(each.noise + 1e-12);
     if (i == 0 || noise < least) {
       least = noise;
       best = methods.at(i);
@@ -118,7 +118,7 @@ CalibrationInfo fit_to_samples(Calibrated& result, const Options& options, const
   }
 
   if (findings.empty()) return info;
-  const Finding worst = std::ranges::max(findings, {}, &Finding::excess);
+  const Assessment worst = std::ranges::max(findings, {}, &Assessment::excess);
   const std::string found = fmt::format("against FP32, '{}' has {} {:.4f} and a cosine of {:.4f}", worst.tensor,
                                         worst.measure, worst.value, worst.mean);
   if (guard.passes(findings)) {

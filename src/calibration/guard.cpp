@@ -34,7 +34,7 @@ PrecisionPlan with_precision(PrecisionPlan precisions, const Layers& layers, Pre
 bool leaves_margin(const Findings& findings, std::size_t picked) {
   constexpr std::size_t few_layers = 2;
   constexpr double usable_share = 0.8;
-  return picked <= few_layers || std::ranges::all_of(findings, [&](const Finding& each) {
+  return picked <= few_layers || std::ranges::all_of(findings, [&](const Assessment& each) {
            return each.measure == "centred_cosine" || 1 - each.value <= usable_share * (1 - each.required);
          });
 }
@@ -53,7 +53,7 @@ class Comparer {
     exact_lone_numbers_.push_back(exact.front());
   }
 
-  Finding finding(const std::string& name, double min_similarity) const {
+  Assessment finding(const std::string& name, double min_similarity) const {
     quant::Agreement cosines = cosines_;
     if (!lone_numbers_.empty()) cosines.add(lone_numbers_, exact_lone_numbers_);
     const Similarity found{name,
@@ -148,7 +148,7 @@ Findings AccuracyGuard::measure(const PrecisionPlan& precisions, std::size_t mos
 }
 
 bool AccuracyGuard::passes(const Findings& findings) const {
-  return min_similarity_ == 0 || std::ranges::all_of(findings, [](const Finding& each) { return each.excess <= 1; });
+  return min_similarity_ == 0 || std::ranges::all_of(findings, [](const Assessment& each) { return each.excess <= 1; });
 }
 
 /// Sorts layers by the error that each causes when it alone is lowered, divided by its work. The most sensitive come

@@ -10,12 +10,12 @@
 namespace anybatch::engine {
 
 /// How one tensor compares with FP32.
-struct Finding : Similarity {
+struct Assessment : Similarity {
   /// Its error divided by the allowed error, as a ratio of variances: the worse of its measure and its cosine.
   double excess = 0;
   double noise = 0;  ///< See calibration/statistics/measures.hpp.
 };
-using Findings = std::vector<Finding>;
+using Findings = std::vector<Assessment>;
 
 /// Compares precision plans with FP32 on some samples, and raises the precision of layers until a precision plan is
 /// close enough.
