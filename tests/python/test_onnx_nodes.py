@@ -6,6 +6,7 @@ import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -35,7 +36,14 @@ DISPUTED = {
     "logsoftmax_small_log_probability.*expanded": lambda model, inputs: ReferenceEvaluator(model).run(None, inputs),
     "attention_4d_causal_fp16_expanded": lambda _, inputs: [causal_attention(*inputs.values())],
     "test_dft_inverse(_opset19)?$": lambda _, inputs: [inverse_dft(inputs["x"])],
+    # ONNX leaves a float out of range undefined. These expect what ml_dtypes gives: 0, or in 0.5 a wrapped value.
+    "test_cast(like)?_FLOAT(16)?_to_U?INT[24]": lambda model, inputs: [zero_outside_range(model, inputs["input"])],
 }
+
+
+def zero_outside_range(model, x):
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(model.graph.output[0].type.tensor_type.elem_type)
+    return np.where((x >= ml_dtypes.iinfo(dtype).min) & (x <= ml_dtypes.iinfo(dtype).max), x, 0).astype(dtype)
 
 
 def causal_attention(queries, keys, values):
