@@ -117,7 +117,7 @@ void check_conv(const ConvCase& c, DType dtype) {
   for (std::size_t i = 0; i < wanted.size(); ++i) ASSERT_NEAR(evaluated[i], wanted[i], tolerance);
 }
 
-const op::Conv same{.pad_before = {1, 1}, .pad_after = {1, 1}};
+constexpr op::Conv same{.pad_before = {1, 1}, .pad_after = {1, 1}};
 
 op::Conv grouped(op::Conv geometry, int64_t groups) {
   geometry.groups = groups;
