@@ -10,7 +10,6 @@ target_include_directories(anybatch_internal INTERFACE ${PROJECT_SOURCE_DIR}/inc
 target_link_libraries(anybatch_internal INTERFACE fmt::fmt)
 
 # One folder of the library. Only a HOT one, where a run spends its time, gets -O3: the rest compiles twice as fast.
-# Under a sanitizer, -O1 and none stand in the same relation.
 function(add_layer name)
   cmake_parse_arguments(layer "HOT" "" "LINKS" ${ARGN})
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${name}/*.cpp)
@@ -20,8 +19,6 @@ function(add_layer name)
   add_library(anybatch_${name} OBJECT ${sources})
   target_link_libraries(anybatch_${name} PRIVATE anybatch_internal ${layer_LINKS})
   target_compile_options(anybatch_${name} PRIVATE $<$<CONFIG:Release>:$<IF:$<BOOL:${layer_HOT}>,-O3,-O1>>)
-  target_compile_options(anybatch_${name} PRIVATE $<$<AND:$<CONFIG:Sanitize>,$<BOOL:${layer_HOT}>>:-O1>)
-  set_property(TARGET anybatch_${name} PROPERTY ANYBATCH_HOT ${layer_HOT})
   target_link_libraries(anybatch PRIVATE anybatch_${name})
 endfunction()
 
