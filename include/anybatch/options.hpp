@@ -15,7 +15,7 @@
 
 namespace anybatch {
 
-enum class Precision : std::uint8_t { fp32, tf32, fp16, int8 };
+enum class Precision : std::uint8_t { fp32, tf32, fp16, int8, bf16, fp8 };
 
 /// How the range of an INT8 tensor is chosen. `automatic` tries the others and keeps the one with the least error.
 enum class CalibMethod : std::uint8_t { automatic, entropy, minmax, percentile, mse };

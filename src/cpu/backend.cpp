@@ -3,9 +3,11 @@
 #include <algorithm>
 
 #include "base/error.hpp"
+#include "base/sizes/trace.hpp"
 #include "base/system/threads.hpp"
 #include "cpu/family.hpp"
 #include "cpu/kernels/kernels.hpp"
+#include "plan/target.hpp"
 
 namespace anybatch::cpu {
 namespace {
@@ -36,8 +38,8 @@ class CpuBackend final : public Backend {
     return std::make_unique<CpuExecutable>(plan, std::move(kernels), resources_);
   }
 
-  std::unique_ptr<Family> compile_family(const Plan& plan, const SizeValues& sizes) override {
-    return make_family(plan, sizes, resources_);
+  std::unique_ptr<Family> compile_family(const Plan& plan, SizeTrace& trace, const Listener& /*listener*/) override {
+    return make_family(plan, trace.seal(), resources_);
   }
 
   KernelCache cache() const override { return {}; }

@@ -46,6 +46,11 @@ class CudaBackend final : public Backend {
     return make_executable(std::move(tuned), resources_);
   }
 
+  std::unique_ptr<Family> compile_family(const Plan& /*plan*/, SizeTrace& /*trace*/,
+                                         const Listener& /*listener*/) override {
+    return nullptr;
+  }
+
  private:
   void limit_submissions(TunedPlan& tuned, int64_t largest_batch) const {
     std::set<std::shared_ptr<const DeviceMemory>> held(tuned.weights.begin(), tuned.weights.end());

@@ -4,6 +4,7 @@
 
 #include "cuda/generate/candidates.hpp"
 #include "plan/backend.hpp"
+#include "plan/target.hpp"
 
 namespace anybatch::cuda {
 

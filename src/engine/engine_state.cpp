@@ -11,6 +11,7 @@
 #include "batching/destination.hpp"
 #include "batching/feed.hpp"
 #include "calibration/calibrated_inputs.hpp"
+#include "plan/target.hpp"
 
 namespace anybatch::engine {
 namespace {
@@ -141,11 +142,17 @@ Outputs EngineState::run(const Batch& batch, const Listener& listener, const Des
 
 void EngineState::warn_of_late_failures(const Listener& listener) const {
   if (!gpu_) return;
-  for (const Check& check : runner_.stages().take_late_failures()) {
-    constexpr std::string_view outcome = "in an earlier run that was only queued on a stream, so its floats are NaN";
-    listener.warning(check.outlier ? outlier_warning(check.outlier->name, outcome)
-                                   : overflow_warning({check.layers.begin(), check.layers.end()}, outcome));
-  }
+  static constexpr std::string_view outcome =
+      "in an earlier run that was only queued on a stream, so its floats are NaN";
+  const auto of_check = [](const Check& check) {
+    return check.outlier ? outlier_warning(check.outlier->name, outcome)
+                         : overflow_warning({check.layers.begin(), check.layers.end()}, outcome);
+  };
+  const auto of_index = [](const IndexError& error) {
+    return fmt::format("{} {}; {}", error.message(), outcome, error.hint());
+  };
+  for (const LateFailure& failure : runner_.stages().take_late_failures())
+    listener.warning(std::visit(Overloaded{of_check, of_index}, failure));
 }
 
 Report EngineState::report() const {

@@ -22,7 +22,7 @@ struct Type {
 };
 
 /// The type in which a product of floats multiplies. The accumulator is always f32.
-enum class Arithmetic : std::uint8_t { f32, tf32, f16 };
+enum class Arithmetic : std::uint8_t { f32, tf32, f16, bf16 };
 
 /// The core operators. Each has one result; infer.cpp states its type and element.cpp one element of it.
 namespace op {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "passes/pipeline.hpp"
+#include "plan/target.hpp"
 
 // One pass a file. pipeline.cpp lists them in order.
 namespace anybatch {

@@ -4,9 +4,11 @@
 #include <string>
 
 #include "graph/graph.hpp"
-#include "plan/backend.hpp"
+#include "plan/plan.hpp"
 
 namespace anybatch {
+
+struct Target;
 
 /// Called after each pass with the text of the graph, or of the plan once there is one.
 using PassObserver = std::function<void(std::string_view pass, const std::string& text)>;

@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "anybatch/error.hpp"
@@ -14,26 +15,9 @@
 
 namespace anybatch {
 
+class SizeTrace;
 class SizeValues;
-
-/// What the passes need to know of a back end.
-struct Target {
-  /// Whether f16 values are kept in f16 buffers. If not, they are rounded at the same places and kept as f32, and so
-  /// are the weights of f16 convolutions.
-  bool stores_half = false;
-  /// The alignment, in bytes, of the input rows of an ungrouped f16 or 8-bit convolution.
-  int64_t row_alignment = 1;
-  /// Whether it takes kernel::Attention.
-  bool fuses_attention = false;
-  /// How many kernels it may run in one launch, where each after the first is a 1x1 convolution of the one before.
-  std::size_t longest_joint = 1;
-  /// Whether one large product beats several small ones. A CPU has no launches to save, and keeps a sample in cache.
-  bool joins_products = false;
-  /// Whether it compiles a plan whose sizes are free, as a Family.
-  bool takes_free_sizes = false;
-  /// Whether it takes a kernel::Conv whose weights are lazy.
-  bool takes_lazy_weights = false;
-};
+struct Target;
 
 /// Compiled kernels and tuning results by key. Disposable: a back end rebuilds whatever is missing or invalid.
 using KernelCache = std::map<std::string, std::string>;
@@ -64,8 +48,10 @@ struct Bindings {
   /// If not empty, receives for each sample the number of the first check that it fails, even if the run throws an
   /// IndexError for that sample.
   std::span<std::optional<int>> failed_checks;
-  /// Lets a run on a stream return before its checks are known, if it can mark a failed sample by NaN in its outputs.
+  /// Lets a run on a stream return before its checks and indices are known, if it can mark a failed sample by NaN.
   bool may_check_later = false;
+  /// The number by which a LateFailure names the first sample.
+  int64_t first_sample = 0;
 };
 
 /// Thrown by a run in which an index was out of range. `sample` counts within that run.
@@ -77,6 +63,9 @@ class IndexError : public Error {
   int64_t sample;
 };
 
+/// What was found in a sample after its run had returned.
+using LateFailure = std::variant<Check, IndexError>;
+
 /// A compiled plan. It may be run from many threads at once.
 class Executable {
  public:
@@ -84,8 +73,8 @@ class Executable {
 
   /// Takes any batch, in parts if memory or speed call for it. A row's bits never depend on the rest of the batch.
   virtual void run(const Bindings& bindings) const = 0;
-  /// A check that failed asynchronously, after its run had returned, since this was last called.
-  virtual std::optional<int> take_late_failure() const { return std::nullopt; }
+  /// One of those since this was last called.
+  virtual std::optional<LateFailure> take_late_failure() const { return std::nullopt; }
   /// The seconds that each of `repeats` runs takes with its inputs and outputs staying on the device.
   virtual std::vector<double> time_runs(const Bindings& bindings, int repeats) const = 0;
   /// The seconds that each kernel of the plan takes.
@@ -109,8 +98,8 @@ class Family {
   virtual const Plan& plan() const = 0;
   /// Takes about as long as launching the kernels would. The result may outlive the family.
   virtual std::unique_ptr<Executable> at(const SizeValues& sizes) const = 0;
-  /// Gives the bits that each member's own `run` would, with the rows of them all packed into the same products. An
-  /// IndexError does not say which member it is about.
+  /// Gives the bits that each member's own `run` would, with the rows of them all packed into the same products. Their
+  /// shared inputs are equal, and so are their streams. An IndexError does not say which member it is about.
   virtual void run(std::span<const Member> members) const = 0;
 };
 
@@ -126,8 +115,8 @@ class Backend {
   virtual Target target() const = 0;
   /// `sizes_vary` says that plans like this one will follow for other input sizes, so kernels should not bake them in.
   virtual std::unique_ptr<Executable> compile(const Plan& plan, bool sizes_vary, const Listener& listener) = 0;
-  /// Null unless its target takes free sizes. `sizes` are any that the plan serves.
-  virtual std::unique_ptr<Family> compile_family(const Plan& /*plan*/, const SizeValues& /*sizes*/) { return nullptr; }
+  /// For a plan whose sizes are free. It seals their trace, which must outlive the result.
+  virtual std::unique_ptr<Family> compile_family(const Plan& plan, SizeTrace& trace, const Listener& listener) = 0;
   /// Throws a `device` Error if it has no compiler for kernels that are not cached.
   virtual void require_compiler() const {}
   /// What another process needs to compile the same plans without a compiler or a tuner.

@@ -18,7 +18,8 @@ int64_t best_gap(const std::map<int64_t, int64_t>& taken, int64_t bytes) {
   return best ? best->second : free_from;
 }
 
-/// The last kernel that the target may run in one launch with kernel `first`.
+}  // namespace
+
 std::size_t end_of_joint(const Plan& plan, std::size_t first, std::size_t longest_joint) {
   std::size_t last = first;
   for (; last + 1 < std::min(first + longest_joint, plan.kernels.size()); ++last) {
@@ -30,8 +31,6 @@ std::size_t end_of_joint(const Plan& plan, std::size_t first, std::size_t longes
   }
   return last;
 }
-
-}  // namespace
 
 Lifetimes::Lifetimes(const Plan& plan, std::size_t longest_joint) {
   const auto scratch_of = [&](const Kernel& kernel) {
@@ -57,20 +56,29 @@ Lifetimes::Lifetimes(const Plan& plan, std::size_t longest_joint) {
   }
 }
 
-int64_t Lifetimes::place(std::vector<Buffer>& buffers) const {
+int64_t Lifetimes::place(std::span<const int64_t> bytes, std::span<int64_t> offsets) const {
   std::map<int64_t, int64_t> taken;  // From start to end.
   int64_t arena_bytes = 0;
-  for (const auto [number, begins] : events_) {
-    Buffer& buffer = buffers[number];
+  for (const auto [buffer, begins] : events_) {
+    if (bytes[buffer] == 0) continue;
     if (!begins) {
-      taken.erase(buffer.arena_offset);
+      taken.erase(offsets[buffer]);
       continue;
     }
-    const int64_t bytes = round_up(buffer.bytes(), buffer_alignment);
-    buffer.arena_offset = best_gap(taken, bytes);
-    taken.emplace(buffer.arena_offset, buffer.arena_offset + bytes);
-    arena_bytes = std::max(arena_bytes, buffer.arena_offset + bytes);
+    const int64_t size = round_up(bytes[buffer], buffer_alignment);
+    offsets[buffer] = best_gap(taken, size);
+    taken.emplace(offsets[buffer], offsets[buffer] + size);
+    arena_bytes = std::max(arena_bytes, offsets[buffer] + size);
   }
+  return arena_bytes;
+}
+
+int64_t Lifetimes::place(std::vector<Buffer>& buffers) const {
+  std::vector<int64_t> bytes(buffers.size());
+  std::ranges::transform(buffers, bytes.begin(), &Buffer::bytes);
+  std::vector<int64_t> offsets(buffers.size());
+  const int64_t arena_bytes = place(bytes, offsets);
+  for (std::size_t i = 0; i < buffers.size(); ++i) buffers[i].arena_offset = offsets[i];
   return arena_bytes;
 }
 

@@ -4,13 +4,19 @@
 
 namespace anybatch {
 
+/// The last kernel that may run in one launch with kernel `first`. What those read is kept until the launch ends.
+std::size_t end_of_joint(const Plan& plan, std::size_t first, std::size_t longest_joint);
+
 /// When each scratch buffer of a plan is in use, which is the same at all sizes.
 class Lifetimes {
  public:
   /// `longest_joint` is that of the Target.
   Lifetimes(const Plan& plan, std::size_t longest_joint);
 
-  /// Assigns arena offsets so that buffers with disjoint lifetimes share memory. Gives the size of the arena.
+  /// Gives each scratch buffer that has any `bytes` an offset, so that those with disjoint lifetimes share memory.
+  /// Returns the size of the arena.
+  int64_t place(std::span<const int64_t> bytes, std::span<int64_t> offsets) const;
+  /// The same for one sample, in the buffers themselves.
   int64_t place(std::vector<Buffer>& buffers) const;
 
  private:

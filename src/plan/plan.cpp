@@ -79,7 +79,7 @@ std::optional<Arithmetic> float_arithmetic(const Kernel& kernel) {
   return conv->geometry.arithmetic;
 }
 
-int64_t multiply_adds(const Kernel& kernel) {
+Size multiply_adds(const Kernel& kernel) {
   if (const auto* conv = std::get_if<kernel::Conv>(&kernel.work))
     return element_count(conv->result) * element_count(without_axis(conv->weights.shape(), 0));
   const auto of = [](const kernel::MatMul& matmul) { return element_count(matmul.epilogue.loops) * matmul.depth; };
@@ -118,7 +118,7 @@ std::string summary_of(const Kernel& kernel) {
 }
 
 std::string precision_of(const Plan& plan, const Kernel& kernel) {
-  static constexpr std::array names{"fp32", "tf32", "fp16"};
+  static constexpr std::array names{"fp32", "tf32", "fp16", "bf16"};
   if (const auto arithmetic = float_arithmetic(kernel)) return names.at(static_cast<std::size_t>(*arithmetic));
   if (std::holds_alternative<kernel::Conv>(kernel.work)) return "int8";
   return std::string(name_of(plan.buffers[buffer_written(kernel)].dtype));

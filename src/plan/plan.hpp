@@ -72,8 +72,13 @@ struct Attention {
   MatMul scores;
   MatMul mix;
   bool zero_for_nan = false;  ///< Whether a row whose softmax is NaN, as when all is masked out, gives zeros.
+  /// If not 0, each run of this many keys is attended to apart, and a later kernel merges the runs. A row of the f32
+  /// result then holds, for each run: the unnormalised mix, the largest score and the sum of the weights.
+  int64_t keys_per_split = 0;
 };
 constexpr int64_t widest_attention_head = 128;
+/// The elements that follow each run's mix in the result of a split Attention. Only two are used.
+constexpr int64_t split_statistics = 8;
 
 /// An operator that `is_ordered`, on whole buffers.
 struct Ordered {
@@ -135,7 +140,7 @@ std::vector<int> count_readers(const Plan& plan);
 /// Empty unless the kernel is a product of floats.
 std::optional<Arithmetic> float_arithmetic(const Kernel& kernel);
 /// For one sample; 0 unless the kernel is a product.
-int64_t multiply_adds(const Kernel& kernel);
+Size multiply_adds(const Kernel& kernel);
 /// Such as "conv 3x3 64>128".
 std::string summary_of(const Kernel& kernel);
 /// "fp32", "tf32", "fp16" or "int8" for a product; else the type that the kernel stores.

@@ -228,10 +228,10 @@ class Traversal {
   /// Executes some calls of a group, and those that overflow f16 again by the wider plan, over their first results.
   void execute_or_widen(const Source& source, const CompiledStage& compiled, const Group& group,
                         std::span<Tensor> outputs, int64_t first, int64_t count) {
-    const bool can_widen = !compiled.checks.empty() && stages_.can_widen();
+    const bool can_widen = !compiled.checks->empty() && stages_.can_widen();
     std::vector<std::optional<int>> failed(can_widen ? count : 0);
     const auto overflows = [&](const std::optional<int>& check) {
-      return check && !compiled.checks.at(*check).outlier;
+      return check && !compiled.checks->at(*check).outlier;
     };
     try {
       execute(compiled, group, outputs, first, count, failed);
@@ -250,7 +250,7 @@ class Traversal {
       const int64_t call = first + (start - failed.begin());
       execute(*wider_stage(source, group.calls[call]), group, outputs, call, end - start, {});
       for (; start != end; ++start) {
-        const std::vector<std::string>& layers = compiled.checks.at(**start).layers;
+        const std::vector<std::string>& layers = compiled.checks->at(**start).layers;
         failures_.overflowed.insert(layers.begin(), layers.end());
       }
     }

@@ -5,6 +5,7 @@
 #include "base/error.hpp"
 #include "base/rows.hpp"
 #include "plan/free_sizes.hpp"
+#include "plan/target.hpp"
 
 namespace anybatch::engine {
 namespace {
@@ -30,7 +31,7 @@ void instantiate(CompiledStage& compiled, const SizeValues& sizes, const Target&
   for (Type& type : compiled.outputs) type.shape = sizes(type.shape);
   compiled.watched = traced.watched;
   for (auto& [name, type] : compiled.watched) type.shape = sizes(type.shape);
-  compiled.checks = traced.family->plan().checks;
+  compiled.checks = {compiled.traced, &traced.family->plan().checks};
   compiled.summary = [&traced, sizes, target] {
     return summarize(at_sizes(traced.family->plan(), sizes, target.longest_joint), traced.weight_bytes);
   };
@@ -114,7 +115,7 @@ std::shared_ptr<StageCache::Entry> StageCache::entry_for(const Key& key) const {
 void StageCache::compile(const Source& source, CompiledStage& compiled, const Listener& listener) const {
   const Target target = setup_.backend->target();
   if (setup_.sizes_vary && target.takes_free_sizes) {
-    auto [traced, sizes] = (source.key.is_wider ? wider_traces_ : traces_).get(source.signature);
+    auto [traced, sizes] = (source.key.is_wider ? wider_traces_ : traces_).get(source.signature, listener);
     compiled.traced = std::move(traced);
     if (compiled.family() != nullptr) return instantiate(compiled, sizes, target);
   }
@@ -129,7 +130,7 @@ void StageCache::compile(const Source& source, CompiledStage& compiled, const Li
   compiled.stage = std::move(stage);
   compiled.outputs = std::move(outputs);
   compiled.watched = std::move(planned.watched);
-  compiled.checks = planned.plan.checks;
+  compiled.checks = std::make_shared<const std::vector<Check>>(planned.plan.checks);
   compiled.summary = [summary = summarize(planned.plan, weight_bytes(planned.plan))] { return summary; };
 }
 
@@ -147,12 +148,12 @@ std::vector<std::shared_ptr<const CompiledStage>> StageCache::oldest() const {
   return stages;
 }
 
-std::vector<Check> StageCache::take_late_failures() const {
+std::vector<LateFailure> StageCache::take_late_failures() const {
   const std::scoped_lock lock(mutex_);
-  std::vector<Check> failures;
+  std::vector<LateFailure> failures;
   for (const std::shared_ptr<Entry>& entry : entries_) {
-    const std::optional<int> check = entry->ready ? entry->compiled.executable->take_late_failure() : std::nullopt;
-    if (check) failures.push_back(entry->compiled.checks.at(*check));
+    if (!entry->ready) continue;
+    if (auto failure = entry->compiled.executable->take_late_failure()) failures.push_back(std::move(*failure));
   }
   return failures;
 }

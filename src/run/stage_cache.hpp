@@ -27,7 +27,7 @@ struct CompiledStage {
   std::vector<Type> outputs;
   std::vector<std::pair<std::string, Type>> watched;
   std::unique_ptr<Executable> executable;
-  std::vector<Check> checks;
+  std::shared_ptr<const std::vector<Check>> checks;
   /// Made on demand, since at a new size it would take longer than all the rest.
   std::function<PlanSummary()> summary;
   /// For a first stage with free sizes. If it has a family, the executable is one of that.
@@ -86,8 +86,8 @@ class StageCache {
   /// The oldest first stage that is still kept, then the oldest stage that has followed it, and so on.
   std::vector<std::shared_ptr<const CompiledStage>> oldest() const;
   int64_t plans_compiled() const { return plans_compiled_ + traces_.families() + wider_traces_.families(); }
-  /// The checks that calls which were only queued have failed since the last time of asking.
-  std::vector<Check> take_late_failures() const;
+  /// What was found in calls that were only queued, since the last time of asking.
+  std::vector<LateFailure> take_late_failures() const;
 
  private:
   struct Entry;

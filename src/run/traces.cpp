@@ -8,6 +8,7 @@
 #include "base/error.hpp"
 #include "base/text.hpp"
 #include "plan/free_sizes.hpp"
+#include "plan/target.hpp"
 
 namespace anybatch::engine {
 namespace {
@@ -89,7 +90,7 @@ bool TraceCache::has_family(std::span<const onnx::StageInput> signature) const {
   return found && found->traced->family;
 }
 
-TraceCache::Found TraceCache::get(std::span<const onnx::StageInput> signature) const {
+TraceCache::Found TraceCache::get(std::span<const onnx::StageInput> signature, const Listener& listener) const {
   const auto [key, symbols] = take_apart(signature);
   if (symbols.empty()) return {};
   if (std::optional<Found> found = find(key, symbols)) return std::move(*found);
@@ -97,10 +98,12 @@ TraceCache::Found TraceCache::get(std::span<const onnx::StageInput> signature) c
   const std::scoped_lock one_at_a_time(tracing_);
   if (std::optional<Found> found = find(key, symbols)) return std::move(*found);
   const auto traced = std::make_shared<TracedStage>();
+  const std::vector<onnx::StageInput> inputs = with_symbols(model_, signature, traced->trace);
+  std::optional<Plan> plan;
   // A plan for these very sizes is always right, and its errors are the ones to show. Running out of memory is the
   // exception: it would let chance decide which plan a sample gets, and so its bits.
   try {
-    compile(signature, symbols, *traced);
+    plan = plan_for(inputs, *traced);
   } catch (const std::bad_alloc&) {
     throw;
   } catch (const std::exception& failure) {
@@ -108,6 +111,10 @@ TraceCache::Found TraceCache::get(std::span<const onnx::StageInput> signature) c
     if (error != nullptr && error->kind() == ErrorKind::out_of_memory) throw;
     traced->sizes = fmt::format("each size has its own plan: {}", error != nullptr ? error->message() : failure.what());
     return {traced};
+  }
+  if (plan) {
+    traced->family = backend_.compile_family(*plan, traced->trace, listener);
+    ++families_;
   }
   const std::scoped_lock lock(mutex_);
   traces_.emplace_front(key, traced);
@@ -126,16 +133,16 @@ std::optional<TraceCache::Found> TraceCache::find(const std::string& key, const 
   return std::nullopt;
 }
 
-void TraceCache::compile(std::span<const onnx::StageInput> signature, const Shape& symbols, TracedStage& traced) const {
-  const std::vector<onnx::StageInput> inputs = with_symbols(model_, signature, traced.trace);
+std::optional<Plan> TraceCache::plan_for(std::span<const onnx::StageInput> inputs, TracedStage& traced) const {
   const onnx::Stage stage = onnx::lower(model_, inputs, taps_);
   if (stage.rest) {
     traced.sizes = fmt::format("each size has its own plan, since node '{}' needs a value", stage.first_deferred);
-    return;
+    return std::nullopt;
   }
   traced.sizes = describe_sizes(model_, inputs, stage);
   // A plan for one size can fold all that follows from that size.
-  if (std::ranges::none_of(inputs, [](const onnx::StageInput& input) { return is_free(input.type.shape); })) return;
+  if (std::ranges::none_of(inputs, [](const onnx::StageInput& input) { return is_free(input.type.shape); }))
+    return std::nullopt;
 
   StagePlan planned = planner_(stage.graph, backend_.target());
   traced.sizes = describe_sizes(model_, inputs, stage);
@@ -143,10 +150,7 @@ void TraceCache::compile(std::span<const onnx::StageInput> signature, const Shap
   for (const Value& output : stage.graph.outputs) traced.outputs.push_back(output.type());
   traced.watched = std::move(planned.watched);
   traced.weight_bytes = weight_bytes(planned.plan);
-  const std::optional<SizeValues> sizes = traced.trace.at(symbols);
-  ensure(sizes.has_value(), "a trace admits the sizes that it was made at");
-  traced.family = backend_.compile_family(planned.plan, sizes.value_or(SizeValues()));
-  ++families_;
+  return std::move(planned.plan);
 }
 
 }  // namespace anybatch::engine

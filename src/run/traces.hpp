@@ -26,6 +26,8 @@ struct TracedStage {
   int64_t weight_bytes = 0;
   /// For the user: which sizes it serves, and what pins the others.
   std::string sizes;
+  /// The most calls to pack at once. It grows for as long as they prove quick.
+  mutable std::atomic<int64_t> stride = 64;
 };
 
 /// The traces of a model's first stage that were used last. Thread-safe.
@@ -40,7 +42,7 @@ class TraceCache {
     SizeValues sizes;
   };
   /// Traces the stage if no kept trace admits these sizes.
-  Found get(std::span<const onnx::StageInput> signature) const;
+  Found get(std::span<const onnx::StageInput> signature, const Listener& listener) const;
   bool has_family(std::span<const onnx::StageInput> signature) const;
   /// How many it has compiled.
   int64_t families() const { return families_; }
@@ -49,7 +51,8 @@ class TraceCache {
   /// A signature, as the key of all but its symbols and the values of those.
   std::pair<std::string, Shape> take_apart(std::span<const onnx::StageInput> signature) const;
   std::optional<Found> find(const std::string& key, const Shape& symbols) const;
-  void compile(std::span<const onnx::StageInput> signature, const Shape& symbols, TracedStage& traced) const;
+  /// Fills in all of `traced` but its family. Nothing if each size needs a plan of its own.
+  std::optional<Plan> plan_for(std::span<const onnx::StageInput> inputs, TracedStage& traced) const;
 
   const onnx::Model& model_;
   std::span<const std::string> taps_;

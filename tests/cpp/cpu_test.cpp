@@ -8,6 +8,7 @@
 #include "cpu_support.hpp"
 #include "interpreter/evaluate.hpp"
 #include "passes/pipeline.hpp"
+#include "plan/target.hpp"
 
 namespace anybatch {
 namespace {

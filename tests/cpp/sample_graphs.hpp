@@ -4,6 +4,8 @@
 #include <vector>
 
 #include "passes/pipeline.hpp"
+#include "plan/backend.hpp"
+#include "plan/target.hpp"
 
 // Small graphs that between them reach every pass and every kind of kernel, and a way to run them on any back end.
 namespace anybatch::samples {

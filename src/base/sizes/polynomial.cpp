@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <numeric>
 #include <ranges>
 #include <set>
 #include <stdexcept>
@@ -31,6 +32,12 @@ void Polynomial::add(const Monomial& monomial, std::int64_t coefficient) {
 std::optional<std::int64_t> Polynomial::constant() const {
   if (terms_.empty()) return 0;
   return terms_.begin()->first.empty() ? std::optional(terms_.begin()->second) : std::nullopt;
+}
+
+std::int64_t Polynomial::content() const {
+  std::int64_t divisor = 0;
+  for (const auto& [monomial, coefficient] : terms_) divisor = std::gcd(divisor, coefficient);
+  return divisor;
 }
 
 std::vector<int> Polynomial::variables() const {

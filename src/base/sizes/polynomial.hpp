@@ -21,6 +21,8 @@ class Polynomial {
 
   /// Its value, if it has no variable.
   std::optional<std::int64_t> constant() const;
+  /// The greatest common divisor of its coefficients.
+  std::int64_t content() const;
   /// In ascending order.
   std::vector<int> variables() const;
 

@@ -14,10 +14,21 @@ int64_t Size::pinned() const {
 }
 
 Size Size::of(Operation operation, Size other) const {
+  // Sizes that were pinned are numbers, and leave the trace alone.
+  if (!is_free() && !other.is_free()) {
+    switch (operation) {
+      case Operation::add: return value_ + other.value_;
+      case Operation::subtract: return value_ - other.value_;
+      case Operation::multiply: return value_ * other.value_;
+      default:
+        if (other.value_ != 0) return value_ / other.value_;
+    }
+  }
   return (formula_ != nullptr ? formula_ : other.formula_)->trace->result_of(operation, *this, other);
 }
 
 void Size::guard(Size other, unsigned signs) const {
+  if (!is_free() && !other.is_free()) return;
   (formula_ != nullptr ? formula_ : other.formula_)->trace->guard(*this, other, signs);
 }
 
@@ -37,6 +48,10 @@ bool tends_to_exceed(Size a, Size b) {
   const Size difference = a - b;
   return difference.is_free() ? difference.formula_->trace->tends_to_be_positive(*difference.formula_)
                               : a.value_ > b.value_;
+}
+
+int64_t known_divisor(Size size) {
+  return size.formula_ != nullptr ? size.formula_->polynomial.content() : std::abs(size.value_);
 }
 
 std::string to_string(Size size) {

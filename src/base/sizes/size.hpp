@@ -60,6 +60,8 @@ class Size {
   friend Size formal_quotient(Size a, Size b);
   /// Whether a > b when the free sizes are large. It records no guard, so it is for choices that are right either way.
   friend bool tends_to_exceed(Size a, Size b);
+  /// The largest number that is sure to divide it, whatever the free sizes are. It records no guard.
+  friend int64_t known_divisor(Size size);
   friend std::string to_string(Size size);
 
  private:
@@ -79,6 +81,7 @@ class Size {
 bool identical(Size a, Size b);
 Size formal_quotient(Size a, Size b);
 bool tends_to_exceed(Size a, Size b);
+int64_t known_divisor(Size size);
 std::string to_string(Size size);
 
 /// A Size with another, or with an integer. As templates, the operators below are preferred to the built-in ones.

@@ -49,6 +49,7 @@ Size SizeTrace::size_of(const Polynomial& polynomial) {
 }
 
 Size SizeTrace::result_of(Size::Operation operation, Size a, Size b) {
+  ensure(!is_sealed_, "free sizes are only evaluated once their trace is sealed");
   const Key key{operation, {a.formula_, b.formula_}, {a.value_, b.value_}};
   if (const auto found = results_.find(key); found != results_.end()) return found->second;
   const Size result = size_of(compute(operation, a, b));
@@ -140,6 +141,18 @@ bool SizeTrace::tends_to_be_positive(const Formula& formula) const {
   constexpr int64_t large = 8192;
   const std::optional<Shape> variables = variables_at(Shape(examples_.size() - quotients_.size(), large));
   return variables && formula.polynomial.at(*variables).value_or(0) > 0;
+}
+
+bool SizeTrace::has_pins() const {
+  return std::any_of(meanings_.begin(), meanings_.end() - std::ssize(quotients_),
+                     [](const Polynomial& meaning) { return meaning.constant().has_value(); });
+}
+
+SizeValues SizeTrace::seal() {
+  is_sealed_ = true;
+  const std::optional<SizeValues> sizes = at(std::span(examples_).first(examples_.size() - quotients_.size()));
+  ensure(sizes.has_value(), "a trace admits the sizes that it was made at");
+  return sizes.value_or(SizeValues());
 }
 
 std::optional<SizeValues> SizeTrace::at(std::span<const int64_t> symbols) const {

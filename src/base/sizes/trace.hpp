@@ -42,7 +42,7 @@ class SizeValues {
 ///
 /// At any sizes that pass the guards, the compiler would have taken the same path, so its result holds for those too.
 /// Nothing that it decided depends on the example otherwise: a sample gets the same plan whichever size came first.
-/// It must outlive its Sizes. Only one thread may use those, until all that is left to do is `at`.
+/// It must outlive its Sizes. Only one thread may use those until it is sealed.
 class SizeTrace {
  public:
   SizeTrace() = default;
@@ -51,6 +51,11 @@ class SizeTrace {
 
   /// A new free size. All of them are added before any arithmetic.
   Size add_symbol(std::string name, int64_t example);
+  /// Whether some symbol has had to become a number.
+  bool has_pins() const;
+  /// Ends the tracing, and gives the example's sizes. Free sizes can then only be evaluated: anything else that would
+  /// have added a formula or a guard is an internal error, where it would otherwise take the example for all sizes.
+  SizeValues seal();
   /// Nothing unless these values of the symbols pass the guards.
   std::optional<SizeValues> at(std::span<const int64_t> symbols) const;
 
@@ -96,6 +101,7 @@ class SizeTrace {
   std::deque<Formula> formulas_;
   std::map<Polynomial, Formula*> by_polynomial_;
   std::unordered_map<Key, Size, KeyHash> results_;
+  bool is_sealed_ = false;
 };
 
 }  // namespace anybatch

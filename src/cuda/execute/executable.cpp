@@ -37,8 +37,9 @@ class CudaExecutable final : public Executable {
     });
   }
 
-  std::optional<int> take_late_failure() const override {
-    return tuned_.report ? take_failed_check(tuned_.report->late_word.words().front()) : std::nullopt;
+  std::optional<LateFailure> take_late_failure() const override {
+    const auto check = tuned_.report ? take_failed_check(tuned_.report->late_word.words().front()) : std::nullopt;
+    return check ? std::optional<LateFailure>(plan().checks.at(*check)) : std::nullopt;
   }
 
   std::vector<double> time_runs(const Bindings& bindings, int repeats) const override {

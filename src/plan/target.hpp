@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace anybatch {
+
+/// What the passes need to know of a back end.
+struct Target {
+  /// Whether f16 values are kept in f16 buffers. If not, they are rounded at the same places and kept as f32, and so
+  /// are the weights of f16 convolutions.
+  bool stores_half = false;
+  /// The alignment, in bytes, of the input rows of an ungrouped f16 or 8-bit convolution.
+  std::int64_t row_alignment = 1;
+  /// Whether it takes kernel::Attention.
+  bool fuses_attention = false;
+  /// How many kernels it may run in one launch, where each after the first is a 1x1 convolution of the one before.
+  std::size_t longest_joint = 1;
+  /// Whether one large product beats several small ones. A CPU has no launches to save, and keeps a sample in cache.
+  bool joins_products = false;
+  /// Whether it compiles a plan whose sizes are free, as a Family.
+  bool takes_free_sizes = false;
+  /// Whether it takes a kernel::Conv whose weights are lazy.
+  bool takes_lazy_weights = false;
+};
+
+}  // namespace anybatch
