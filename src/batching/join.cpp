@@ -2,6 +2,7 @@
 
 #include "base/error.hpp"
 #include "base/rows.hpp"
+#include "base/system/threads.hpp"
 #include "base/text.hpp"
 #include "batching/batch.hpp"
 
@@ -18,6 +19,8 @@ const Tensor& Outputs::at(std::string_view name) const {
 
 namespace engine {
 namespace {
+
+constexpr int64_t fewest_bytes_for_threads = int64_t{1} << 20;
 
 std::string shape_name(const std::string& output) { return output + ".shape"; }
 
@@ -50,18 +53,25 @@ class Joiner {
 
     ensure(!is_on_gpu(first), "outputs that need rearranging are on the host");
     Tensor all = sizes_differ_ ? Tensor::zeros(first.dtype(), shape) : Tensor(first.dtype(), shape);
-    for_each_sample(calls, [&](const Piece& piece, int64_t call, int64_t slot, int64_t sample) {
+    const auto copy = [&](const Piece& piece, int64_t call, int64_t slot, int64_t sample) {
       copy_row(joined_ ? row(piece.values, call) : rows(piece.values, call, 1), slot, all, sample, axis());
-    });
+    };
+    if (std::ssize(all.bytes()) < fewest_bytes_for_threads) {
+      for (const Piece& piece : pieces_) for_each_sample(piece, calls, copy);
+    } else {
+      parallel_for(std::ssize(pieces_), [&](int64_t i) { for_each_sample(pieces_[i], calls, copy); });
+    }
     return all;
   }
 
   Tensor true_shapes(int64_t samples, const Calls& calls) const {
     const int64_t rank = std::ssize(largest_);
     Tensor shapes(DType::i64, {samples, rank});
-    for_each_sample(calls, [&](const Piece& piece, int64_t, int64_t, int64_t sample) {
-      std::ranges::copy(row_shape(piece), shapes.mutable_values<int64_t>().begin() + sample * rank);
-    });
+    for (const Piece& each : pieces_) {
+      for_each_sample(each, calls, [&](const Piece& piece, int64_t, int64_t, int64_t sample) {
+        std::ranges::copy(row_shape(piece), shapes.mutable_values<int64_t>().begin() + sample * rank);
+      });
+    }
     return shapes;
   }
 
@@ -103,14 +113,12 @@ class Joiner {
   }
 
   template <class Visit>
-  void for_each_sample(const Calls& calls, const Visit& visit) const {
-    for (const Piece& piece : pieces_) {
-      for (int64_t call = 0; call < std::ssize(piece.calls); ++call) {
-        int64_t slot = 0;
-        for (int64_t sample = piece.calls[call]; sample >= 0; ++slot) {
-          visit(piece, call, slot, sample);
-          sample = calls.next_sample.empty() ? -1 : calls.next_sample[sample];
-        }
+  static void for_each_sample(const Piece& piece, const Calls& calls, const Visit& visit) {
+    for (int64_t call = 0; call < std::ssize(piece.calls); ++call) {
+      int64_t slot = 0;
+      for (int64_t sample = piece.calls[call]; sample >= 0; ++slot) {
+        visit(piece, call, slot, sample);
+        sample = calls.next_sample.empty() ? -1 : calls.next_sample[sample];
       }
     }
   }

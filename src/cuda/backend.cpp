@@ -1,11 +1,13 @@
 #include "cuda/backend.hpp"
 
-#include <set>
+#include <algorithm>
 
 #include "base/error.hpp"
 #include "base/system/threads.hpp"
 #include "cuda/execute/executable.hpp"
 #include "cuda/execute/gpu_memory.hpp"
+#include "cuda/execute/run.hpp"
+#include "cuda/generate/report.hpp"
 #include "cuda/tune/tuner.hpp"
 
 namespace anybatch::cuda {
@@ -24,50 +26,51 @@ class CudaBackend final : public Backend {
   std::shared_ptr<GpuMemory> gpu_memory() const override { return memory_; }
 
   std::unique_ptr<Executable> compile(const Plan& plan, bool sizes_vary, const Listener& listener) override {
-    const Handle current = resources_->device.make_current();
-    const Setting setting(plan, resources_->gpu(), sizes_vary);
-    std::vector<std::vector<Candidates>> by_kernel(plan.kernels.size());
-    with_threads(resources_->settings.threads, [&] {
-      parallel_for(std::ssize(by_kernel), [&](int64_t i) { by_kernel[i] = candidates_for(i, setting); });
-    });
-
-    TunedPlan tuned(plan);
-    for (const Buffer& buffer : plan.buffers) {
-      tuned.constants.push_back(buffer.role == Buffer::Role::constant ? resources_->upload(buffer.constant) : nullptr);
-    }
-    for (std::vector<Candidates>& of_kernel : by_kernel) {
-      const auto& weights =
-          tuned.weights.emplace_back(resources_->upload(std::exchange(of_kernel.front().weights, {})));
-      tuned.weight_addresses.push_back(weights->address());
-    }
-    limit_submissions(tuned, setting.largest_batch());
-    choose_variants(tuned, by_kernel, sizes_vary, *resources_, listener);
-    if (!plan.checks.empty()) tuned.report.emplace(setting, *resources_);
-    return make_executable(std::move(tuned), resources_);
+    return make_family(tune(plan, sizes_vary, nullptr, listener), resources_)->at({});
   }
 
-  std::unique_ptr<Family> compile_family(const Plan& /*plan*/, SizeTrace& /*trace*/,
-                                         const Listener& /*listener*/) override {
-    return nullptr;
+  std::unique_ptr<Family> compile_family(const Plan& plan, SizeTrace& trace, const Listener& listener) override {
+    return make_family(tune(plan, trace.has_pins(), &trace, listener), resources_);
   }
 
  private:
-  void limit_submissions(TunedPlan& tuned, int64_t largest_batch) const {
-    std::set<std::shared_ptr<const DeviceMemory>> held(tuned.weights.begin(), tuned.weights.end());
-    held.insert(tuned.constants.begin(), tuned.constants.end());
-    int64_t weight_bytes = 0;  // Tied weights are on the GPU once.
-    for (const auto& memory : held) weight_bytes += memory ? memory->size() : 0;
+  /// `trace` is that of the plan's free sizes, if it has any.
+  std::shared_ptr<const TunedPlan> tune(const Plan& plan, bool sizes_vary, SizeTrace* trace,
+                                        const Listener& listener) const {
+    const Handle current = resources_->device.make_current();
+    const Setting setting(plan, resources_->gpu(), sizes_vary);
+    const auto tuned = std::make_shared<TunedPlan>(plan, target().longest_joint);
+    std::vector<std::vector<Candidates>> by_kernel(plan.kernels.size());
+    with_threads(trace != nullptr ? 1 : resources_->settings.threads, [&] {  // A trace takes one thread at a time.
+      parallel_for(std::ssize(by_kernel), [&](int64_t i) { by_kernel[i] = candidates_for(i, setting); });
+    });
+    const auto checks_indices = [](const Kernel& kernel) { return !kernel.checks_indices_of.empty(); };
+    if (!plan.checks.empty() || std::ranges::any_of(plan.kernels, checks_indices))
+      tuned->report.emplace(report_kernel(setting), plan, *resources_);
+    const SizedPlan example(*tuned, trace != nullptr ? trace->seal() : SizeValues());
+
+    upload(*tuned, by_kernel);
+    require_room(*tuned, Layout({{&example, nullptr, 0, 1}}).bytes, resources_->settings);
+    tuned->schedules = choose_variants(example, by_kernel, sizes_vary, *resources_, listener);
+    return tuned;
+  }
+
+  void upload(TunedPlan& tuned, const std::vector<std::vector<Candidates>>& by_kernel) const {
+    const auto hold = [&](const Tensor& tensor) {
+      return (*tuned.held.insert(resources_->upload(tensor)).first)->address();
+    };
+    for (const Buffer& buffer : tuned.plan.buffers)
+      tuned.constants.push_back(buffer.role == Buffer::Role::constant ? hold(buffer.constant) : 0);
+    std::vector<Tensor> packed(by_kernel.size());
+    with_threads(resources_->settings.threads, [&] {
+      parallel_for(std::ssize(packed), [&](int64_t i) { packed[i] = by_kernel[i].front().weights(); });
+    });
+    for (Tensor& weights : packed) tuned.weights.push_back(hold(std::exchange(weights, {})));
+
+    int64_t held_bytes = 0;
+    for (const auto& memory : tuned.held) held_bytes += memory->size();
     const int64_t budget = resources_->settings.max_memory;
-    const int64_t one_sample = Layout(tuned.plan, 1).bytes;
-    if (budget > 0 && weight_bytes + one_sample > budget) {
-      throw Error(ErrorKind::out_of_memory,
-                  fmt::format("the weights and one sample need {} bytes, but max_memory allows {}",
-                              weight_bytes + one_sample, budget),
-                  "raise max_memory, or use a lower precision or a smaller input");
-    }
-    const int64_t samples = (budget > 0 ? budget - weight_bytes : Device::free_bytes()) / one_sample;
-    tuned.has_room_for_two_workspaces = samples >= 2;
-    tuned.largest_submission = std::clamp<int64_t>(samples / 2, 1, largest_batch);
+    tuned.room = budget > 0 ? budget - held_bytes : Device::free_bytes();
   }
 
   int ordinal_;

@@ -14,7 +14,8 @@ constexpr Target target_for(Tier tier) {
           .row_alignment = 16,
           .fuses_attention = tier >= Tier::mma,
           .longest_joint = tier == Tier::wgmma ? 3U : 1U,
-          .joins_products = true};
+          .joins_products = true,
+          .needs_fixed_columns = true};
 }
 
 /// Throws a `device` Error that says why if GPU number `ordinal` cannot be used.

@@ -40,9 +40,8 @@ Explanation explain(const Engine& engine, std::optional<int> architecture) {
     const Target target = gpu ? cuda::target_for(gpu->tier) : state.backend().target();
     Signature signature = rule.signature(*rule.example);
     SizeTrace trace;
-    if (target.takes_free_sizes && rule.sizes_vary() && state.runner().stages().first(signature, {})->family()) {
-      signature = with_symbols(blueprint.model, signature, trace);
-    }
+    const bool is_traced = rule.sizes_vary() && state.runner().stages().first(signature, {})->family() != nullptr;
+    if (is_traced) signature = with_symbols(blueprint.model, signature, trace);
     const onnx::Stage stage = onnx::lower(blueprint.model, signature);
     explained.has_later_stages = stage.rest != nullptr;
     observe("lower", to_string(stage.graph));
@@ -50,8 +49,8 @@ Explanation explain(const Engine& engine, std::optional<int> architecture) {
     explained.plan = to_string(plan);
     const std::vector<int64_t>& batches = blueprint.options.tune_batch;
     if (gpu)
-      explained.variants =
-          variants_of({plan, *gpu, rule.sizes_vary()}, batches.empty() ? 1 : std::ranges::max(batches));
+      explained.variants = variants_of({plan, *gpu, is_traced ? trace.has_pins() : rule.sizes_vary()},
+                                       batches.empty() ? 1 : std::ranges::max(batches));
   });
   return explained;
 }

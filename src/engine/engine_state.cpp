@@ -11,7 +11,6 @@
 #include "batching/destination.hpp"
 #include "batching/feed.hpp"
 #include "calibration/calibrated_inputs.hpp"
-#include "plan/target.hpp"
 
 namespace anybatch::engine {
 namespace {
@@ -62,7 +61,7 @@ EngineState::EngineState(Blueprint blueprint, const BatchRule& rule, std::shared
   for (const auto& shapes : blueprint_.options.shapes) compile(rule.call_shapes(shapes), listener);
   if (!rule.sizes_vary()) {
     compile(rule.call_shapes({}), listener);
-  } else if (blueprint_.options.shapes.empty() && rule.example && backend_->target().takes_free_sizes) {
+  } else if (blueprint_.options.shapes.empty() && rule.example) {
     try {
       compile(*rule.example, listener);  // Its plan and its packed weights spare the first run from making them.
     } catch (const Error& error) {

@@ -10,10 +10,15 @@ namespace {
 Value space_to_depth(const Value& x, const std::array<Size, 2>& before, const std::array<Size, 2>& blocks,
                      const std::array<int64_t, 2>& block, Size channels) {
   Sizes after{0, 0, 0, channels - x.dim(3)};
-  for (int axis = 0; axis < 2; ++axis)
-    after[axis + 1] = blocks.at(axis) * block.at(axis) - before.at(axis) - x.dim(axis + 1);
+  std::array<Size, 2> grown = blocks;
+  for (int axis = 0; axis < 2; ++axis) {
+    // Whether a free size is padded or cropped would depend on its remainder, so it is padded by a spare block.
+    if (blocks.at(axis).is_free()) grown.at(axis) += 1;
+    after[axis + 1] = grown.at(axis) * block.at(axis) - before.at(axis) - x.dim(axis + 1);
+  }
   const Value padded = pad(x, {0, before[0], before[1], 0}, after, literal(x.dtype(), 0));
-  const Value split = reshape(padded, {x.dim(0), blocks[0], block[0], blocks[1], block[1], channels});
+  const Value all = reshape(padded, {x.dim(0), grown[0], block[0], grown[1], block[1], channels});
+  const Value split = slice(slice(all, 1, 0, blocks[0]), 3, 0, blocks[1]);
   return reshape(permute(split, {0, 1, 3, 2, 4, 5}), {x.dim(0), blocks[0], blocks[1], block[0] * block[1] * channels});
 }
 
@@ -47,7 +52,8 @@ Graph with_aligned_filters(const Graph& graph, const Target& target) {
   return rewrite(graph, [&](const Value& old, std::vector<Value> operands) {
     const auto* conv = old.as<op::Conv>();
     const Size spare = conv != nullptr ? round_up(old.dim(3), ceil_div(target.row_alignment, 4)) - old.dim(3) : Size();
-    if (spare == 0 || conv->groups > 1 || old.size() < fewest_pixels * old.dim(3) || !is_only_rearranged(old, users))
+    if (spare == 0 || conv->groups > 1 || tends_to_exceed(fewest_pixels * old.dim(3), old.size()) ||
+        !is_only_rearranged(old, users))
       return apply(old.op(), std::move(operands));
     const Value weights = pad(operands[1], {0, 0, 0, 0}, {spare, 0, 0, 0}, literal(operands[1].dtype(), 0));
     const Value wider = apply(old.op(), {operands[0], weights});

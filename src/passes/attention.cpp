@@ -29,7 +29,7 @@ struct Softmax {
 };
 
 /// exp(x - max x) / sum(exp(x - max x)) over rows of `length`, stored as f16, perhaps with NaN replaced by 0.
-std::optional<Softmax> as_softmax(const LoopNest& nest, int64_t length) {
+std::optional<Softmax> as_softmax(const LoopNest& nest, Size length) {
   using enum ScalarOp;
   Term weights = Term{&nest, static_cast<int>(nest.steps.size()) - 1}.operand_of(cast);
   const Term kept = weights.operand_of(select, 2);
@@ -50,7 +50,7 @@ std::optional<Softmax> as_softmax(const LoopNest& nest, int64_t length) {
   }
   const auto* load = std::get_if<step::Load>(&x.step().action);
   if (load == nullptr || !load->guards.empty() || !x.step().operands.empty() || nest.inner_loops != 1 ||
-      nest.loops.back() != length || !is_dense({nest.loops, load->from.at.strides, load->from.at.offset})) {
+      !identical(nest.loops.back(), length) || !is_dense({nest.loops, load->from.at.strides, load->from.at.offset})) {
     return std::nullopt;
   }
   return Softmax{load->from, kept.exists()};
@@ -71,8 +71,8 @@ class AttentionFinder {
   std::optional<Found> ending_in(const Kernel& last) const {
     const auto* mix = f16_matmul(last);
     if (mix == nullptr) return std::nullopt;
-    Shape shape = mix->epilogue.loops;  // Of the scores.
-    const int64_t width = std::exchange(shape.back(), mix->depth);
+    Sizes shape = mix->epilogue.loops;  // Of the scores.
+    const Size width = std::exchange(shape.back(), mix->depth);
     const std::size_t rank = shape.size();
 
     const auto middle = private_writer(mix->a, shape);
@@ -81,7 +81,7 @@ class AttentionFinder {
         nest != nullptr && is_whole(nest->store, nest->loops) ? as_softmax(*nest, mix->depth) : std::nullopt;
     const auto first = softmax ? private_writer(softmax->scores, nest->loops) : std::nullopt;
     const auto* scores = first ? f16_matmul(plan_.kernels[*first]) : nullptr;
-    if (scores == nullptr || scores->epilogue.loops != shape || !is_whole(scores->epilogue.store, shape) ||
+    if (scores == nullptr || !identical(scores->epilogue.loops, shape) || !is_whole(scores->epilogue.store, shape) ||
         !has_rows(scores->a, rank - 1, scores->depth) || !has_rows(scores->b, rank - 2, scores->depth) ||
         !has_rows(mix->b, rank - 1, width) || std::ranges::count(buffers_read({mix->epilogue}), mix->a.buffer) > 0) {
       return std::nullopt;
@@ -94,26 +94,27 @@ class AttentionFinder {
     return float_arithmetic(kernel) == Arithmetic::f16 ? std::get_if<kernel::MatMul>(&kernel.work) : nullptr;
   }
 
-  bool is_whole(const Access& access, const Shape& loops) const {
+  bool is_whole(const Access& access, const Sizes& loops) const {
     return is_dense({loops, access.at.strides, access.at.offset}) &&
-           element_count(loops) == plan_.buffers[access.buffer].elements;
+           identical(element_count(loops), plan_.buffers[access.buffer].elements);
   }
 
   /// The kernel that fills a buffer which is read whole, by one kernel and nothing else.
-  std::optional<std::size_t> private_writer(const Access& read, const Shape& loops) const {
+  std::optional<std::size_t> private_writer(const Access& read, const Sizes& loops) const {
     const bool is_private = plan_.buffers[read.buffer].role == Buffer::Role::scratch && readers_[read.buffer] == 1 &&
                             writers_[read.buffer].size() == 1;
     return is_private && is_whole(read, loops) ? std::optional(writers_[read.buffer].front()) : std::nullopt;
   }
 
   /// Whether an operand is f16 with rows of `length` along loop `along`, as kernel::Attention needs them.
-  bool has_rows(const Access& access, std::size_t along, int64_t length) const {
+  bool has_rows(const Access& access, std::size_t along, Size length) const {
     const Buffer& buffer = plan_.buffers[access.buffer];
-    Strides on_grid = access.at.strides;
-    const int64_t step = std::exchange(on_grid[along], length);
+    Sizes on_grid = access.at.strides;
+    const Size step = std::exchange(on_grid[along], length);
     on_grid.insert(on_grid.end(), {access.at.offset, buffer.sample_stride()});
-    return buffer.dtype == DType::f16 && step == 1 && length <= kernel::widest_attention_head &&
-           std::ranges::all_of(on_grid, [](int64_t number) { return number % f16_per_16_bytes == 0; });
+    return buffer.dtype == DType::f16 && identical(step, 1) && !length.is_free() &&
+           length <= kernel::widest_attention_head &&
+           std::ranges::all_of(on_grid, [](Size number) { return known_divisor(number) % f16_per_16_bytes == 0; });
   }
 
   const Plan& plan_;

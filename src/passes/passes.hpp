@@ -47,5 +47,7 @@ Plan with_overflow_checks(Plan plan, const std::vector<bool>& narrow);
 
 /// Fuses GEMM, softmax and GEMM into one attention kernel, if the target has one.
 Plan with_attention_fused(Plan plan, const Target& target);
+/// Splits the keys of a kernel::Attention that has few queries and many keys, and adds a kernel that merges the runs.
+Plan with_attention_split(Plan plan);
 
 }  // namespace anybatch

@@ -36,6 +36,7 @@ Plan make_plan(const Graph& graph, const ArithmeticChoice& arithmetic, const Tar
   // After fusion, so that what stays in registers is never rounded.
   plan = observed(observe, "narrow_storage", with_narrow_storage(std::move(plan), target));
   plan = observed(observe, "attention", with_attention_fused(std::move(plan), target));
+  plan = observed(observe, "split_attention", with_attention_split(std::move(plan)));
   if (!has_free_sizes(plan)) plan.arena_bytes = Lifetimes(plan, target.longest_joint).place(plan.buffers);
   return plan;
 }

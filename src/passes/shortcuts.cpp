@@ -32,11 +32,11 @@ Value seen_by(const Value& conv, const Value& image) {
 /// How many channels must be copied to concatenate this term's input with the other's.
 int64_t copied_channels(const Term& term) {
   const Value& image = term.conv.operand(0);
-  return image.dim(1) == term.conv.dim(1) && image.dim(2) == term.conv.dim(2) ? Size() : image.dim(3);
+  return identical(image.dim(1), term.conv.dim(1)) && identical(image.dim(2), term.conv.dim(2)) ? Size() : image.dim(3);
 }
 
 bool is_worth_joining(const Term& a, const Term& b) {
-  return a.conv != b.conv && a.conv.shape() == b.conv.shape() &&
+  return a.conv != b.conv && identical(a.conv.shape(), b.conv.shape()) &&
          a.conv.as<op::Conv>()->arithmetic == b.conv.as<op::Conv>()->arithmetic &&
          copied_channels(a) + copied_channels(b) < a.conv.dim(3);
 }
@@ -44,7 +44,7 @@ bool is_worth_joining(const Term& a, const Term& b) {
 }  // namespace
 
 std::optional<Terms> terms_of(const Value& sum, const ValueMap<std::vector<Value>>& users, const ValueSet& outputs) {
-  if (!sum.is(ScalarOp::add) || sum.operand(0).shape() != sum.operand(1).shape()) return std::nullopt;
+  if (!sum.is(ScalarOp::add) || !identical(sum.operand(0).shape(), sum.operand(1).shape())) return std::nullopt;
   const std::optional<Term> a = as_term(sum.operand(0), users, outputs);
   const std::optional<Term> b = as_term(sum.operand(1), users, outputs);
   return a && b && is_worth_joining(*a, *b) ? std::optional(Terms{*a, *b}) : std::nullopt;

@@ -21,7 +21,7 @@ std::optional<Projection> as_projection(const Value& conv, const ValueMap<std::v
   const auto* op = conv.as<op::Conv>();
   if (op == nullptr || op->arithmetic != Arithmetic::f16 || conv.dim(3) % column_multiple != 0 ||
       conv.operand(1).size() != conv.dim(3) * conv.operand(0).dim(3) ||
-      conv.size() / conv.dim(3) != conv.operand(0).size() / conv.operand(0).dim(3) ||
+      !identical(conv.size() / conv.dim(3), conv.operand(0).size() / conv.operand(0).dim(3)) ||
       op->groups * op->stride[0] * op->stride[1] > 1) {
     return std::nullopt;
   }
@@ -30,7 +30,7 @@ std::optional<Projection> as_projection(const Value& conv, const ValueMap<std::v
     const Value user = users.at(value).front();
     if (user.as<op::MatMul>() != nullptr) return projection;
     if (user.is(ScalarOp::add) && projection.end == conv && without_reshapes(value) == conv &&
-        value.dim(-1) == conv.dim(3)) {
+        identical(value.dim(-1), conv.dim(3))) {
       const Value& bias = user.operand(user.operand(0) == value ? 1 : 0);
       if (bias.constant() == nullptr || bias.size() != conv.dim(3) || bias.dim(-1) != conv.dim(3)) break;
       projection = {conv, reshape(bias, {conv.dim(3)}), user};
@@ -56,12 +56,13 @@ Value joined(const std::vector<Projection>& siblings, const Value& image) {
 
 Graph with_siblings_joined(const Graph& graph) {
   const ValueMap<std::vector<Value>> users = users_of(graph);
-  std::map<std::pair<std::uint64_t, Shape>, std::vector<Projection>> families;  // By their input.
-  ValueMap<const std::vector<Projection>*> family_of;                           // For each projection's end.
+  std::map<std::pair<std::uint64_t, std::string>, std::vector<Projection>> families;  // By their input.
+  ValueMap<const std::vector<Projection>*> family_of;                                 // For each projection's end.
   for (const Value& value : topological_order(graph)) {
     const std::optional<Projection> projection = as_projection(value, users);
     if (!projection) continue;
-    std::vector<Projection>& family = families[{without_reshapes(value.operand(0)).serial(), value.operand(0).shape()}];
+    std::vector<Projection>& family =
+        families[{without_reshapes(value.operand(0)).serial(), to_string(value.operand(0).shape())}];
     family.push_back(*projection);
     family_of[projection->end] = &family;
   }

@@ -1,6 +1,7 @@
 #include "plan/free_sizes.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "plan/lifetimes.hpp"
 
@@ -52,6 +53,12 @@ bool has_free_sizes(const Plan& plan, const Kernel& kernel) {
   return found;
 }
 
+Tensor contents_at(op::Table table, const SizeValues& sizes) {
+  table.type.shape = sizes(table.type.shape);
+  table.arguments = sizes(table.arguments);
+  return table.contents();
+}
+
 Kernel at_sizes(Kernel kernel, const SizeValues& sizes) {
   for_each_size(kernel, [&](Size& size) { size = sizes(size); });
   return kernel;
@@ -60,11 +67,7 @@ Kernel at_sizes(Kernel kernel, const SizeValues& sizes) {
 std::vector<Buffer> at_sizes(std::vector<Buffer> buffers, const SizeValues& sizes) {
   for (Buffer& buffer : buffers) {
     buffer.elements = sizes(buffer.elements);
-    if (buffer.role != Buffer::Role::table) continue;
-    op::Table& table = buffer.table;
-    table.type.shape = sizes(table.type.shape);
-    table.arguments = sizes(table.arguments);
-    buffer.constant = table.contents();
+    if (buffer.role == Buffer::Role::table) buffer.constant = contents_at(std::exchange(buffer.table, {}), sizes);
   }
   return buffers;
 }

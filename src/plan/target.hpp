@@ -18,8 +18,8 @@ struct Target {
   std::size_t longest_joint = 1;
   /// Whether one large product beats several small ones. A CPU has no launches to save, and keeps a sample in cache.
   bool joins_products = false;
-  /// Whether it compiles a plan whose sizes are free, as a Family.
-  bool takes_free_sizes = false;
+  /// Whether the Columns that a kernel::Conv reads and writes must have a `first` and a `pitch` that are not free.
+  bool needs_fixed_columns = false;
   /// Whether it takes a kernel::Conv whose weights are lazy.
   bool takes_lazy_weights = false;
 };

@@ -91,13 +91,18 @@ std::vector<onnx::HostStep> run_host_steps(const onnx::Stage& stage, const Group
   return steps;
 }
 
+Bindings bind(int64_t count, const Group& group, std::span<Tensor> outputs) {
+  Bindings bindings = engine::bind(count, group.inputs, outputs);
+  if (std::ranges::any_of(group.inputs, is_on_gpu) || std::ranges::any_of(outputs, is_on_gpu))
+    bindings.stream = group.gpu.stream;
+  return bindings;
+}
+
 /// Runs `count` calls of a group from number `first` on. `outputs` has rows for all of its calls.
 void execute(const CompiledStage& compiled, const Group& group, std::span<Tensor> outputs, int64_t first, int64_t count,
              std::span<std::optional<int>> failed_checks) {
-  Bindings bindings = bind(count, group.inputs, outputs);
-  if (std::ranges::any_of(group.inputs, is_on_gpu) || std::ranges::any_of(outputs, is_on_gpu)) {
-    bindings.stream = group.gpu.stream;
-  }
+  Bindings bindings = bind(count, group, outputs);
+  bindings.first_sample = group.calls.at(first);
   bindings.failed_checks = failed_checks;
   bindings.may_check_later = group.is_only_queued;
   const auto offset = [&](const Tensor& x) { return std::ssize(x.bytes()) / std::ssize(group.calls) * first; };
@@ -131,7 +136,8 @@ class Traversal {
       const std::shared_ptr<const CompiledStage> compiled = stages_.get(source, listener_);
       const int64_t count = std::ssize(group.calls);
       const int64_t bytes = count * bytes_handed_over(*compiled);
-      if (groups.size() == 1 || !compiled->family() || count >= packed_stride_ || bytes >= most_bytes_handed_over) {
+      if (groups.size() == 1 || !compiled->family() || count >= compiled->traced->stride ||
+          bytes >= most_bytes_handed_over) {
         run(source, compiled, group);
         done += count;
         continue;
@@ -140,8 +146,8 @@ class Traversal {
       pack.members.emplace_back(&group, compiled);
       pack.calls += count;
       pack.bytes_handed_over += bytes;
-      if (pack.calls < packed_stride_ && pack.bytes_handed_over < most_bytes_handed_over) continue;
-      pace(packed_stride_, pack.calls, [&] { run_packed(pack); });
+      if (pack.calls < compiled->traced->stride && pack.bytes_handed_over < most_bytes_handed_over) continue;
+      pace(compiled->traced->stride, pack.calls, [&] { run_packed(pack); });
       done += std::exchange(pack, {}).calls;
       listener_.progress("running", done, total);
     }
@@ -174,7 +180,7 @@ class Traversal {
     for (const auto& [group, compiled] : pack.members) {
       const int64_t count = std::ssize(group->calls);
       members.push_back(
-          {compiled->executable.get(), bind(count, group->inputs, outputs.emplace_back(compiled->allocate(count)))});
+          {compiled->executable.get(), bind(count, *group, outputs.emplace_back(compiled->allocate(count)))});
       members.back().bindings.failed_checks = failed.emplace_back(stages_.can_widen() ? count : 0);
     }
     bool was_cut_short = false;
@@ -292,8 +298,6 @@ class Traversal {
   const Watcher& watcher_;
   Results results_;
   Failures failures_;
-  /// As a CompiledStage's. It starts higher, since the threads wait for the longest sample of each stride.
-  std::atomic<int64_t> packed_stride_ = 64;
 };
 
 }  // namespace

@@ -114,7 +114,7 @@ std::shared_ptr<StageCache::Entry> StageCache::entry_for(const Key& key) const {
 
 void StageCache::compile(const Source& source, CompiledStage& compiled, const Listener& listener) const {
   const Target target = setup_.backend->target();
-  if (setup_.sizes_vary && target.takes_free_sizes) {
+  if (setup_.sizes_vary) {
     auto [traced, sizes] = (source.key.is_wider ? wider_traces_ : traces_).get(source.signature, listener);
     compiled.traced = std::move(traced);
     if (compiled.family() != nullptr) return instantiate(compiled, sizes, target);

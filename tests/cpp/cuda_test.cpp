@@ -165,12 +165,6 @@ TEST(CudaJoints, TakeCopiesGatesAndNarrowingLayers) {
   }
 }
 
-TEST(CudaJoints, AreNotOfferedWhereAResultWouldOverwriteAnOperand) {
-  Plan plan = samples::plan_of(samples::named("bottlenecks"), Arithmetic::f16, target);
-  for (Buffer& buffer : plan.buffers) buffer.arena_offset = 0;
-  EXPECT_THAT(joints_of(plan), testing::ElementsAre("conv 1x1 144>64: 2"));  // It writes an output.
-}
-
 class OnGpu : public Samples {
  protected:
   static constexpr int batch = 7;

@@ -21,8 +21,7 @@ class DecoderStep(torch.nn.Module):
         return logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
 
 
-def export_decoder(name, path):
-    network = transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager")
+def export_decoder(network, path):
     config = network.config
     caches = [f"{kind}{layer}" for layer in range(config.num_hidden_layers) for kind in ("keys", "values")]
     heads = config.num_attention_heads
@@ -42,9 +41,9 @@ def export_decoder(name, path):
     )
 
 
-def export_speech(name, path):
+def export_speech(network, path):
     torch.onnx.export(
-        transformers.AutoModelForCTC.from_pretrained(name, attn_implementation="eager").eval(),
+        network.eval(),
         (torch.zeros(2, 16000),),
         str(path),
         input_names=["audio"],
@@ -56,8 +55,10 @@ def export_speech(name, path):
 
 
 def export(name, path):
+    is_speech = "wav2vec2" in name
+    kind = transformers.AutoModelForCTC if is_speech else transformers.AutoModelForCausalLM
     with torch.no_grad():
-        (export_speech if "wav2vec2" in name else export_decoder)(name, path)
+        (export_speech if is_speech else export_decoder)(kind.from_pretrained(name, attn_implementation="eager"), path)
 
 
 if __name__ == "__main__":

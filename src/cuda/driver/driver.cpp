@@ -81,9 +81,9 @@ api::TensorMap encode(const TensorMapSpec& spec) {
 }  // namespace
 
 /// A launch as the driver takes it.
-class Arguments {
+class DriverLaunch {
  public:
-  explicit Arguments(const BoundLaunch& bound) : bound_(bound) {
+  explicit DriverLaunch(const BoundLaunch& bound) : bound_(bound) {
     for (const TensorMapSpec& spec : bound.launch.maps) maps_.push_back(encode(spec));
   }
 
@@ -200,7 +200,7 @@ CudaGraph::CudaGraph(const Device& device, std::span<const BoundLaunch> launches
     : graph_(create(device, &api::Driver::create_graph, &api::Driver::destroy_graph, 0)) {
   const bool starts_early = device.gpu().architecture >= 90 && device.driver_version() >= programmatic_edges_since;
   for (const BoundLaunch& bound : launches) {
-    Arguments arguments(bound);
+    DriverLaunch arguments(bound);
     const api::KernelNode node = arguments.node();
     void* const* const previous = nodes_.empty() ? nullptr : &nodes_.back();
     const bool follows_in_full = previous != nullptr && !starts_early;
@@ -215,7 +215,7 @@ CudaGraph::CudaGraph(const Device& device, std::span<const BoundLaunch> launches
 }
 
 void CudaGraph::replace(std::size_t place, const BoundLaunch& bound) {
-  Arguments arguments(bound);
+  DriverLaunch arguments(bound);
   const api::KernelNode node = arguments.node();
   call(&api::Driver::update_node, instance_.get(), nodes_.at(place), &node);
 }
@@ -230,12 +230,12 @@ Stream::Stream(const Device& device)
     : device_(device),
       stream_(create(device, &api::Driver::create_stream, &api::Driver::destroy_stream, api::non_blocking_stream)) {}
 
-void Stream::launch(const BoundLaunch& bound) const {
-  Arguments arguments(bound);
+void Stream::launch(const BoundLaunch& bound, bool starts_early) const {
+  DriverLaunch arguments(bound);
   const api::KernelNode node = arguments.node();
-  if (device_.gpu().architecture >= 90) {
-    const api::LaunchAttribute starts_early;
-    const api::LaunchConfig config{node.grid, node.block, node.shared_bytes, stream_.get(), &starts_early, 1};
+  if (starts_early && device_.gpu().architecture >= 90) {
+    const api::LaunchAttribute programmatic;
+    const api::LaunchConfig config{node.grid, node.block, node.shared_bytes, stream_.get(), &programmatic, 1};
     call(&api::Driver::launch_with_attributes, &config, node.function, node.arguments, nullptr);
   } else {
     call(&api::Driver::launch, node.function, node.grid[0], 1, 1, node.block[0], 1, 1, node.shared_bytes, stream_.get(),

@@ -80,7 +80,7 @@ class Function {
   Function(const Device& device, const std::string& cubin, int64_t shared_bytes);
 
  private:
-  friend class Arguments;
+  friend class DriverLaunch;
   Handle module_;
   void* function_ = nullptr;
   int64_t shared_bytes_;
@@ -128,7 +128,8 @@ class Stream {
   /// Wraps a caller's stream, without owning it.
   Stream(Device device, void* handle) : device_(std::move(device)), stream_(Handle(), handle) {}
 
-  void launch(const BoundLaunch& bound) const;
+  /// With `starts_early` it is a programmatic dependent launch, on a GPU that has those.
+  void launch(const BoundLaunch& bound, bool starts_early = true) const;
   void copy(Address to, Address from, int64_t bytes) const;
   void fill_with_zeros(const DeviceMemory& memory) const;
   void wait() const;

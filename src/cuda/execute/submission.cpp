@@ -4,96 +4,83 @@
 #include <cstring>
 
 #include "base/system/threads.hpp"
+#include "cuda/execute/launcher.hpp"
 
 namespace anybatch::cuda {
-namespace {
 
-constexpr std::uint64_t no_error = ~std::uint64_t{0};
-
-/// One core's memcpy is slower than PCIe.
-void copy_in_parallel(std::byte* to, const std::byte* from, int64_t bytes) {
-  constexpr int64_t piece = int64_t{1} << 20;
-  parallel_for(ceil_div(bytes, piece),
-               [&](int64_t i) { std::memcpy(to + i * piece, from + i * piece, std::min(piece, bytes - i * piece)); });
-}
-
-}  // namespace
-
-bool Submission::Crossing::in_place() const {
-  return memory == Memory::gpu && bytes > 0 && address_of(outside) % buffer_alignment == 0;
-}
-
-Submission::Submission(const TunedPlan& tuned, const Bindings& bindings, int64_t first, int64_t count,
-                       Workspace& workspace, Stream stream)
-    : tuned_(tuned), first_(first), layout_(tuned.plan, count), workspace_(workspace), stream_(std::move(stream)) {
-  const Plan& plan = tuned.plan;
-  const auto crossing = [&](int number, const auto& port) {
-    const Buffer& buffer = plan.buffers[number];
-    const int64_t bytes = buffer.bytes();
-    return Crossing{number, const_cast<std::byte*>(port.data) + (buffer.shared ? 0 : first * bytes), port.memory,
-                    layout_.offsets[number], bytes * (buffer.shared ? 1 : count)};
+Submission::Submission(const Layout& layout, Workspace& workspace, Stream stream)
+    : layout_(layout), workspace_(workspace), stream_(std::move(stream)) {
+  const std::optional<CheckReport>& report = layout.tuned().report;
+  const bool may_check_later = layout.parts.size() == 1 && layout.parts.front().bindings->may_check_later;
+  const auto has_host_memory = [](const auto& crossings) {
+    return std::ranges::count(crossings, Memory::host, &Layout::Crossing::memory) > 0;
   };
-  for (std::size_t i = 0; i < plan.inputs.size(); ++i) inputs_.push_back(crossing(plan.inputs[i], bindings.inputs[i]));
-  if (tuned.checks_indices) {
-    error_word_ = std::make_unique<std::uint64_t>(no_error);
-    const Crossing word{-1, reinterpret_cast<std::byte*>(error_word_.get()), Memory::host, layout_.error_word,
-                        sizeof no_error};
-    inputs_.push_back(word);
-    outputs_.push_back(word);
-  }
-  for (std::size_t i = 0; i < plan.outputs.size(); ++i) {
-    outputs_.push_back(crossing(plan.outputs[i], bindings.outputs[i]));
-  }
-  failed_checks_ = bindings.failed_checks;
-  const bool awaits_checks = tuned.report && (!bindings.may_check_later || tuned.report->spoiled_outputs.empty());
-  is_awaited_ = awaits_checks || std::ranges::count(inputs_, Memory::host, &Crossing::memory) > 0 ||
-                std::ranges::count(outputs_, Memory::host, &Crossing::memory) > 0;
+  is_awaited_ = (report && (!may_check_later || !report->spoils_outputs)) || has_host_memory(layout.inputs) ||
+                has_host_memory(layout.outputs);
 }
 
-void Submission::copy(std::span<const Crossing> crossings, Way way) const {
-  for (auto at = crossings.begin(); at != crossings.end(); ++at) {
-    if (at->in_place()) continue;
-    const int64_t begin = at->offset;
-    const bool staged = at->memory == Memory::host;
-    const Address outside = address_of(staged ? workspace_.staging().data() + begin : at->outside);
-    // Host tensors that are adjacent in the pinned memory share one copy.
-    while (staged && at + 1 != crossings.end() && at[1].memory == Memory::host) ++at;
-    const Address inside = workspace_.address() + begin;
-    stream_.copy(way == Way::in ? inside : outside, way == Way::in ? outside : inside, at->offset + at->bytes - begin);
+/// On all threads, since one core's memcpy is slower than PCIe.
+void Submission::stage(std::span<const Layout::Crossing> crossings, Way way) const {
+  constexpr int64_t piece_bytes = int64_t{1} << 19;
+  std::vector<Layout::Crossing> pieces;
+  int64_t total = 0;
+  for (const auto& [outside, memory, offset, bytes] : crossings) {
+    for (int64_t done = 0; memory == Memory::host && done < bytes; done += piece_bytes)
+      total += pieces
+                   .emplace_back(
+                       Layout::Crossing{outside + done, memory, offset + done, std::min(piece_bytes, bytes - done)})
+                   .bytes;
   }
+  const auto copy = [&](int64_t i) {
+    std::byte* const inside = staged(pieces[i].offset);
+    std::memcpy(way == Way::in ? inside : pieces[i].outside, way == Way::in ? pieces[i].outside : inside,
+                pieces[i].bytes);
+  };
+  if (total > 2 * piece_bytes) return parallel_for(std::ssize(pieces), copy);
+  for (int64_t i = 0; i < std::ssize(pieces); ++i) copy(i);
 }
 
 void Submission::start() const {
-  Launcher launcher(tuned_, layout_, workspace_);
-  for (const std::vector<Crossing>* crossings : {&inputs_, &outputs_}) {
-    for (const Crossing& each : *crossings) {
-      if (each.in_place()) launcher.move(each.buffer, address_of(each.outside));
-    }
-  }
-  for (const Crossing& input : inputs_) {
-    if (input.memory == Memory::host)
-      copy_in_parallel(workspace_.staging().data() + input.offset, input.outside, input.bytes);
-  }
+  const Launcher launcher(layout_, workspace_, is_awaited_);
+  const Address base = workspace_.address();
+  stage(layout_.inputs, Way::in);
   workspace_.take_up_on(stream_);
-  copy(inputs_, Way::in);
-  launcher.replay(stream_, is_awaited_);
-  copy(outputs_, Way::out);
+  stream_.copy(base + layout_.staged_inputs, address_of(staged(layout_.staged_inputs)),
+               layout_.staged_outputs - layout_.staged_inputs);
+  for (const Layout::Crossing& input : layout_.inputs) {
+    if (input.memory == Memory::gpu) stream_.copy(base + input.offset, address_of(input.outside), input.bytes);
+  }
+  launcher.queue(stream_);
+  for (const Layout::Crossing& output : layout_.outputs) {
+    if (output.memory == Memory::gpu) stream_.copy(address_of(output.outside), base + output.offset, output.bytes);
+  }
+  stream_.copy(address_of(staged(layout_.staged_outputs)), base + layout_.staged_outputs,
+               layout_.bytes - layout_.staged_outputs);
 }
 
 void Submission::finish() const {
   if (!is_awaited_) return workspace_.leave_on(stream_);
   stream_.wait();
-  for (int64_t sample = 0; tuned_.report && sample < layout_.batch; ++sample) {
-    const std::optional<int> failed = take_failed_check(workspace_.report()[sample]);
-    if (failed && !failed_checks_.empty()) failed_checks_[first_ + sample] = failed;
+  if (layout_.tuned().report) read_report();
+  stage(layout_.outputs, Way::out);
+}
+
+void Submission::read_report() const {
+  std::optional<IndexError> bad_index;
+  auto word = workspace_.report().begin();
+  for (const Part& part : layout_.parts) {
+    for (int64_t sample = part.first; sample < part.first + part.count; ++sample, ++word) {
+      if (*word == 0) continue;
+      const std::uint32_t check = ~std::exchange(*word, 0);
+      const LateFailure failure = layout_.tuned().failure_of(check, sample);
+      if (const auto* error = std::get_if<IndexError>(&failure)) {
+        if (!bad_index) bad_index = *error;
+      } else if (!part.bindings->failed_checks.empty()) {
+        part.bindings->failed_checks[sample] = static_cast<int>(check);
+      }
+    }
   }
-  for (const Crossing& output : outputs_) {
-    if (output.memory == Memory::host)
-      copy_in_parallel(output.outside, workspace_.staging().data() + output.offset, output.bytes);
-    if (!error_word_ || *error_word_ == no_error) continue;
-    throw IndexError(tuned_.plan.kernels.at(*error_word_ >> 32).checks_indices_of,
-                     first_ + static_cast<std::uint32_t>(*error_word_));
-  }
+  if (bad_index) throw IndexError(*bad_index);
 }
 
 }  // namespace anybatch::cuda

@@ -1,16 +1,13 @@
 #pragma once
 
-#include "cuda/execute/tuned_plan.hpp"
+#include "cuda/execute/layout.hpp"
 
 namespace anybatch::cuda {
 
-/// Consecutive samples of a run that are queued together, on one stream and in one workspace.
-///
-/// A host tensor is staged through the workspace's pinned memory. A GPU tensor is used in place, if it is aligned.
+/// The samples of one layout, which are queued together on one stream and in one workspace.
 class Submission {
  public:
-  Submission(const TunedPlan& tuned, const Bindings& bindings, int64_t first, int64_t count, Workspace& workspace,
-             Stream stream);
+  Submission(const Layout& layout, Workspace& workspace, Stream stream);
 
   /// Queues the copies and the kernels.
   void start() const;
@@ -18,29 +15,17 @@ class Submission {
   void finish() const;
 
  private:
-  /// An input or an output, and where the caller has it.
-  struct Crossing {
-    int buffer;
-    std::byte* outside;
-    Memory memory;
-    int64_t offset;  ///< In the workspace, and in its pinned memory.
-    int64_t bytes;
-
-    bool in_place() const;
-  };
   enum class Way : std::uint8_t { in, out };
 
-  void copy(std::span<const Crossing> crossings, Way way) const;
+  /// Between the caller's memory on the host and the workspace's pinned memory.
+  void stage(std::span<const Layout::Crossing> crossings, Way way) const;
+  std::byte* staged(int64_t offset) const { return workspace_.staging().data() + (offset - layout_.staged_inputs); }
+  /// Gives each sample's failed check to its bindings, and throws for the first bad index.
+  void read_report() const;
 
-  const TunedPlan& tuned_;
-  int64_t first_;
-  Layout layout_;
+  const Layout& layout_;
   Workspace& workspace_;
   Stream stream_;
-  std::vector<Crossing> inputs_;
-  std::vector<Crossing> outputs_;
-  std::unique_ptr<std::uint64_t> error_word_;
-  std::span<std::optional<int>> failed_checks_;  ///< Of the whole run.
   bool is_awaited_ = false;
 };
 

@@ -10,9 +10,11 @@ namespace {
 
 constexpr int64_t most_idle_bytes = int64_t{1} << 30;
 
-/// Rounds up to one of eight sizes per power of two, so that batches of similar size reuse each other's blocks.
+/// Rounds up, so that tensors of similar size reuse each other's blocks: to one of eight sizes per power of two, but in
+/// steps of 2 MB or of doubling below that, since a decoder's caches grow with each token and allocating is slow.
 int64_t block_size(int64_t bytes) {
-  return round_up(bytes, std::max(static_cast<int64_t>(std::bit_floor<std::uint64_t>(bytes)) / 8, int64_t{512}));
+  const auto power = static_cast<int64_t>(std::bit_floor<std::uint64_t>(bytes));
+  return round_up(bytes, std::max(power / 8, std::clamp(power, int64_t{512}, int64_t{2} << 20)));
 }
 
 }  // namespace

@@ -1,26 +1,27 @@
 #pragma once
 
+#include <set>
+
 #include "cuda/resources.hpp"
+#include "plan/lifetimes.hpp"
 
 namespace anybatch::cuda {
 
-/// Reads and clears a word of pinned memory in which kernels/report.cuh leaves the number of a failed check.
-std::optional<int> take_failed_check(std::uint32_t& word);
+/// A number that is not 0, and is never given again.
+std::uint64_t new_id();
 
-/// What a plan with checks needs beside its own kernels.
+/// What a plan that checks values or indices needs beside its own kernels.
 struct CheckReport {
-  CheckReport(const Setting& setting, Resources& resources);
-
-  bool uses(int buffer, bool is_awaited) const;
+  CheckReport(Variant kernel, const Plan& plan, Resources& resources);
 
   Variant variant;
   Function function;
-  std::vector<int> checked_inputs;
-  std::vector<int> spoiled_outputs;  ///< If there are none, each run must wait for its checks.
-  PinnedMemory late_word;            ///< Takes the failures of runs that did not wait.
+  /// Whether it can mark a failed sample by NaN. If not, each run must wait for its checks.
+  bool spoils_outputs;
+  PinnedMemory late_words;  ///< Take the failures of runs that did not wait.
 };
 
-/// A plan with its constants on the GPU and a choice of code for each kernel.
+/// A plan with its constants on the GPU and a choice of code for each kernel. Its sizes may be free.
 struct TunedPlan {
   /// One launch, which does the work of `kernels` kernels from number `first` on.
   struct Choice {
@@ -29,52 +30,61 @@ struct TunedPlan {
     Variant variant;
     Function function;
   };
-  using Schedule = std::vector<Choice>;
+  struct Schedule : std::vector<Choice> {
+    std::uint64_t id = new_id();  ///< Tells its CUDA graph from those of other plans that share the workspaces.
+  };
 
-  explicit TunedPlan(Plan planned);
+  TunedPlan(Plan planned, std::size_t longest_joint);
 
-  /// The schedule that was tuned for the nearest batch.
-  const Schedule& schedule_for(int64_t batch) const;
+  /// The schedule that was tuned for the nearest amount of work, counted in samples of the example's size.
+  const Schedule& schedule_for(double samples) const;
+  /// The plan's own checks are followed by one for the indices of each kernel.
+  std::size_t index_check_of(std::size_t kernel) const { return plan.checks.size() + kernel; }
+  /// What failing check number `check` means for a sample.
+  LateFailure failure_of(std::size_t check, int64_t sample) const;
 
-  std::uint64_t id;  ///< Tells its CUDA graphs from those of other plans that share the workspaces.
   Plan plan;
-  std::map<int, std::vector<std::size_t>> users;  ///< The kernels that touch each input and output.
-  bool checks_indices = false;
+  Lifetimes lifetimes;
+  std::vector<int> tables;
+  std::map<int, std::vector<std::size_t>> users;  ///< The kernels that touch each input, output and table.
+  std::vector<Size> multiply_adds;                ///< Of each kernel.
+  /// The multiply-adds of its products with weights, which are what the schedules differ in.
+  Size work = 0;
   std::optional<CheckReport> report;
-  std::vector<std::shared_ptr<const DeviceMemory>> constants;  ///< For each buffer.
-  std::vector<std::shared_ptr<const DeviceMemory>> weights;    ///< Packed, for each kernel.
-  std::vector<Address> weight_addresses;
-  std::map<int64_t, Schedule> schedules;  ///< By the batch that each was chosen for.
 
-  /// The most samples in one submission, and whether memory allows a second workspace.
-  int64_t largest_submission = 1;
-  bool has_room_for_two_workspaces = true;
+  std::set<std::shared_ptr<const DeviceMemory>> held;  ///< The constants and the packed weights, tied ones once.
+  std::vector<Address> constants;                      ///< For each buffer, or 0.
+  std::vector<Address> weights;                        ///< For each kernel.
+  std::map<int64_t, Schedule> schedules;               ///< By the batch that each was chosen for.
+  int64_t room = 0;                                    ///< The bytes that workspaces may take.
 };
 
-/// Launches a tuned plan's kernels in one workspace, at one batch.
-class Launcher {
+/// What a tuned plan comes to at one size. It is cheap to make, since a list of texts may need one for each sample.
+class SizedPlan {
  public:
-  Launcher(const TunedPlan& tuned, const Layout& layout, Workspace& workspace);
+  /// The scratch buffers of one sample. For a batch of n, offsets and size are n times these.
+  struct Arena {
+    std::vector<int64_t> offsets;
+    int64_t bytes = 0;
+  };
 
-  /// Makes the kernels use a buffer at an address outside the workspace.
-  void move(int buffer, Address address) { buffers_[buffer] = address; }
-  /// Queues all the kernels as a CUDA graph, which is built once for a batch. If a buffer has moved, only the nodes
-  /// that use it are updated. `is_awaited` says that the host will read the workspace's report.
-  void replay(const Stream& stream, bool is_awaited) const;
-  /// The seconds that a launch takes within a CUDA graph.
-  double time(const TunedPlan::Choice& choice) const;
+  SizedPlan(const TunedPlan& tuned, SizeValues sizes);
+
+  /// Placed when first asked for, which it never is if this size only runs beside others.
+  const Arena& arena() const;
+
+  const TunedPlan& tuned;
+  const std::uint64_t id;
+  const SizeValues sizes;
+  std::vector<int64_t> bytes;           ///< Of each buffer, for one sample.
+  std::vector<int64_t> sample_strides;  ///< The same, but 0 for a shared buffer.
+  std::vector<std::byte> tables;        ///< End to end, each padded to `buffer_alignment`.
+  int64_t largest_count = 1;            ///< The largest index that any kernel needs for one sample.
+  double weight = 1;                    ///< A sample's work, in samples of the example's size.
 
  private:
-  /// `place` is the launch's index in the schedule.
-  BoundLaunch launch_of(const TunedPlan::Choice& choice, std::size_t place) const;
-  BoundLaunch launch_of_report(bool is_awaited) const;
-  Addresses addresses(std::size_t kernel, bool backwards) const;
-  Recording record(const TunedPlan::Schedule& schedule, bool is_awaited) const;
-
-  const TunedPlan& tuned_;
-  const Layout& layout_;
-  Workspace& workspace_;
-  std::vector<Address> buffers_;
+  mutable std::once_flag is_placed_;
+  mutable Arena arena_;
 };
 
 }  // namespace anybatch::cuda

@@ -10,37 +10,29 @@ namespace {
 
 constexpr std::size_t most_graphs = 32;
 constexpr int64_t fewest_check_words = 1024;
+constexpr int64_t fewest_table_bytes = int64_t{1} << 20;
 
 }  // namespace
 
-Layout::Layout(const Plan& plan, int64_t batch) : batch(batch), offsets(plan.buffers.size(), 0) {
-  const auto take = [&](int64_t size) { return std::exchange(bytes, bytes + round_up(size, buffer_alignment)); };
-  const auto place = [&](const std::vector<int>& buffers) {
-    for (const int number : buffers)
-      offsets[number] = take(plan.buffers[number].bytes() * (plan.buffers[number].shared ? 1 : batch));
-  };
-  place(plan.inputs);
-  error_word = take(sizeof(std::uint64_t));
-  place(plan.outputs);
-  staged_bytes = bytes;
-  const int64_t arena = take(plan.arena_bytes * batch);
-  for (std::size_t number = 0; number < offsets.size(); ++number) {
-    if (plan.buffers[number].role == Buffer::Role::scratch)
-      offsets[number] = arena + plan.buffers[number].arena_offset * batch;
+void Workspace::reserve(int64_t bytes, int64_t staged_bytes, int64_t most_bytes) {
+  // The old memory goes first, so that old and new never have to fit together.
+  if (bytes > memory_.size()) {
+    const int64_t size = std::max(bytes, std::min(memory_.size() * 3 / 2, most_bytes));
+    recordings_.clear();
+    memory_ = {};
+    memory_ = DeviceMemory(device_, size);
+  }
+  if (staged_bytes > std::ssize(staging())) {
+    const int64_t size = std::max(staged_bytes, std::min(std::ssize(staging()) * 3 / 2, most_bytes));
+    staging_ = {};
+    staging_ = PinnedMemory(device_, size);
   }
 }
 
-void Workspace::reserve(int64_t bytes, int64_t staged_bytes) {
-  // The old memory goes first, so that old and new never have to fit together.
-  if (bytes > memory_.size()) {
-    recordings_.clear();
-    memory_ = {};
-    memory_ = DeviceMemory(device_, bytes);
-  }
-  if (staged_bytes > std::ssize(staging())) {
-    staging_ = {};
-    staging_ = PinnedMemory(device_, staged_bytes);
-  }
+bool Workspace::reserve_launch_tables(int64_t bytes) {
+  if (bytes <= launch_tables_.size()) return false;
+  launch_tables_ = DeviceMemory(device_, std::max(2 * bytes, fewest_table_bytes));
+  return true;
 }
 
 void Workspace::reserve_checks(int64_t samples) {
@@ -62,17 +54,13 @@ void Workspace::take_up_on(const Stream& stream) {
   if (std::exchange(is_left_, false)) stream.follow(last_use_);
 }
 
-Recording* Workspace::find(std::uint64_t plan_id, int64_t batch) {
-  const auto known = std::ranges::find_if(
-      recordings_, [&](const Recording& each) { return each.plan_id == plan_id && each.batch == batch; });
-  if (known == recordings_.end()) return nullptr;
-  recordings_.splice(recordings_.begin(), recordings_, known);
-  return &recordings_.front();
-}
-
-Recording& Workspace::add(Recording recording) {
+Recording& Workspace::recording_of(std::uint64_t schedule) {
+  if (const auto known = std::ranges::find(recordings_, schedule, &Recording::schedule); known != recordings_.end()) {
+    recordings_.splice(recordings_.begin(), recordings_, known);
+    return recordings_.front();
+  }
   if (recordings_.size() == most_graphs) recordings_.pop_back();
-  return recordings_.emplace_front(std::move(recording));
+  return recordings_.emplace_front(Recording{schedule});
 }
 
 std::shared_ptr<Workspace> WorkspacePool::borrow() {

@@ -7,25 +7,17 @@
 
 namespace anybatch::cuda {
 
-/// Where a plan's buffers lie in a workspace, for one batch: the inputs, the error word, the outputs, then the arena.
-/// In this order one copy uploads the inputs and resets the word, and one downloads the word and the outputs.
-struct Layout {
-  Layout(const Plan& plan, int64_t batch);
-
-  int64_t batch;
-  std::vector<int64_t> offsets;  ///< Of each buffer but the constants.
-  int64_t error_word = 0;
-  int64_t staged_bytes = 0;  ///< Up to the end of the outputs.
-  int64_t bytes = 0;
-};
-
-/// A tuned plan's launches at one batch, as a CUDA graph, and the buffer addresses that they were last given.
+/// The CUDA graph of one schedule. There is one whatever the batch and the sizes, and its nodes are updated for those.
 struct Recording {
-  std::uint64_t plan_id;
-  int64_t batch;
-  CudaGraph graph;
+  using Work = std::pair<std::uint64_t, int64_t>;  ///< The id of a SizedPlan, and a batch.
+
+  std::uint64_t schedule;
+  Work last;  ///< What the schedule last ran, by the graph or not.
+  std::optional<CudaGraph> graph;
+  // What the graph's nodes were last given.
+  Work held;
   std::vector<Address> buffers;
-  bool is_awaited;  ///< Whether its last launch reported the checks to the workspace's own words.
+  std::vector<std::uint64_t> report;
 };
 
 /// What a submission needs to itself while it runs: a stream, memory, and the CUDA graphs bound to that memory.
@@ -37,7 +29,12 @@ class Workspace {
   const Stream& stream() const { return stream_; }
   Address address() const { return memory_.address(); }
   std::span<std::byte> staging() const { return staging_.bytes(); }
-  void reserve(int64_t bytes, int64_t staged_bytes);
+  /// Memory that has to grow takes up to `most_bytes`, as sizes that have grown are likely to go on.
+  void reserve(int64_t bytes, int64_t staged_bytes, int64_t most_bytes = 0);
+
+  /// For the tables of launches that serve several sizes. `reserve_launch_tables` says whether they had to move.
+  const DeviceMemory& launch_tables() const { return launch_tables_; }
+  bool reserve_launch_tables(int64_t bytes);
 
   /// Makes room for the checks: a word for each sample on the GPU, and another on the host. Both are 0 between runs.
   void reserve_checks(int64_t samples);
@@ -49,9 +46,8 @@ class Workspace {
   void leave_on(const Stream& stream);
   void take_up_on(const Stream& stream);
 
-  /// Null if there is none. Only the most recently used are kept.
-  Recording* find(std::uint64_t plan_id, int64_t batch);
-  Recording& add(Recording recording);
+  /// An empty one if there is none. Only the most recently used are kept.
+  Recording& recording_of(std::uint64_t schedule);
 
  private:
   Device device_;
@@ -60,6 +56,7 @@ class Workspace {
   bool is_left_ = false;
   DeviceMemory memory_;
   PinnedMemory staging_;
+  DeviceMemory launch_tables_;
   DeviceMemory failed_checks_;
   PinnedMemory report_;
   std::list<Recording> recordings_;

@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "base/sizes/trace.hpp"
+#include "cuda/kernels/frame.cuh"
 #include "plan/plan.hpp"
 
 // From a kernel of a plan to CUDA source and launch arguments. Nothing in this folder needs a GPU.
@@ -28,15 +30,26 @@ Tier best_tier(int architecture);
 /// The driver keeps this much of an SM's shared memory for each block.
 constexpr int64_t reserved_shared_bytes = 1024;
 
-/// Where one launch finds its memory.
-struct Addresses {
-  int64_t batch = 0;
-  const std::vector<Address>* buffers = nullptr;
+/// A size at the example that its plan was traced for. Unlike a conversion it pins nothing, so it suits estimates.
+inline int64_t example_of(Size size) { return size.number(); }
+
+/// What one launch is for: some samples of one size, and where their memory is.
+struct Arguments {
+  FrameHead head{};
+  const SizeValues* sizes = nullptr;  ///< Null for the example.
+  std::span<const Address> buffers;
   std::span<const Address> weights;  ///< Of each kernel of the plan, from this one on.
-  Address first_bad_index = 0;
-  Address failed_checks = 0;  ///< A word for each sample.
-  std::uint32_t kernel = 0;
-  bool backwards = false;
+  /// For Packing::rows, the rows of all the launch's samples, whatever their sizes. Otherwise 0.
+  int64_t packed_rows = 0;
+
+  // For the kernel that reports the checks.
+  Address report = 0;
+  bool is_awaited = false;
+  int64_t first_sample = 0;
+
+  int64_t size(Size size) const { return sizes != nullptr ? (*sizes)(size) : example_of(size); }
+  /// The whole launch's count of something of which a sample has `each`.
+  int64_t total(Size each) const { return packed_rows > 0 ? packed_rows : head.batch * size(each); }
 };
 
 /// A TMA tensor map, innermost axis first. With four axes it is an image, read in im2col mode.
@@ -62,12 +75,23 @@ struct Launch {
 /// What the smallest kernel takes in a CUDA graph.
 constexpr double launch_cycles = 2000;
 
+/// How a kernel takes samples of unlike sizes, which lie end to end in each buffer.
+enum class Packing : std::uint8_t {
+  samples,  ///< It does not depend on their sizes, so they are one batch.
+  rows,     ///< It depends only on the M of a GEMM, so their rows are one matrix. A table has each row's sample.
+  frames,   ///< Each size has some of the blocks of one launch, which find their parameters in a table.
+  apart,    ///< A launch for each size.
+};
+
 /// One way to run a kernel.
 struct Variant {
   std::string name;
   std::string source;  ///< Defines the entry point `run`.
   int64_t shared_bytes = 0;
-  std::function<Launch(const Addresses&)> launch;
+  /// It only evaluates free sizes, since their trace is sealed by then.
+  std::function<Launch(const Arguments&)> launch;
+  Packing packing = Packing::samples;
+  Size rows = 0;  ///< Of one sample, for Packing::rows.
   /// The estimated time for a batch: in cycles wherever a joint competes, and otherwise in any unit.
   std::function<double(int64_t batch)> cost = [](int64_t) { return launch_cycles; };
 };
@@ -82,24 +106,28 @@ struct Doubt {
 /// The variants from which the tuner chooses for a kernel. All give the same bits and read the same packed weights.
 struct Candidates {
   std::vector<Variant> variants;
-  Tensor weights;
+  /// Packs them. It refers to the plan, and touches no free size.
+  std::function<Tensor()> weights = [] { return Tensor(); };
   /// More than 1 for a joint, which fuses consecutive kernels into one launch. It uses their packed weights, and gives
   /// the bits that they give separately.
   std::size_t kernels = 1;
   Doubt doubt = {};
 };
 
+/// The most elements of a buffer that a launch may index with 32 bits. It leaves room below 2^31 for one more sample,
+/// and for tiles, padding and halos that reach past a tensor's end.
+constexpr int64_t most_narrow_elements = int64_t{1} << 29;
+
 /// What all kernels of a plan are generated for.
 struct Setting {
   const Plan& plan;
   Gpu gpu;
+  /// Whether plans for other sizes will follow. Then even sizes that are not free are given at launch, to share code.
   bool sizes_vary = false;
   bool wide_offsets = false;
   std::vector<int> reader_counts;  ///< For each buffer.
 
   Setting(const Plan& plan, const Gpu& gpu, bool sizes_vary);
-  /// The largest batch whose offsets and grids stay in range.
-  int64_t largest_batch() const;
 };
 
 /// The candidates for kernel number `first` of the plan alone, then those for each joint that starts with it.

@@ -60,14 +60,14 @@ std::optional<Candidates> depthwise(const kernel::Conv& conv, const Setting& set
                           std::max(filter_height, filter_width) <= largest_compact_filter &&
                           std::ranges::max(conv.geometry.stride) <= largest_compact_stride;
 
-  Candidates candidates{.weights = weights_by_tap(conv.weights, element)};
+  Candidates candidates{.weights = [&conv, element] { return weights_by_tap(conv.weights, element); }};
   for (Patch patch : patches) {
     const int64_t reach = patch.width * conv.geometry.stride[1] + filter_width * conv.geometry.dilation[1];
     if ((patch.height > 1 && !is_compact) || (patch.width > 2 && reach > longest_reach_of_wide_patch)) continue;
     patch.lanes = std::min(patch.lanes, most_lanes);
     Printer out(setting);
     print_filter(out, conv);
-    print_extent(out, conv);
+    print_extent(out, conv, false);
     out.constants({{"threads", threads},
                    {"channels", channels},
                    {"pitch", conv.input.pitch},
@@ -80,14 +80,16 @@ std::optional<Candidates> depthwise(const kernel::Conv& conv, const Setting& set
     print_epilogue(out, conv.epilogue, conv_layout(out, conv, channels), element);
     out.include("depthwise.cuh");
 
-    const int64_t work = conv.result[0] * ceil_div(conv.result[1], patch.height) *
-                         ceil_div(conv.result[2], patch.width) * channels / patch.lanes;
+    const auto work = [=, result = conv.result](const Arguments& at) {
+      return at.size(result[0]) * ceil_div(at.size(result[1]), patch.height) *
+             ceil_div(at.size(result[2]), patch.width) * channels / patch.lanes;
+    };
     const std::string name = fmt::format("depthwise {}x{}x{}", patch.height, patch.width, patch.lanes);
-    candidates.variants.push_back(out.finish(name, [=](const Addresses& at) {
-      return Launch{ceil_div(at.batch * work, threads), threads};
+    candidates.variants.push_back(out.finish(name, [=](const Arguments& at) {
+      return Launch{ceil_div(at.head.batch * work(at), threads), threads};
     }));
     candidates.variants.back().cost = [=](int64_t) {
-      return static_cast<double>(work * (patch.height * patch.width + 1) * patch.lanes);
+      return static_cast<double>(work({}) * (patch.height * patch.width + 1) * patch.lanes);
     };
   }
   return candidates;

@@ -1,8 +1,8 @@
 // A loop nest as a kernel. A thread takes a pack of adjacent elements at a time, as SIMD lanes; where the nest reduces,
 // a team of threads shares the inner loops. Both depend only on the sizes of one sample, so the order of sums does not
-// change with the batch.
+// change with the batch. Nor do they depend on what a free size comes to, so a term's place in the order follows from
+// its position alone.
 #include <algorithm>
-#include <bit>
 #include <numeric>
 
 #include "cuda/generate/generators.hpp"
@@ -26,6 +26,11 @@ constexpr int64_t usual_threads = 256;
 /// A block is larger if the inner loops have at least `huge_row_packs`.
 constexpr int64_t threads_for_huge_rows = 512;
 constexpr int64_t huge_row_packs = 4096;
+/// A free row counts as huge if it grows faster than one axis does, as a picture's pixels do.
+constexpr int64_t huge_free_row_packs = int64_t{1} << 20;
+/// A free row may well be short, so where there are this many rows each gets only a warp.
+constexpr int64_t plenty_of_rows = 1024;
+constexpr int64_t warp = 32;
 /// Teams along rows have small blocks, so that few rows still spread over many SMs.
 constexpr int64_t fewest_threads = 128;
 /// Teams across rows leave room in a block for this many side by side, so that their loads coalesce.
@@ -40,49 +45,56 @@ struct Division {
   bool along_rows = false;  ///< Whether lanes and adjacent threads run along the inner loops.
   int64_t threads = usual_threads;
   int64_t members = 1;
-  int64_t outer_packs = 1;
-  int64_t inner_packs = 1;
+  Size outer_packs = 1;
+  Size inner_packs = 1;
 
   int64_t spacing() const { return along_rows ? 1 : threads / members; }
 };
 
-int64_t floor_to_power_of_two(int64_t n) {
-  return static_cast<int64_t>(std::bit_floor(static_cast<std::uint64_t>(std::max<int64_t>(n, 1))));
+bool tends_to_reach(Size size, int64_t number) { return tends_to_exceed(size, number - 1); }
+
+/// The largest power of two, from 1 to `most`, that `size` tends to hold `times` times.
+int64_t power_of_two_in(Size size, int64_t times, int64_t most) {
+  while (most > 1 && !tends_to_reach(size, most * times)) most /= 2;
+  return most;
 }
 
 Division divide(const LoopNest& nest, const Plan& plan) {
   const int outer = nest.outer_loops();
   const auto depth = static_cast<int>(nest.loops.size());
-  const int64_t terms = element_count(Shape(nest.loops.begin() + outer, nest.loops.end()));
+  const Size terms = element_count(Sizes(nest.loops.begin() + outer, nest.loops.end()));
   Division division{Shape(depth, 1)};
   std::size_t narrowest = size_of(nest.steps.back().dtype);
   for (const Step& step : nest.steps) {
     const auto* load = std::get_if<step::Load>(&step.action);
     if (load == nullptr || plan.buffers[load->from.buffer].role == Buffer::Role::constant) continue;
     narrowest = std::min(narrowest, size_of(step.dtype));
-    division.along_rows |= outer < depth && load->from.at.strides.back() == 1 && load->from.at.strides[outer - 1] != 1;
+    division.along_rows |=
+        outer < depth && identical(load->from.at.strides.back(), 1) && !identical(load->from.at.strides[outer - 1], 1);
   }
 
-  const bool is_long = terms >= long_reduction;
+  const bool is_long = tends_to_reach(terms, long_reduction);
   int64_t wanted =
       std::min(pack_bytes / static_cast<int64_t>(narrowest), is_long ? most_lanes_of_long_reduction : most_lanes);
   for (int loop = (division.along_rows ? depth : outer) - 1; loop >= (division.along_rows ? outer : 0); --loop) {
-    division.lanes[loop] = std::gcd(nest.loops[loop].number(), wanted);
+    division.lanes[loop] = std::gcd(known_divisor(nest.loops[loop]), wanted);
     wanted /= division.lanes[loop];
-    if (division.lanes[loop] < nest.loops[loop]) break;
+    if (!identical(division.lanes[loop], nest.loops[loop])) break;
   }
   for (int loop = 0; loop < depth; ++loop) {
     (loop < outer ? division.outer_packs : division.inner_packs) *= nest.loops[loop] / division.lanes[loop];
   }
 
-  if (division.inner_packs >= huge_row_packs) division.threads = threads_for_huge_rows;
-  const int64_t useful = floor_to_power_of_two(division.inner_packs / turns_per_member);
+  const bool is_free = division.inner_packs.is_free();
+  const bool is_huge = tends_to_reach(division.inner_packs, is_free ? huge_free_row_packs : huge_row_packs);
+  if (is_huge) division.threads = threads_for_huge_rows;
   if (division.along_rows) {
-    division.members = std::min(useful, division.threads);
+    const bool takes_a_warp = is_free && !is_huge && tends_to_reach(division.outer_packs, plenty_of_rows);
+    division.members = power_of_two_in(division.inner_packs, turns_per_member, takes_a_warp ? warp : division.threads);
     division.threads = std::max(division.members, fewest_threads);
-  } else if (is_long && division.outer_packs < plenty_of_threads) {
-    division.members =
-        std::min(useful, division.threads / std::min(floor_to_power_of_two(division.outer_packs), adjacent_teams));
+  } else if (is_long && !tends_to_reach(division.outer_packs, plenty_of_threads)) {
+    const int64_t side_by_side = power_of_two_in(division.outer_packs, 1, adjacent_teams);
+    division.members = power_of_two_in(division.inner_packs, turns_per_member, division.threads / side_by_side);
   }
   return division;
 }
@@ -96,7 +108,9 @@ class NestPrinter {
     const int64_t teams = division_.threads / division_.members;
     out_.include("team.cuh");
     out_.constants({{"threads", division_.threads}, {"members", division_.members}, {"spacing", division_.spacing()}});
-    out_.line("extern \"C\" __global__ void __launch_bounds__(threads) run(const Frame f) {{");
+    out_.line(
+        "extern \"C\" __global__ void __launch_bounds__(threads) run(const Frame given) {{\nconst Frame& f = "
+        "own_frame(given);");
     out_.line("const int member = threadIdx.x / spacing % members;");
     out_.line(
         "Offset sample = Offset{{1}} * block_number(f) * {} + threadIdx.x / (members * spacing) * spacing + "
@@ -115,8 +129,8 @@ class NestPrinter {
     out_.line("}}");
 
     Variant variant =
-        out_.finish(nest_.inner_loops > 0 ? "reduce" : "map", [division = division_, teams](const Addresses& at) {
-          return Launch{ceil_div(at.batch * division.outer_packs, teams), division.threads};
+        out_.finish(nest_.inner_loops > 0 ? "reduce" : "map", [division = division_, teams](const Arguments& at) {
+          return Launch{ceil_div(at.total(division.outer_packs), teams), division.threads};
         });
     variant.shared_bytes = shared_bytes_;
     return variant;
@@ -126,16 +140,22 @@ class NestPrinter {
   int depth() const { return static_cast<int>(nest_.loops.size()); }
 
   /// A small pooling window's sizes do not follow the input's, so they are literals and its loops unroll.
-  bool is_window() const { return !division_.along_rows && division_.inner_packs < long_reduction; }
-  std::string size_of_loop(int loop, int64_t value) {
-    return loop >= nest_.outer_loops() && is_window() ? std::to_string(value) : out_.size(value);
+  bool is_window() const {
+    return !division_.along_rows && !division_.inner_packs.is_free() && division_.inner_packs < long_reduction;
+  }
+  std::string size_of_loop(int loop, Size value) {
+    return loop >= nest_.outer_loops() && is_window() ? to_string(value) : out_.size(value);
   }
 
   void take_counters(std::string_view index, int first, int last) {
     for (int loop = last - 1; loop >= first; --loop) {
       const int64_t lanes = division_.lanes[loop];
-      out_.line("const Offset i{} = take_counter({}, {}) * {};", loop, index,
-                size_of_loop(loop, nest_.loops[loop] / lanes), lanes);
+      // What is left of an inner index needs no division, which for a free size would cost more than a sum's term.
+      const std::string counter =
+          loop == nest_.outer_loops()
+              ? std::string(index)
+              : fmt::format("take_counter({}, {})", index, size_of_loop(loop, nest_.loops[loop] / lanes));
+      out_.line("const Offset i{} = {} * {};", loop, counter, lanes);
     }
   }
 
@@ -147,10 +167,10 @@ class NestPrinter {
 
   /// A short loop is unrolled, so that its loads are all in flight at once and a later pass finds them in registers.
   void open_inner_loops() {
-    const int64_t rounds = ceil_div(division_.inner_packs, division_.members);
-    const bool unrolls = is_window() || (!out_.setting().sizes_vary &&
+    const Size rounds = ceil_div(division_.inner_packs, division_.members);
+    const bool unrolls = is_window() || (!out_.setting().sizes_vary && !division_.inner_packs.is_free() &&
                                          rounds * element_count(division_.lanes) <= most_unrolled_elements);
-    out_.line("#pragma unroll {}", unrolls ? rounds : partial_unroll);
+    out_.line("#pragma unroll {}", unrolls ? rounds.number() : partial_unroll);
     out_.line("for (Offset round = 0; round < {}; ++round) {{", size_of_loop(depth(), rounds));
     out_.line("Offset index = round * members + member;");
     if (!unrolls || division_.inner_packs % division_.members != 0) {
@@ -172,18 +192,20 @@ class NestPrinter {
     const int64_t alignment = std::min(element_count(lanes), pack_bytes / static_cast<int64_t>(size_of(buffer.dtype)));
     const Strides below = dense_strides(lanes);
     for (int loop = 0; loop < depth(); ++loop) {
-      const int64_t stride = access.at.strides[loop];
-      if (lanes[loop] > 1 && stride != below[loop]) return false;
-      if (nest_.loops[loop] > lanes[loop] && stride * lanes[loop] % alignment != 0) return false;
+      const Size stride = access.at.strides[loop];
+      if (lanes[loop] > 1 && !identical(stride, below[loop])) return false;
+      if (!identical(nest_.loops[loop], lanes[loop]) && known_divisor(stride) * lanes[loop] % alignment != 0)
+        return false;
     }
-    return access.at.offset % alignment == 0 && buffer.sample_stride() % alignment == 0;
+    return known_divisor(access.at.offset) % alignment == 0 && known_divisor(buffer.sample_stride()) % alignment == 0;
   }
 
   /// Null unless all the lanes of a step can be loaded at once.
   const step::Load* as_pack_load(const Step& step, const Shape& lanes) const {
     const auto holds_for_all_lanes = [&](const Bound& guard) {
-      return std::ranges::all_of(axis_range(0, depth()),
-                                 [&](int loop) { return lanes[loop] == 1 || guard.position.strides[loop] == 0; });
+      return std::ranges::all_of(axis_range(0, depth()), [&](int loop) {
+        return lanes[loop] == 1 || identical(guard.position.strides[loop], 0);
+      });
     };
     const auto* load = std::get_if<step::Load>(&step.action);
     const bool can = load != nullptr && step.operands.empty() && is_pack(load->from, lanes) &&
@@ -252,8 +274,9 @@ class NestPrinter {
   }
 
   void print_store() {
-    const bool fills_rows = std::any_of(nest_.store.at.strides.begin() + nest_.outer_loops(),
-                                        nest_.store.at.strides.end(), [](int64_t stride) { return stride != 0; });
+    const bool fills_rows =
+        std::any_of(nest_.store.at.strides.begin() + nest_.outer_loops(), nest_.store.at.strides.end(),
+                    [](Size stride) { return !identical(stride, 0); });
     const Shape lanes = division_.along_rows && !fills_rows ? Shape(depth(), 1) : division_.lanes;
     out_.line("if (!has_work{}) return;", fills_rows ? "" : " || member > 0");
     if (nest_.overflow_check) out_.line("OverflowWatch watch;");

@@ -1,7 +1,9 @@
 #include "cuda/generate/printer.hpp"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstring>
 
 #include "base/error.hpp"
 
@@ -40,20 +42,46 @@ void Printer::constants(std::initializer_list<std::pair<std::string_view, int64_
 }
 
 std::string Printer::word(Word word) {
-  words_.push_back(word);
+  words_.push_back(std::move(word));
   return fmt::format("f.word[{}]", words_.size() - 1);
 }
 
-std::string Printer::size(int64_t value) {
-  if (!setting_->sizes_vary || std::abs(value) <= 1) return fmt::format("{}", value);
-  return fmt::format("Offset({})", word({static_cast<std::uint64_t>(value), false}));
+std::string Printer::constant_word(std::uint64_t value) {
+  return word([value](const Arguments&) { return value; });
+}
+
+std::string Printer::size_word(Size value) {
+  for (const auto& [size, name] : free_sizes_) {
+    if (identical(size, value)) return name;
+  }
+  return free_sizes_.emplace_back(value, word([value](const Arguments& at) { return at.size(value); })).second;
+}
+
+std::string Printer::size(Size value) {
+  follows_free_sizes_ |= value.is_free();
+  if (value.is_free()) return fmt::format("Offset({})", size_word(value));
+  if (!setting_->sizes_vary || std::abs(value.number()) <= 1) return to_string(value);
+  return fmt::format("Offset({})", constant_word(value.number()));
+}
+
+std::string Printer::total_rows(Size rows) {
+  if (!rows.is_free()) return fmt::format("Offset{{f.batch}} * {}", size(rows));
+  free_rows_ = rows;
+  return fmt::format("Offset({})", word([rows](const Arguments& at) { return at.total(rows); }));
+}
+
+std::string Printer::take_row(std::string_view row, Size rows) {
+  if (!rows.is_free()) return fmt::format("take_counter({}, {})", row, size(rows));
+  free_rows_ = rows;
+  return fmt::format("take_row(f, {}, Offset({}))", row, size_word(rows));
 }
 
 std::string Printer::pointer(int buffer) {
+  follows_free_sizes_ |= this->buffer(buffer).role == Buffer::Role::table;
   const auto [entry, is_new] = pointers_.try_emplace(buffer);
   if (is_new) {
     entry->second = fmt::format("global<{}>({})", stored_name(this->buffer(buffer).dtype),
-                                word({static_cast<std::uint64_t>(buffer), true}));
+                                word([buffer](const Arguments& at) { return at.buffers[buffer]; }));
   }
   return entry->second;
 }
@@ -61,7 +89,7 @@ std::string Printer::pointer(int buffer) {
 std::string Printer::position(const Affine& at, const std::vector<std::string>& counters) {
   std::string sum = size(at.offset);
   for (std::size_t loop = 0; loop < counters.size(); ++loop) {
-    if (at.strides[loop] != 0) sum += fmt::format(" + {} * {}", counters[loop], size(at.strides[loop]));
+    if (!identical(at.strides[loop], 0)) sum += fmt::format(" + {} * {}", counters[loop], size(at.strides[loop]));
   }
   return sum;
 }
@@ -69,9 +97,9 @@ std::string Printer::position(const Affine& at, const std::vector<std::string>& 
 std::string Printer::address(const Access& access, const Counters& counters) {
   Affine at = access.at;
   std::vector<std::string> names = counters.loops;
-  const int64_t sample_stride = buffer(access.buffer).sample_stride();
-  if (counters.rows == 1) at.strides[0] = sample_stride;
-  if (counters.rows > 0 && at.strides[0] * counters.rows == sample_stride) {
+  const Size sample_stride = buffer(access.buffer).sample_stride();
+  if (identical(counters.rows, 1)) at.strides[0] = sample_stride;
+  if (!identical(counters.rows, 0) && identical(at.strides[0] * counters.rows, sample_stride)) {
     names[0] = counters.batch_row;
   } else {
     names.push_back(counters.sample);
@@ -94,25 +122,26 @@ std::string Printer::number(const Literal& value) {
   // Round numbers are literals, which the compiler can fold. Others, such as a layer's scale, go in the frame, so that
   // layers can share code.
   if (!is_float(value.dtype)) {
-    if (value.dtype == DType::i64 && setting_->sizes_vary)
-      return fmt::format("i64({})", word({static_cast<std::uint64_t>(value.integer), false}));
+    if (value.dtype == DType::i64 && setting_->sizes_vary) return fmt::format("i64({})", constant_word(value.integer));
     return fmt::format("{}({:#x}ULL)", stored_name(value.dtype), static_cast<std::uint64_t>(value.integer));
   }
   if (std::abs(value.real) <= 256 && std::trunc(value.real * 4) == value.real * 4) {
     return fmt::format("{}({:.2f})", register_name(value.dtype), value.real);
   }
   if (value.dtype == DType::f64)
-    return fmt::format("bit_cast<f64>({})", word({std::bit_cast<std::uint64_t>(value.real), false}));
+    return fmt::format("bit_cast<f64>({})", constant_word(std::bit_cast<std::uint64_t>(value.real)));
   return fmt::format("__uint_as_float({})",
-                     word({std::bit_cast<std::uint32_t>(static_cast<float>(value.real)), false}));
+                     constant_word(std::bit_cast<std::uint32_t>(static_cast<float>(value.real))));
 }
 
-std::string Printer::failure_of(int check) {
-  return fmt::format("fail_check(f, sample, {});", word({static_cast<std::uint64_t>(check), false}));
-}
+std::string Printer::failure_of(int check) { return fmt::format("fail_check(f, sample, {});", constant_word(check)); }
 
 std::string Printer::expression(const Step& step, const Counters& counters) {
   if (const auto* value = std::get_if<Literal>(&step.action)) return number(*value);
+  if (const auto* free = std::get_if<step::FreeSize>(&step.action)) {
+    follows_free_sizes_ |= free->size.is_free();
+    return fmt::format("i64({})", size_word(free->size));
+  }
   if (const auto* inside = std::get_if<step::Inside>(&step.action)) return all_hold(inside->bounds, counters);
   if (const auto* load = std::get_if<step::Load>(&step.action)) {
     std::string from = address(load->from, counters);
@@ -139,20 +168,25 @@ void Printer::print_steps(const LoopNest& nest, int result, const Counters& coun
   }
 }
 
-Variant Printer::finish(std::string name, std::function<Launch(const Addresses&)> shape) const {
+Variant Printer::finish(std::string name, std::function<Launch(const Arguments&)> shape, Packing at_worst) const {
+  const Packing packing = follows_free_sizes_ ? at_worst : free_rows_ ? Packing::rows : Packing::samples;
   const std::size_t word_count = std::max<std::size_t>(words_.size(), 1);
-  std::string source = fmt::format("using Offset = {};\nconstexpr int frame_words = {};\n#include \"scalar.cuh\"\n{}",
+  std::string source = fmt::format("{}using Offset = {};\nconstexpr int frame_words = {};\n#include \"scalar.cuh\"\n{}",
+                                   packing == Packing::frames ? "#define TAKES_FRAMES\n" : "",
                                    setting_->wide_offsets ? "long long" : "int", word_count, text_);
-  auto launch = [words = words_, word_count, shape = std::move(shape)](const Addresses& at) {
+  auto launch = [words = words_, word_count, shape = std::move(shape)](const Arguments& at) {
+    constexpr std::size_t head_words = sizeof(FrameHead) / sizeof(std::uint64_t);
     Launch launch = shape(at);
-    launch.frame = {at.weights.front(), at.first_bad_index, at.failed_checks,
-                    static_cast<std::uint64_t>(at.batch) << 32 | at.kernel, at.backwards ? 1U : 0U};
-    const std::size_t size = launch.frame.size() + word_count;
-    for (const Word& word : words) launch.frame.push_back(word.is_buffer ? at.buffers->at(word.value) : word.value);
-    launch.frame.resize(size);
+    launch.frame.resize(head_words + word_count);
+    std::memcpy(launch.frame.data(), &at.head, sizeof(FrameHead));
+    std::ranges::transform(words, launch.frame.begin() + head_words, [&](const Word& word) { return word(at); });
     return launch;
   };
-  return {.name = std::move(name), .source = std::move(source), .launch = std::move(launch)};
+  return {.name = std::move(name),
+          .source = std::move(source),
+          .launch = std::move(launch),
+          .packing = packing,
+          .rows = free_rows_.value_or(0)};
 }
 
 }  // namespace anybatch::cuda

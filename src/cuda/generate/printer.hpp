@@ -18,7 +18,7 @@ struct Counters {
   std::vector<std::string> loops;
   /// If one index runs over both the samples and the first loop, as a GEMM's M does: that index, and the loop's size.
   std::string batch_row;
-  int64_t rows = 0;
+  Size rows = 0;
 };
 
 /// Steps whose values the kernel already has, as expressions.
@@ -45,8 +45,16 @@ class Printer {
   void constants(std::initializer_list<std::pair<std::string_view, int64_t>> values, std::string_view prefix = "");
   void include(std::string_view header) { line("#include \"{}\"", header); }
 
+  /// What a launch puts in a word of the frame.
+  using Word = std::function<std::uint64_t(const Arguments&)>;
+  std::string word(Word word);
+
   /// A number that follows from the input's size: a literal if the model fixes that, else a word of the frame.
-  std::string size(int64_t value);
+  std::string size(Size value);
+  /// The M of a GEMM over the whole batch, where each sample has `rows`.
+  std::string total_rows(Size rows);
+  /// Peels the row within its sample off the variable `row`, which counts along that M, and leaves the sample there.
+  std::string take_row(std::string_view row, Size rows);
   std::string number(const Literal& value);
   std::string pointer(int buffer);
   std::string position(const Affine& at, const std::vector<std::string>& counters);
@@ -62,16 +70,13 @@ class Printer {
   void set_f16_accuracy(bool allowed) { has_f16_accuracy_ = allowed; }
 
   /// The kernel as printed so far. `shape` supplies each launch's grid and tensor maps; the frame is added here.
-  Variant finish(std::string name, std::function<Launch(const Addresses&)> shape) const;
+  /// `at_worst` is how it is packed if it depends on free sizes by more than `total_rows` and `take_row`.
+  Variant finish(std::string name, std::function<Launch(const Arguments&)> shape,
+                 Packing at_worst = Packing::frames) const;
 
  private:
-  /// A number, or the address of a buffer.
-  struct Word {
-    std::uint64_t value;
-    bool is_buffer;
-  };
-
-  std::string word(Word word);
+  std::string constant_word(std::uint64_t value);
+  std::string size_word(Size value);
   std::string expression(const Step& step, const Counters& counters);
 
   const Setting* setting_;
@@ -79,6 +84,9 @@ class Printer {
   bool has_f16_accuracy_ = false;
   std::vector<Word> words_;
   std::map<int, std::string> pointers_;
+  std::vector<std::pair<Size, std::string>> free_sizes_;
+  std::optional<Size> free_rows_;
+  bool follows_free_sizes_ = false;  ///< Other than by `free_rows_`.
 };
 
 }  // namespace anybatch::cuda

@@ -18,11 +18,12 @@ void fill_rows(Tensor& packed, const Tensor& weights, const std::vector<int64_t>
 }
 
 /// The widest vector access, up to 16 columns, that is sure to be contiguous and aligned.
-int64_t column_alignment(const Printer& out, const Access& access, int64_t columns) {
-  const Strides& strides = access.at.strides;
+int64_t column_alignment(const Printer& out, const Access& access, Size columns) {
+  const Sizes& strides = access.at.strides;
   int64_t alignment = common_alignment({access.at.offset, columns, out.buffer(access.buffer).sample_stride()},
-                                       strides.back() == 1 ? 16 : 1);
-  for (std::size_t loop = 0; loop + 1 < strides.size(); ++loop) alignment = std::gcd(alignment, strides[loop]);
+                                       identical(strides.back(), 1) ? 16 : 1);
+  for (std::size_t loop = 0; loop + 1 < strides.size(); ++loop)
+    alignment = common_alignment({strides[loop]}, alignment);
   return alignment;
 }
 
@@ -52,9 +53,19 @@ std::vector<int64_t> padded_sequence(int64_t count, int64_t multiple) {
   return numbers;
 }
 
-int64_t common_alignment(std::initializer_list<int64_t> numbers, int64_t most) {
-  for (const int64_t number : numbers) most = std::gcd(most, number);
+int64_t common_alignment(std::initializer_list<Size> numbers, int64_t most) {
+  for (const Size number : numbers) most = std::gcd(most, known_divisor(number));
   return most;
+}
+
+bool is_padded(const op::Conv& geometry) {
+  return !identical({geometry.pad_before[0], geometry.pad_before[1], geometry.pad_after[0], geometry.pad_after[1]},
+                    Sizes(4, 0));
+}
+
+bool is_pointwise(const kernel::Conv& conv) {
+  const Shape& filter = conv.weights.shape();
+  return filter[1] * filter[2] * conv.geometry.stride[0] * conv.geometry.stride[1] == 1 && !is_padded(conv.geometry);
 }
 
 void print_filter(Printer& out, const kernel::Conv& conv, std::string_view prefix) {
@@ -64,29 +75,33 @@ void print_filter(Printer& out, const kernel::Conv& conv, std::string_view prefi
                  {"stride_y", geometry.stride[0]},
                  {"stride_x", geometry.stride[1]},
                  {"dilation_y", geometry.dilation[0]},
-                 {"dilation_x", geometry.dilation[1]},
-                 {"pad_top", geometry.pad_before[0]},
-                 {"pad_left", geometry.pad_before[1]}},
+                 {"dilation_x", geometry.dilation[1]}},
                 prefix);
 }
 
-void print_extent(Printer& out, const kernel::Conv& conv) {
-  std::string sizes = fmt::format("f.batch * int({})", out.size(conv.image[0]));
-  for (const int64_t size : {conv.image[1], conv.image[2], conv.result[1], conv.result[2]})
-    sizes += fmt::format(", int({})", out.size(size));
+void print_extent(Printer& out, const kernel::Conv& conv, bool as_rows) {
+  std::string sizes;
+  if (as_rows) {
+    sizes = fmt::format("int({}), 1, 1, 1, 1, 0, 0", out.total_rows(conv.epilogue.loops[0]));
+  } else {
+    sizes = fmt::format("f.batch * int({})", out.size(conv.image[0]));
+    for (const Size size : {conv.image[1], conv.image[2], conv.result[1], conv.result[2]})
+      sizes += fmt::format(", int({})", out.size(size));
+    for (const Size pad : conv.geometry.pad_before)
+      sizes += fmt::format(", int({})", pad.is_free() ? out.size(pad) : to_string(pad));
+  }
   out.line("INLINE Extent extent_of(const Frame& f) {{ return {{{}}}; }}", sizes);
 }
 
 EpilogueLayout conv_layout(Printer& out, const kernel::Conv& conv, int64_t columns) {
-  const int64_t rows = conv.epilogue.loops[0];
-  return {
-      fmt::format("Offset sample = row; const Offset pixel = take_counter(sample, {}), filter = matrix * {} + column;",
-                  out.size(rows), columns),
-      {"sample", {"pixel", "filter"}, "row", rows},
-      columns};
+  const Size rows = conv.epilogue.loops[0];
+  return {fmt::format("Offset sample = row; const Offset pixel = {}, filter = matrix * {} + column;",
+                      out.take_row("sample", rows), columns),
+          {"sample", {"pixel", "filter"}, "row", rows},
+          columns};
 }
 
-EpilogueLayout matmul_layout(Printer& out, const Shape& loops) {
+EpilogueLayout matmul_layout(Printer& out, const Sizes& loops) {
   const std::size_t leading = loops.size() - 2;
   EpilogueLayout layout{"Offset sample = matrix;", {"sample", std::vector<std::string>(leading)}, loops.back()};
   for (std::size_t loop = leading; loop-- > 0;) {

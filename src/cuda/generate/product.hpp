@@ -15,25 +15,29 @@ Tensor pack_weights(const Tensor& weights, DType dtype, const std::vector<int64_
 /// 0, 1, ..., count - 1, then -1 up to a multiple of `multiple`.
 std::vector<int64_t> padded_sequence(int64_t count, int64_t multiple = 1);
 
-/// The largest power of two, up to `most`, that divides all the numbers.
-int64_t common_alignment(std::initializer_list<int64_t> numbers, int64_t most);
+/// The largest power of two, up to `most`, that is sure to divide all the numbers.
+int64_t common_alignment(std::initializer_list<Size> numbers, int64_t most);
+
+bool is_padded(const op::Conv& geometry);
+/// Whether the image is already the GEMM's A matrix, with no im2col.
+bool is_pointwise(const kernel::Conv& conv);
 
 /// Prints the filter's constants, each after `prefix`.
 void print_filter(Printer& out, const kernel::Conv& conv, std::string_view prefix = "");
-/// Prints `Extent extent_of(f)`.
-void print_extent(Printer& out, const kernel::Conv& conv);
+/// Prints `Extent extent_of(f)`. With `as_rows`, which a pointwise convolution allows, each pixel counts as an image.
+void print_extent(Printer& out, const kernel::Conv& conv, bool as_rows);
 
 /// How a GEMM's matrix, row and column map to the loops of its epilogue.
 struct EpilogueLayout {
   std::string preamble;  ///< Statements that the counters need.
   Counters counters;
-  int64_t columns = 0;  ///< Of one matrix.
+  Size columns = 0;  ///< Of one matrix.
 };
 /// M runs over the output pixels of the whole batch, and each group of `columns` filters is a matrix.
 EpilogueLayout conv_layout(Printer& out, const kernel::Conv& conv, int64_t columns);
 
 /// Each sample has a matrix for each index of the leading loops.
-EpilogueLayout matmul_layout(Printer& out, const Shape& loops);
+EpilogueLayout matmul_layout(Printer& out, const Sizes& loops);
 
 /// The steps of an epilogue that read the accumulator.
 KnownSteps sums_in(const LoopNest& epilogue);

@@ -13,20 +13,25 @@ constexpr std::size_t most_spoiled_outputs = 160;
 
 std::vector<int> outputs_to_spoil(const Plan& plan) {
   std::vector<int> outputs = plan.outputs;
-  std::erase_if(outputs, [&](int i) { return !is_float(plan.buffers[i].dtype) || plan.buffers[i].elements == 0; });
+  std::erase_if(outputs,
+                [&](int i) { return !is_float(plan.buffers[i].dtype) || identical(plan.buffers[i].elements, 0); });
   return outputs.size() <= most_spoiled_outputs ? outputs : std::vector<int>();
 }
 
 Variant report_kernel(const Setting& setting) {
   const std::vector<Check>& checks = setting.plan.checks;
-  const int64_t members = checks.back().outlier ? 32 : 1;
+  const int64_t members = !checks.empty() && checks.back().outlier ? 32 : 1;
   Printer out(setting);
   out.constants({{"threads", threads}, {"members", members}});
   out.include("report.cuh");
+  std::string report = out.word([](const Arguments& at) { return at.report; });
+  report += ", " + out.word([](const Arguments& at) { return at.is_awaited; });
+  report += ", " + out.word([](const Arguments& at) { return at.first_sample; });
+  out.line("INLINE Report report_of(const Frame& f) {{ return {{{}}}; }}", report);
   out.line("INLINE u32 check_inputs(const Frame& f, Offset sample) {{");
   for (std::size_t i = 0; i < checks.size(); ++i) {
     const std::optional<Check::Outlier>& input = checks[i].outlier;
-    if (!input || out.buffer(input->buffer).elements == 0) continue;
+    if (!input || identical(out.buffer(input->buffer).elements, 0)) continue;
     std::string arguments = out.address({input->buffer}, {"sample"});
     arguments += ", " + out.size(out.buffer(input->buffer).elements);
     for (const float limit : {input->lowest, input->highest})
@@ -40,13 +45,9 @@ Variant report_kernel(const Setting& setting) {
     out.line("  fill_with_nan({}, {});", row, out.size(out.buffer(output).elements));
   }
   out.line("}}");
-  return out.finish("report", [=](const Addresses& at) {
-    return Launch{ceil_div(at.batch * members, threads), threads};
+  return out.finish("report", [=](const Arguments& at) {
+    return Launch{ceil_div(at.total(members), threads), threads};
   });
-}
-
-void send_report_to(Launch& launch, Address words, bool is_awaited) {
-  launch.frame.insert(launch.frame.end(), {words, is_awaited ? 1U : 0U});  // The fields of Report, after the Frame.
 }
 
 }  // namespace anybatch::cuda

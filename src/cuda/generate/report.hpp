@@ -8,9 +8,8 @@ namespace anybatch::cuda {
 /// has no float outputs, or too many.
 std::vector<int> outputs_to_spoil(const Plan& plan);
 
-/// The kernel that ends a plan with checks. Its launch needs `send_report_to` as well.
+/// The kernel that ends a plan which checks values or indices. It reports to pinned memory on the host: a word for each
+/// sample if the run is awaited, and else a double word for all, with a failed sample's number in its upper half.
 Variant report_kernel(const Setting& setting);
-/// `words` is pinned memory on the host: a word for each sample if the run is awaited, and else one for all.
-void send_report_to(Launch& launch, Address words, bool is_awaited);
 
 }  // namespace anybatch::cuda

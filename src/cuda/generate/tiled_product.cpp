@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <numeric>
 
 #include "cuda/generate/generators.hpp"
 #include "cuda/generate/product.hpp"
@@ -74,18 +73,18 @@ bool uses_tensor_cores(DType element, Arithmetic arithmetic, Tier tier) {
 
 /// The GEMMs of one sample. The batch multiplies either their number or their M.
 struct Product {
-  int64_t matrices;
-  int64_t rows;
-  int64_t columns;
-  int64_t depth_bytes;
+  Size matrices;
+  Size rows;
+  Size columns;
+  Size depth_bytes;
   bool batch_adds_rows;
   bool tensor_cores;
   bool suits_cp_async = false;  ///< Whether both operands lie in aligned 16-byte pieces of the multiplied type.
 
-  int64_t blocks(const Tile& tile, int64_t batch) const {
+  int64_t blocks(const Tile& tile, const Arguments& at) const {
     const int64_t row_tiles =
-        batch_adds_rows ? ceil_div(batch * rows, tile.rows()) : batch * ceil_div(rows, tile.rows());
-    return matrices * row_tiles * ceil_div(columns, tile.columns());
+        batch_adds_rows ? ceil_div(at.total(rows), tile.rows()) : at.head.batch * ceil_div(at.size(rows), tile.rows());
+    return at.size(matrices) * row_tiles * ceil_div(at.size(columns), tile.columns());
   }
 
   /// For each short step of K, a block takes the longest of its arithmetic, its shared-memory reads and its L2 reads.
@@ -97,8 +96,8 @@ struct Product {
     const int64_t multiplying = area / (tensor_cores ? tensor_core_sums_per_cycle : cuda_core_sums_per_cycle);
     const int64_t loading = (tile.rows() + tile.columns()) * 3 / 2;  // L2 delivers a row's step in 1.5 cycles.
     const int64_t step = std::max({multiplying, reading, loading});
-    const int64_t steps = ceil_div(depth_bytes, short_step_bytes);
-    const int64_t waves = ceil_div(blocks(tile, batch), sms);
+    const int64_t steps = ceil_div(example_of(depth_bytes), short_step_bytes);
+    const int64_t waves = ceil_div(blocks(tile, {.head = {.batch = static_cast<int>(batch)}}), sms);
     const int64_t cycles = waves * (steps * step + area / results_per_cycle) + step_latency_cycles * steps;
     return launch_cycles + static_cast<double>(cycles);
   }
@@ -116,10 +115,11 @@ std::vector<Variant> variants(const Printer& common, const Product& product) {
   for (const Tile& tile : tiles_for(product.tensor_cores)) {
     // All variants must pad K with the same number of zeros, so the step may depend on the tile only where there is no
     // padding. Only a convolution's K is sure to be the same at every input size.
-    const bool takes_long_steps = product.tensor_cores
-                                      ? product.depth_bytes > short_step_bytes && room >= least_room_for_long_steps
-                                      : product.batch_adds_rows && product.depth_bytes % long_step_bytes == 0 &&
-                                            tile.sums() <= most_sums_for_long_steps;
+    const bool takes_long_steps =
+        product.tensor_cores
+            ? tends_to_exceed(product.depth_bytes, short_step_bytes) && room >= least_room_for_long_steps
+            : product.batch_adds_rows && product.depth_bytes % long_step_bytes == 0 &&
+                  tile.sums() <= most_sums_for_long_steps;
     const int64_t step_bytes = runs_ahead && takes_long_steps ? long_step_bytes : short_step_bytes;
     const int64_t steps =
         product.batch_adds_rows ? std::max<int64_t>(ceil_div(product.depth_bytes, step_bytes), 1) : steps_when_unknown;
@@ -143,8 +143,8 @@ std::vector<Variant> variants(const Printer& common, const Product& product) {
     Variant& variant =
         all.emplace_back(out.finish(fmt::format("{} {}x{} {} warps", product.tensor_cores ? "mma" : "cores",
                                                 tile.rows(), tile.columns(), tile.warps()),
-                                    [=](const Addresses& at) {
-                                      return Launch{product.blocks(tile, at.batch), 32 * tile.warps()};
+                                    [=](const Arguments& at) {
+                                      return Launch{product.blocks(tile, at), 32 * tile.warps()};
                                     }));
     variant.shared_bytes = std::min(stages, steps) * stage_bytes;
     variant.cost = [=, sms = gpu.sm_count](int64_t batch) { return product.estimated_cycles(tile, batch, sms); };
@@ -158,12 +158,12 @@ bool print_matrix_operand(Printer& out, std::string_view function, std::string_v
                           Access access, std::size_t depth_loop, const EpilogueLayout& layout, DType element) {
   const Buffer& buffer = out.buffer(access.buffer);
   Sizes& strides = access.at.strides;
-  const int64_t step = std::exchange(strides[depth_loop], 0);
+  const Size step = std::exchange(strides[depth_loop], 0);
   int64_t alignment =
       common_alignment({access.at.offset, buffer.sample_stride(), matmul.depth}, piece_elements(element));
-  for (const int64_t stride : strides) alignment = std::gcd(alignment, stride);
-  const bool whole_pieces = step == 1 && alignment == piece_elements(element);
-  out.constants({{flag, step == 1 ? 0 : 1}});
+  for (const Size stride : strides) alignment = common_alignment({stride}, alignment);
+  const bool whole_pieces = identical(step, 1) && alignment == piece_elements(element);
+  out.constants({{flag, identical(step, 1) ? 0 : 1}});
   out.line("INLINE MatrixRow<{}, {}> {}(const Frame& f, Offset matrix, Offset row) {{", stored_name(buffer.dtype),
            whole_pieces, function);
   const std::string start = out.address(access, layout.counters);
@@ -188,38 +188,39 @@ Candidates tiled_product(const kernel::Conv& conv, const Setting& setting) {
                         .batch_adds_rows = true,
                         .tensor_cores = uses_tensor_cores(element, conv.geometry.arithmetic, setting.gpu.tier),
                         .suits_cp_async = whole_pieces && source == element};
-  const bool is_padded =
-      conv.geometry.pad_before != op::Conv{}.pad_before || conv.geometry.pad_after != op::Conv{}.pad_after;
 
   Printer out(setting);
   print_epilogue(out, conv.epilogue, conv_layout(out, conv, product.columns), element);
-  print_extent(out, conv);
+  print_extent(out, conv, is_pointwise(conv));
   out.include("tiled_operands.cuh");
   out.line("struct Filter {{");
   print_filter(out, conv, "static ");
-  out.constants({{"channels", channels}, {"pitch", conv.input.pitch}, {"is_padded", is_padded ? 1 : 0}}, "static ");
+  out.constants({{"channels", channels}, {"pitch", conv.input.pitch}, {"is_padded", is_padded(conv.geometry) ? 1 : 0}},
+                "static ");
   out.line("}};");
   out.constants({{"a_rows_are_neighbours", 0}, {"b_columns_are_neighbours", 0}, {"b_is_constant", 1}});
-  out.line("INLINE Sizes sizes_of(const Frame& f) {{ return {{Offset{{f.batch}} * {}, {}, {}}}; }}",
-           out.size(product.rows), product.columns, depth);
+  out.line("INLINE Sizes sizes_of(const Frame& f) {{ return {{{}, {}, {}}}; }}", out.total_rows(product.rows),
+           product.columns, depth);
   out.line("INLINE auto a_row(const Frame& f, Offset group, Offset pixel) {{");
   out.line("  return WindowRow<{}, Filter, {}>::of({} + ({} + group * {}), extent_of(f), pixel);\n}}",
            stored_name(source), whole_pieces, out.pointer(conv.input.buffer), conv.input.first, channels);
   out.line("INLINE MatrixRow<Element, true> b_column(const Frame& f, Offset group, Offset filter) {{");
   out.line("  return {{global<Element>(f.weights) + i64{{group * {} + filter}} * {}, 1}};\n}}", product.columns,
            round_up(depth, piece));
-  return {variants(out, product),
-          pack_weights(conv.weights, element, padded_sequence(conv.result[3]), padded_sequence(depth, piece))};
+  const auto weights = [=, &conv] {
+    return pack_weights(conv.weights, element, padded_sequence(conv.result[3]), padded_sequence(depth, piece));
+  };
+  return {variants(out, product), weights};
 }
 
 Candidates tiled_product(const kernel::MatMul& matmul, const Setting& setting) {
   const DType element = matmul.arithmetic == Arithmetic::f16 ? DType::f16 : DType::f32;
-  const Shape loops = matmul.epilogue.loops;
+  const Sizes& loops = matmul.epilogue.loops;
   const std::size_t leading = loops.size() - 2;
-  Product product{.matrices = element_count(Shape(loops.begin(), loops.end() - 2)),
+  Product product{.matrices = element_count(Sizes(loops.begin(), loops.end() - 2)),
                   .rows = loops[leading],
                   .columns = loops[leading + 1],
-                  .depth_bytes = matmul.depth * piece_bytes / piece_elements(element),
+                  .depth_bytes = matmul.depth * size_of(element),
                   .batch_adds_rows = false,
                   .tensor_cores = uses_tensor_cores(element, matmul.arithmetic, setting.gpu.tier)};
 
@@ -228,8 +229,7 @@ Candidates tiled_product(const kernel::MatMul& matmul, const Setting& setting) {
   print_epilogue(out, matmul.epilogue, layout, element);
   out.include("tiled_operands.cuh");
   std::string printed_sizes = out.size(product.rows);
-  for (const int64_t size : {product.columns, matmul.depth.number()})
-    printed_sizes += fmt::format(", int({})", out.size(size));
+  for (const Size size : {product.columns, matmul.depth}) printed_sizes += fmt::format(", int({})", out.size(size));
   out.line("INLINE Sizes sizes_of(const Frame& f) {{ return {{{}}}; }}", printed_sizes);
   out.constants({{"b_is_constant", 0}});
   product.suits_cp_async =

@@ -2,7 +2,8 @@
 //
 // A warp takes blocks of 16 queries through the keys, a tile at a time, with an online softmax: it keeps each row's
 // largest score so far, and rescales the accumulators when that grows. Every variant has the same tiles of keys, and so
-// gives the same bits. generate/attention.cpp prints the operands and the constants.
+// gives the same bits. With `keys_per_split`, a block takes only that many keys, and leaves its state for a later
+// kernel to merge. generate/attention.cpp prints the operands and the constants.
 #pragma once
 
 #include "shared_memory.cuh"
@@ -115,6 +116,19 @@ struct QueryBlock {
     }
     report_overflow(f, watch, matrix, row);
   }
+
+  /// In the layout that kernel::Attention describes.
+  INLINE void store_state(const Frame& f, Offset matrix, Offset row, int half, int row_count, int split) const {
+    const f32 whole = across_row(total[half], [](f32 a, f32 b) { return a + b; });
+    if (row >= row_count) return;
+    f32* const state = reinterpret_cast<f32*>(result_address(f, matrix, row, 0)) + split * (width + split_statistics);
+#pragma unroll
+    for (int i = 0; i < width / 8; ++i) {
+      const f32(&pair)[2] = sums[i / 2][i % 2][half];
+      store_pack(state + 8 * i + threadIdx.x % 4 * 2, Pack<f32, 2>{{pair[0], pair[1]}});
+    }
+    if (threadIdx.x % 4 == 0) store_pack(state + width, Pack<f32, 2>{{largest[half], whole}});
+  }
 };
 
 /// One tile of keys and values, of which the first `count` exist.
@@ -156,7 +170,8 @@ INLINE void attend(const Frame& f, QueryBlock (&blocks)[row_blocks], Offset matr
   }
 }
 
-extern "C" __global__ void __launch_bounds__(threads) run(const Frame f) {
+extern "C" __global__ void __launch_bounds__(threads) run(const Frame given) {
+  const Frame& f = own_frame(given);
   extern __shared__ __align__(16) char memory[];
   const u32 query_tile = __cvta_generic_to_shared(memory);
   const auto key_tile = [&](int side) {
@@ -165,6 +180,10 @@ extern "C" __global__ void __launch_bounds__(threads) run(const Frame f) {
   const auto value_tile = [&](int side) { return key_tile(side) + tile_keys * key_row_bytes; };
 
   Offset matrix = block_number(f);
+  const int all_keys = keys_of(f, 0).count;
+  const int split = keys_per_split > 0 ? take_counter(matrix, ceil_div(all_keys, keys_per_split)) : 0;
+  const int start = split * keys_per_split;
+  const int end = keys_per_split > 0 ? min(start + keys_per_split, all_keys) : all_keys;
   const int first_query = take_counter(matrix, ceil_div(queries_of(f, 0).count, tile_queries)) * tile_queries;
   const Rows queries = queries_of(f, matrix), keys = keys_of(f, matrix), values = values_of(f, matrix);
   const int first_block = warp_number() * row_blocks;
@@ -176,7 +195,7 @@ extern "C" __global__ void __launch_bounds__(threads) run(const Frame f) {
   release_next_kernel();
   await_previous_kernel();
   fetch_rows<tile_queries, depth, key_row_bytes>(query_tile, queries, first_query);
-  fetch_tile(0, 0);
+  fetch_tile(start, 0);
 
   const auto await_tile = [] {
     commit_copies();
@@ -192,20 +211,25 @@ extern "C" __global__ void __launch_bounds__(threads) run(const Frame f) {
   }
 
   const bool has_queries = first_query + 16 * first_block < queries.count;
-  const int whole = keys.count / tile_keys * tile_keys;
+  const int whole = end / tile_keys * tile_keys;
   int side = 0;
 #pragma unroll 1
-  for (int first = 0; first < whole; first += tile_keys, side ^= 1) {
-    const bool is_last = first + tile_keys == keys.count;
+  for (int first = start; first < whole; first += tile_keys, side ^= 1) {
+    const bool is_last = first + tile_keys == end;
     if (!is_last) fetch_tile(first + tile_keys, side ^ 1);
     if (has_queries)
       attend<true>(f, blocks, matrix, row, queries.count - 1, key_tile(side), value_tile(side), first, tile_keys);
     if (!is_last) await_tile();
   }
   if (!has_queries) return;
-  if (whole < keys.count)
-    attend<false>(f, blocks, matrix, row, queries.count - 1, key_tile(side), value_tile(side), whole,
-                  keys.count - whole);
+  if (whole < end)
+    attend<false>(f, blocks, matrix, row, queries.count - 1, key_tile(side), value_tile(side), whole, end - whole);
 #pragma unroll
-  for (int i = 0; i < 2 * row_blocks; ++i) blocks[i / 2].store(f, matrix, row + 8 * i, i % 2, queries.count);
+  for (int i = 0; i < 2 * row_blocks; ++i) {
+    if (keys_per_split > 0) {
+      blocks[i / 2].store_state(f, matrix, row + 8 * i, i % 2, queries.count, split);
+    } else {
+      blocks[i / 2].store(f, matrix, row + 8 * i, i % 2, queries.count);
+    }
+  }
 }

@@ -2,6 +2,8 @@
 // index all that a launch touches.
 #pragma once
 
+#include "frame.cuh"
+
 #define INLINE __device__ __forceinline__
 
 using boolean = bool;
@@ -47,13 +49,7 @@ INLINE constexpr T ceil_div(T a, int b) {
 }
 
 /// A kernel's parameters. The words are addresses of buffers, and numbers that are not baked into the source.
-struct Frame {
-  u64 weights;
-  u64 first_bad_index;
-  u64 failed_checks;
-  u32 kernel;
-  int batch;
-  u64 backwards;  ///< Every other launch reverses its blocks, to start on data that the last one left in L2.
+struct Frame : FrameHead {
   u64 word[frame_words];
 };
 
@@ -63,7 +59,25 @@ INLINE T* global(u64 address) {
   return static_cast<T*>(__cvta_global_to_generic(address));
 }
 
-INLINE u32 block_number(const Frame& f) { return f.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
+INLINE u32 block_of_launch(const Frame& f) { return f.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
+
+#ifdef TAKES_FRAMES
+/// Where a launch serves several sizes, each block works as if the launch were for its own size alone.
+INLINE Frame own_frame(const Frame& given) {
+  if (given.parts == 0) return given;
+  const Frame* own = global<const Frame>(given.table);
+  const u32 block = block_of_launch(given);
+#pragma unroll 1
+  for (u32 count = given.parts; count > 1; count -= count / 2) {
+    if (own[count / 2].first_block <= block) own += count / 2;
+  }
+  return *own;
+}
+INLINE u32 block_number(const Frame& f) { return block_of_launch(f) - f.first_block; }
+#else
+INLINE const Frame& own_frame(const Frame& given) { return given; }
+INLINE u32 block_number(const Frame& f) { return block_of_launch(f); }
+#endif
 
 /// Uses a shuffle, so that the compiler knows that the result is warp-uniform.
 INLINE int warp_number() { return __shfl_sync(~0U, threadIdx.x / 32, 0); }
@@ -199,9 +213,18 @@ INLINE Offset take_counter(Offset& index, Offset size) {
   return whole - index * size;
 }
 
+/// `take_counter` for the M of a GEMM in which each sample has `rows`, or else the number that the frame's table says.
+INLINE Offset take_row(const Frame& f, Offset& row, Offset rows) {
+  if (f.table == 0) return take_counter(row, rows);
+  const u64 place = global<const u64>(f.table)[row];
+  row = place >> 32;
+  return static_cast<u32>(place);
+}
+
 /// The sizes of a convolution that may change with the model's input.
 struct Extent {
   int images;  ///< Of the whole batch.
   int in_height, in_width;
   int out_height, out_width;
+  int pad_top, pad_left;
 };

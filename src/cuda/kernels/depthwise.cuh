@@ -29,7 +29,8 @@ INLINE void add_row(PatchRow& sums, const InputRow& pixels, const Sum* taps) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(threads) run(const Frame f) {
+extern "C" __global__ void __launch_bounds__(threads) run(const Frame given) {
+  const Frame& f = own_frame(given);
   const Extent extent = extent_of(f);
   Offset image = Offset{1} * block_number(f) * threads + threadIdx.x;
   const int channel = take_counter(image, channels / lanes) * lanes;
@@ -42,8 +43,8 @@ extern "C" __global__ void __launch_bounds__(threads) run(const Frame f) {
   PatchRow sums[patch_height] = {};
 #pragma unroll(filter_height <= 5 ? reach_y : 1)
   for (int down = 0; down < reach_y; down += patch_height == 1 ? dilation_y : 1) {
-    const int y = out_y * stride_y - pad_top + down;
-    const int first_x = out_x * stride_x - pad_left;
+    const int y = out_y * stride_y - extent.pad_top + down;
+    const int first_x = out_x * stride_x - extent.pad_left;
     const Source* row = image_of(f) + ((image * extent.in_height + y) * extent.in_width + first_x) * pitch + channel;
     InputRow pixels;
 #pragma unroll

@@ -1,14 +1,14 @@
 // The last kernel of a plan that has checks. It tells the host which samples failed one, and clears their words.
 //
 // If the host waits, it reads a word for each sample and deals with those that failed. If not, a failed sample's float
-// outputs become NaN, and one word is left for a later run to find. generate/report.cpp prints the two functions that
-// are only declared here.
+// outputs become NaN, and its word is left with its number for a later run to find. generate/report.cpp prints the
+// functions that are only declared here.
 #pragma once
 
 struct Report {
-  Frame frame;
-  u32* words;  ///< On the host.
+  u64 address;  ///< On the host.
   u64 is_awaited;
+  u64 first_sample;
 };
 
 /// A warp fills one sample's part of an output. All bits set is a NaN in each type of float.
@@ -40,14 +40,16 @@ INLINE bool is_outlier(const T* values, i64 size, f32 lowest, f32 highest) {
   return margin > 0;
 }
 
+INLINE Report report_of(const Frame& f);
 /// The word for the first check of an input that a sample fails, or 0.
 INLINE u32 check_inputs(const Frame& f, Offset sample);
 INLINE void spoil_outputs(const Frame& f, Offset sample);
 
 /// A sample has `members` threads: a warp if its inputs are checked, and else one.
-extern "C" __global__ void __launch_bounds__(threads) run(const Report report) {
-  const Frame& f = report.frame;
-  const i64 thread = i64{blockIdx.x} * threads + threadIdx.x;
+extern "C" __global__ void __launch_bounds__(threads) run(const Frame given) {
+  const Frame& f = own_frame(given);
+  const Report report = report_of(f);
+  const i64 thread = i64{block_number(f)} * threads + threadIdx.x;
   const Offset sample = thread / members;
   u32 failure = sample < f.batch ? check_inputs(f, sample) : 0;  // No kernel writes the inputs.
   await_previous_kernel();
@@ -56,7 +58,11 @@ extern "C" __global__ void __launch_bounds__(threads) run(const Report report) {
     failure = max(failure, *word);
     if (failure != 0) {
       *word = 0;
-      report.words[report.is_awaited ? sample : 0] = failure;
+      if (report.is_awaited) {
+        reinterpret_cast<u32*>(report.address)[sample] = failure;
+      } else {
+        *reinterpret_cast<u64*>(report.address) = (report.first_sample + sample) << 32 | failure;
+      }
     }
   }
   if (report.is_awaited) return;

@@ -180,8 +180,8 @@ INLINE T select(bool test, T a, T b) {
 
 }  // namespace op
 
-/// An index out of range reads element 0, and the earliest kernel and sample with one are recorded. That happens as the
-/// thread ends, because a branch at each index would keep the loads from overlapping.
+/// An index out of range reads element 0, and fails its sample's check. That happens as the thread ends, because a
+/// branch at each index would keep the loads from overlapping.
 struct IndexCheck {
   const Frame& f;
   Offset sample;
@@ -195,6 +195,6 @@ struct IndexCheck {
   }
 
   INLINE ~IndexCheck() {
-    if (failed) atomicMin(global<u64>(f.first_bad_index), u64{f.kernel} << 32 | static_cast<u32>(sample));
+    if (failed) fail_check(f, sample, f.index_check);
   }
 };

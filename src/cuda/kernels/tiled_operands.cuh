@@ -32,8 +32,8 @@ struct WindowRow {
   int x, y, width, height;
 
   INLINE static WindowRow of(const Source* first_channel, const Extent& extent, Offset pixel) {
-    const int x = take_counter(pixel, extent.out_width) * Filter::stride_x - Filter::pad_left;
-    const int y = take_counter(pixel, extent.out_height) * Filter::stride_y - Filter::pad_top;
+    const int x = take_counter(pixel, extent.out_width) * Filter::stride_x - extent.pad_left;
+    const int y = take_counter(pixel, extent.out_height) * Filter::stride_y - extent.pad_top;
     const Offset corner = ((pixel * extent.in_height + y) * extent.in_width + x) * Filter::pitch;
     return {first_channel, corner, x, y, extent.in_width, extent.in_height};
   }

@@ -159,7 +159,8 @@ INLINE void finish_tile(const Frame& f, const Sums& sums, Offset matrix, Offset 
   for_each_bit(overflowed, [&](int i) { fail_overflow_check(f, matrix, row + i * 8); });
 }
 
-extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm) run(const Frame f) {
+extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm) run(const Frame given) {
+  const Frame& f = own_frame(given);
   extern __shared__ __align__(128) char ring[];
   const Sizes sizes = sizes_of(f);
   Offset matrix = block_number(f);

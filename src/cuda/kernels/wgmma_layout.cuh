@@ -69,7 +69,7 @@ struct Rows {
 
   INLINE explicit Rows(const Frame& f) : extent(extent_of(f)) {
     width = halo ? halo_pitch : extent.out_width;
-    height = halo ? extent.in_height + pad_top : extent.out_height;
+    height = halo ? extent.in_height + extent.pad_top : extent.out_height;
     tiles = ceil_div(extent.images * height * width, tile_rows);
     backwards = f.backwards;
   }

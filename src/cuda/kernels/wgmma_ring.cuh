@@ -37,8 +37,8 @@ INLINE void produce(const Maps& maps, const Shared& shared, const Rows& rows) {
 #pragma unroll 1
   for (u32 turn = 0; rows.has_turn(turn); ++turn) {
     const u32 tile = Rows::tile(turn), row = rows.first_row(tile);
-    const int x = row % rows.width * stride_x - pad_left;
-    const int y = row / rows.width % rows.height * stride_y - pad_top;
+    const int x = row % rows.width * stride_x - rows.extent.pad_left;
+    const int y = row / rows.width % rows.height * stride_y - rows.extent.pad_top;
     const int image = row / (rows.width * rows.height);
     int channel = 0, tap_x = 0, tap_y = 0;
 #pragma unroll 1

@@ -1,6 +1,7 @@
 #include "cuda/tune/tuner.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 #include <ranges>
 #include <set>
@@ -8,6 +9,7 @@
 
 #include "base/error.hpp"
 #include "base/hash.hpp"
+#include "cuda/execute/launcher.hpp"
 #include "cuda/tune/shortlist.hpp"
 
 namespace anybatch::cuda {
@@ -16,6 +18,9 @@ namespace {
 /// A kernel with less work than this is bound by launch latency whatever its tile, so it is not tuned.
 constexpr int64_t fewest_multiply_adds = 2'000'000;
 constexpr int64_t batch_when_untuned = 16;
+/// The example of a plan with free sizes may be much smaller than what follows. Batches are then enlarged, as if each
+/// sample had at least this many rows.
+constexpr int64_t fewest_free_rows = 64;
 /// How much wider the margin is for a variant that costs nothing more to compile.
 constexpr double slack_when_compiled = 1.25;
 
@@ -31,18 +36,19 @@ struct Contest {
 
 class Tuner {
  public:
-  Tuner(TunedPlan& tuned, const std::vector<std::vector<Candidates>>& by_kernel, bool sizes_vary, Resources& resources)
-      : tuned_(tuned), by_kernel_(by_kernel), sizes_vary_(sizes_vary), resources_(resources) {
+  Tuner(const SizedPlan& example, const std::vector<std::vector<Candidates>>& by_kernel, bool sizes_vary,
+        Resources& resources)
+      : example_(example), by_kernel_(by_kernel), sizes_vary_(sizes_vary), resources_(resources) {
     for (const Candidates& candidates : std::views::join(by_kernel)) {
       std::uint64_t& hash = fingerprints_[&candidates] = hash_of(resources.device.name());
       for (const Variant& variant : candidates.variants) hash = hash_of(variant.source, hash);
     }
   }
 
-  void run(const Listener& listener) {
+  std::map<int64_t, TunedPlan::Schedule> run(const Listener& listener) {
     // The largest first, so that the workspace's memory is allocated once.
     std::map<int64_t, std::vector<Contest>, std::greater<>> by_batch;
-    for (const int64_t batch : resources_.settings.tune_batches) by_batch[std::min(batch, tuned_.largest_submission)];
+    for (const int64_t batch : resources_.settings.tune_batches) by_batch[batch_to_time(batch)];
     if (by_batch.empty()) by_batch[batch_when_untuned];
 
     for (const int64_t batch : std::views::keys(by_batch)) draw_up_shortlists(batch);
@@ -60,23 +66,40 @@ class Tuner {
     }
     resources_.compile(needed, listener);
 
+    std::map<int64_t, TunedPlan::Schedule> schedules;
     for (int64_t done = 0; auto& [batch, contests] : by_batch) {
       for (Contest& contest : contests) {
         if (contest.key.empty()) continue;
         if (!recall(contest)) hold(contest);  // An identical layer may just have been timed.
         listener.progress("tuning kernels", ++done, to_time);
       }
-      TunedPlan::Schedule& schedule = tuned_.schedules[batch];
+      TunedPlan::Schedule& schedule = schedules[batch];
       for (const Contest& each : fastest_series(contests))
         schedule.push_back(choice_of(each, each.contenders.front(), true));
     }
+    return schedules;
   }
 
  private:
+  const Plan& plan() const { return example_.tuned.plan; }
+  Layout layout_of(int64_t batch) const { return Layout({{&example_, nullptr, 0, batch}}); }
+
+  int64_t batch_to_time(int64_t batch) const {
+    int64_t free_rows = 0;
+    for (const Kernel& kernel : plan().kernels) {
+      const auto* conv = std::get_if<kernel::Conv>(&kernel.work);
+      if (conv != nullptr && conv->epilogue.loops[0].is_free())
+        free_rows = std::max(free_rows, example_of(conv->epilogue.loops[0]));
+    }
+    for (; batch > 1 && free_rows > 0 && free_rows < fewest_free_rows; free_rows *= 2) batch *= 2;
+    const int64_t fitting = example_.tuned.room / 2 / std::max<int64_t>(layout_of(1).bytes, 1);
+    return std::max<int64_t>(std::min({batch, fitting, most_narrow_elements / example_.largest_count}), 1);
+  }
+
   int64_t work_of(std::size_t first, const Candidates& candidates) const {
     int64_t work = 0;
-    for (const Kernel& kernel : std::span(tuned_.plan.kernels).subspan(first, candidates.kernels))
-      work += multiply_adds(kernel);
+    for (const Size each : std::span(example_.tuned.multiply_adds).subspan(first, candidates.kernels))
+      work += example_of(each);
     return work;
   }
 
@@ -95,10 +118,12 @@ class Tuner {
     }
   }
 
-  /// If input sizes vary, they are left out of the key, so that a new size needs no tuning.
+  /// Free sizes count only by the power of two of the work. Where each size has its own plan they are left out, so
+  /// that a new one needs no tuning.
   std::string key_of(const Contest& contest) const {
-    return fmt::format("{:016x}-{}-{}{}", fingerprints_.at(contest.candidates),
-                       sizes_vary_ ? 0 : work_of(contest.kernel, *contest.candidates), contest.batch, timing_suffix);
+    const std::uint64_t work = sizes_vary_ ? 0 : work_of(contest.kernel, *contest.candidates);
+    return fmt::format("{:016x}-{}-{}{}", fingerprints_.at(contest.candidates), std::bit_width(work), contest.batch,
+                       timing_suffix);
   }
 
   /// Variant number `n`, counting through all the candidates that start at a kernel.
@@ -170,10 +195,10 @@ class Tuner {
   }
 
   void hold(Contest& contest) const {
-    const Layout layout(tuned_.plan, contest.batch);
+    const Layout layout = layout_of(contest.batch);
     const std::shared_ptr<Workspace> workspace = resources_.workspaces.borrow();
     workspace->reserve(layout.bytes, 0);
-    const Launcher launcher(tuned_, layout, *workspace);
+    const Launcher launcher(layout, *workspace, true);
     std::pair best(std::numeric_limits<double>::infinity(), std::size_t{0});
     for (const std::size_t i : contest.contenders) {
       const TunedPlan::Choice choice = choice_of(contest, i, false);
@@ -181,8 +206,8 @@ class Tuner {
       best = std::min(best, {seconds, i});
       if (!resources_.switches.debug) continue;
       fmt::print(stderr, "kernel {}+{}\t{}\tbatch {}\t{}\testimate {:.0f}\t{:.2f} us\n", contest.kernel,
-                 choice.kernels - 1, summary_of(tuned_.plan.kernels[contest.kernel]), contest.batch,
-                 choice.variant.name, choice.variant.cost(contest.batch), seconds * 1e6);
+                 choice.kernels - 1, summary_of(plan().kernels[contest.kernel]), contest.batch, choice.variant.name,
+                 choice.variant.cost(contest.batch), seconds * 1e6);
     }
     resources_.store.put(contest.key, fmt::format("{} {:.0f}", best.second, 1e9 * best.first));
     recall(contest);
@@ -203,7 +228,7 @@ class Tuner {
     return series;
   }
 
-  TunedPlan& tuned_;
+  const SizedPlan& example_;
   const std::vector<std::vector<Candidates>>& by_kernel_;
   bool sizes_vary_;
   Resources& resources_;
@@ -214,9 +239,11 @@ class Tuner {
 
 }  // namespace
 
-void choose_variants(TunedPlan& tuned, const std::vector<std::vector<Candidates>>& by_kernel, bool sizes_vary,
-                     Resources& resources, const Listener& listener) {
-  Tuner(tuned, by_kernel, sizes_vary, resources).run(listener);
+std::map<int64_t, TunedPlan::Schedule> choose_variants(const SizedPlan& example,
+                                                       const std::vector<std::vector<Candidates>>& by_kernel,
+                                                       bool sizes_vary, Resources& resources,
+                                                       const Listener& listener) {
+  return Tuner(example, by_kernel, sizes_vary, resources).run(listener);
 }
 
 }  // namespace anybatch::cuda

@@ -121,6 +121,13 @@ class Attempt {
     return {value, at};
   }
 
+  /// As `as_columns`, but only those that the target takes.
+  std::optional<Columns> columns_of(const Access& access, const Sizes& loops, Size elements) const {
+    const Size pitch = formal_quotient(elements, loops[0]);
+    if (target_.needs_fixed_columns && (pitch.is_free() || access.at.offset.is_free())) return std::nullopt;
+    return as_columns(access, loops, elements);
+  }
+
   Columns conv_input(const Value& conv) {
     const Value& image = conv.operand(0);
     const Sizes loops{image.size() / image.dim(3), image.dim(3)};
@@ -136,10 +143,10 @@ class Attempt {
     const auto* input = source.as<op::Input>();
     const bool has_right_type = !is_f16 || source.dtype() == DType::f16 || may_be_rounded(source);
     const bool is_shared = input != nullptr ? input->shared : source.operands().empty();
-    if (has_right_type && !is_shared && usable(as_columns({0, at}, loops, source.size()))) {
+    if (has_right_type && !is_shared && usable(columns_of({0, at}, loops, source.size()))) {
       const Access access = storage_.locate(source, at, loops);
       const Buffer& buffer = plan_.buffers[access.buffer];
-      const auto columns = as_columns(access, loops, buffer.elements);
+      const auto columns = columns_of(access, loops, buffer.elements);
       const bool stays_f32 = is_f16 && buffer.dtype == DType::f32 && buffer.role != Buffer::Role::scratch;
       if (columns && usable(columns) && !stays_f32) return *columns;
       if (storage_.move_out(source)) return {};  // Fusion will run again with `source` in its own buffer.
@@ -150,7 +157,7 @@ class Attempt {
   void write_conv(const Value& conv, const Value& end) {
     const auto writer = KernelWriter::for_epilogue(storage_, conv, end);
     Access store = storage_.locate(end, writer.position(), writer.loops());
-    if (const auto columns = as_columns(store, writer.loops(), plan_.buffers[store.buffer].elements)) {
+    if (const auto columns = columns_of(store, writer.loops(), plan_.buffers[store.buffer].elements)) {
       store.at.strides = {columns->pitch, 1};
     } else {
       storage_.move_out(end);
@@ -169,7 +176,9 @@ class Attempt {
     const Affine dense{0, broadcast_view(operand.shape(), operand.shape()).strides};
     const auto [source, at] = source_of(operand, dense, operand.shape(), false);
     if (arithmetic_of(matmul) == Arithmetic::f16 && source.constant() == nullptr && !may_be_rounded(source)) {
-      return {private_copy(operand, matmul), dense};
+      // A copy from under the views keeps rows as they are, which attention needs of a cache of keys.
+      if (tends_to_exceed(source.size(), operand.size())) return {private_copy(operand, matmul), dense};
+      return {private_copy(source, matmul), at};
     }
     return storage_.locate(source, at, operand.shape());
   }

@@ -10,12 +10,12 @@ namespace {
 using namespace wgmma;
 
 /// TMA's im2col bounding box, in which a window's first pixel may lie, as {x, y} offsets from the image's corners.
-std::array<std::array<int, 2>, 2> corners_of(const kernel::Conv& conv) {
+std::array<std::array<int, 2>, 2> corners_of(const kernel::Conv& conv, const Arguments& at) {
   std::array<std::array<int, 2>, 2> corners{};
   for (int axis = 0; axis < 2; ++axis) {
     const int64_t reach = (conv.weights.shape()[axis + 1] - 1) * conv.geometry.dilation.at(axis);
-    corners[0].at(1 - axis) = static_cast<int>(-conv.geometry.pad_before.at(axis));
-    corners[1].at(1 - axis) = static_cast<int>(conv.geometry.pad_after.at(axis) - reach);
+    corners[0].at(1 - axis) = static_cast<int>(-at.size(conv.geometry.pad_before.at(axis)));
+    corners[1].at(1 - axis) = static_cast<int>(at.size(conv.geometry.pad_after.at(axis)) - reach);
   }
   return corners;
 }
@@ -26,16 +26,18 @@ TensorMapSpec matrix_map(Address start, DType dtype, int64_t rows, int64_t width
 }
 
 /// In the order of the kernel's Maps. A slot that the kernel does not use repeats the weights' map.
-std::vector<TensorMapSpec> tensor_maps(const Layer& layer, const Tiling& tiling, const Addresses& at, Address packed) {
+std::vector<TensorMapSpec> tensor_maps(const Layer& layer, const Tiling& tiling, const Arguments& at, Address packed) {
   const kernel::Conv& conv = layer.conv;
-  const int64_t rows = at.batch * conv.epilogue.loops[0];
+  const int64_t rows = at.total(conv.epilogue.loops[0]);
   const int64_t bytes = bytes_of(layer.element);
-  TensorMapSpec image = matrix_map(at.buffers->at(conv.input.buffer) + conv.input.first * bytes, layer.element, rows,
+  TensorMapSpec image = matrix_map(at.buffers[conv.input.buffer] + conv.input.first * bytes, layer.element, rows,
                                    conv.image[3], conv.input.pitch, tiling.image_rows, layer.chunk_bytes);
-  if (!layer.is_pointwise()) {
-    const auto [lower, upper] = corners_of(conv);
-    image.sizes = {conv.image[3], conv.image[2], conv.image[1], at.batch * conv.image[0]};
-    image.stride_bytes = {conv.input.pitch * bytes, layer.row_pitch * bytes, conv.image[1] * layer.row_pitch * bytes};
+  if (!layer.is_pointwise) {
+    const auto [lower, upper] = corners_of(conv, at);
+    const int64_t height = at.size(conv.image[1]);
+    const int64_t row_bytes = at.size(layer.row_pitch) * bytes;
+    image.sizes = {conv.image[3], at.size(conv.image[2]), height, at.total(conv.image[0])};
+    image.stride_bytes = {conv.input.pitch * bytes, row_bytes, height * row_bytes};
     image.lower_corner = lower;
     image.upper_corner = tiling.halo_pitch > 0 ? std::array{0, 0} : upper;
     image.step = {conv.geometry.stride[1], conv.geometry.stride[0]};
@@ -44,14 +46,14 @@ std::vector<TensorMapSpec> tensor_maps(const Layer& layer, const Tiling& tiling,
   const TensorMapSpec weights =
       matrix_map(packed, layer.element, round_up(layer.columns(), 16), depth, depth, tiling.columns, layer.chunk_bytes);
   const auto blocks_of = [&](const Access& access) {
-    return matrix_map(at.buffers->at(access.buffer) + access.at.offset * bytes_of(layer.stored), layer.stored, rows,
+    return matrix_map(at.buffers[access.buffer] + access.at.offset * bytes_of(layer.stored), layer.stored, rows,
                       layer.columns(), access.at.strides[0], 16, tiling.block_row_bytes(layer.stored));
   };
   const auto pixels_of = [&](const Borrowed& borrowed) {
     const Access& from = borrowed.from;
-    return TensorMapSpec{at.buffers->at(from.buffer) + from.at.offset.number() * bytes,
+    return TensorMapSpec{at.buffers[from.buffer] + from.at.offset.number() * bytes,
                          layer.element,
-                         {borrowed.end - borrowed.start, conv.image[2], conv.image[1], at.batch},
+                         {borrowed.end - borrowed.start, conv.image[2], conv.image[1], at.head.batch},
                          {from.at.strides[1] * bytes, from.at.strides[0] * bytes, borrowed.sample_stride * bytes},
                          layer.chunk_bytes,
                          tiling.image_rows};
@@ -67,17 +69,20 @@ std::vector<TensorMapSpec> tensor_maps(const Layer& layer, const Tiling& tiling,
 Variant variant_of(const Printer& out, const std::shared_ptr<const Layer>& layer, const Tiling& tiling,
                    const std::shared_ptr<const Chain>& chain) {
   const Gpu gpu = out.setting().gpu;
-  Variant variant = out.finish(tiling.name(), [=](const Addresses& at) {
-    Launch launch{block_count(*layer, tiling, gpu, at.batch), tiling.threads()};
+  const Size rows = rows_of_a_sample(*layer, tiling);
+  const auto shape = [=](const Arguments& at) {
+    Launch launch{block_count(*layer, tiling, gpu, at.total(rows)), tiling.threads()};
     launch.maps = tensor_maps(*layer, tiling, at, at.weights[layer->kernels() - 1]);
     if (chain) {
       std::ranges::copy(tensor_maps(chain->next, chain->next_tiling, at, at.weights[layer->kernels()]),
                         std::back_inserter(launch.maps));
     }
     return launch;
-  });
+  };
+  // Tensor maps are for one size, and a persistent block takes tiles from all over M.
+  Variant variant = out.finish(tiling.name(), shape, Packing::apart);
   variant.shared_bytes = chain ? chain->next_tiling.shared_bytes : tiling.shared_bytes;
-  variant.cost = [=](int64_t batch) { return estimated_cycles(*layer, tiling, gpu, batch); };
+  variant.cost = [=](int64_t batch) { return estimated_cycles(*layer, tiling, gpu, batch * example_of(rows)); };
   return variant;
 }
 
@@ -113,8 +118,9 @@ Candidates two_layers(const std::shared_ptr<const Layer>& layer, const Layer& ne
 std::optional<Candidates> wgmma_conv(const kernel::Conv& conv, const Setting& setting) {
   const std::optional<Layer> layer = layer_of(conv, setting);
   if (!layer) return std::nullopt;
-  Candidates candidates = one_layer(std::make_shared<const Layer>(*layer), setting);
-  candidates.weights = packed_weights(*layer);
+  const auto shared = std::make_shared<const Layer>(*layer);
+  Candidates candidates = one_layer(shared, setting);
+  candidates.weights = [shared] { return packed_weights(*shared); };
   return candidates;
 }
 

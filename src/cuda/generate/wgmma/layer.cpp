@@ -14,16 +14,17 @@ constexpr int64_t most_chained_columns = 256;
 constexpr int64_t most_im2col_stride = 8;
 constexpr int64_t most_im2col_offset = 127;
 
-bool is_tma_aligned(std::initializer_list<int64_t> elements, DType dtype) {
-  return common_alignment(elements, 16) * bytes_of(dtype) >= 16;
+/// Whether they are numbers, and multiples of 16 bytes.
+bool is_tma_aligned(std::initializer_list<Size> elements, DType dtype) {
+  return std::ranges::none_of(elements, &Size::is_free) && common_alignment(elements, 16) * bytes_of(dtype) >= 16;
 }
 
 bool fits_tma_im2col(const kernel::Conv& conv, DType element) {
   const op::Conv& geometry = conv.geometry;
   const auto within_limits = [&](int axis) {
     const int64_t reach = (conv.weights.shape()[axis + 1] - 1) * geometry.dilation.at(axis);
-    return geometry.stride.at(axis) <= most_im2col_stride &&
-           std::max<int64_t>({reach, geometry.pad_before.at(axis), geometry.pad_after.at(axis)}) <= most_im2col_offset;
+    return geometry.stride.at(axis) <= most_im2col_stride && reach <= most_im2col_offset &&
+           geometry.pad_before.at(axis) <= most_im2col_offset && geometry.pad_after.at(axis) <= most_im2col_offset;
   };
   return within_limits(0) && within_limits(1) && is_tma_aligned({conv.input.first, conv.input.pitch}, element);
 }
@@ -34,7 +35,8 @@ kernel::Conv with_pixels_paired(kernel::Conv conv, DType element) {
   const Shape filter = conv.weights.shape();
   op::Conv& geometry = conv.geometry;
   if (conv.input.pitch * bytes_of(element) != 16 || conv.input.pitch != filter[3] || filter[2] % 2 != 0 ||
-      geometry.dilation[1] != 1 || geometry.stride[1] != 1 || geometry.pad_before[1] + geometry.pad_after[1] != 0) {
+      geometry.dilation[1] != 1 || geometry.stride[1] != 1 ||
+      !identical(geometry.pad_before[1] + geometry.pad_after[1], 0)) {
     return conv;
   }
   conv.weights = conv.weights.reshaped({filter[0], filter[1], filter[2] / 2, 2 * filter[3]});
@@ -45,11 +47,11 @@ kernel::Conv with_pixels_paired(kernel::Conv conv, DType element) {
 }
 
 /// Whether TMA can move an access over `loops` = {rows, columns}, with the batch as more rows.
-bool is_matrix(const Access& access, const Shape& loops, const Plan& plan) {
+bool is_matrix(const Access& access, const Sizes& loops, const Plan& plan) {
   const Buffer& buffer = plan.buffers[access.buffer];
-  const Strides& strides = access.at.strides;
-  return strides[1] == 1 && strides[0] >= loops[1] && strides[0] * loops[0] == buffer.sample_stride() &&
-         is_tma_aligned({access.at.offset, strides[0], loops[1]}, buffer.dtype);
+  const Sizes& strides = access.at.strides;
+  return is_tma_aligned({access.at.offset, strides[0], loops[1]}, buffer.dtype) && identical(strides[1], 1) &&
+         strides[0] >= loops[1] && identical(strides[0] * loops[0], buffer.sample_stride());
 }
 
 const step::Load* as_plain_load(const Step& step) {
@@ -60,15 +62,15 @@ const step::Load* as_plain_load(const Step& step) {
 /// Apart from one operand, the nest may read only what is the same for every pixel, since that is cheap to load.
 std::optional<Prologue> as_prologue(const LoopNest& nest, const Layer& layer, const Plan& plan) {
   const Columns& input = layer.conv.input;
-  const Shape loops{layer.conv.epilogue.loops[0], layer.conv.image[3]};
-  if (nest.loops != loops || nest.store.at != Affine{input.first, {input.pitch, 1}}) return std::nullopt;
+  const Sizes loops{layer.conv.epilogue.loops[0], layer.conv.image[3]};
+  if (!identical(nest.loops, loops) || nest.store.at != Affine{input.first, {input.pitch, 1}}) return std::nullopt;
   std::optional<Prologue> prologue;
   for (int i = 0; i < std::ssize(nest.steps); ++i) {
     const Step& step = nest.steps[i];
     if (std::holds_alternative<Literal>(step.action) || std::holds_alternative<ScalarOp>(step.action)) continue;
     const step::Load* load = as_plain_load(step);
     if (load == nullptr) return std::nullopt;
-    if (load->from.at.strides[0] == 0) continue;
+    if (identical(load->from.at.strides[0], 0)) continue;
     const bool has_type = is_byte(layer.element) ? is_byte(step.dtype) : step.dtype == DType::f16;
     if (prologue || !has_type || !is_matrix(load->from, loops, plan)) return std::nullopt;
     prologue = {nest, i};
@@ -77,7 +79,8 @@ std::optional<Prologue> as_prologue(const LoopNest& nest, const Layer& layer, co
 }
 
 std::optional<Borrowed> as_borrowed(const LoopNest& nest, const Layer& layer, const Plan& plan) {
-  const Shape& image = layer.conv.image;
+  if (is_free(layer.conv.image) || is_free(nest.loops)) return std::nullopt;
+  const Shape image = layer.conv.image;
   const Columns& input = layer.conv.input;
   const step::Load* load = as_plain_load(nest.steps.front());
   const auto keeps_value = [&](const Step& step) {
@@ -97,20 +100,14 @@ std::optional<Borrowed> as_borrowed(const LoopNest& nest, const Layer& layer, co
       start >= 0 && start % chunk == 0 && (end == image[3] || (end < image[3] && end % chunk == 0));
 
   const Affine& at = load->from.at;
-  const int64_t sample_stride = plan.buffers[load->from.buffer].sample_stride();
-  const bool is_image = at.strides[2] == 1 &&
-                        std::min<int64_t>({at.strides[0], at.strides[1], sample_stride}) >= end - start &&
-                        is_tma_aligned({at.offset, at.strides[0], at.strides[1], sample_stride}, layer.element);
+  const Size sample_stride = plan.buffers[load->from.buffer].sample_stride();
+  const bool is_image = is_tma_aligned({at.offset, at.strides[0], at.strides[1], sample_stride}, layer.element) &&
+                        identical(at.strides[2], 1) &&
+                        std::min({at.strides[0], at.strides[1], sample_stride}) >= end - start;
   return fills_chunks && is_image ? std::optional(Borrowed{load->from, sample_stride, start, end}) : std::nullopt;
 }
 
 }  // namespace
-
-bool Layer::is_pointwise() const {
-  const op::Conv& geometry = conv.geometry;
-  return taps() == 1 && geometry.stride[0] * geometry.stride[1] == 1 && conv.result[1] == conv.image[1] &&
-         conv.result[2] == conv.image[2];
-}
 
 std::optional<Layer> layer_of(const kernel::Conv& conv, const Setting& setting) {
   const Plan& plan = setting.plan;
@@ -120,7 +117,7 @@ std::optional<Layer> layer_of(const kernel::Conv& conv, const Setting& setting) 
     return std::nullopt;
   }
   Layer layer{with_pixels_paired(conv, element), element, conv.epilogue.steps.back().dtype,
-              conv.image[2] * conv.input.pitch};
+              conv.image[2] * conv.input.pitch, is_pointwise(conv)};
   const int64_t pixel_bytes = layer.conv.image[3] * bytes_of(element);
   layer.chunk_bytes = pixel_bytes <= 32 ? 32 : pixel_bytes <= 64 ? 64 : 128;
   layer.chunks = ceil_div(pixel_bytes, layer.chunk_bytes);
@@ -135,7 +132,7 @@ std::optional<Layer> layer_of(const kernel::Conv& conv, const Setting& setting) 
     const auto* load = std::get_if<step::Load>(&step.action);
     if (load == nullptr) continue;
     if (plan.buffers[load->from.buffer].role == Buffer::Role::constant && step.dtype == DType::f32 &&
-        (load->from.at.strides[0] == 0 || conv.epilogue.loops[0] == 1) &&
+        (identical(load->from.at.strides[0], 0) || identical(conv.epilogue.loops[0], 1)) &&
         std::ssize(layer.channel_values) < most_channel_values) {
       layer.channel_values.push_back(i);
     } else if (layer.staged_result && !layer.staged_residual && is_staged(load->from, step.dtype)) {
@@ -150,7 +147,7 @@ std::optional<Layer> fed_by(const LoopNest& nest, Layer layer, const Setting& se
   const bool is_only_reader = setting.plan.buffers[input.buffer].role == Buffer::Role::scratch &&
                               setting.reader_counts[input.buffer] == 1 &&
                               std::ranges::count(buffers_read({layer.conv.epilogue}), input.buffer) == 0;
-  if (nest.inner_loops > 0 || nest.store.buffer != input.buffer || !is_only_reader || !layer.is_pointwise())
+  if (nest.inner_loops > 0 || nest.store.buffer != input.buffer || !is_only_reader || !layer.is_pointwise)
     return std::nullopt;
   layer.borrowed = as_borrowed(nest, layer, setting.plan);
   if (layer.borrowed) return layer;
@@ -166,11 +163,11 @@ bool can_chain(const Layer& layer, const Layer& next) {
   const Access& result = layer.conv.epilogue.store;
   const Columns& input = next.conv.input;
   const bool reads_result = result == Access{input.buffer, {input.first, {input.pitch, 1}}} &&
-                            next.conv.epilogue.loops[0] == layer.conv.epilogue.loops[0] &&
+                            identical(next.conv.epilogue.loops[0], layer.conv.epilogue.loops[0]) &&
                             next.conv.image[3] == layer.columns();
   // A layer whose K needs padding is not chained, so that fused and unfused kernels add the same terms.
   const bool fills_chunks = next.chunks * next.chunk_bytes == layer.columns() * bytes_of(layer.stored);
-  return reads_result && layer.staged_result && next.is_pointwise() && fills_chunks &&
+  return reads_result && layer.staged_result && next.is_pointwise && fills_chunks &&
          next.columns() <= std::min(layer.columns(), most_chained_columns) &&
          std::ranges::count(buffers_read({next.conv.epilogue}), result.buffer) == 0;
 }

@@ -26,7 +26,8 @@ struct Layer {
   kernel::Conv conv;
   DType element;
   DType stored;
-  int64_t row_pitch;  ///< From one row of the image to the next, in elements.
+  Size row_pitch;     ///< From one row of the image to the next, in elements.
+  bool is_pointwise;  ///< Whether the image is already the GEMM's A matrix, with no im2col.
   /// The bytes of K in one shared-memory stage: the whole pixel if it is short, else 128.
   int64_t chunk_bytes;
   int64_t chunks;
@@ -40,8 +41,6 @@ struct Layer {
 
   int64_t taps() const { return conv.weights.shape()[1] * conv.weights.shape()[2]; }
   int64_t columns() const { return conv.result[3]; }
-  /// Whether the image is already the GEMM's A matrix, with no im2col.
-  bool is_pointwise() const;
   /// The kernels of the plan whose work it does.
   std::size_t kernels() const { return prologue || borrowed ? 2 : 1; }
 };

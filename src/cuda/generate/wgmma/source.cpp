@@ -60,11 +60,11 @@ void print_layer(Printer& out, const Layer& layer, std::string_view name) {
   out.include("hopper.cuh");
   out.line("namespace {} {{", name);
   print_filter(out, conv);
-  print_extent(out, conv);
+  print_extent(out, conv, layer.is_pointwise && !layer.borrowed);
   out.constants({{"columns", layer.columns()},
                  {"chunk_bytes", layer.chunk_bytes},
                  {"chunks", layer.chunks},
-                 {"pointwise", layer.is_pointwise() ? 1 : 0},
+                 {"pointwise", layer.is_pointwise ? 1 : 0},
                  {"borrowed_start", layer.borrowed ? layer.borrowed->start : 0},
                  {"borrowed_end", layer.borrowed ? layer.borrowed->end : 0},
                  {"staged_result", layer.staged_result ? 1 : 0},

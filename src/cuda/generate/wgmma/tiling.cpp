@@ -100,6 +100,7 @@ int64_t reach(const Layer& layer, int axis) {
 
 bool can_have_halo(const Layer& layer) {
   const op::Conv& geometry = layer.conv.geometry;
+  if (is_free(layer.conv.image) || is_free(layer.conv.result)) return false;
   const auto suits = [&](int axis) {
     return geometry.stride.at(axis) == 1 &&
            geometry.pad_after.at(axis) <= std::min<int64_t>(geometry.pad_before.at(axis), reach(layer, axis));
@@ -116,15 +117,8 @@ int64_t run_length(const Layer& layer, const Tiling& tiling) {
   return tiling.chained_columns > 0 ? layer.columns() / tiling.columns : 1;
 }
 
-int64_t rows_of_a_sample(const Layer& layer, const Tiling& tiling) {
-  const kernel::Conv& conv = layer.conv;
-  if (tiling.halo_pitch == 0) return conv.epilogue.loops[0];
-  return conv.image[0] * (conv.image[1] + conv.geometry.pad_before[0]) * tiling.halo_pitch;
-}
-
-int64_t run_count(const Layer& layer, const Tiling& tiling, int64_t batch) {
-  return ceil_div(batch * rows_of_a_sample(layer, tiling), tiling.rows()) * ceil_div(layer.columns(), tiling.columns) /
-         run_length(layer, tiling);
+int64_t run_count(const Layer& layer, const Tiling& tiling, int64_t rows) {
+  return ceil_div(rows, tiling.rows()) * ceil_div(layer.columns(), tiling.columns) / run_length(layer, tiling);
 }
 
 int64_t blocks_of_a_warp(const Layer& layer, const Tiling& tiling) {
@@ -256,16 +250,22 @@ std::vector<Chain> chains_of(const Layer& layer, const Layer& next, const Gpu& g
   return chains;
 }
 
-int64_t block_count(const Layer& layer, const Tiling& tiling, const Gpu& gpu, int64_t batch) {
-  const int64_t places = gpu.sm_count * tiling.blocks_per_sm;
-  const int64_t unit = tiling.fixed_columns ? ceil_div(layer.columns(), tiling.columns) : 1;
-  return std::min(run_count(layer, tiling, batch), std::max(places / unit, int64_t{1}) * unit);
+Size rows_of_a_sample(const Layer& layer, const Tiling& tiling) {
+  const kernel::Conv& conv = layer.conv;
+  if (tiling.halo_pitch == 0) return conv.epilogue.loops[0];
+  return conv.image[0] * (conv.image[1] + conv.geometry.pad_before[0]) * tiling.halo_pitch;
 }
 
-double estimated_cycles(const Layer& layer, const Tiling& tiling, const Gpu& gpu, int64_t batch) {
-  const int64_t busy_sms = std::min<int64_t>(block_count(layer, tiling, gpu, batch), gpu.sm_count);
+int64_t block_count(const Layer& layer, const Tiling& tiling, const Gpu& gpu, int64_t rows) {
+  const int64_t places = gpu.sm_count * tiling.blocks_per_sm;
+  const int64_t unit = tiling.fixed_columns ? ceil_div(layer.columns(), tiling.columns) : 1;
+  return std::min(run_count(layer, tiling, rows), std::max(places / unit, int64_t{1}) * unit);
+}
+
+double estimated_cycles(const Layer& layer, const Tiling& tiling, const Gpu& gpu, int64_t rows) {
+  const int64_t busy_sms = std::min<int64_t>(block_count(layer, tiling, gpu, rows), gpu.sm_count);
   const int64_t run = run_length(layer, tiling);
-  const int64_t runs = ceil_div(run_count(layer, tiling, batch), busy_sms);
+  const int64_t runs = ceil_div(run_count(layer, tiling, rows), busy_sms);
   const int64_t steps = steps_of(layer, tiling);
   const int64_t depth_bytes = layer.chunks * layer.taps() * layer.chunk_bytes;
   const int64_t chained_weights = tiling.chained_columns * tiling.columns * bytes_of(layer.stored);
@@ -298,7 +298,7 @@ double estimated_cycles(const Layer& layer, const Tiling& tiling, const Gpu& gpu
 
   const int64_t result_columns = layer.columns() * (layer.staged_residual ? 2 : 1) + tiling.chained_columns;
   const int64_t row_bytes = layer.chunks * layer.chunk_bytes + result_columns * bytes_of(layer.stored);
-  const auto moved = static_cast<double>(batch * rows_of_a_sample(layer, tiling) * row_bytes);
+  const auto moved = static_cast<double>(rows * row_bytes);
   return launch_cycles + std::hypot(on_an_sm, moved / cost::dram_bytes_per_cycle);
 }
 

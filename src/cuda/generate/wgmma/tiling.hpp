@@ -61,10 +61,13 @@ struct Chain {
 std::vector<Tiling> tilings_of(const Layer& layer, const Setting& setting);
 std::vector<Chain> chains_of(const Layer& layer, const Layer& next, const Gpu& gpu);
 
-int64_t block_count(const Layer& layer, const Tiling& tiling, const Gpu& gpu, int64_t batch);
+/// One sample's share of M, which with a halo includes the padding.
+Size rows_of_a_sample(const Layer& layer, const Tiling& tiling);
+/// `rows` is M.
+int64_t block_count(const Layer& layer, const Tiling& tiling, const Gpu& gpu, int64_t rows);
 
 /// Its constants are fitted to the times that ANYBATCH_CUDA_DEBUG prints, of convolutions and linear layers on an H100.
-double estimated_cycles(const Layer& layer, const Tiling& tiling, const Gpu& gpu, int64_t batch);
+double estimated_cycles(const Layer& layer, const Tiling& tiling, const Gpu& gpu, int64_t rows);
 /// Timing only these loses about 1% against timing every tiling.
 constexpr Doubt doubt_of_estimates{5, 1.15};
 

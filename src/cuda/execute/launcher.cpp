@@ -1,0 +1,201 @@
+#include "cuda/execute/launcher.hpp"
+
+#include <algorithm>
+
+namespace anybatch::cuda {
+namespace {
+
+/// Parts with this many rows on average fill the GPU by themselves, and a table of their rows would only cost time.
+constexpr int64_t rows_worth_a_launch = 4096;
+
+}  // namespace
+
+/// Makes the launches for a layout of several parts, and the tables in which their blocks and rows find their samples.
+class Launcher::Packer {
+ public:
+  /// `tables` is where those will be on the GPU.
+  Packer(const Launcher& launcher, Address tables) : launcher_(launcher), layout_(launcher.layout_), start_(tables) {
+    for (std::size_t place = 0; place < launcher.job_count(); ++place) {
+      const Job job = launcher.job(place);
+      switch (job.variant.packing) {
+        case Packing::samples: add(job, for_all(job)); break;
+        case Packing::rows: add_by_rows(job); break;
+        case Packing::frames: add_by_frames(job); break;
+        case Packing::apart: add_apart(job); break;
+      }
+    }
+  }
+
+  std::span<const BoundLaunch> launches() const { return launches_; }
+  std::span<const std::byte> tables() const { return std::as_bytes(std::span(tables_)); }
+
+ private:
+  Address next_table() const { return start_ + tables().size(); }
+  void add(const Job& job, const Arguments& at) { launches_.push_back({job.function, job.variant.launch(at)}); }
+
+  Arguments for_all(const Job& job) const {
+    Arguments at = launcher_.arguments(job, 0);
+    at.head.batch = static_cast<int>(layout_.samples);
+    return at;
+  }
+
+  void add_apart(const Job& job) {
+    for (std::size_t part = 0; part < layout_.parts.size(); ++part) add(job, launcher_.arguments(job, part));
+  }
+
+  void add_by_rows(const Job& job) {
+    Arguments at = for_all(job);
+    std::vector<int64_t> rows;
+    for (const Part& part : layout_.parts)
+      at.packed_rows += part.count * rows.emplace_back(part.sized->sizes(job.variant.rows));
+    if (at.packed_rows > rows_worth_a_launch * std::ssize(rows)) return add_apart(job);
+
+    const auto [table, is_new] = row_tables_.try_emplace(rows, next_table());
+    for (std::uint64_t part = 0, sample = 0; is_new && part < rows.size(); ++part) {
+      for (int64_t i = 0; i < layout_.parts[part].count; ++i, ++sample) {
+        for (int64_t row = 0; row < rows[part]; ++row) tables_.push_back(sample << 32 | row);
+      }
+    }
+    at.head.table = table->second;
+    add(job, at);
+  }
+
+  void add_by_frames(const Job& job) {
+    Arguments all = launcher_.arguments(job, 0);
+    all.head.table = next_table();
+    all.head.parts = layout_.parts.size();
+    int64_t blocks = 0;
+    for (std::size_t part = 0; part < layout_.parts.size(); ++part) {
+      Arguments at = launcher_.arguments(job, part);
+      at.head.first_block = blocks;
+      const Launch own = job.variant.launch(at);
+      tables_.insert(tables_.end(), own.frame.begin(), own.frame.end());
+      blocks += own.blocks;
+    }
+    add(job, all);
+    launches_.back().launch.blocks = blocks;
+  }
+
+  const Launcher& launcher_;
+  const Layout& layout_;
+  Address start_;
+  std::vector<BoundLaunch> launches_;
+  std::vector<std::uint64_t> tables_;
+  std::map<std::vector<int64_t>, Address> row_tables_;  ///< By the rows of a sample of each part.
+};
+
+Launcher::Launcher(const Layout& layout, Workspace& workspace, bool is_awaited)
+    : layout_(layout), tuned_(layout.tuned()), workspace_(workspace), is_awaited_(is_awaited) {
+  if (!tuned_.schedules.empty()) schedule_ = &tuned_.schedule_for(layout.work);
+  if (tuned_.report) workspace.reserve_checks(layout.samples);
+
+  std::vector<Address> next = tuned_.constants;
+  for (std::size_t i = 0; i < next.size(); ++i) {
+    if (next[i] == 0) next[i] = workspace.address() + layout.offsets[i];
+  }
+  for (const auto& [buffer, address] : layout.in_place) next[buffer] = address;
+  Address table = workspace.address() + layout.tables;
+  for (int64_t samples = 0; const Part& part : layout.parts) {
+    for (const int buffer : tuned_.tables)
+      next[buffer] = std::exchange(table, table + round_up(part.sized->bytes[buffer], buffer_alignment));
+    buffers_.push_back(next);
+    samples_before_.push_back(std::exchange(samples, samples + part.count));
+    for (std::size_t i = 0; i < next.size(); ++i) next[i] += part.count * part.sized->sample_strides[i];
+  }
+}
+
+Launcher::Job Launcher::job(std::size_t place) const {
+  if (place == schedule_->size()) return {tuned_.report->variant, tuned_.report->function, 0, false};
+  const TunedPlan::Choice& choice = (*schedule_)[place];
+  return {choice.variant, choice.function, choice.first, place % 2 == 1};
+}
+
+Arguments Launcher::arguments(const Job& job, std::size_t part) const {
+  const Part& samples = layout_.parts[part];
+  const Address word = sizeof(std::uint32_t) * samples_before_[part];
+  Arguments at{.head = {.weights = job.kernel < tuned_.weights.size() ? tuned_.weights[job.kernel] : 0,
+                        .failed_checks = workspace_.failed_checks().address() + word,
+                        .batch = static_cast<int>(samples.count),
+                        .index_check = static_cast<unsigned>(tuned_.index_check_of(job.kernel)),
+                        .backwards = job.backwards ? 1U : 0U},
+               .sizes = &samples.sized->sizes,
+               .buffers = buffers_[part],
+               .weights = std::span(tuned_.weights).subspan(job.kernel),
+               .report = address_of(workspace_.report().data()) + word,
+               .is_awaited = is_awaited_};
+  if (!is_awaited_ && tuned_.report) {
+    at.report = address_of(tuned_.report->late_words.bytes().data());
+    at.first_sample = samples.bindings->first_sample + samples.first;
+  }
+  return at;
+}
+
+/// From pageable memory, which the driver has read when the copy returns. Pinned memory would have to stay as it is
+/// until a run that was only queued has begun.
+void Launcher::upload_tables(const Stream& stream) const {
+  std::vector<std::byte> all;
+  for (const Part& part : layout_.parts) all.insert(all.end(), part.sized->tables.begin(), part.sized->tables.end());
+  stream.copy(workspace_.address() + layout_.tables, address_of(all.data()), std::ssize(all));
+}
+
+void Launcher::launch_packed(const Stream& stream) const {
+  const Packer packer(*this, workspace_.launch_tables().address());
+  if (workspace_.reserve_launch_tables(std::ssize(packer.tables()))) return launch_packed(stream);
+  stream.copy(workspace_.launch_tables().address(), address_of(packer.tables().data()), std::ssize(packer.tables()));
+  for (const BoundLaunch& launch : packer.launches()) stream.launch(launch, &launch != packer.launches().data());
+}
+
+void Launcher::update(Recording& recording) const {
+  const Recording::Work work{layout_.parts.front().sized->id, layout_.samples};
+  std::vector<bool> is_stale(job_count(), std::exchange(recording.held, work) != work);
+  if (!recording.graph) {
+    std::vector<BoundLaunch> launches;
+    launches.reserve(job_count());
+    for (std::size_t place = 0; place < job_count(); ++place) launches.push_back(launch_of(job(place)));
+    recording.graph.emplace(workspace_.device(), launches);
+    recording.buffers = buffers_.front();
+    recording.report = tuned_.report ? launches.back().launch.frame : std::vector<std::uint64_t>();
+    return;
+  }
+  for (const auto& [buffer, kernels] : tuned_.users) {
+    if (std::exchange(recording.buffers[buffer], buffers_.front()[buffer]) == buffers_.front()[buffer]) continue;
+    for (const std::size_t kernel : kernels)
+      is_stale[std::ranges::upper_bound(*schedule_, kernel, {}, &TunedPlan::Choice::first) - schedule_->begin() - 1] =
+          true;
+  }
+  for (std::size_t place = 0; place < schedule_->size(); ++place) {
+    if (is_stale[place]) recording.graph->replace(place, launch_of(job(place)));
+  }
+  if (!tuned_.report) return;
+  const BoundLaunch report = launch_of(job(schedule_->size()));
+  if (std::exchange(recording.report, report.launch.frame) != report.launch.frame)
+    recording.graph->replace(schedule_->size(), report);
+}
+
+void Launcher::queue(const Stream& stream) const {
+  upload_tables(stream);
+  if (layout_.parts.size() > 1) return launch_packed(stream);
+  const Recording::Work work{layout_.parts.front().sized->id, layout_.samples};
+  Recording& recording = workspace_.recording_of(schedule_->id);
+  if (std::exchange(recording.last, work) == work || recording.held == work) {
+    update(recording);
+    return stream.replay(*recording.graph);
+  }
+  // The first does not start early, since the report reads the inputs without waiting for whatever wrote them.
+  for (std::size_t place = 0; place < job_count(); ++place) stream.launch(launch_of(job(place)), place > 0);
+}
+
+double Launcher::time(const TunedPlan::Choice& choice) const {
+  constexpr int launches = 16;  // Back to back, to amortize the cost of starting the graph.
+  constexpr int replays = 3;
+  const Stream& stream = workspace_.stream();
+  workspace_.take_up_on(stream);
+  const BoundLaunch launch = launch_of({choice.variant, choice.function, choice.first, false});
+  const CudaGraph graph(workspace_.device(), std::vector(launches, launch));
+  const double seconds = std::ranges::min(stream.time(replays, [&](int) { stream.replay(graph); })) / launches;
+  stream.fill_with_zeros(workspace_.failed_checks());  // It ran on stale data, and no report cleared these.
+  stream.wait();
+  return seconds;
+}
+
+}  // namespace anybatch::cuda

@@ -1,0 +1,102 @@
+// A few queries over many keys, as in a decoder's step, would keep one block busy for each head. So runs of keys are
+// attended to side by side and then merged. The runs start at fixed positions, so no length changes the order of a sum.
+#include <limits>
+
+#include "passes/passes.hpp"
+
+namespace anybatch {
+namespace {
+
+constexpr int64_t most_queries = 16;
+constexpr int64_t fewest_keys = 512;
+constexpr int64_t keys_per_split = 128;
+
+bool is_worth_splitting(const kernel::Attention& attention) {
+  const Sizes& loops = attention.mix.epilogue.loops;
+  const Size queries = loops[loops.size() - 2];
+  return !queries.is_free() && queries <= most_queries && tends_to_exceed(attention.mix.depth, fewest_keys - 1);
+}
+
+/// The steps that give the softmax's mix from the runs' `states`, whose last two loops are the columns and the runs.
+std::vector<Step> merging_steps(const Access& states, Size width, bool zero_for_nan) {
+  using enum ScalarOp;
+  std::vector<Step> steps;
+  const auto put = [&](decltype(Step::action) action, std::vector<int> operands = {}, DType dtype = DType::f32) {
+    steps.push_back({std::move(action), dtype, std::move(operands)});
+    return static_cast<int>(steps.size()) - 1;
+  };
+  const auto statistic = [&](int number) {
+    Access from = states;
+    from.at.offset = width + number;
+    from.at.strides[from.at.strides.size() - 2] = 0;
+    return put(step::Load{from});
+  };
+  const int zero = put(literal(DType::f32, 0));
+  const int largest = statistic(0);
+  const int top = put(step::Reduce{ReduceOp::max}, {largest});
+  const int is_masked =
+      put(equal, {top, put(literal(DType::f32, -std::numeric_limits<double>::infinity()))}, DType::boolean);
+  const int weight = put(exp, {put(sub, {largest, put(select, {is_masked, zero, top})})});
+  const int total = put(step::Reduce{ReduceOp::sum}, {put(mul, {weight, statistic(1)})});
+  const int sum = put(step::Reduce{ReduceOp::sum}, {put(mul, {weight, put(step::Load{states})})});
+  const int mixed = put(div, {sum, total});
+  if (zero_for_nan) put(select, {put(less, {zero, total}, DType::boolean), mixed, zero});
+  return steps;
+}
+
+/// The attention's epilogue with one more loop, over the runs, and the merged states for its accumulator.
+LoopNest merging_nest(const kernel::Attention& attention, const Access& states, Size splits) {
+  LoopNest nest = attention.mix.epilogue;
+  const std::vector<Step> epilogue =
+      std::exchange(nest.steps, merging_steps(states, nest.loops.back(), attention.zero_for_nan));
+  const int mixed = static_cast<int>(nest.steps.size()) - 1;
+  nest.loops.push_back(splits);
+  nest.inner_loops = 1;
+  nest.store.at.strides.emplace_back(0);
+  std::vector<int> numbers;
+  for (Step step : epilogue) {
+    for (int& operand : step.operands) operand = numbers[operand];
+    const auto extend = [](std::vector<Bound>& bounds) {
+      for (Bound& bound : bounds) bound.position.strides.emplace_back(0);
+    };
+    if (auto* inside = std::get_if<step::Inside>(&step.action)) extend(inside->bounds);
+    if (auto* load = std::get_if<step::Load>(&step.action)) {
+      load->from.at.strides.emplace_back(0);
+      extend(load->guards);
+    }
+    const bool is_sum = std::holds_alternative<step::Accumulator>(step.action);
+    numbers.push_back(is_sum ? mixed : static_cast<int>(nest.steps.size()));
+    if (!is_sum) nest.steps.push_back(std::move(step));
+  }
+  return nest;
+}
+
+}  // namespace
+
+Plan with_attention_split(Plan plan) {
+  for (Kernel& kernel : std::exchange(plan.kernels, {})) {
+    auto* attention = std::get_if<kernel::Attention>(&kernel.work);
+    if (attention == nullptr || !is_worth_splitting(*attention)) {
+      plan.kernels.push_back(std::move(kernel));
+      continue;
+    }
+    const Sizes loops = attention->mix.epilogue.loops;
+    const Size splits = ceil_div(attention->mix.depth, keys_per_split);
+    const Size state = loops.back() + kernel::split_statistics;
+    Sizes shape = loops;
+    shape.back() = splits * state;
+    const Access rows{static_cast<int>(plan.buffers.size()), {0, dense_strides(shape)}};
+    plan.buffers.push_back({Buffer::Role::scratch, DType::f32, element_count(shape)});
+
+    Access states = rows;
+    states.at.strides.push_back(state);
+    Kernel merge{with_fewest_loops(merging_nest(*attention, states, splits)), kernel.origins};
+    attention->keys_per_split = keys_per_split;
+    attention->mix.epilogue = {loops, 0, {{step::Accumulator{}}}, rows};
+    plan.kernels.push_back(std::move(kernel));
+    plan.kernels.push_back(std::move(merge));
+  }
+  return plan;
+}
+
+}  // namespace anybatch
