@@ -76,6 +76,27 @@ TEST(CudaSourceTiers, CompileForAmpereAndForCudaCores) {
   }
 }
 
+TEST(CudaSourceTiers, ServeEveryLengthAndPackAllButAWindowThatUsesTma) {
+  using enum Packing;
+  for (const int architecture : {75, 90}) {
+    SizeTrace trace;
+    const Graph graph = samples::encoder(trace.add_symbol("length", 40));
+    const Plan plan = samples::plan_of(graph, Arithmetic::f16, target_for(best_tier(architecture)));
+    const Setting setting(plan, typical_gpu(architecture), false);
+    const std::map<std::string, Packing> convolutions{{"conv 3x3 64>64", architecture == 90 ? apart : frames},
+                                                      {"conv 1x1 64>192", rows},
+                                                      {"conv 1x1 64>64", rows},
+                                                      {"conv 1x1 64>8", samples}};
+    for (std::size_t i = 0; i < plan.kernels.size(); ++i) {
+      const Variant variant = candidates_for(i, setting).front().variants.back();
+      const std::string name = summary_of(plan.kernels[i]);
+      EXPECT_EQ(variant.packing, name.starts_with("conv") ? convolutions.at(name) : frames) << name;
+      EXPECT_FALSE(Compiler(architecture, any_version, false).compile(variant.source).cubin.empty());
+    }
+    for (const int64_t length : {2, 41, 64, 5000}) EXPECT_TRUE(trace.at(Shape{length}).has_value()) << length;
+  }
+}
+
 TEST(CudaSourceTiers, CompileWhatMovesCallersTensors) {
   const char* asked_for = std::getenv("ANYBATCH_TEST_ARCHITECTURE");
   const Compiler compiler(asked_for != nullptr ? std::stoi(asked_for) : 90, any_version, false);

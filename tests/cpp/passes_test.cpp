@@ -90,7 +90,7 @@ TEST(Passes, StoreTheShortcutOfTwoIntegerConvolutionsAsBytes) {
 
 TEST(Passes, MakeOneKernelOfEachAttentionAndOneOfItsProjections) {
   const Plan plan = samples::plan_of(samples::named("attention"), Arithmetic::f16, hopper);
-  EXPECT_EQ(count_kernels(plan, "attention"), 3) << to_string(plan);
+  EXPECT_EQ(count_kernels(plan, "attention"), 4) << to_string(plan);
   EXPECT_EQ(count_kernels(plan, "conv 1x1 96>288"), 1);
   EXPECT_EQ(count_kernels(plan, "map [37, 3, 32]"), 0);  // The heads are stored side by side, with no transpose.
 }

@@ -20,7 +20,7 @@ struct Builder {
   Graph graph;
   unsigned seed = 1000;
 
-  Value in(const Shape& shape, DType dtype = f32) { return graph.inputs.emplace_back(input({dtype, shape})); }
+  Value in(const Sizes& shape, DType dtype = f32) { return graph.inputs.emplace_back(input({dtype, shape})); }
   Value weights(const Shape& shape, DType dtype = f32) { return constant(random_tensor(dtype, shape, ++seed)); }
   void out(const Value& value) { graph.outputs.push_back(value); }
 
@@ -168,6 +168,10 @@ Graph attention() {
   const Value turned = permute(projected(), {0, 2, 1});
   const Value shares = softmax(matmul(projected(), turned) / 4, 2);
   b.out(matmul(shares, projected()));
+
+  // Two queries over keys that are split, the last run being short.
+  const Value cache = b.in({2, 600, 16});
+  b.out(matmul(softmax(matmul(b.in({2, 2, 16}), permute(cache, {0, 2, 1})) / 4, 2), cache) + b.weights({16}));
   return b.graph;
 }
 
@@ -268,6 +272,19 @@ const std::vector<Sample>& all() {
                                            {"suppressions", suppressions},
                                            {"scalar_functions", scalar_functions}};
   return samples;
+}
+
+Graph encoder(Size length) {
+  Builder b;
+  const Value tokens = gather(b.weights({4, 64}), wrap_indices(b.in({1, length}, i64), 4), 0);
+  const Value x = reshape(b.same(reshape(normalized(tokens, {2}), {1, 1, length, 64}), 64, 3), {1, length, 64});
+  const auto heads = [&](const Axes& order) {
+    return permute(reshape(matmul(x, b.weights({64, 64}) / 8), {1, length, 2, 32}), order);
+  };
+  const Value weights = softmax(matmul(heads({0, 2, 1, 3}), heads({0, 2, 3, 1})) / 6, 3);
+  const Value mixed = reshape(permute(matmul(weights, heads({0, 2, 1, 3})), {0, 2, 1, 3}), {1, length, 64});
+  b.out(matmul(mean(matmul(mixed, b.weights({64, 64}) / 8) + tokens, {1}), b.weights({64, 8})));
+  return b.graph;
 }
 
 Graph named(std::string_view name) { return std::ranges::find(all(), name, &Sample::name)->make(); }

@@ -19,6 +19,8 @@ struct Sample {
 
 const std::vector<Sample>& all();
 Graph named(std::string_view name);
+/// An embedding, a window, attention and a mean, over a length that may be free.
+Graph encoder(Size length);
 
 /// Floats are normal, bytes fill their range, and other integers lie in [-4, 4).
 Tensor random_tensor(DType dtype, const Shape& shape, unsigned seed);

@@ -5,6 +5,7 @@ import pytest
 
 import anybatch
 from helpers import classifier, parse_model, random_array, random_pixels
+from random_encoder import RandomEncoder
 
 pytestmark = pytest.mark.usefixtures("gpu")
 X = random_array(9, 3, 32, 32)
@@ -145,3 +146,27 @@ def test_images_become_the_same_tensors_as_on_the_host(declared, preprocess):
     assert got.keys() == expected.keys()
     for name, value in got.items():
         np.testing.assert_array_equal(value, expected[name])
+
+
+def test_a_queued_run_with_a_bad_index_gives_nan_and_the_next_call_names_the_sample(torch):
+    table = random_array(10, 4)
+    model = parse_model("m (int64[batch, n] ids) => (float[batch, n, 4] y) { y = Gather(table, ids) }", table=table)
+    engine, stream = anybatch.build(model, device="cuda"), torch.cuda.Stream()
+    ids = np.arange(15).reshape(5, 3) % 10
+    bad = torch.tensor(ids).cuda()
+    bad[3, 1] = 10
+    with pytest.raises(anybatch.Error, match="out of range in sample 3"):
+        engine.run(bad)
+    got = np.asarray(engine.run(bad, stream=stream.cuda_stream)["y"])
+    assert np.isnan(got[3]).all()
+    np.testing.assert_array_equal(np.delete(got, 3, 0), table[np.delete(ids, 3, 0)])
+    with pytest.warns(UserWarning, match="out of range in sample 3 in an earlier run"):
+        np.testing.assert_array_equal(engine.run(ids)["y"], table[ids])
+
+
+def test_a_list_of_unlike_lengths_on_the_gpu_and_on_the_host(torch):
+    encoder = RandomEncoder(1, layers=["add_attention", "add_context"])
+    engine = anybatch.build(encoder.model(), device="cuda", precision="fp16", tune_batch=[])
+    texts = encoder.texts([7, 90, 7, 3, 33, 200])
+    mixed = {name: [torch.tensor(x).cuda() if len(x) != 33 else x for x in samples] for name, samples in texts.items()}
+    assert_same_as_from_the_host(engine, mixed, texts)

@@ -9,7 +9,8 @@
 namespace anybatch::engine {
 namespace {
 
-constexpr std::array<int64_t, 12> likely_sizes = {128, 224, 64, 32, 256, 16, 320, 640, 8, 4, 3, 2};
+/// A sound needs 4,096 samples to leave several frames, and a plan that is made for one frame serves no longer sound.
+constexpr std::array<int64_t, 13> likely_sizes = {128, 224, 64, 32, 256, 16, 320, 4096, 640, 8, 4, 3, 2};
 constexpr int64_t most_example_elements = int64_t{1} << 22;
 
 /// Sets every free size to `size`, but an image's free channel count to `channels` unless that is 0.
