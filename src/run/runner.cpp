@@ -20,8 +20,7 @@ int64_t bytes_of(const Type& type) { return element_count(type.shape) * static_c
 int64_t bytes_handed_over(const CompiledStage& compiled) {
   if (!compiled.stage.rest && compiled.watched.empty()) return 0;
   int64_t bytes = 1;
-  for (const Type& type : compiled.outputs) bytes += bytes_of(type);
-  for (const auto& [name, type] : compiled.watched) bytes += bytes_of(type);
+  for (const Type& type : compiled.written()) bytes += bytes_of(type);
   return bytes;
 }
 
@@ -44,6 +43,28 @@ struct Waiting {
   int64_t calls = 0;
   int64_t bytes_handed_over = 0;
 };
+
+/// The outputs of each member, cut from one allocation, which can have huge pages and so takes few faults to fill.
+std::vector<std::vector<Tensor>> allocate(const Waiting& pack) {
+  int64_t bytes = 0;
+  for (const auto& [group, compiled] : pack.members) {
+    for (const Type& type : compiled->written())
+      bytes += round_up(std::ssize(group->calls) * bytes_of(type), buffer_alignment);
+  }
+  const auto block = std::make_shared<const Tensor>(DType::u8, Shape{bytes});
+  std::span<const std::byte> left = block->bytes();
+  std::vector<std::vector<Tensor>> outputs;
+  for (const auto& [group, compiled] : pack.members) {
+    std::vector<Tensor>& own = outputs.emplace_back();
+    for (const Type& type : compiled->written()) {
+      const int64_t size = std::ssize(group->calls) * bytes_of(type);
+      own.emplace_back(TensorView(type.dtype, with_axis(type.shape, 0, std::ssize(group->calls)), left.first(size)),
+                       block);
+      left = left.subspan(round_up(size, buffer_alignment));
+    }
+  }
+  return outputs;
+}
 
 Group part_of(const Group& group, int64_t first, int64_t count) {
   Group part{{group.calls.begin() + first, group.calls.begin() + first + count}, group.signature, {}, group.gpu};
@@ -174,13 +195,12 @@ class Traversal {
 
   /// A group in which anything goes wrong runs again by itself, which names the sample or widens it.
   void run_packed(const Waiting& pack) {
-    std::vector<std::vector<Tensor>> outputs;
+    std::vector<std::vector<Tensor>> outputs = allocate(pack);
     std::vector<std::vector<std::optional<int>>> failed;
     std::vector<Family::Member> members;
     for (const auto& [group, compiled] : pack.members) {
       const int64_t count = std::ssize(group->calls);
-      members.push_back(
-          {compiled->executable.get(), bind(count, *group, outputs.emplace_back(compiled->allocate(count)))});
+      members.push_back({compiled->executable.get(), bind(count, *group, outputs[members.size()])});
       members.back().bindings.failed_checks = failed.emplace_back(stages_.can_widen() ? count : 0);
     }
     bool was_cut_short = false;

@@ -39,11 +39,16 @@ void instantiate(CompiledStage& compiled, const SizeValues& sizes, const Target&
 
 }  // namespace
 
+std::vector<Type> CompiledStage::written() const {
+  std::vector<Type> types = outputs;
+  for (const auto& [name, type] : watched) types.push_back(type);
+  return types;
+}
+
 std::vector<Tensor> CompiledStage::allocate(int64_t count) const {
   std::vector<Tensor> tensors;
   tensors.reserve(outputs.size() + watched.size());
-  for (const Type& type : outputs) tensors.emplace_back(type.dtype, with_axis(type.shape, 0, count));
-  for (const auto& [name, type] : watched) tensors.emplace_back(type.dtype, with_axis(type.shape, 0, count));
+  for (const Type& type : written()) tensors.emplace_back(type.dtype, with_axis(type.shape, 0, count));
   return tensors;
 }
 

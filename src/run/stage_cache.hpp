@@ -36,7 +36,9 @@ struct CompiledStage {
   mutable std::atomic<int64_t> stride = 32;
 
   const Family* family() const { return traced ? traced->family.get() : nullptr; }
-  /// Memory for all that the plan writes in `count` calls.
+  /// The outputs, then the watched values.
+  std::vector<Type> written() const;
+  /// Memory for those in `count` calls.
   std::vector<Tensor> allocate(int64_t count) const;
 };
 
