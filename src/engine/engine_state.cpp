@@ -167,7 +167,7 @@ Report EngineState::report() const {
     const PlanSummary plan = stage->summary();
     report.weight_bytes += plan.weight_bytes;
     report.bytes_per_sample += ceil_div(plan.bytes_per_call, rule().samples_per_call());
-    if (stage->traced) report.sizes = stage->traced->sizes;
+    if (stage->traced && report.sizes.empty()) report.sizes = stage->traced->sizes;
   }
   report.calibration = blueprint_.calibration;
   report.plans_compiled = runner_.stages().plans_compiled();

@@ -7,7 +7,7 @@ namespace anybatch::onnx {
 
 class NodeContext;
 
-enum class Trait : std::uint8_t {
+enum class Trait : std::uint16_t {
   none = 0,
   /// Lowers to several operations, so 16-bit floats are widened first and the results rounded once.
   in_f32 = 1,
@@ -25,6 +25,8 @@ enum class Trait : std::uint8_t {
   quantized = 64,
   /// Takes a quantization scale from the whole of its input.
   finds_scale = 128,
+  /// Pools regions of its first input, which needs no host step if it has a `sampling_ratio` and takes averages.
+  pools_regions = 256,
 };
 constexpr Trait operator|(Trait a, Trait b) { return static_cast<Trait>(static_cast<int>(a) | static_cast<int>(b)); }
 

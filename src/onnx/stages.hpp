@@ -14,7 +14,7 @@
 //   while (stage.rest) {
 //     HostStep step = run_host_step(stage, one sample's inputs, its outputs);
 //     if (!step.rest) break;
-//     stage = lower(step);  // Once for all the samples that have this step.key.
+//     stage = lower(step);  // Once for all the samples that have its pattern and counts.
 //     outputs = run stage.graph on step.next_inputs;
 //   }
 //
@@ -22,6 +22,10 @@
 // condition, a Reshape by a computed shape), and all that depends on it. A model with no such node is one stage.
 // Each result, that is each output of the model and each tap, comes from exactly one stage or host step.
 // All of this may be called from many threads at once.
+namespace anybatch {
+class SizeTrace;
+}
+
 namespace anybatch::onnx {
 
 /// What lowering is told about one input of the model.
@@ -45,8 +49,12 @@ struct Stage {
   std::map<std::string, Type> later_types;
   /// Null if nothing is left to do.
   std::shared_ptr<const Remainder> rest;
-  /// The first node that is left for later, if any is.
+  /// The first node that is left for later, if any is, and how many are.
   std::string first_deferred;
+  std::size_t deferred_count = 0;
+  /// For each input and then each output of the graph, whether the host step reads it. Others may stay on the device:
+  /// feature maps are only passed on to the stage that pools their regions.
+  std::vector<bool> is_read_on_host;
   /// For each input and axis whose size was free until a node needed it as a number, that node.
   std::map<std::pair<std::size_t, std::size_t>, std::string> pinned_by;
 };
@@ -60,15 +68,18 @@ struct HostStep {
   /// Null if the sample is finished. Otherwise heavy work is next, which is worth a device stage.
   std::shared_ptr<const Remainder> rest;
   std::vector<Tensor> next_inputs;
-  /// Steps that follow one stage and have equal keys lower to the same next stage.
-  std::string key;
+  /// Steps with equal patterns and equal counts lower to the same next stage. The counts are the sizes that are likely
+  /// to differ between samples, such as how many boxes are left.
+  std::string pattern;
+  Shape counts;
 };
 
 /// Runs for one sample, on the calling thread's arena, all that `stage` deferred, up to the next heavy work.
 /// `inputs` and `outputs` are that sample's tensors for all those of the stage's graph.
 HostStep run_host_step(const Stage& stage, std::span<const Tensor> inputs, std::span<const Tensor> outputs);
 
-/// The stage after a host step that has a `rest`. Its graph takes `next_inputs`, none of them shared.
-Stage lower(const HostStep& step);
+/// The stage after a host step that has a `rest`. Its graph takes `next_inputs`, none of them shared. With a `trace`,
+/// each count is a symbol of that.
+Stage lower(const HostStep& step, SizeTrace* trace = nullptr);
 
 }  // namespace anybatch::onnx

@@ -6,27 +6,32 @@
 
 #include "base/error.hpp"
 #include "base/rows.hpp"
-#include "base/system/threads.hpp"
+#include "run/host_steps.hpp"
 
 namespace anybatch::engine {
 namespace {
 
 /// What a stage hands to a host step or a watcher is not the caller's to keep, so it is made a part at a time.
 constexpr int64_t most_bytes_handed_over = int64_t{128} << 20;
+/// What stays on a GPU may be larger, since one picture's feature maps nearly fill that.
+constexpr int64_t times_more_on_gpu = 8;
 
 int64_t bytes_of(const Type& type) { return element_count(type.shape) * static_cast<int64_t>(size_of(type.dtype)); }
 
-/// For one call.
-int64_t bytes_handed_over(const CompiledStage& compiled) {
-  if (!compiled.stage.rest && compiled.watched.empty()) return 0;
-  int64_t bytes = 1;
-  for (const Type& type : compiled.written()) bytes += bytes_of(type);
-  return bytes;
+/// Whether the stage's output number `i` is only passed on to a later one, and can stay on the group's GPU.
+bool stays_on_gpu(const CompiledStage& compiled, const Group& group, std::size_t i) {
+  const onnx::Stage& stage = compiled.stage;
+  return group.gpu.memory != nullptr && stage.rest && i >= stage.results.size() && i < compiled.outputs.size() &&
+         !stage.is_read_on_host[group.inputs.size() + i];
 }
 
-int64_t calls_per_part(const CompiledStage& compiled, int64_t count) {
-  const int64_t bytes = bytes_handed_over(compiled);
-  return std::max<int64_t>(bytes == 0 ? count : most_bytes_handed_over / bytes, 1);
+/// For one call.
+int64_t bytes_handed_over(const CompiledStage& compiled, const Group& group) {
+  if (!compiled.stage.rest && compiled.watched.empty()) return 0;
+  int64_t bytes = 1;
+  for (std::size_t i = 0; const Type& type : compiled.written())
+    bytes += bytes_of(type) / (stays_on_gpu(compiled, group, i++) ? times_more_on_gpu : 1);
+  return bytes;
 }
 
 /// Does `work` on `calls` calls, and lengthens `stride` if that was a whole one and quick.
@@ -37,30 +42,46 @@ void pace(std::atomic<int64_t>& stride, int64_t calls, const std::function<void(
   if (calls >= stride && Clock::now() - start < std::chrono::milliseconds(500)) stride = 4 * stride;
 }
 
+/// A group, and the stage that it is to go through.
+struct Job {
+  StageCache::Source source;
+  std::shared_ptr<const CompiledStage> compiled;
+  const Group* group;
+
+  int64_t calls() const { return std::ssize(group->calls); }
+};
+
 /// Groups of unlike sizes that wait to run together, since their stages are of one family.
 struct Waiting {
-  std::vector<std::pair<const Group*, std::shared_ptr<const CompiledStage>>> members;
+  std::vector<Job> jobs;
   int64_t calls = 0;
   int64_t bytes_handed_over = 0;
 };
 
-/// The outputs of each member, cut from one allocation, which can have huge pages and so takes few faults to fill.
-std::vector<std::vector<Tensor>> allocate(const Waiting& pack) {
+/// Memory for all that each job writes. On the host it is cut from one allocation, which can have huge pages and so
+/// takes few faults to fill.
+std::vector<std::vector<Tensor>> allocate(std::span<const Job> jobs) {
   int64_t bytes = 0;
-  for (const auto& [group, compiled] : pack.members) {
-    for (const Type& type : compiled->written())
-      bytes += round_up(std::ssize(group->calls) * bytes_of(type), buffer_alignment);
+  for (const Job& job : jobs) {
+    for (std::size_t i = 0; const Type& type : job.compiled->written()) {
+      if (!stays_on_gpu(*job.compiled, *job.group, i++))
+        bytes += round_up(job.calls() * bytes_of(type), buffer_alignment);
+    }
   }
-  const auto block = std::make_shared<const Tensor>(DType::u8, Shape{bytes});
-  std::span<const std::byte> left = block->bytes();
+  const auto block = jobs.size() > 1 ? std::make_shared<const Tensor>(DType::u8, Shape{bytes}) : nullptr;
   std::vector<std::vector<Tensor>> outputs;
-  for (const auto& [group, compiled] : pack.members) {
+  for (int64_t taken = 0; const Job& job : jobs) {
     std::vector<Tensor>& own = outputs.emplace_back();
-    for (const Type& type : compiled->written()) {
-      const int64_t size = std::ssize(group->calls) * bytes_of(type);
-      own.emplace_back(TensorView(type.dtype, with_axis(type.shape, 0, std::ssize(group->calls)), left.first(size)),
-                       block);
-      left = left.subspan(round_up(size, buffer_alignment));
+    for (const Type& type : job.compiled->written()) {
+      const Shape shape = with_axis(type.shape, 0, job.calls());
+      const Memory memory = stays_on_gpu(*job.compiled, *job.group, own.size()) ? Memory::gpu : Memory::host;
+      if (memory == Memory::gpu || !block) {
+        own.push_back(job.group->gpu.allocate(type.dtype, shape, memory));
+        continue;
+      }
+      const int64_t size = job.calls() * bytes_of(type);
+      own.emplace_back(TensorView(type.dtype, shape, block->bytes().subspan(taken, size)), block);
+      taken += round_up(size, buffer_alignment);
     }
   }
   return outputs;
@@ -72,44 +93,6 @@ Group part_of(const Group& group, int64_t first, int64_t count) {
     part.inputs.push_back(group.signature[i].shared ? group.inputs[i] : rows(group.inputs[i], first, count));
   }
   return part;
-}
-
-/// The calls at `members` of a group, as their host steps hand them to the next stage.
-Group next_group(const Group& group, std::span<const onnx::HostStep> steps, std::span<const std::size_t> members) {
-  Group next;
-  for (const std::size_t member : members) next.calls.push_back(group.calls[member]);
-  for (std::size_t i = 0; i < steps[members.front()].next_inputs.size(); ++i) {
-    std::vector<Tensor> tensors;
-    for (const std::size_t member : members) tensors.push_back(steps[member].next_inputs[i]);
-    next.signature.push_back({{tensors.front().dtype(), tensors.front().shape()}});
-    next.inputs.push_back(stack(tensors));
-  }
-  return next;
-}
-
-std::vector<onnx::HostStep> run_host_steps(const onnx::Stage& stage, const Group& group,
-                                           std::span<const Tensor> outputs) {
-  std::vector<Tensor> inputs = group.inputs;
-  for (Tensor& input : inputs) input = group.gpu.moved_to(Memory::host, input);
-  std::vector<onnx::HostStep> steps(group.calls.size());
-  parallel_for(std::ssize(steps), [&](int64_t call) {
-    std::vector<Tensor> own_inputs;
-    std::vector<Tensor> own_outputs;
-    own_inputs.reserve(group.inputs.size());
-    for (std::size_t i = 0; i < group.inputs.size(); ++i) {
-      own_inputs.push_back(row(inputs[i], group.signature[i].shared ? 0 : call));
-    }
-    own_outputs.reserve(outputs.size());
-    for (const Tensor& output : outputs) own_outputs.push_back(row(output, call));
-    try {
-      steps[call] = onnx::run_host_step(stage, own_inputs, own_outputs);
-    } catch (const IndexError& error) {
-      throw IndexError(error.node, group.calls[call]);
-    } catch (const Error& error) {
-      throw error.within(fmt::format("sample {}", group.calls[call]));
-    }
-  });
-  return steps;
 }
 
 Bindings bind(int64_t count, const Group& group, std::span<Tensor> outputs) {
@@ -147,97 +130,107 @@ class Traversal {
       : stages_(stages), listener_(listener), watcher_(watcher) {}
 
   /// Groups whose sizes one plan serves are packed, a stride at a time. A group that fills a stride runs by itself.
-  void run(std::span<const Group> groups) {
+  void run(std::span<const Group> groups, const std::function<Source(std::size_t)>& source_of) {
     int64_t total = 0;
     for (const Group& group : groups) total += std::ssize(group.calls);
     int64_t done = 0;
     std::map<const Family*, Waiting> waiting;
-    for (const Group& group : groups) {
-      const Source source = stages_.first_source(group.signature);
-      const std::shared_ptr<const CompiledStage> compiled = stages_.get(source, listener_);
-      const int64_t count = std::ssize(group.calls);
-      const int64_t bytes = count * bytes_handed_over(*compiled);
-      if (groups.size() == 1 || !compiled->family() || count >= compiled->traced->stride ||
+    for (std::size_t i = 0; i < groups.size(); ++i) {
+      Job job{source_of(i), nullptr, &groups[i]};
+      const std::shared_ptr<const CompiledStage> compiled = job.compiled = stages_.get(job.source, listener_);
+      const int64_t bytes = job.calls() * bytes_handed_over(*compiled, groups[i]);
+      if (groups.size() == 1 || !compiled->family() || job.calls() >= compiled->traced->stride ||
           bytes >= most_bytes_handed_over) {
-        run(source, compiled, group);
-        done += count;
+        run_alone(job);
+        done += job.calls();
         continue;
       }
       Waiting& pack = waiting[compiled->family()];
-      pack.members.emplace_back(&group, compiled);
-      pack.calls += count;
+      pack.calls += job.calls();
       pack.bytes_handed_over += bytes;
+      const bool is_first_stage = !pack.jobs.emplace_back(std::move(job)).source.key.parent;
       if (pack.calls < compiled->traced->stride && pack.bytes_handed_over < most_bytes_handed_over) continue;
-      pace(compiled->traced->stride, pack.calls, [&] { run_packed(pack); });
+      pace(compiled->traced->stride, pack.calls, [&] { run_packed(pack.jobs); });
       done += std::exchange(pack, {}).calls;
-      listener_.progress("running", done, total);
+      if (is_first_stage) listener_.progress("running", done, total);
     }
     // In the groups' order, so that the order of a watcher's values does not depend on addresses.
     std::map<const Group*, const Waiting*> left;
     for (const auto& [family, pack] : waiting) {
-      if (!pack.members.empty()) left[pack.members.front().first] = &pack;
+      if (!pack.jobs.empty()) left[pack.jobs.front().group] = &pack;
     }
-    for (const auto& [first, pack] : left) run_packed(*pack);
+    for (const auto& [first, pack] : left) run_packed(pack->jobs);
   }
 
   Results take_results() { return std::move(results_); }
   Failures take_failures() { return std::move(failures_); }
 
  private:
-  void run(const Source& source, const std::shared_ptr<const CompiledStage>& compiled, const Group& group) {
-    const int64_t count = std::ssize(group.calls);
-    const int64_t step = calls_per_part(*compiled, count);
-    if (count <= step) return run_part(source, *compiled, group);
-    for (int64_t first = 0; first < count; first += step) {
-      run_part(source, *compiled, part_of(group, first, std::min(step, count - first)));
+  void run_alone(const Job& job) {
+    const int64_t bytes = bytes_handed_over(*job.compiled, *job.group);
+    const int64_t step = std::max<int64_t>(bytes == 0 ? job.calls() : most_bytes_handed_over / bytes, 1);
+    if (job.calls() <= step) return run_part(job);
+    for (int64_t first = 0; first < job.calls(); first += step) {
+      const Group part = part_of(*job.group, first, std::min(step, job.calls() - first));
+      run_part({job.source, job.compiled, &part});
     }
   }
 
   /// A group in which anything goes wrong runs again by itself, which names the sample or widens it.
-  void run_packed(const Waiting& pack) {
-    std::vector<std::vector<Tensor>> outputs = allocate(pack);
+  void run_packed(std::span<const Job> jobs) {
+    std::vector<std::vector<Tensor>> outputs = allocate(jobs);
     std::vector<std::vector<std::optional<int>>> failed;
     std::vector<Family::Member> members;
-    for (const auto& [group, compiled] : pack.members) {
-      const int64_t count = std::ssize(group->calls);
-      members.push_back({compiled->executable.get(), bind(count, *group, outputs[members.size()])});
-      members.back().bindings.failed_checks = failed.emplace_back(stages_.can_widen() ? count : 0);
+    for (const Job& job : jobs) {
+      members.push_back({job.compiled->executable.get(), bind(job.calls(), *job.group, outputs[members.size()])});
+      members.back().bindings.failed_checks = failed.emplace_back(stages_.can_widen() ? job.calls() : 0);
     }
     bool was_cut_short = false;
     try {
-      pack.members.front().second->family()->run(members);
+      jobs.front().compiled->family()->run(members);
     } catch (const IndexError&) {
       was_cut_short = true;
     }
-    for (std::size_t i = 0; i < members.size(); ++i) {
-      const auto& [group, compiled] = pack.members[i];
+    std::vector<Staged> staged;
+    for (std::size_t i = 0; i < jobs.size(); ++i) {
       if (was_cut_short || std::ranges::any_of(failed[i], [](const auto& check) { return check.has_value(); })) {
-        run(stages_.first_source(group->signature), compiled, *group);
+        run_alone(jobs[i]);
       } else {
-        hand_over(*compiled, *group, std::move(outputs[i]));
+        staged.push_back({jobs[i].compiled, jobs[i].group, std::move(outputs[i])});
       }
     }
+    hand_over(staged);
   }
 
-  void run_part(const Source& source, const CompiledStage& compiled, const Group& group) {
-    const int64_t count = std::ssize(group.calls);
-    std::vector<Tensor> outputs = group.outputs.empty() ? compiled.allocate(count) : group.outputs;
-    execute_in_strides(compiled, count, [&](int64_t first, int64_t stride) {
-      execute_or_widen(source, compiled, group, outputs, first, stride);
+  void run_part(const Job& job) {
+    const Group& group = *job.group;
+    Staged staged{job.compiled, &group, group.outputs.empty() ? allocate({&job, 1}).front() : group.outputs};
+    execute_in_strides(*job.compiled, job.calls(), [&](int64_t first, int64_t stride) {
+      execute_or_widen(job.source, *job.compiled, group, staged.outputs, first, stride);
     });
-    hand_over(compiled, group, std::move(outputs));
+    hand_over({&staged, 1});
   }
 
-  /// Gives what a stage wrote to the results, the watcher and the host steps.
-  void hand_over(const CompiledStage& compiled, const Group& group, std::vector<Tensor> outputs) {
-    for (std::size_t i = 0; i < compiled.stage.results.size(); ++i) {
-      keep(compiled.stage.results[i], {group.calls, outputs[i]});
+  /// Gives what one stage wrote to the results, the watcher and the host steps.
+  void hand_over(std::span<Staged> staged) {
+    for (auto& [compiled, group, outputs] : staged) {
+      for (std::size_t i = 0; i < compiled->stage.results.size(); ++i)
+        keep(compiled->stage.results[i], {group->calls, outputs[i]});
+      for (std::size_t i = 0; i < compiled->watched.size(); ++i)
+        watcher_(compiled->watched[i].first, outputs[compiled->outputs.size() + i]);
+      outputs.resize(compiled->outputs.size());
     }
-    for (std::size_t i = 0; i < compiled.watched.size(); ++i) {
-      watcher_(compiled.watched[i].first, outputs[compiled.outputs.size() + i]);
+    if (staged.empty() || !staged.front().compiled->stage.rest) return;
+
+    const std::vector<TakenStep> steps = run_host_steps(staged);
+    for (const TakenStep& each : steps) {
+      // Copied, because a host step may give a constant of the model or the caller's own input.
+      for (const auto& [name, tensor] : each.step.results)
+        keep(name, {{each.call}, Tensor::copy_of(tensor).reshaped(with_axis(tensor.shape(), 0, 1))});
     }
-    outputs.resize(compiled.outputs.size());
-    if (compiled.stage.rest) go_on(compiled, group, run_host_steps(compiled.stage, group, outputs));
+    const auto next = next_groups(steps);
+    run(next.first,
+        [&](std::size_t i) { return StageCache::next_source(*next.second[i]->after->compiled, next.second[i]->step); });
   }
 
   /// In strides of a second or so, between which the listener may cancel.
@@ -274,7 +267,9 @@ class Traversal {
     for (auto start = failed.begin(); (start = std::find_if(start, failed.end(), overflows)) != failed.end();) {
       const auto end = std::find_if_not(start, failed.end(), overflows);
       const int64_t call = first + (start - failed.begin());
-      execute(*wider_stage(source, group.calls[call]), group, outputs, call, end - start, {});
+      const std::shared_ptr<const CompiledStage> wider = wider_stage(source, group.calls[call]);
+      ensure(wider->outputs == compiled.outputs, "a stage has the same outputs in every precision");
+      execute(*wider, group, outputs, call, end - start, {});
       for (; start != end; ++start) {
         const std::vector<std::string>& layers = compiled.checks->at(**start).layers;
         failures_.overflowed.insert(layers.begin(), layers.end());
@@ -288,22 +283,6 @@ class Traversal {
       return stages_.get(source, listener_);
     } catch (const Error& error) {
       throw error.within(fmt::format("sample {} overflows FP16 and must run in FP32", sample));
-    }
-  }
-
-  void go_on(const CompiledStage& compiled, const Group& group, const std::vector<onnx::HostStep>& steps) {
-    std::map<std::string_view, std::vector<std::size_t>> unfinished;
-    for (std::size_t i = 0; i < steps.size(); ++i) {
-      // Copied, because a host step may give a constant of the model or the caller's own input.
-      for (const auto& [name, tensor] : steps[i].results) {
-        keep(name, {{group.calls[i]}, Tensor::copy_of(tensor).reshaped(with_axis(tensor.shape(), 0, 1))});
-      }
-      if (steps[i].rest) unfinished[steps[i].key].push_back(i);
-    }
-    for (const auto& [key, members] : unfinished) {
-      const onnx::HostStep& step = steps[members.front()];
-      const Source next{{compiled.id, step.key}, [&] { return onnx::lower(step); }};
-      run(next, stages_.get(next, listener_), next_group(group, steps, members));
     }
   }
 
@@ -332,7 +311,7 @@ Bindings bind(int64_t count, std::span<const Tensor> inputs, std::span<Tensor> o
 Results Runner::run(std::span<const Group> groups, const Listener& listener, const Watcher& watcher,
                     Failures* failures) const {
   Traversal traversal(stages_, listener, watcher);
-  traversal.run(groups);
+  traversal.run(groups, [&](std::size_t i) { return stages_.first_source(groups[i].signature); });
   if (failures != nullptr) *failures = traversal.take_failures();
   return traversal.take_results();
 }

@@ -26,7 +26,7 @@ PlanSummary summarize(const Plan& plan, int64_t weight_bytes) {
 void instantiate(CompiledStage& compiled, const SizeValues& sizes, const Target& target) {
   const TracedStage& traced = *compiled.traced;
   compiled.executable = traced.family->at(sizes);
-  compiled.stage.results = traced.results;
+  compiled.stage = traced.stage;
   compiled.outputs = traced.outputs;
   for (Type& type : compiled.outputs) type.shape = sizes(type.shape);
   compiled.watched = traced.watched;
@@ -61,8 +61,8 @@ struct StageCache::Entry {
 
 StageCache::StageCache(Setup setup)
     : setup_(std::move(setup)),
-      traces_(setup_.model, setup_.taps, *setup_.backend, setup_.planner),
-      wider_traces_(setup_.model, setup_.taps, *setup_.backend, setup_.wider_planner) {}
+      traces_(*setup_.backend, setup_.planner),
+      wider_traces_(*setup_.backend, setup_.wider_planner) {}
 
 StageCache::Source StageCache::first_source(std::span<const onnx::StageInput> signature) const {
   const auto lower = [this, signature] {
@@ -79,7 +79,16 @@ StageCache::Source StageCache::first_source(std::span<const onnx::StageInput> si
                   "give the sizes that the model was made for; if an axis 0 holds no samples, say so with batch_axis");
     }
   };
-  return {{std::nullopt, key_of(signature)}, lower, signature};
+  Source source{{std::nullopt, key_of(signature)}, lower};
+  if (setup_.sizes_vary)
+    source.traceable = [this, signature] { return traceable(setup_.model, signature, setup_.taps); };
+  return source;
+}
+
+StageCache::Source StageCache::next_source(const CompiledStage& parent, const onnx::HostStep& step) {
+  return {{parent.id, step.pattern + to_string(step.counts)},
+          [&step] { return onnx::lower(step); },
+          [&step] { return traceable(step); }};
 }
 
 std::shared_ptr<const CompiledStage> StageCache::get(const Source& source, const Listener& listener) const {
@@ -94,7 +103,7 @@ std::shared_ptr<const CompiledStage> StageCache::get(const Source& source, const
 }
 
 bool StageCache::has_first(std::span<const onnx::StageInput> signature) const {
-  if (traces_.has_family(signature)) return true;
+  if (traces_.has_family(traceable(setup_.model, signature, setup_.taps))) return true;
   const Key key = first_source(signature).key;
   const std::scoped_lock lock(mutex_);
   const auto found = std::ranges::find(entries_, key, &Entry::key);
@@ -119,8 +128,8 @@ std::shared_ptr<StageCache::Entry> StageCache::entry_for(const Key& key) const {
 
 void StageCache::compile(const Source& source, CompiledStage& compiled, const Listener& listener) const {
   const Target target = setup_.backend->target();
-  if (setup_.sizes_vary) {
-    auto [traced, sizes] = (source.key.is_wider ? wider_traces_ : traces_).get(source.signature, listener);
+  if (source.traceable) {
+    auto [traced, sizes] = (source.key.is_wider ? wider_traces_ : traces_).get(source.traceable(), listener);
     compiled.traced = std::move(traced);
     if (compiled.family() != nullptr) return instantiate(compiled, sizes, target);
   }
@@ -129,7 +138,7 @@ void StageCache::compile(const Source& source, CompiledStage& compiled, const Li
   std::ranges::transform(stage.graph.outputs, outputs.begin(), &Value::type);
   const Planner& planner = source.key.is_wider ? setup_.wider_planner : setup_.planner;
   StagePlan planned = planner(stage.graph, target);
-  if (!stage.rest) stage.graph = {};
+  stage.graph = {};
   compiled.executable = setup_.backend->compile(planned.plan, setup_.sizes_vary || source.key.parent, listener);
   ++plans_compiled_;
   compiled.stage = std::move(stage);

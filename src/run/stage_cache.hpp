@@ -23,14 +23,14 @@ struct PlanSummary {
 /// A stage of the model, compiled for one set of input types.
 struct CompiledStage {
   int64_t id = 0;     ///< Greater for a younger one.
-  onnx::Stage stage;  ///< Keeps its graph, and with it a copy of some weights, only if a host step follows.
+  onnx::Stage stage;  ///< Without its graph.
   std::vector<Type> outputs;
   std::vector<std::pair<std::string, Type>> watched;
   std::unique_ptr<Executable> executable;
   std::shared_ptr<const std::vector<Check>> checks;
   /// Made on demand, since at a new size it would take longer than all the rest.
   std::function<PlanSummary()> summary;
-  /// For a first stage with free sizes. If it has a family, the executable is one of that.
+  /// For a stage with free sizes. If it has a family, the executable is one of that.
   std::shared_ptr<const TracedStage> traced;
   /// The most calls to execute at once. It grows for as long as they prove quick.
   mutable std::atomic<int64_t> stride = 32;
@@ -69,7 +69,7 @@ class StageCache {
   struct Source {
     Key key;
     std::function<onnx::Stage()> lower;
-    std::span<const onnx::StageInput> signature;  ///< Of a first stage.
+    std::function<Traceable()> traceable;  ///< Null if its sizes are fixed.
   };
 
   explicit StageCache(Setup setup);
@@ -77,6 +77,8 @@ class StageCache {
   bool can_widen() const { return static_cast<bool>(setup_.wider_planner); }
   /// It refers to `signature`.
   Source first_source(std::span<const onnx::StageInput> signature) const;
+  /// The stage that follows a host step of `parent`. It refers to `step`.
+  static Source next_source(const CompiledStage& parent, const onnx::HostStep& step);
   std::shared_ptr<const CompiledStage> get(const Source& source, const Listener& listener) const;
   std::shared_ptr<const CompiledStage> first(std::span<const onnx::StageInput> signature,
                                              const Listener& listener) const {

@@ -35,14 +35,14 @@ void for_each_symbol(const onnx::Model& model, std::span<const onnx::StageInput>
 }
 
 /// Such as "one plan serves every 'length'".
-std::string describe_sizes(const onnx::Model& model, std::span<const onnx::StageInput> inputs,
+std::string describe_sizes(const onnx::Model& model, std::span<const onnx::StageInput> signature,
                            const onnx::Stage& stage) {
   std::set<std::string> free;
   std::map<std::string, std::set<std::string>> pinned_by_cause;
-  for_each_symbol(model, inputs, [&](std::size_t i, std::size_t axis) {
+  for_each_symbol(model, signature, [&](std::size_t i, std::size_t axis) {
     const auto node = stage.pinned_by.find({i, axis});
     const std::string cause = node != stage.pinned_by.end() ? fmt::format("node '{}'", node->second) : "a kernel";
-    (inputs[i].type.shape[axis].is_free() ? free : pinned_by_cause[cause])
+    (stage.graph.inputs[i].shape()[axis].is_free() ? free : pinned_by_cause[cause])
         .insert(name_of_size(model.inputs()[i], axis));
   });
   std::vector<std::string> parts;
@@ -75,35 +75,42 @@ std::vector<onnx::StageInput> with_symbols(const onnx::Model& model, std::span<c
   return inputs;
 }
 
-std::pair<std::string, Shape> TraceCache::take_apart(std::span<const onnx::StageInput> signature) const {
+Traceable traceable(const onnx::Model& model, std::span<const onnx::StageInput> signature,
+                    std::span<const std::string> taps) {
   std::vector<onnx::StageInput> pattern(signature.begin(), signature.end());
   Shape symbols;
-  for_each_symbol(model_, signature, [&](std::size_t i, std::size_t axis) {
+  for_each_symbol(model, signature, [&](std::size_t i, std::size_t axis) {
     symbols.push_back(std::exchange(pattern[i].type.shape[axis], -1));
   });
-  return {key_of(pattern), std::move(symbols)};
+  const auto lower = [&model, signature, taps](SizeTrace* trace) {
+    return trace != nullptr ? onnx::lower(model, with_symbols(model, signature, *trace), taps)
+                            : onnx::lower(model, signature, taps);
+  };
+  return {key_of(pattern), std::move(symbols), lower,
+          [&model, signature](const onnx::Stage& stage) { return describe_sizes(model, signature, stage); }};
 }
 
-bool TraceCache::has_family(std::span<const onnx::StageInput> signature) const {
-  const auto [key, symbols] = take_apart(signature);
-  const std::optional<Found> found = find(key, symbols);
+Traceable traceable(const onnx::HostStep& step) {
+  return {step.pattern, step.counts, [&step](SizeTrace* trace) { return onnx::lower(step, trace); }};
+}
+
+bool TraceCache::has_family(const Traceable& stage) const {
+  const std::optional<Found> found = find(stage);
   return found && found->traced->family;
 }
 
-TraceCache::Found TraceCache::get(std::span<const onnx::StageInput> signature, const Listener& listener) const {
-  const auto [key, symbols] = take_apart(signature);
-  if (symbols.empty()) return {};
-  if (std::optional<Found> found = find(key, symbols)) return std::move(*found);
+TraceCache::Found TraceCache::get(const Traceable& stage, const Listener& listener) const {
+  if (stage.symbols.empty()) return {};
+  if (std::optional<Found> found = find(stage)) return std::move(*found);
 
   const std::scoped_lock one_at_a_time(tracing_);
-  if (std::optional<Found> found = find(key, symbols)) return std::move(*found);
+  if (std::optional<Found> found = find(stage)) return std::move(*found);
   const auto traced = std::make_shared<TracedStage>();
-  const std::vector<onnx::StageInput> inputs = with_symbols(model_, signature, traced->trace);
   std::optional<Plan> plan;
   // A plan for these very sizes is always right, and its errors are the ones to show. Running out of memory is the
   // exception: it would let chance decide which plan a sample gets, and so its bits.
   try {
-    plan = plan_for(inputs, *traced);
+    plan = plan_for(stage, *traced);
   } catch (const std::bad_alloc&) {
     throw;
   } catch (const std::exception& failure) {
@@ -117,15 +124,16 @@ TraceCache::Found TraceCache::get(std::span<const onnx::StageInput> signature, c
     ++families_;
   }
   const std::scoped_lock lock(mutex_);
-  traces_.emplace_front(key, traced);
+  traces_.emplace_front(stage.pattern, traced);
   if (traces_.size() > most_traces_kept) traces_.pop_back();
-  return {traced, traced->trace.at(symbols).value_or(SizeValues())};
+  return {traced, traced->trace.at(stage.symbols).value_or(SizeValues())};
 }
 
-std::optional<TraceCache::Found> TraceCache::find(const std::string& key, const Shape& symbols) const {
+std::optional<TraceCache::Found> TraceCache::find(const Traceable& stage) const {
   const std::scoped_lock lock(mutex_);
   for (auto entry = traces_.begin(); entry != traces_.end(); ++entry) {
-    std::optional<SizeValues> sizes = entry->first == key ? entry->second->trace.at(symbols) : std::nullopt;
+    std::optional<SizeValues> sizes =
+        entry->first == stage.pattern ? entry->second->trace.at(stage.symbols) : std::nullopt;
     if (!sizes) continue;
     traces_.splice(traces_.begin(), traces_, entry);
     return Found{entry->second, std::move(*sizes)};
@@ -133,21 +141,22 @@ std::optional<TraceCache::Found> TraceCache::find(const std::string& key, const 
   return std::nullopt;
 }
 
-std::optional<Plan> TraceCache::plan_for(std::span<const onnx::StageInput> inputs, TracedStage& traced) const {
-  const onnx::Stage stage = onnx::lower(model_, inputs, taps_);
-  if (stage.rest) {
+std::optional<Plan> TraceCache::plan_for(const Traceable& source, TracedStage& traced) const {
+  onnx::Stage stage = source.lower(&traced.trace);
+  traced.sizes = source.describe(stage);
+  // A plan for one size can fold all that follows from that size.
+  if (std::ranges::none_of(stage.graph.inputs, [](const Value& input) { return is_free(input.shape()); }))
+    return std::nullopt;
+  if (stage.rest && stage.deferred_count > source.lower(nullptr).deferred_count) {
     traced.sizes = fmt::format("each size has its own plan, since node '{}' needs a value", stage.first_deferred);
     return std::nullopt;
   }
-  traced.sizes = describe_sizes(model_, inputs, stage);
-  // A plan for one size can fold all that follows from that size.
-  if (std::ranges::none_of(inputs, [](const onnx::StageInput& input) { return is_free(input.type.shape); }))
-    return std::nullopt;
 
   StagePlan planned = planner_(stage.graph, backend_.target());
-  traced.sizes = describe_sizes(model_, inputs, stage);
-  traced.results = stage.results;
+  traced.sizes = source.describe(stage);
   for (const Value& output : stage.graph.outputs) traced.outputs.push_back(output.type());
+  stage.graph = {};
+  traced.stage = std::move(stage);
   traced.watched = std::move(planned.watched);
   traced.weight_bytes = weight_bytes(planned.plan);
   return std::move(planned.plan);

@@ -15,52 +15,60 @@ namespace anybatch::engine {
 std::vector<onnx::StageInput> with_symbols(const onnx::Model& model, std::span<const onnx::StageInput> signature,
                                            SizeTrace& trace);
 
-/// A model's first stage, lowered and planned once for all the sizes that pass the guards of its trace.
+/// A stage, with what may become symbols taken apart from the rest.
+struct Traceable {
+  std::string pattern;
+  Shape symbols;
+  /// Adds the symbols to the trace, in their order. With no trace, it lowers the stage for these very sizes.
+  std::function<onnx::Stage(SizeTrace*)> lower;
+  /// For the user: which sizes a traced stage serves, and what pins the others.
+  std::function<std::string(const onnx::Stage&)> describe = [](const onnx::Stage&) { return ""; };
+};
+/// Each refers to its arguments.
+Traceable traceable(const onnx::Model& model, std::span<const onnx::StageInput> signature,
+                    std::span<const std::string> taps);
+Traceable traceable(const onnx::HostStep& step);
+
+/// A stage, lowered and planned once for all the sizes that pass the guards of its trace.
 struct TracedStage {
   SizeTrace trace;
   /// Null if each of those sizes needs a plan of its own. Then only `sizes` is set below.
   std::unique_ptr<Family> family;
-  std::vector<std::string> results;
+  onnx::Stage stage;  ///< Without its graph.
   std::vector<Type> outputs;
   std::vector<std::pair<std::string, Type>> watched;
   int64_t weight_bytes = 0;
-  /// For the user: which sizes it serves, and what pins the others.
-  std::string sizes;
+  std::string sizes;  ///< As its Traceable describes them.
   /// The most calls to pack at once. It grows for as long as they prove quick.
   mutable std::atomic<int64_t> stride = 64;
 };
 
-/// The traces of a model's first stage that were used last. Thread-safe.
+/// The traces of a model's stages that were used last. Thread-safe.
 class TraceCache {
  public:
   /// The arguments must outlive it.
-  TraceCache(const onnx::Model& model, std::span<const std::string> taps, Backend& backend, const Planner& planner)
-      : model_(model), taps_(taps), backend_(backend), planner_(planner) {}
+  TraceCache(Backend& backend, const Planner& planner) : backend_(backend), planner_(planner) {}
 
   struct Found {
     std::shared_ptr<const TracedStage> traced;
     SizeValues sizes;
   };
   /// Traces the stage if no kept trace admits these sizes.
-  Found get(std::span<const onnx::StageInput> signature, const Listener& listener) const;
-  bool has_family(std::span<const onnx::StageInput> signature) const;
+  Found get(const Traceable& stage, const Listener& listener) const;
+  bool has_family(const Traceable& stage) const;
   /// How many it has compiled.
   int64_t families() const { return families_; }
 
  private:
-  /// A signature, as the key of all but its symbols and the values of those.
-  std::pair<std::string, Shape> take_apart(std::span<const onnx::StageInput> signature) const;
-  std::optional<Found> find(const std::string& key, const Shape& symbols) const;
+  std::optional<Found> find(const Traceable& stage) const;
   /// Fills in all of `traced` but its family. Nothing if each size needs a plan of its own.
-  std::optional<Plan> plan_for(std::span<const onnx::StageInput> inputs, TracedStage& traced) const;
+  std::optional<Plan> plan_for(const Traceable& source, TracedStage& traced) const;
 
-  const onnx::Model& model_;
-  std::span<const std::string> taps_;
   Backend& backend_;
   const Planner& planner_;
   mutable std::mutex tracing_;  ///< So that threads with sizes of one family trace it once.
   mutable std::mutex mutex_;    ///< Guards the list, and is never held while tracing.
-  /// By all of a signature but its symbols' values. The most recently used first.
+  /// By their patterns. The most recently used first.
   mutable std::list<std::pair<std::string, std::shared_ptr<const TracedStage>>> traces_;
   mutable std::atomic<int64_t> families_ = 0;
 };

@@ -18,6 +18,7 @@ std::string operator_tables() {
     text += fmt::format("\n## {}\n\n| Operator | Attributes | Notes |\n| --- | --- | --- |\n", family.title);
     for (const Operator& op : family.operators) {
       std::string notes = op.is(Trait::on_host) ? "host step" : "";
+      if (op.is(Trait::pools_regions)) notes += " for a maximum, or with no sampling_ratio";
       if (op.is(Trait::any_domain)) notes += notes.empty() ? "any domain" : "; any domain";
       if (!op.shape_inputs.empty()) notes += notes.empty() ? "shape inputs" : "; shape inputs";
       for (const int input : op.shape_inputs)

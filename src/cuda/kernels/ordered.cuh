@@ -13,16 +13,22 @@ INLINE void scan(const T* row, T* result, Offset count, Join join) {
   }
 }
 
-/// Each element of the result belongs to one thread of the block, which applies its updates in their order.
+/// A warp owns the elements [first, last) of the result, and each of its threads every 32nd. It looks through the
+/// indices 32 at a time, and applies in their order the updates that reach its elements.
 template <class T, class Join>
-INLINE void scatter(const T* data, const i64* indices, const T* updates, T* result, Offset size, Offset count,
-                    Offset width, Join join) {
-  for (Offset i = threadIdx.x; i < size; i += blockDim.x) result[i] = data[i];
-  for (Offset update = 0; update < count; ++update) {
-    const Offset start = indices[update] * width;
-    for (Offset i = (threadIdx.x + blockDim.x - start % blockDim.x) % blockDim.x; i < width; i += blockDim.x) {
-      result[start + i] = narrow<T>(join(widen(result[start + i]), widen(updates[update * width + i])));
-    }
+INLINE void scatter(const T* data, const i64* indices, const T* updates, T* result, Offset first, Offset last,
+                    Offset count, Offset width, Join join) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll 8
+  for (Offset i = first + lane; i < last; i += 32) result[i] = data[i];
+  for (Offset seen = 0; seen < count; seen += 32) {
+    const Offset own = seen + lane < count ? indices[seen + lane] * width : last;
+    for_each_bit(__ballot_sync(~0U, own < last && own + width > first), [&](int update) {
+      const Offset start = __shfl_sync(~0U, own, update);
+      const Offset from = op::max(start, first), to = op::min(start + width, last);
+      for (Offset i = from + ((lane - from) & 31); i < to; i += 32)
+        result[i] = narrow<T>(join(widen(result[i]), widen(updates[(seen + update) * width + (i - start)])));
+    });
   }
 }
 

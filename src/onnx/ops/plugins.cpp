@@ -190,7 +190,7 @@ Operators plugin_operators() {
        on_host},
       {"MMCVMultiScaleDeformableAttention", lower_joined_deformable_attention, "im2col_step", in_f32, {1}},
       {"MMCVRoiAlign", lower_mmcv_roi_align, "aligned mode output_height output_width sampling_ratio spatial_scale",
-       on_host},
+       on_host | Trait::pools_regions},
       {"MultiscaleDeformableAttnPlugin_TRT",
        lower_deformable_attention,
        "plugin_namespace plugin_version",
@@ -199,7 +199,7 @@ Operators plugin_operators() {
       {"ROIAlign_TRT", lower_tensorrt_roi_align,
        "coordinate_transformation_mode mode output_height output_width plugin_namespace plugin_version sampling_ratio "
        "spatial_scale",
-       on_host},
+       on_host | Trait::pools_regions},
       {"TRTBicubicInterpolate", lower_bicubic, "align_corners scale_factor", plugin},
       {"TRTInstanceNormalization",
        +[](N n) {

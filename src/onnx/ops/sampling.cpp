@@ -30,7 +30,8 @@ std::vector<Tap> cubic_taps(const Value& at) {
 
 /// Blends the pixels of a channels-last image [n, ..., c] by `taps`, one list for each spatial axis, whose tensors
 /// broadcast to [n, points...]. Pixels outside the image are 0. Gives [n, points..., c].
-Value sample(const Value& image, const std::vector<std::vector<Tap>>& taps) {
+/// With `images`, the first axis of the points is that of those, which say which image each takes.
+Value sample(const Value& image, const std::vector<std::vector<Tap>>& taps, const Value& images = {}) {
   require(image.size() > 0, "the image is empty");
   if (taps.size() > 4) throw unsupported("sampling along more than 4 axes is not supported");
   struct Corner {
@@ -38,13 +39,13 @@ Value sample(const Value& image, const std::vector<std::vector<Tap>>& taps) {
     Value weight;
   };
   const int rank = taps.at(0).at(0).position.rank();
-  std::vector<Corner> corners{{along(iota(image.dim(0)), 0, rank), {}}};
+  std::vector<Corner> corners{{along(images ? images : iota(image.dim(0)), 0, rank), {}}};
   for (int axis = 0; axis < std::ssize(taps); ++axis) {
-    const auto size = static_cast<double>(image.dim(1 + axis));
+    const Size size = image.dim(1 + axis);
     std::vector<Corner> longer;
     for (const auto& [position, weight] : taps[axis]) {
       const Value zero = like(position, 0);
-      const Value inside = less_equal(zero, position) & less(position, like(position, size));
+      const Value inside = less_equal(zero, position) & less(position, size_as(position.dtype(), size));
       const Value index = cast(where(inside, position, zero), DType::i64);
       const Value share = cast(where(inside, weight, zero), image.dtype());
       for (const Corner& corner : corners) {
@@ -165,26 +166,53 @@ Value lower_deform_conv(const NodeContext& node) {
   return node.has_input(3) ? shaped + along(node.input(3), 1, x.rank()) : shaped;
 }
 
-/// Runs on the host, because each region has its own number of sample points.
+/// RoiAlign's average, where each bin has `ratio` points along each axis. `image` is channels-last, as is the result.
+Value averaged_bins(const Value& image, const Value& boxes, const Value& images, const RegionPooler::Settings& how) {
+  constexpr int rank = 5;  // The region, the bin's row and column, and those of the point in it.
+  std::vector<std::vector<Tap>> taps;
+  for (const int axis : {0, 1}) {
+    const auto corner = [&](int first) {
+      return along(pick(boxes, 1, first + 1 - axis), 0, rank) * how.scale - (how.centred ? 0.5 : 0);
+    };
+    const Value start = corner(0);
+    const Value length = how.centred ? corner(2) - start : max(corner(2) - start, 1.0);
+    const Value bin = length / static_cast<double>(how.bins.at(axis));
+    const Value bins = along(cast(iota(how.bins.at(axis)), DType::f32), 1 + axis, rank);
+    const Value points = along(cast(iota(how.ratio), DType::f32), 3 + axis, rank) + 0.5;
+    const Value at = start + bins * bin + points * bin / static_cast<double>(how.ratio);
+    // A point up to a pixel outside the map takes the edge, and one further out is 0.
+    const Value size = size_as(DType::f32, image.dim(1 + axis));
+    const Value is_near = less_equal(like(at, -1), at) & less_equal(at, size);
+    taps.push_back(linear_taps(where(is_near, min(max(at, 0.0), size - 1), like(at, -2))));
+  }
+  return reshape(mean(sample(image, taps, images), {3, 4}), {boxes.dim(0), how.bins[0], how.bins[1], image.dim(3)});
+}
+
+/// With no `sampling_ratio` it runs on the host, because each region has its own number of sample points.
 Value lower_roi_align(const NodeContext& node) {
   const Value& x = node.input_of_rank(0, 4);
-  const int64_t regions = node.input_of_rank(1, 2).dim(0);
+  const Size regions = node.input_of_rank(1, 2).dim(0);
   const Shape bins{node.count("output_height", 1), node.count("output_width", 1)};
-  const Shape shape = joined({{regions, x.dim(1)}, bins});
+  const Sizes shape = joined({{regions, x.dim(1)}, bins});
   if (element_count(shape) == 0) return full(x.dtype(), shape, 0);
   require(x.size() > 0, "the image is empty");
+  const RegionPooler::Settings how{
+      .bins = {bins[0], bins[1]},
+      .ratio = node.integer("sampling_ratio", 0),
+      .scale = static_cast<float>(node.real("spatial_scale", 1)),
+      .takes_max = node.choice("mode", {"avg", "max"}) == "max",
+      .centred = node.opset() >= 16 &&
+                 node.choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"}) == "half_pixel"};
+  const Value corners = reshape(cast(node.input(1), DType::f32), {regions, 4});
+  const Value owners = wrap_indices(reshape(node.input(2), {regions}), x.dim(0));
+  constexpr int64_t most_points_on_device = 16;
+  if (!x.is_constant() && !how.takes_max && how.ratio > 0 && how.ratio <= most_points_on_device)
+    return cast(channels_first(averaged_bins(channels_last(cast(x, DType::f32)), corners, owners, how)), x.dtype());
   node.need_all_values({{x.dtype(), shape}});
 
-  const Tensor boxes = known(reshape(cast(node.input(1), DType::f32), {regions, 4}));
-  const std::vector<int64_t> images = known_integers(wrap_indices(reshape(node.input(2), {regions}), x.dim(0)));
-  const RegionPooler pooler(
-      known(channels_last(cast(x, DType::f32))),
-      {.bins = {bins[0], bins[1]},
-       .ratio = node.integer("sampling_ratio", 0),
-       .scale = static_cast<float>(node.real("spatial_scale", 1)),
-       .takes_max = node.choice("mode", {"avg", "max"}) == "max",
-       .centred = node.opset() >= 16 &&
-                  node.choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"}) == "half_pixel"});
+  const Tensor boxes = known(corners);
+  const std::vector<int64_t> images = known_integers(owners);
+  const RegionPooler pooler(known(channels_last(cast(x, DType::f32))), how);
   Tensor pooled(DType::f32, joined({{regions}, bins, {x.dim(1)}}));
   const int64_t each = pooled.size() / regions;
   parallel_for(regions, [&](int64_t i) {
@@ -207,7 +235,8 @@ Operators sampling_operators() {
        in_f32 | Trait::multiplies},
       {"GridSample", lower_grid_sample, "align_corners mode padding_mode", in_f32},
       {"RoiAlign", lower_roi_align,
-       "coordinate_transformation_mode mode output_height output_width sampling_ratio spatial_scale", Trait::on_host},
+       "coordinate_transformation_mode mode output_height output_width sampling_ratio spatial_scale",
+       Trait::on_host | Trait::pools_regions},
       {"com.microsoft:GridSample", lower_grid_sample, "align_corners mode padding_mode", in_f32},
   };
 }

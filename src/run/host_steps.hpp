@@ -1,0 +1,28 @@
+#pragma once
+
+#include "run/calls.hpp"
+#include "run/stage_cache.hpp"
+
+namespace anybatch::engine {
+
+/// A group that has been through a stage.
+struct Staged {
+  std::shared_ptr<const CompiledStage> compiled;
+  const Group* group;
+  std::vector<Tensor> outputs;
+};
+
+/// One call's host step, and the stage that it followed.
+struct TakenStep {
+  int64_t call;
+  const Staged* after;
+  onnx::HostStep step;
+};
+
+/// The host steps of all their calls, run in parallel, in the order of the calls. They refer to `staged`.
+std::vector<TakenStep> run_host_steps(std::span<const Staged> staged);
+
+/// What the unfinished steps hand to their next stages: a group for each, and the first of its steps.
+std::pair<std::vector<Group>, std::vector<const TakenStep*>> next_groups(std::span<const TakenStep> steps);
+
+}  // namespace anybatch::engine
