@@ -67,7 +67,9 @@ Division divide(const LoopNest& nest, const Plan& plan) {
   std::size_t narrowest = size_of(nest.steps.back().dtype);
   for (const Step& step : nest.steps) {
     const auto* load = std::get_if<step::Load>(&step.action);
-    if (load == nullptr || plan.buffers[load->from.buffer].role == Buffer::Role::constant) continue;
+    // A constant stays in cache whichever way it is read, but for a table of embeddings.
+    if (load == nullptr || (plan.buffers[load->from.buffer].role == Buffer::Role::constant && step.operands.empty()))
+      continue;
     narrowest = std::min(narrowest, size_of(step.dtype));
     division.along_rows |=
         outer < depth && identical(load->from.at.strides.back(), 1) && !identical(load->from.at.strides[outer - 1], 1);

@@ -65,13 +65,14 @@ INLINE u32 block_of_launch(const Frame& f) { return f.backwards ? gridDim.x - 1 
 /// Where a launch serves several sizes, each block works as if the launch were for its own size alone.
 INLINE Frame own_frame(const Frame& given) {
   if (given.parts == 0) return given;
-  const Frame* own = global<const Frame>(given.table);
+  const Frame* const frames = global<const Frame>(given.table);
   const u32 block = block_of_launch(given);
+  u32 own = 0;  // Not a pointer: with one that moves in this loop, NVRTC 12 and 13 never finish some kernels.
 #pragma unroll 1
   for (u32 count = given.parts; count > 1; count -= count / 2) {
-    if (own[count / 2].first_block <= block) own += count / 2;
+    if (frames[own + count / 2].first_block <= block) own += count / 2;
   }
-  return *own;
+  return frames[own];
 }
 INLINE u32 block_number(const Frame& f) { return block_of_launch(f) - f.first_block; }
 #else
