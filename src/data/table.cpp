@@ -5,6 +5,7 @@
 #include "base/error.hpp"
 #include "base/system/files.hpp"
 #include "data/formats.hpp"
+#include "data/unicode.hpp"
 
 namespace anybatch {
 namespace {
@@ -58,6 +59,7 @@ std::string read_text(const std::filesystem::path& file) {
 }
 
 std::string folded(std::string text) {
+  text = decomposed(text);
   for (std::size_t at = 0; (at = text.find(no_break_space, at)) != std::string::npos;) text.erase(at, 1)[at] = ' ';
   for (char& letter : text) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
   return text;

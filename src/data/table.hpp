@@ -11,7 +11,8 @@ namespace anybatch {
 /// Without a byte-order mark, and with "\n" ending each line. Throws if the file is no text in 8 bits.
 std::string read_text(const std::filesystem::path& file);
 
-/// For comparing names: ASCII letters in lower case, and a plain space for one that does not break.
+/// For comparing names: accents apart from their letters, ASCII letters in lower case, and a plain space for one that
+/// does not break.
 std::string folded(std::string text);
 
 struct TableRow {

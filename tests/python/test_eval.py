@@ -1,6 +1,7 @@
 """`anybatch eval`: scores against NumPy and pycocotools, and labels as people save them."""
 
 import json
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +70,22 @@ def test_a_table_as_it_is_saved(kind):
     found = evaluate("val", "--truth", "t.csv", "--labels", "names.txt", "--batch", 4)
     assert found.pop("intervals")["top1"] == pytest.approx([0.1876, 0.8124], abs=1e-4)  # Wilson's, for 3 of 6.
     assert found == SCORES | {"unlabelled": [], "missing": []}
+
+
+@pytest.mark.parametrize(("of_files", "of_table"), [("NFD", "NFC"), ("NFC", "NFD")])
+def test_names_match_whether_accents_are_composed_or_not(of_files, of_table):
+    blocks = [(0xC0, 0x250), (0x386, 0x4FA), (0x1E00, 0x1F00), (0x3040, 0x3100)]
+    letters = [chr(code) for block in blocks for code in range(*block)] + list("가각힣한글")
+    letters = "".join(x for x in letters if unicodedata.normalize("NFC", x) == x != unicodedata.normalize("NFD", x))
+    rows = ""
+    for first in range(0, len(letters), 20):
+        name, label = letters[first : first + 20] + ".png", first // 20 % 8
+        save_picture("accents/" + unicodedata.normalize(of_files, name), [scores_for(label, 0)])
+        rows += f"{name},é{NAMES[label][:3]}\n"
+    Path("t.csv").write_bytes(unicodedata.normalize(of_table, rows).encode())
+    Path("names.txt").write_bytes(unicodedata.normalize(of_files, "\n".join(f"É{x[:3]}" for x in NAMES)).encode())
+    found = evaluate("accents", "--truth", "t.csv", "--labels", "names.txt")
+    assert (found["samples"], found["top1"], found["missing"]) == (rows.count("\n"), 1, [])
 
 
 @pytest.mark.parametrize(

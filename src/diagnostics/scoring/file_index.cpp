@@ -5,6 +5,7 @@
 
 #include "base/error.hpp"
 #include "data/table.hpp"
+#include "data/unicode.hpp"
 
 namespace anybatch::scoring {
 namespace {
@@ -68,8 +69,8 @@ std::vector<FileIndex::Matches> FileIndex::find(std::span<const std::string_view
 
 std::optional<std::size_t> FileIndex::only(Matches matches, std::string_view name) const {
   if (matches.size() < 2) return matches.empty() ? std::nullopt : std::optional(matches.front());
-  const std::string ending = '/' + with_slashes(std::string(name));
-  const auto is_exact = [&](std::size_t i) { return ('/' + files_[i]).ends_with(ending); };
+  const std::string ending = '/' + with_slashes(decomposed(name));
+  const auto is_exact = [&](std::size_t i) { return ('/' + decomposed(files_[i])).ends_with(ending); };
   if (std::ranges::count_if(matches, is_exact) == 1) return *std::ranges::find_if(matches, is_exact);
   throw Error(ErrorKind::bad_input,
               fmt::format("'{}' could be '{}' or '{}'", name, files_[matches[0]], files_[matches[1]]),
