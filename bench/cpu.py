@@ -96,9 +96,11 @@ def minilm() -> onnx.ModelProto:
 
 ROWS = [
     Row("ResNet-50", partial(resnet, 50, batch="batch")),
+    Row("ResNet-50", partial(resnet, 50, batch="batch"), "bf16"),  # The peers stay in FP32.
     Row("ResNet-50", partial(resnet, 50, batch="batch"), "int8"),
     Row("MobileNetV2", mobilenet_v2),
     Row(f"MiniLM-L6, {TOKENS} tokens", minilm),
+    Row(f"MiniLM-L6, {TOKENS} tokens", minilm, "bf16"),
 ]
 
 
@@ -229,7 +231,7 @@ def main() -> None:
             has_heading = True
         for batch in arguments.batch:
             ours, *peers = milliseconds(
-                runs, random_inputs(model, batch), arguments.turns, 0.1 if calib else 1e-4
+                runs, random_inputs(model, batch), arguments.turns, 1e-4 if row.precision == "fp32" else 0.1
             ).values()
             cells = " | ".join(f"{ms:.1f}" for ms in (ours, *peers))
             print(f"| {title} | {batch} | {cells} | {min(peers) / ours:.2f}x |", flush=True)

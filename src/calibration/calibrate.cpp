@@ -18,8 +18,8 @@
 namespace anybatch::engine {
 namespace {
 
-bool uses(const PrecisionPlan& precisions, Precision precision) {
-  return precisions.precision == precision || std::ranges::count(std::views::values(precisions.layers), precision) > 0;
+bool needs_ranges(const PrecisionPlan& precisions) {
+  return precisions.uses(Precision::int8) || precisions.uses(Precision::fp8);
 }
 
 std::optional<std::filesystem::path> cache_in(const Samples& calib) {
@@ -35,19 +35,21 @@ std::optional<std::filesystem::path> cache_in(const Samples& calib) {
 void check_options(const onnx::Model& model, const Options& options, const PrecisionPlan& precisions,
                    const Samples& calib) {
   const bool has_calib = !std::holds_alternative<std::monostate>(calib);
-  const bool int8 = uses(precisions, Precision::int8);
-  if (int8 && !has_calib && !is_quantized(model)) {
+  const bool has_ranges = needs_ranges(precisions);
+  const bool has_halves = precisions.uses(Precision::fp16) || precisions.uses(Precision::bf16);
+  if (has_ranges && !has_calib && !is_quantized(model)) {
     throw Error(ErrorKind::bad_option,
-                "int8 needs calibration data: without it the ranges are guesses, and the results garbage",
+                fmt::format("{} needs calibration data: without it the ranges are guesses, and the results garbage",
+                            precisions.uses(Precision::int8) ? "int8" : "fp8"),
                 "give calib a few hundred real samples (a folder of images, .npy, .npz or raw binary) or a TensorRT "
                 "calibration cache; or use fp16");
   }
-  if (has_calib && !int8 && (!uses(precisions, Precision::fp16) || cache_in(calib))) {
+  if (has_calib && !has_ranges && (!has_halves || cache_in(calib))) {
     throw Error(ErrorKind::bad_option,
                 fmt::format("calib would be ignored, because precision is {}", to_string(options.precision)),
                 "set precision to int8, or leave calib out");
   }
-  if (!options.save_calib_cache.empty() && (!int8 || !has_calib)) {
+  if (!options.save_calib_cache.empty() && (!has_ranges || !has_calib)) {
     throw Error(ErrorKind::bad_option, "save_calib_cache has nothing to save, because nothing is calibrated",
                 "set precision to int8 and give calib");
   }
@@ -58,21 +60,31 @@ void check_options(const onnx::Model& model, const Options& options, const Preci
 CalibMethod choose_ranges(PrecisionPlan& precisions, const Observations& seen, CalibMethod asked,
                           const AccuracyGuard& guard, const Listener& listener) {
   constexpr std::array methods = {CalibMethod::mse, CalibMethod::percentile, CalibMethod::minmax, CalibMethod::entropy};
-  constexpr std::size_t samples_per_method = 32;
-  CalibMethod best = asked;
-  double least = 0;
-  for (int64_t i = 0; asked == CalibMethod::automatic && i < std::ssize(methods); ++i) {
-    precisions.calibration = seen.calibration(methods.at(i));
-    double noise = 0;  // A sum of logarithms, since each tensor's noise has its own unit.
-    for (const Assessment& each : guard.measure(precisions, samples_per_method)) noise += std::log(each.noise + 1e-12);
-    if (i == 0 || noise < least) {
-      least = noise;
-      best = methods.at(i);
-    }
-    listener.progress("comparing methods", i + 1, std::ssize(methods));
+  if (asked != CalibMethod::automatic) {
+    precisions.calibration = seen.calibration(asked);
+    return asked;
   }
-  precisions.calibration = seen.calibration(best);
-  return best;
+  std::array<Calibration, methods.size()> calibrations;
+  std::ranges::transform(methods, calibrations.begin(), [&](CalibMethod method) { return seen.calibration(method); });
+  std::array<Findings, methods.size()> findings;
+  const auto least_noisy = [&](const auto& measure) {
+    std::array<double, methods.size()> noise{};  // Sums of logarithms, since each tensor's noise has its own unit.
+    for (int64_t i = 0; i < std::ssize(methods); ++i) {
+      precisions.calibration = calibrations.at(i);
+      findings.at(i) = measure();
+      for (const Assessment& each : findings.at(i)) noise.at(i) += std::log(each.noise + 1e-12);
+      listener.progress("comparing methods", i + 1, std::ssize(methods));
+    }
+    return std::ranges::min_element(noise) - noise.begin();
+  };
+  auto best = least_noisy([&] { return guard.measure(precisions, 2 * guard.few_samples()); });
+  // The worst layers would decide that comparison, and are then raised anyway. Part by part the others count too.
+  constexpr double far_off = 8;
+  const auto is_far_off = [](const Assessment& each) { return each.excess > far_off; };
+  if (!guard.passes(findings.at(best)) && std::ranges::any_of(findings.at(best), is_far_off))
+    best = least_noisy([&] { return guard.measure_in_parts(precisions); });
+  precisions.calibration = std::move(calibrations.at(best));
+  return methods.at(best);
 }
 
 /// As an entry of the `shapes` option.
@@ -93,7 +105,7 @@ CalibrationInfo fit_to_samples(Calibrated& result, const Options& options, const
   CalibrationInfo info{.samples = samples.size(), .min_similarity = options.min_similarity};
   const std::map<std::string, Precision> pins = precisions.layers;
   const Checkpoints checkpoints = checkpoints_of(trial.model);
-  if (precisions.precision == Precision::int8 && options.min_similarity > 0) {
+  if (is_8_bit(precisions.precision) && options.min_similarity > 0) {
     for (const std::string& node : checkpoints.unchecked_layers) precisions.layers.try_emplace(node, Precision::fp16);
   }
   const Screening screened = screen_samples(samples, trial.rule, listener);
@@ -101,15 +113,19 @@ CalibrationInfo fit_to_samples(Calibrated& result, const Options& options, const
     result.sample_shapes = shapes_of(screened.chosen.front(), trial.rule);
   }
   const AccuracyGuard guard(trial, screened.chosen, checkpoints.tensors, options.min_similarity);
-  if (uses(precisions, Precision::int8)) {
-    info.method = to_string(choose_ranges(precisions, observe(trial, samples), options.calib_method, guard, listener));
+  if (needs_ranges(precisions)) {
+    // FP8's error is relative, so clipping buys it nothing.
+    const bool clips = precisions.uses(Precision::int8) || options.calib_method != CalibMethod::automatic;
+    const CalibMethod method = clips ? options.calib_method : CalibMethod::minmax;
+    info.method = to_string(choose_ranges(precisions, observe(trial, samples), method, guard, listener));
     for (const auto& [name, largest] : screened.magnitudes)
       precisions.calibration.input_limits[name] = limits_for(largest);
   }
   Findings findings = guard.measure(precisions);
   if (!guard.passes(findings)) {
-    precisions = guard.raised(precisions, findings);
-    findings = guard.measure(precisions);
+    Measured raised = guard.raised({precisions, findings});
+    precisions = std::move(raised.precisions);
+    findings = std::move(raised.findings);
   }
   info.similarity.assign(findings.begin(), findings.end());
   std::erase_if(precisions.layers, [&](const auto& layer) { return layer.second == precisions.precision; });

@@ -48,7 +48,7 @@ void settle_inputs(PrecisionPlan& precisions, const onnx::Model& model, const st
   if (calibration.ranges.empty()) return;
   if (calibration.preprocess.empty()) calibration.preprocess = preprocess;
   const std::set<std::string> rounded =
-      tensors_feeding(model, [&](const std::string& node) { return precisions.precision_of(node) == Precision::int8; });
+      tensors_feeding(model, [&](const std::string& node) { return is_8_bit(precisions.precision_of(node)); });
   std::map<std::string, Limits> settled;
   for (const auto& input : model.inputs()) {
     if (!rounded.contains(input.name) || !is_float(*input.dtype)) continue;
@@ -64,7 +64,7 @@ void check_preprocess(const Calibration& calibration, const std::string& preproc
   if (calibration.preprocess.empty() || preprocess.empty()) return;
   if (gives_same_levels(parse_preprocess(calibration.preprocess), parse_preprocess(preprocess))) return;
   throw Error(ErrorKind::bad_option,
-              fmt::format("preprocess is '{}', but the INT8 ranges were calibrated with '{}'", preprocess,
+              fmt::format("preprocess is '{}', but the 8-bit ranges were calibrated with '{}'", preprocess,
                           calibration.preprocess),
               "change only the geometry (size, fit, crop, pad, filter), or build again from calib samples with the new "
               "scale, mean, std and colour order");
@@ -110,7 +110,7 @@ void shrink_into_range(std::map<std::string, Tensor>& inputs, const Calibration&
     quant::Extremes extremes;
     extremes.add(values);
     const Limits& limits = calibration.input_limits.at(name);
-    const float room = extremes.negative ? -limits.lowest : limits.highest;
+    const float room = extremes.depth > 0 ? -limits.lowest : limits.highest;
     if (extremes.magnitude <= room) continue;
     const float factor = room / far_outside / extremes.magnitude;
     for (float& value : values) value *= factor;

@@ -58,6 +58,9 @@ void read_own_entries(const quant::Scales& entries, PrecisionPlan& precisions) {
     const std::string subject = name.substr(slash + 1);
     if (kind == "unsigned") {
       if (calibration.ranges.contains(subject)) calibration.ranges.at(subject).negative = false;
+    } else if (kind == "depth") {
+      if (value > 1) throw damaged(name);
+      if (calibration.ranges.contains(subject)) calibration.ranges.at(subject).depth = value;
     } else if (kind == "limit") {
       calibration.input_limits[subject] = {-value, value};
     } else if (kind == "preprocess") {
@@ -67,7 +70,8 @@ void read_own_entries(const quant::Scales& entries, PrecisionPlan& precisions) {
     } else if (kind.starts_with("share")) {
       shares[subject][channel_of(kind, name)] = value;
     }
-    for (const Precision precision : {Precision::fp32, Precision::tf32, Precision::fp16, Precision::int8}) {
+    for (const Precision precision :
+         {Precision::fp32, Precision::tf32, Precision::fp16, Precision::bf16, Precision::int8, Precision::fp8}) {
       if (kind == to_string(precision)) precisions.layers[subject] = precision;
     }
   }
@@ -113,8 +117,8 @@ void check_names(const quant::Scales& scales, const std::filesystem::path& path,
                 "use the cache that was made for this model, or give calib the samples themselves");
   }
   if (!missing.empty()) {
-    listener.warning(fmt::format("the calibration cache has no scale for {}, so the layers that read them stay in FP16",
-                                 quoted_list(missing)));
+    listener.warning(fmt::format(
+        "the calibration cache has no scale for {}, so INT8 layers that read them stay in FP16", quoted_list(missing)));
   }
 }
 
@@ -140,6 +144,7 @@ void write_cache(const std::filesystem::path& path, const PrecisionPlan& precisi
   for (const auto& [name, range] : calibration.ranges) {
     entries[name] = range.scale;
     if (!range.negative) entries[own_name("unsigned", name)] = 1;
+    if (range.depth < 1) entries[own_name("depth", name)] = range.depth;
   }
   for (const auto& [node, means] : calibration.input_means) {
     // A scale is never negative, so the sign goes into the name.

@@ -1,11 +1,12 @@
 #include "calibration/guard.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
+#include <numeric>
 
 #include "base/dtype.hpp"
 #include "base/rows.hpp"
+#include "base/system/threads.hpp"
 #include "calibration/clues.hpp"
 #include "calibration/statistics/accuracy.hpp"
 
@@ -18,10 +19,8 @@ constexpr std::size_t most_reference_bytes = std::size_t{512} << 20;
 /// flips.
 constexpr std::size_t usual_samples = 64;
 constexpr int64_t enough_winners = 1024;
-/// Each trial costs a compilation, so a deep model's layers are tried in groups of neighbours.
-constexpr int64_t most_trials = 64;
-/// The budget of one trial. A large model has many values in each sample, so fewer samples give a stable estimate.
-constexpr double multiply_adds_per_trial = 32e9;
+/// The search for the layers to raise ends after this many measurements, if one of them has passed.
+constexpr int usual_attempts = 3;
 
 template <class Layers>
 PrecisionPlan with_precision(PrecisionPlan precisions, const Layers& layers, Precision precision) {
@@ -29,14 +28,23 @@ PrecisionPlan with_precision(PrecisionPlan precisions, const Layers& layers, Pre
   return precisions;
 }
 
-/// Layers are picked and judged on the same samples, which overfits top-1 agreement and IoU once many are picked. So
-/// those must then pass with a margin.
-bool leaves_margin(const Findings& findings, std::size_t picked) {
-  constexpr std::size_t few_layers = 2;
+/// The worst excess, with a margin on top-1 agreement and IoU. Layers are picked and judged on the same samples, which
+/// overfits those two once many are picked.
+double excess_with_margin(const Findings& findings) {
   constexpr double usable_share = 0.8;
-  return picked <= few_layers || std::ranges::all_of(findings, [&](const Assessment& each) {
-           return each.measure == "centred_cosine" || 1 - each.value <= usable_share * (1 - each.required);
-         });
+  double worst = 0;
+  for (const Assessment& each : findings) {
+    const double usable = std::max(usable_share * (1 - each.required), 1e-12);
+    const double used = each.measure == "centred_cosine" ? 0 : (1 - each.value) / usable;
+    worst = std::max({worst, each.excess, used * used});
+  }
+  return worst;
+}
+
+std::vector<std::size_t> numbers_below(std::size_t count) {
+  std::vector<std::size_t> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  return numbers;
 }
 
 /// Compares the samples of one tensor with FP32's.
@@ -44,11 +52,16 @@ class Comparer {
  public:
   explicit Comparer(quant::Fidelity fidelity) : fidelity_(std::move(fidelity)) {}
 
-  void add(const Tensor& tensor, const Tensor& reference) {
+  void add(std::size_t sample, const Tensor& tensor, const Tensor& reference) {
     const std::vector<float> own = as_floats(tensor);
     const std::vector<float> exact = as_floats(reference);
     fidelity_.add(own, exact, reference.shape());
-    if (own.size() != 1 || exact.size() != 1) return cosines_.add(own, exact);
+    if (own.size() != 1 || exact.size() != 1) {
+      const double lowest = cosines_.lowest_cosine();
+      cosines_.add(own, exact);
+      if (cosines_.lowest_cosine() < lowest) worst_sample_ = sample;
+      return;
+    }
     lone_numbers_.push_back(own.front());
     exact_lone_numbers_.push_back(exact.front());
   }
@@ -63,12 +76,13 @@ class Comparer {
                            fidelity_.expected(),
                            fidelity_.required(min_similarity)};
     const double cosine_excess = (1 - found.mean) / std::max(1 - min_similarity, 1e-12);
-    return {found, std::max(cosine_excess, fidelity_.excess(min_similarity)), fidelity_.noise()};
+    return {found, std::max(cosine_excess, fidelity_.excess(min_similarity)), fidelity_.noise(), worst_sample_};
   }
 
  private:
   quant::Fidelity fidelity_;
   quant::Agreement cosines_;
+  std::size_t worst_sample_ = 0;
   /// The cosine of two scalars is only their sign, so all samples of a scalar tensor form one vector.
   std::vector<float> lone_numbers_;
   std::vector<float> exact_lone_numbers_;
@@ -122,28 +136,38 @@ void AccuracyGuard::note_layers(const Graph& graph) {
     if (value.as<op::Conv>() == nullptr) continue;
     const int64_t pixels = value.size() / value.dim(-1);
     layer->has_weights = true;
+    layer->is_dense |= value.as<op::Conv>()->groups == 1;
     layer->multiply_adds = std::max(layer->multiply_adds, static_cast<double>(pixels * value.operand(1).size()));
   }
 }
 
 Findings AccuracyGuard::measure(const PrecisionPlan& precisions, std::size_t most_samples) const {
-  const std::size_t count = most_samples == 0 ? samples_.size() : std::min(most_samples, samples_.size());
+  return measure(precisions,
+                 numbers_below(most_samples == 0 ? samples_.size() : std::min(most_samples, samples_.size())));
+}
+
+Findings AccuracyGuard::measure(const PrecisionPlan& precisions, std::span<const std::size_t> picks) const {
   const Runner runner = trial_.runner(precisions, {}, tensors_);
-  std::map<std::string, Comparer> comparers;
-  for (const auto& [name, reference] : references_) comparers.emplace(name, *reference.fidelity);
-  for (std::size_t first = 0; first < count; first += step_) {
-    const auto some = std::span(samples_).subspan(first, std::min(step_, count - first));
+  std::vector<std::pair<std::string, Comparer>> comparers;
+  for (const std::string& name : tensors_) {
+    if (references_.contains(name)) comparers.emplace_back(name, Comparer(*references_.at(name).fidelity));
+  }
+  for (std::size_t first = 0; first < picks.size(); first += step_) {
+    std::vector<SampleTensors> some(std::min(step_, picks.size() - first));
+    for (std::size_t i = 0; i < some.size(); ++i) some[i] = samples_[picks[first + i]];
     const Results results = runner.run(calls_of(trial_.rule, some), trial_.quiet());
-    for (auto& [name, comparer] : comparers) {
-      std::size_t sample = first;
-      for (const Tensor& own : by_sample(results.at(name)))
-        comparer.add(own, references_.at(name).samples.at(sample++));
-    }
+    parallel_for(std::ssize(comparers), [&](int64_t i) {
+      auto& [name, comparer] = comparers[i];
+      std::size_t next = first;
+      for (const Tensor& own : by_sample(results.at(name))) {
+        const std::size_t sample = picks[next++];
+        comparer.add(sample, own, references_.at(name).samples.at(sample));
+      }
+    });
   }
   Findings findings;
-  for (const std::string& name : tensors_) {
-    if (comparers.contains(name)) findings.push_back(comparers.at(name).finding(name, min_similarity_));
-  }
+  findings.reserve(comparers.size());
+  for (const auto& [name, comparer] : comparers) findings.push_back(comparer.finding(name, min_similarity_));
   return findings;
 }
 
@@ -151,94 +175,134 @@ bool AccuracyGuard::passes(const Findings& findings) const {
   return min_similarity_ == 0 || std::ranges::all_of(findings, [](const Assessment& each) { return each.excess <= 1; });
 }
 
-/// Sorts layers by the error that each causes when it alone is lowered, divided by its work. The most sensitive come
-/// first.
-std::vector<AccuracyGuard::Layer> AccuracyGuard::by_sensitivity(const PrecisionPlan& accurate,
-                                                                std::vector<Layer> layers, Precision lower,
-                                                                const Findings& all_lowered) const {
-  double work = 1;
-  for (const Layer& layer : layers_) work += layer.multiply_adds;
-  const auto samples = static_cast<std::size_t>(std::clamp(multiply_adds_per_trial / work, 2.0, 16.0));
+double AccuracyGuard::work() const {
+  double all = 1;
+  for (const Layer& layer : layers_) all += layer.multiply_adds;
+  return all;
+}
+
+std::size_t AccuracyGuard::few_samples() const {
+  // All the group trials together run the samples about twice. In a tiny model compiling takes longer anyway.
+  constexpr double free_multiply_adds = 2e8;
+  const double share = 2 * static_cast<double>(samples_.size()) / most_group_trials;
+  return static_cast<std::size_t>(std::clamp(std::max(share, free_multiply_adds / work()), 3.0, 16.0));
+}
+
+Findings AccuracyGuard::measure_in_parts(const PrecisionPlan& precisions) const {
+  const std::size_t parts = std::min<std::size_t>(3, layers_.size());
+  Findings findings;
+  for (std::size_t part = 0; part < parts; ++part) {
+    std::vector<Layer> others = layers_;
+    others.erase(others.begin() + part * layers_.size() / parts, others.begin() + (part + 1) * layers_.size() / parts);
+    std::ranges::copy(measure(with_precision(precisions, others, Precision::fp32), few_samples()),
+                      std::back_inserter(findings));
+  }
+  return findings;
+}
+
+std::vector<Suspect> AccuracyGuard::suspects_among(std::span<const Layer> layers, const PrecisionPlan& accurate,
+                                                   Precision lower, const Findings& all_lowered) const {
+  // One sample may be all that fails, as by an overflow, so the worst is always tried.
+  std::vector<std::size_t> picks = numbers_below(std::min(few_samples(), samples_.size()));
+  picks.back() = std::max(picks.back(), std::ranges::max(all_lowered, {}, &Assessment::excess).worst_sample);
   // A trial has too few samples to count top-1 flips. Its noise is used instead, scaled by the ratio of excess to noise
   // on all samples.
   const auto error_of = [&](const PrecisionPlan& precisions) {
-    const Findings findings = measure(precisions, samples);
+    const Findings findings = measure(precisions, picks);
     double error = 0;
     for (std::size_t i = 0; i < findings.size(); ++i) {
       if (all_lowered[i].noise > 0) error += findings[i].noise / all_lowered[i].noise * all_lowered[i].excess;
     }
     return error;
   };
-  const int64_t count = std::ssize(layers);
-  const int64_t run = ceil_div(count, most_trials);
   const double floor = error_of(accurate);
   // A layer has overhead beyond its arithmetic, so the average layer's work is added to each.
-  const double average_work = work / static_cast<double>(layers_.size());
-  std::map<std::string, double> harm;
-  for (int64_t first = 0; first < count; first += run) {
-    const auto tried = std::span(layers).subspan(first, std::min(run, count - first));
-    const double error = error_of(with_precision(accurate, tried, lower)) - floor;
-    for (const Layer& layer : tried) harm[layer.node] = error / (average_work + layer.multiply_adds);
-    trial_.listener.progress("finding sensitive layers", first + std::ssize(tried), count);
-  }
-  std::ranges::stable_sort(layers, std::greater(), [&](const Layer& layer) { return harm.at(layer.node); });
-  return layers;
+  std::vector<double> costs(layers.size(), work() / static_cast<double>(layers_.size()));
+  for (std::size_t i = 0; i < layers.size(); ++i) costs[i] += layers[i].multiply_adds;
+  int64_t trials = 0;
+  std::vector<Suspect> suspects =
+      rank_suspects(costs, excess_with_margin(all_lowered), [&](std::size_t first, std::size_t last) {
+        trial_.listener.progress("finding sensitive layers", trials++, most_group_trials);
+        return error_of(with_precision(accurate, layers.subspan(first, last - first), lower)) - floor;
+      });
+  trial_.listener.progress("finding sensitive layers", most_group_trials, most_group_trials);
+  return suspects;
 }
 
-PrecisionPlan AccuracyGuard::lowered(const PrecisionPlan& accurate, const std::vector<Layer>& layers, Precision lower,
-                                     const Findings& all_lowered) const {
-  const std::vector<Layer> ranked = by_sensitivity(accurate, layers, lower, all_lowered);
-  const auto keeping = [&](std::size_t count) {
-    return with_precision(accurate, std::span(ranked).subspan(count), lower);
+Measured AccuracyGuard::lowered(const PrecisionPlan& accurate, std::vector<Layer> layers, Precision lower,
+                                const Findings& all_lowered) const {
+  constexpr std::size_t few_layers = 2;
+  constexpr double close_enough = 0.8;
+  std::ranges::stable_partition(layers, &Layer::is_dense);  // Neighbours of one kind are most alike.
+  const std::vector<Suspect> suspects = suspects_among(layers, accurate, lower, all_lowered);
+  std::vector<Layer> ranked(layers.size());
+  std::vector<double> harm_left(layers.size() + 1);  // By the number of layers that are raised.
+  for (std::size_t i = layers.size(); i-- > 0;) {
+    ranked[i] = layers[suspects[i].layer];
+    harm_left[i] = harm_left[i + 1] + suspects[i].harm;
+  }
+
+  // The excess is about linear in the harm that is left, so the number to raise is found by interpolation.
+  struct Attempt {
+    std::size_t raised = 0;
+    double excess = 0;
   };
-  std::size_t too_few = 0;
-  std::size_t enough = ranked.size();
-  const auto steps = static_cast<int64_t>(std::bit_width(enough));
-  while (enough - too_few > 1) {
-    const std::size_t middle = (too_few + enough) / 2;
-    if (const Findings found = measure(keeping(middle)); passes(found) && leaves_margin(found, middle)) {
-      enough = middle;
+  Attempt failed{0, excess_with_margin(all_lowered)};
+  Attempt passed{ranked.size(), 0};
+  std::optional<Measured> best;
+  double aim = 0.95;
+  for (int attempts = 0; passed.raised - failed.raised > 1; ++attempts) {
+    if (best && (attempts >= usual_attempts || passed.excess > close_enough)) break;
+    trial_.listener.progress("raising layers", attempts, std::max(attempts + 1, usual_attempts));
+    const double way = (aim - passed.excess) / (failed.excess - passed.excess);
+    const double allowed = std::lerp(harm_left[passed.raised], harm_left[failed.raised], way);
+    // Where the estimates mislead, the steps grow.
+    std::size_t count = std::min(failed.raised + (std::size_t{1} << (best ? 0 : attempts)), passed.raised - 1);
+    while (count + 1 < passed.raised && harm_left[count] > allowed) ++count;
+    Measured tried{with_precision(accurate, std::span(ranked).subspan(count), lower)};
+    tried.findings = measure(tried.precisions);
+    const double excess = excess_with_margin(tried.findings);
+    if (passes(tried.findings) && (count <= few_layers || excess <= 1)) {
+      passed = {count, excess};
+      best = std::move(tried);
     } else {
-      too_few = middle;
+      failed = {count, excess};
+      if (!best) aim *= 0.85;
     }
-    trial_.listener.progress("raising layers", steps + 1 - static_cast<int64_t>(std::bit_width(enough - too_few)),
-                             steps);
   }
-  return keeping(enough);
+  trial_.listener.progress("raising layers", usual_attempts, usual_attempts);
+  return best ? *best : Measured{accurate, measure(accurate)};
 }
 
-PrecisionPlan AccuracyGuard::raised(const PrecisionPlan& precisions, Findings findings) const {
+Measured AccuracyGuard::raised(const Measured& failing) const {
+  const Precision wanted = failing.precisions.precision;
   std::vector<Layer> free = layers_;
-  std::erase_if(free, [&](const Layer& layer) { return precisions.layers.contains(layer.node); });
-  if (free.empty()) return precisions;
+  std::erase_if(free, [&](const Layer& layer) { return failing.precisions.layers.contains(layer.node); });
+  if (free.empty()) return failing;
+  std::vector<Layer> capable = free;
+  std::erase_if(capable,
+                [&](const Layer& layer) { return wanted == Precision::fp8 ? !layer.is_dense : !layer.has_weights; });
 
-  // First find the layers that overflow FP16 or need more precision than it has. No choice of INT8 layers would fix
-  // those.
-  const bool int8 = precisions.precision == Precision::int8;
-  const Precision narrow_float = int8 ? Precision::fp16 : precisions.precision;
-  PrecisionPlan floats = with_precision(precisions, free, narrow_float);
-  if (const Findings narrow = int8 ? measure(floats) : findings; !passes(narrow)) {
-    floats = with_precision(precisions, free, Precision::fp32);
-    if (!passes(measure(floats))) return floats;
-    floats = lowered(floats, free, narrow_float, narrow);
+  Measured floats = failing;
+  if (is_8_bit(wanted) && !capable.empty()) {
+    floats = lowered(with_precision(failing.precisions, capable, Precision::fp16), capable, wanted, failing.findings);
+    if (passes(floats.findings)) return floats;
   }
-  if (!int8) return floats;
 
-  const auto in_fp32 = [&](const Layer& layer) { return floats.precision_of(layer.node) == Precision::fp32; };
-  if (std::erase_if(free, in_fp32) > 0) {
-    PrecisionPlan bytes = with_precision(floats, free, Precision::int8);
-    findings = measure(bytes);
-    if (passes(findings)) return bytes;
+  // Some layers overflow 16 bits, or need more precision than those have.
+  Measured exact{with_precision(failing.precisions, free, Precision::fp32)};
+  exact.findings = measure(exact.precisions);
+  if (!passes(exact.findings)) return exact;
+  floats = lowered(exact.precisions, free, is_8_bit(wanted) ? Precision::fp16 : wanted, floats.findings);
+  if (!is_8_bit(wanted)) return floats;
+
+  Measured rest{failing.precisions};
+  for (const auto& [node, precision] : floats.precisions.layers) {
+    if (precision == Precision::fp32) rest.precisions.layers[node] = precision;
   }
-  std::vector<Layer> weighted;
-  for (const Layer& layer : free) {
-    if (layer.has_weights) {
-      weighted.push_back(layer);
-    } else {
-      floats.layers.erase(layer.node);
-    }
-  }
-  return weighted.empty() ? floats : lowered(floats, weighted, Precision::int8, findings);
+  if (rest.precisions.layers.size() == failing.precisions.layers.size()) return floats;
+  rest.findings = measure(rest.precisions);
+  return passes(rest.findings) ? rest : raised(rest);
 }
 
 }  // namespace anybatch::engine

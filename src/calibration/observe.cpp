@@ -171,7 +171,9 @@ Calibration Observations::calibration(CalibMethod method) const {
   for (const auto& [name, histogram] : histograms) work.emplace_back(&histogram, &chosen.ranges[name]);
   parallel_for(std::ssize(work), [&](int64_t i) {
     const auto [histogram, range] = work[i];
-    *range = {quant::choose_limit(*histogram, method) / 127, histogram->extremes().negative};
+    const float limit = quant::choose_limit(*histogram, method);
+    const float depth = histogram->depth();
+    *range = {limit / 127, histogram->extremes().depth > 0, depth > 0 && depth < limit ? depth / limit : 1};
   });
   return chosen;
 }

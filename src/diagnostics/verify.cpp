@@ -30,32 +30,37 @@ using Row = std::vector<Tensor>;
 /// How far another runtime's outputs may lie from an engine's, as a relative L2 error.
 double tolerance(Precision precision) {
   if (precision == Precision::fp32) return 1e-3;
-  return precision == Precision::int8 ? 0.15 : 0.02;
+  if (precision == Precision::bf16) return 0.1;
+  return is_8_bit(precision) ? 0.15 : 0.02;
 }
 
-/// Each ONNX tensor of floats or bytes that survives simplification, where it is first computed.
-NamedValues named_values(const Graph& graph) {
+/// Bytes less their zero point, if they have one, are a tensor's numbers but for a factor.
+Value centred(const Value& value) {
+  const bool has_zero =
+      value.is(ScalarOp::saturate) && value.operand(0).is(ScalarOp::add) && uniform_value(value.operand(0).operand(1));
+  return has_zero ? cast(value, DType::f32) - value.operand(0).operand(1) : value;
+}
+
+/// Each ONNX tensor of floats or bytes that survives simplification, where it is first computed. Bytes whose
+/// channels have `shares` are brought to one scale.
+NamedValues named_values(const Graph& graph, const ChannelShares& shares) {
   std::set<std::string> seen = {""};
   NamedValues values;
   for (const Value& value : topological_order(graph)) {
     const bool computed = !value.operands().empty() && value.as<op::View>() == nullptr;
     const bool holds_reals = is_float(value.dtype()) || value.is(ScalarOp::saturate);
-    if (seen.insert(value.name()).second && computed && holds_reals) values.emplace_back(value.name(), value);
+    if (!seen.insert(value.name()).second || !computed || !holds_reals) continue;
+    const auto own = shares.find(value.name());
+    const bool has_shares = value.is(ScalarOp::saturate) && own != shares.end() && value.rank() > 0 &&
+                            value.dim(-1) == std::ssize(own->second);
+    values.emplace_back(value.name(),
+                        has_shares ? cast(centred(value), DType::f32) * channel_constant(own->second) : centred(value));
   }
   return values;
 }
 
-/// The same, with bytes whose channels have scales of their own brought to one scale.
 Watch named_values_of(const ChannelShares& shares) {
-  return [&shares](const Graph& graph) {
-    NamedValues values = named_values(graph);
-    for (auto& [name, value] : values) {
-      const bool has_shares = value.is(ScalarOp::saturate) && shares.contains(name) && value.rank() > 0;
-      if (has_shares && value.dim(-1) == std::ssize(shares.at(name)))
-        value = cast(value, DType::f32) * channel_constant(shares.at(name));
-    }
-    return values;
-  };
+  return [shares](const Graph& graph) { return named_values(graph, shares); };
 }
 
 quant::Agreement& agreement_for(std::vector<Comparison>& comparisons, const std::string& tensor) {
@@ -71,7 +76,7 @@ class Verifier {
         rule_(state_.rule()),
         quiet_{trial.listener.warning},
         reference_(trial.runner({})),
-        reference_layers_(trial.runner({}, named_values)),
+        reference_layers_(trial.runner({}, named_values_of({}))),
         own_layers_(trial.runner(state_.blueprint().precisions,
                                  named_values_of(state_.blueprint().precisions.calibration.shares))),
         expected_(std::move(expected)) {}

@@ -13,6 +13,7 @@
 #include "engine/engine_state.hpp"
 #include "engine/output_files.hpp"
 #include "engine/ultralytics.hpp"
+#include "plan/target.hpp"
 #include "run/device.hpp"
 
 namespace anybatch {
@@ -49,6 +50,17 @@ BackendSettings settings_for(const Options& options, const BatchRule& rule) {
   return settings;
 }
 
+/// These precisions give their numbers on every device, so that accuracy can be measured anywhere.
+void warn_if_imitated(const PrecisionPlan& precisions, const Backend& backend, const Listener& listener) {
+  if (precisions.uses(Precision::fp8)) {
+    listener.warning("fp8 is imitated, which shows its accuracy but will not be faster than fp16; for speed use int8");
+  }
+  if (precisions.uses(Precision::bf16) && !backend.target().multiplies_bf16) {
+    listener.warning(fmt::format("bf16 is imitated on {}, which shows its accuracy but will not be faster than {}",
+                                 backend.device_name(), backend.gpu_memory() ? "tf32; for speed use fp16" : "fp32"));
+  }
+}
+
 std::shared_ptr<const EngineState> build(const onnx::Model& model, const Options& options, const Listener& listener) {
   check_numbers(options);
   check_outputs({}, options);
@@ -66,6 +78,7 @@ std::shared_ptr<const EngineState> build(const onnx::Model& model, const Options
     blueprint.precisions = std::move(calibrated.precisions);
     blueprint.calibration = std::move(calibrated.info);
     if (calibrated.sample_shapes) blueprint.options.shapes.push_back(*calibrated.sample_shapes);
+    warn_if_imitated(blueprint.precisions, *backend, listener);
     state = std::make_shared<EngineState>(std::move(blueprint), rule, std::move(backend), listener);
   });
   return state;
@@ -122,6 +135,7 @@ std::shared_ptr<const EngineState> load(EngineFile file, const Options& given, c
       listener.warning(fmt::format("the engine was saved by anybatch {} for {}, so it is recompiled for {}",
                                    saved.release, saved.device, device));
     }
+    warn_if_imitated(blueprint.precisions, *backend, listener);
     state = std::make_shared<EngineState>(std::move(blueprint), rule, std::move(backend), listener);
   });
   return state;

@@ -19,7 +19,7 @@ using Json = nlohmann::json;
 static_assert(std::endian::native == std::endian::little, "engine files are little-endian");
 
 constexpr std::string_view magic = "ANYBATCH";
-constexpr std::uint64_t format_version = 3;
+constexpr std::uint64_t format_version = 4;
 constexpr int64_t blob_alignment = 64;
 
 struct Header {
@@ -135,7 +135,8 @@ Json print_precisions(const PrecisionPlan& precisions) {
                {"input_limits", Json::object()},
                {"preprocess", precisions.calibration.preprocess}};
   for (const auto& [node, precision] : precisions.layers) json["layers"][node] = to_string(precision);
-  for (const auto& [name, range] : precisions.calibration.ranges) json["ranges"][name] = {range.scale, range.negative};
+  for (const auto& [name, range] : precisions.calibration.ranges)
+    json["ranges"][name] = {range.scale, range.negative, range.depth};
   for (const auto& [name, limits] : precisions.calibration.input_limits) {
     json["input_limits"][name] = {limits.lowest, limits.highest};
   }
@@ -147,7 +148,9 @@ PrecisionPlan parse_precisions(const Json& json, std::uint64_t version, const on
   PrecisionPlan precisions{options.precision};
   for (const auto& [node, own] : json.at("layers").items()) precisions.layers[node] = precision_from(own);
   for (const auto& [name, range] : json.at("ranges").items()) {
-    precisions.calibration.ranges[name] = {range.at(0).get<float>(), range.at(1).get<bool>()};
+    const float depth = version < 4 ? 1 : range.at(2).get<float>();
+    if (depth < 0 || depth > 1) throw damaged(fmt::format("the range of '{}' is impossible", name));
+    precisions.calibration.ranges[name] = {range.at(0).get<float>(), range.at(1).get<bool>(), depth};
   }
   json.at("input_means").get_to(precisions.calibration.input_means);
   if (json.contains("shares")) json.at("shares").get_to(precisions.calibration.shares);

@@ -16,7 +16,7 @@ namespace {
 
 using engine::OptionValue;
 
-constexpr std::array<std::string_view, 4> precision_names = {"fp32", "tf32", "fp16", "int8"};
+constexpr std::array<std::string_view, 6> precision_names = {"fp32", "tf32", "fp16", "int8", "bf16", "fp8"};
 constexpr std::array<std::string_view, 5> method_names = {"auto", "entropy", "minmax", "percentile", "mse"};
 constexpr std::array<std::string_view, 2> switch_names = {"false", "true"};
 
@@ -211,7 +211,8 @@ using Given = const OptionValue&;
 constexpr auto all_options = std::to_array<Option>({
     {{"device", "auto|cpu|cuda|cuda:N", "Where to run. auto takes CUDA if it is usable, else the CPU"},
      [](Options& o, Given value) { o.device = text_of(value); }},
-    {{"precision", "fp32|tf32|fp16|int8", "How products are computed. Inputs and outputs keep the model's types"},
+    {{"precision", "fp32|tf32|fp16|bf16|int8|fp8",
+      "How products are computed. Inputs and outputs keep the model's types"},
      [](Options& o, Given value) { o.precision = choice<Precision>(value, precision_names); }},
     {{"calib", "[NAME=]PATH", "Samples to calibrate with (images, .npy, .npz, raw binary), or a TensorRT cache"},
      add_calib},
@@ -237,13 +238,13 @@ constexpr auto all_options = std::to_array<Option>({
      [](Options& o, Given value) { o.max_delay = seconds(value); }},
     {{"max_queue", "N", "How many requests may wait (16384)"},
      [](Options& o, Given value) { o.max_queue = count(value, 1, 1 << 30); }},
-    {{"calib_method", "auto|entropy|minmax|percentile|mse", "How INT8 ranges are chosen. auto keeps the best"},
+    {{"calib_method", "auto|entropy|minmax|percentile|mse", "How 8-bit ranges are chosen. auto keeps the best"},
      [](Options& o, Given value) { o.calib_method = choice<CalibMethod>(value, method_names); }},
     {{"min_similarity", "0..1", "How like FP32's the outputs must stay on the calib samples, as a cosine (0.995)"},
      [](Options& o, Given value) { o.min_similarity = number(value, 0.0, 1.0); }},
     {{"layer_precision", "PATTERN:PRECISION,...", "Pins layers by node or output name; * stands for any text"},
      add_pins},
-    {{"save_calib_cache", "PATH", "Writes the INT8 ranges as a TensorRT calibration cache"},
+    {{"save_calib_cache", "PATH", "Writes the 8-bit ranges as a TensorRT calibration cache"},
      [](Options& o, Given value) { o.save_calib_cache = text_of(value); }},
     {{"ignore_cached_kernels", "", "true unless set to false: the kernels in an engine file are code, and are not run"},
      [](Options& o, Given value) { o.ignore_cached_kernels = choice<bool>(value, switch_names); }},

@@ -17,6 +17,21 @@ bool fits_f16(const Value& operand) {
   return !any_above(largest_f16) && (any_above(smallest_normal_f16) || !any_above(0));
 }
 
+/// bf16 has the exponents of f32, but rounds the very largest, which masks are filled with, to infinity. Lazy weights
+/// are no such masks.
+bool fits_bf16(const Value& operand) {
+  constexpr float largest_bf16 = 0x1.FEp127F;
+  return operand.lazy() || operand.constant() == nullptr ||
+         std::ranges::none_of(operand.constant()->values<float>(), [](float x) { return std::abs(x) > largest_bf16; });
+}
+
+/// bf16 operands are stored as f32, so a depthwise layer, which waits on memory, would gain nothing.
+bool suits_bf16(const Value& product) {
+  const auto* conv = product.as<op::Conv>();
+  const bool is_depthwise = conv != nullptr && conv->groups > 1 && product.operand(1).dim(3) == 1;
+  return !is_depthwise && std::ranges::all_of(product.operands(), fits_bf16);
+}
+
 }  // namespace
 
 Graph with_arithmetic(const Graph& graph, const ArithmeticChoice& choice) {
@@ -25,6 +40,7 @@ Graph with_arithmetic(const Graph& graph, const ArithmeticChoice& choice) {
     if (is_product(old) && old.dtype() == DType::f32) {
       Arithmetic arithmetic = choice(old.origin());
       if (arithmetic == Arithmetic::f16 && !std::ranges::all_of(operands, fits_f16)) arithmetic = Arithmetic::f32;
+      if (arithmetic == Arithmetic::bf16 && !suits_bf16(old)) arithmetic = Arithmetic::f32;
       auto* conv = std::get_if<op::Conv>(&op);
       (conv != nullptr ? conv->arithmetic : std::get<op::MatMul>(op).arithmetic) = arithmetic;
     }

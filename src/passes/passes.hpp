@@ -20,11 +20,14 @@ Graph with_layouts_followed(const Graph& graph);
 /// Moves zero padding before a convolution, and constant scales and shifts after it (batch norm), into it.
 Graph with_constants_folded_into_convs(const Graph& graph);
 
-/// Sets the arithmetic of each float product. One whose constants f16 cannot hold stays in f32.
+/// Sets the arithmetic of each float product. One whose constants 16 bits cannot hold stays in f32.
 Graph with_arithmetic(const Graph& graph, const ArithmeticChoice& choice);
 
 /// Computes only the rows that are read, as where a classifier takes one token of its last layer.
 Graph with_unread_rows_dropped(const Graph& graph);
+
+/// Where the target cannot multiply bf16, rounds the operands and multiplies them in tf32, which holds them exactly.
+Graph with_bf16_imitated(const Graph& graph, const Target& target);
 
 /// Merges f16 products of the same input into one GEMM along N, such as an attention's queries, keys and values.
 Graph with_siblings_joined(const Graph& graph);

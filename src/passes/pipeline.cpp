@@ -27,6 +27,7 @@ Plan make_plan(const Graph& graph, const ArithmeticChoice& arithmetic, const Tar
                const PassObserver& observe) {
   Graph result = observed(observe, "arithmetic", with_arithmetic(graph, arithmetic));
   result = observed(observe, "unread_rows", with_unread_rows_dropped(result));
+  result = observed(observe, "bf16", with_bf16_imitated(result, target));
   if (target.joins_products) {
     result = observed(observe, "siblings", with_siblings_joined(result));
     result = observed(observe, "shortcuts", with_shortcuts_joined(result));

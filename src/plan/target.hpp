@@ -22,6 +22,8 @@ struct Target {
   bool needs_fixed_columns = false;
   /// Whether it takes a kernel::Conv whose weights are lazy.
   bool takes_lazy_weights = false;
+  /// Whether it takes a bf16 convolution with an even number of channels in each group, and itself rounds the operands.
+  bool multiplies_bf16 = false;
 };
 
 }  // namespace anybatch

@@ -1,10 +1,14 @@
 #include "run/precision_plan.hpp"
 
+#include <algorithm>
+#include <ranges>
+
 namespace anybatch::engine {
 namespace {
 
 Arithmetic float_arithmetic(Precision precision) {
   if (precision == Precision::fp32) return Arithmetic::f32;
+  if (precision == Precision::bf16) return Arithmetic::bf16;
   return precision == Precision::tf32 ? Arithmetic::tf32 : Arithmetic::f16;
 }
 
@@ -15,13 +19,30 @@ Precision PrecisionPlan::precision_of(const std::string& node) const {
   return found == layers.end() ? precision : found->second;
 }
 
+bool PrecisionPlan::uses(Precision wanted) const {
+  return precision == wanted || std::ranges::count(std::views::values(layers), wanted) > 0;
+}
+
+std::string PrecisionPlan::rounding_of(const LayerInfo& layer) const {
+  if (layer.nodes.empty()) return layer.precision;
+  const Precision wanted = precision_of(layer.nodes.front());
+  const bool is_fp8 = wanted == Precision::fp8 && layer.precision == "fp16" && layer.operation.starts_with("conv") &&
+                      !calibration.ranges.empty();
+  const bool is_bf16 = wanted == Precision::bf16 && layer.precision == "tf32";
+  return is_fp8 ? "fp8" : is_bf16 ? "bf16" : layer.precision;
+}
+
 Planner planner_for(PrecisionPlan precisions, Watch watch, PassObserver observe) {
   return [precisions = std::move(precisions), watch = std::move(watch), observe = std::move(observe)](
              const Graph& lowered, const Target& target) {
     Graph graph = simplify(lowered, observe);
     if (!precisions.calibration.ranges.empty()) {
-      const auto is_int8 = [&](const std::string& node) { return precisions.precision_of(node) == Precision::int8; };
-      graph = quantize(graph, precisions.calibration, is_int8);
+      const auto layers_in = [&](Precision wanted) {
+        return [&, wanted](const std::string& node) { return precisions.precision_of(node) == wanted; };
+      };
+      if (precisions.uses(Precision::fp8))
+        graph = round_to_fp8(graph, precisions.calibration, layers_in(Precision::fp8));
+      graph = quantize(graph, precisions.calibration, layers_in(Precision::int8));
       if (observe) observe("quantize", to_string(graph));
     }
     StagePlan planned;

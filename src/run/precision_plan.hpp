@@ -4,11 +4,15 @@
 #include <string>
 
 #include "anybatch/options.hpp"
+#include "anybatch/report.hpp"
 #include "passes/int8/quantize.hpp"
 #include "passes/pipeline.hpp"
 #include "run/runner.hpp"
 
 namespace anybatch::engine {
+
+/// Whether it needs calibration.
+constexpr bool is_8_bit(Precision precision) { return precision == Precision::int8 || precision == Precision::fp8; }
 
 /// All that decides the numbers that an engine gives, beside its model and its device.
 struct PrecisionPlan {
@@ -18,6 +22,10 @@ struct PrecisionPlan {
   Calibration calibration;
 
   Precision precision_of(const std::string& node) const;
+  /// For all layers or for some.
+  bool uses(Precision wanted) const;
+  /// The precision of a plan's layer, or the one that it imitates.
+  std::string rounding_of(const LayerInfo& layer) const;
 };
 
 /// Chooses values to watch in a graph that is simplified and quantized.

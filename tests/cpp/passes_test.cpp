@@ -19,6 +19,21 @@ int64_t count_kernels(const Plan& plan, std::string_view start) {
                                [&](const Kernel& kernel) { return summary_of(kernel).starts_with(start); });
 }
 
+/// Where the CPU has no bf16 instructions, this compares two imitations.
+TEST(Passes, ImitateBf16AsTheCpuMultipliesIt) {
+  const auto backend = cpu::make_backend({});
+  for (const samples::Sample& sample : samples::all()) {
+    if (!sample.multiplies) continue;
+    SCOPED_TRACE(sample.name);
+    const Graph graph = sample.make();
+    const auto run = [&](const Target& target) {
+      return samples::run(*backend->compile(samples::plan_of(graph, Arithmetic::bf16, target), false, {}), graph, 0, 2);
+    };
+    samples::expect_close(run({.row_alignment = hopper.row_alignment, .joins_products = true}), run(backend->target()),
+                          samples::tolerance_of(Arithmetic::bf16));
+  }
+}
+
 TEST(Passes, KeepTheMeaningOfEveryGraph) {
   const auto backend = cpu::make_backend({});
   for (const samples::Sample& sample : samples::all()) {

@@ -55,7 +55,7 @@ def test_bench_times_each_batch_and_layer(device):
         ("compile model.onnx", "compile"),
         ("build", "MODEL"),
         ("build model.onnx --fp16", "--fp16"),
-        ("build model.onnx --precision fp17", "fp32|tf32|fp16|int8"),
+        ("build model.onnx --precision fp17", "fp32|tf32|fp16|bf16|int8|fp8"),
         ("build model.onnx --ignore-cached-kernels=perhaps", "true|false"),
         ("run model.onnx", "DATA"),
         ("run model.onnx x.npy -o result.csv", ".npz"),

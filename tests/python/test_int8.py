@@ -190,6 +190,31 @@ def test_the_guard_raises_just_the_sensitive_layer(device):
     assert cosines(engine.run(X)["y"], expected).min() > 0.99
 
 
+def deep(gains):
+    """Sixty rotations. The first channel that layer i reads is gains[i] times as large, and its weights undo that."""
+    rng, filters = np.random.default_rng(0), {}
+    for i in range(60):
+        w = np.linalg.qr(rng.normal(size=(32, 32)))[0]
+        w[0] /= gains.get(i, 1)
+        w[:, 0] *= gains.get(i + 1, 1)
+        filters[f"w{i}"] = np.float32(w)
+    nodes = " ".join(f"[layer{i}] x{i + 1} = MatMul(x{i}, w{i})" for i in range(60))
+    return parse_model(f"g (float[1,4,32] x0) => (float[1,4,32] x60) {{ {nodes} }}", **filters)
+
+
+def test_the_guard_finds_a_few_layers_among_many():
+    engine = int8(random_array(40, 4, 32), deep({7: 500, 8: 500, 41: 500}), device="cpu", min_similarity=0.98)
+    assert sorted(engine.report["calibration"]["raised_layers"]) == ["layer41", "layer7", "layer8"]
+
+
+def test_the_guard_finds_the_layer_that_one_sample_overflows():
+    for loud in range(3):
+        calib = random_array(60, 4, 32)
+        calib[loud] *= 300
+        engine = anybatch.build(deep({23: 1000}), device="cpu", precision="fp16", calib=calib)
+        assert engine.report["calibration"]["raised_layers"] == ["layer23"]
+
+
 def test_the_guard_measures_before_an_argmax():
     engine = int8(model=with_loud_channel(300, "y = ArgMax<axis=1>(z)", "int64[1,1,14,14] y"))
     assert [each["tensor"] for each in engine.report["calibration"]["similarity"]] == ["z"]

@@ -71,3 +71,25 @@ def test_unlike_channels(name, device, tmp_path):
     lines = (tmp_path / "c").read_text().splitlines(keepends=True)
     (tmp_path / "c").write_text("".join(line for line in lines if "~anybatch/share" not in line))
     assert relative_error(anybatch.build(model, calib=tmp_path / "c", **options).run(x)["y"], expected) > 0.1
+
+
+@pytest.mark.parametrize("pads", [0, 1])
+def test_a_tensor_that_dips_below_zero_gets_a_zero_point(pads, device, tmp_path):
+    """Its 255 steps then span what it holds. A padded filter needs the code 0 to mean 0, and does without."""
+    model = parse_model(
+        f"""g (float[1, 16, 8, 8] x) => (float[1, 16, H, W] y) {{
+            s = Sigmoid(x) a = Mul(x, s) y = Conv<pads = {[pads] * 4}>(a, w) }}""",
+        w=np.eye(16, dtype=np.float32)[:, :, None, None],
+    )
+    x = np.clip(random_array(40, 16, 8, 8) * 2, -4, 4)
+    swish = x / (1 + np.exp(-x))
+    options = {"precision": "int8", "device": device}
+    engine = anybatch.build(model, calib=x, calib_method="minmax", save_calib_cache=tmp_path / "c", **options)
+    y = engine.run(x)["y"]
+    step = swish.max() / 127 if pads else np.ptp(swish) / 255
+    assert np.abs(y - np.pad(swish, [(0, 0), (0, 0), (pads, pads), (pads, pads)])).max() == pytest.approx(
+        step / 2, 0.02
+    )
+    engine.save(tmp_path / "e")
+    for again in (anybatch.load(tmp_path / "e", device=device), anybatch.build(model, calib=tmp_path / "c", **options)):
+        np.testing.assert_array_equal(again.run(x)["y"], y)

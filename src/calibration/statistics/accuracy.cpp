@@ -11,6 +11,8 @@ void Agreement::add(std::span<const float> values, std::span<const float> refere
   double product = 0;
   double own = 0;
   double other = 0;
+  double squared_error = 0;
+  double largest_error = 0;
   for (std::size_t i = 0; comparable && i < values.size(); ++i) {
     const double x = values[i];
     const double y = reference[i];
@@ -21,9 +23,11 @@ void Agreement::add(std::span<const float> values, std::span<const float> refere
     product += x * y;
     own += x * x;
     other += y * y;
-    squared_error_ += (x - y) * (x - y);
-    largest_error_ = std::max(largest_error_, std::abs(x - y));
+    squared_error += (x - y) * (x - y);
+    largest_error = std::max(largest_error, std::abs(x - y));
   }
+  squared_error_ += squared_error;
+  largest_error_ = std::max(largest_error_, largest_error);
   double cosine = own == other ? 1 : 0;
   if (own > 0 && other > 0) cosine = std::min(product / std::sqrt(own * other), 1.0);
   if (!comparable) {

@@ -80,7 +80,7 @@ int choose_cut(Counts counts, int levels, CalibMethod method) {
 }  // namespace
 
 float choose_limit(const Histogram& histogram, CalibMethod method) {
-  const int cut = choose_cut(histogram.counts(), histogram.extremes().negative ? 127 : 255, method);
+  const int cut = choose_cut(histogram.counts(), histogram.extremes().depth > 0 ? 127 : 255, method);
   return histogram.extremes().magnitude * (static_cast<float>(cut) / Histogram::bins);
 }
 

@@ -131,6 +131,10 @@ void CentredCosine::add(const Rows& own, const Rows& reference) {
   const int64_t size = std::ssize(reference.values());
   const int64_t means = mean_ == Mean::element ? size : mean_ == Mean::column ? reference.width() : 1;
   sums_.resize(std::max(std::ssize(sums_), means));
+  // Locals stay in registers, where members would be stored with each element.
+  double product = 0;
+  double own_squares = 0;
+  double reference_squares = 0;
   for (int64_t i = 0; i < size; ++i) {
     if (!std::isfinite(own.values()[i]) || !std::isfinite(reference.values()[i])) continue;
     Sums& sums = sums_[mean_ == Mean::element ? i : mean_ == Mean::column ? reference.column_of(i) : 0];
@@ -139,10 +143,13 @@ void CentredCosine::add(const Rows& own, const Rows& reference) {
     const double y = double{reference.values()[i]} - sums.first;
     sums.own += x;
     sums.reference += y;
-    product_ += x * y;
-    own_squares_ += x * x;
-    reference_squares_ += y * y;
+    product += x * y;
+    own_squares += x * x;
+    reference_squares += y * y;
   }
+  product_ += product;
+  own_squares_ += own_squares;
+  reference_squares_ += reference_squares;
 }
 
 double CentredCosine::value() const {

@@ -21,42 +21,50 @@ std::int32_t magnitude_bits(float value) {
 
 void Extremes::add(std::span<const float> values) {
   std::int32_t largest = 0;
-  int below_zero = 0;
+  std::int32_t deepest = 0;
   for (const float value : values) {
     const std::int32_t bits = magnitude_bits(value);
     largest = bits > largest ? bits : largest;
-    below_zero |= static_cast<int>(value < 0);
+    const std::int32_t below_zero = bits & std::bit_cast<std::int32_t>(value) >> 31;
+    deepest = below_zero > deepest ? below_zero : deepest;
   }
-  merge({std::bit_cast<float>(largest), below_zero != 0});
+  merge({std::bit_cast<float>(largest), std::bit_cast<float>(deepest)});
 }
 
 void Extremes::merge(const Extremes& other) {
   magnitude = std::max(magnitude, other.magnitude);
-  negative = negative || other.negative;
+  depth = std::max(depth, other.depth);
 }
 
 void Histogram::add(std::span<const float> values) {
   const float bins_per_unit = bins / extremes_.magnitude;
   if (!std::isfinite(bins_per_unit)) return;
-  // Branch-free, since about half the values after a ReLU are zero and a branch would be mispredicted.
+  // Branch-free, since about half the values after a ReLU are zero and a branch would be mispredicted. Neighbours often
+  // fall in one bin, so they take turns among several tallies, and no increment waits for the one before.
   constexpr std::size_t strip = 1024;
+  constexpr std::size_t tallies = 4;
   std::array<std::int32_t, strip> places{};
-  std::array<std::int32_t, strip> counted{};
+  std::vector<std::array<std::int64_t, bins + 1>> counts(tallies);  // The first of each is for zeros.
   for (std::size_t first = 0; first < values.size(); first += strip) {
-    const std::size_t count = std::min(strip, values.size() - first);
-    for (std::size_t i = 0; i < count; ++i) {
-      const std::int32_t bits = magnitude_bits(values[first + i]);
-      const float place = std::bit_cast<float>(bits) * bins_per_unit;
-      const auto bin = static_cast<std::int32_t>(place < bins - 1 ? place : bins - 1);
-      counted[i] = static_cast<std::int32_t>(bits != 0);
-      places[i] = bits != 0 ? bin : static_cast<std::int32_t>(i);
+    const std::span<const float> some = values.subspan(first, std::min(strip, values.size() - first));
+    for (std::size_t i = 0; i < some.size(); ++i) {
+      const std::int32_t bits = magnitude_bits(some[i]);
+      const auto place = std::bit_cast<std::int32_t>(std::bit_cast<float>(bits) * bins_per_unit);
+      const auto bin = std::bit_cast<float>(std::min(place, std::bit_cast<std::int32_t>(bins - 1.F)));
+      places[i] = static_cast<std::int32_t>(bin) + static_cast<std::int32_t>(bits != 0);
     }
-    for (std::size_t i = 0; i < count; ++i) counts_[places[i]] += counted[i];
+    for (std::size_t i = 0; i < some.size(); ++i) ++counts[i % tallies][places[i]];
+    Extremes own;
+    own.add(some);
+    depth_ = std::max(depth_, own.depth);
   }
+  for (const auto& tally : counts)
+    std::transform(counts_.begin(), counts_.end(), tally.begin() + 1, counts_.begin(), std::plus());
 }
 
 void Histogram::merge(const Histogram& other) {
   std::ranges::transform(counts_, other.counts_, counts_.begin(), std::plus());
+  depth_ = std::max(depth_, other.depth_);
 }
 
 void ColumnMagnitudes::add(std::span<const float> values, std::size_t columns) {

@@ -13,7 +13,7 @@ namespace anybatch::quant {
 
 struct Extremes {
   float magnitude = 0;
-  bool negative = false;
+  float depth = 0;  ///< The largest magnitude of a negative value.
 
   void add(std::span<const float> values);
   void merge(const Extremes& other);
@@ -29,11 +29,14 @@ class Histogram {
   void add(std::span<const float> values);
   void merge(const Histogram& other);
 
+  /// That of the values that were added.
+  float depth() const { return depth_; }
   const Extremes& extremes() const { return extremes_; }
   std::span<const std::int64_t, bins> counts() const { return counts_; }
 
  private:
   Extremes extremes_;
+  float depth_ = 0;
   std::array<std::int64_t, bins> counts_{};
 };
 

@@ -12,8 +12,8 @@ const std::string_view trtexec_help =
     R"(Takes the command lines of TensorRT's trtexec and prints what its scripts parse.
 Usage: anybatch trtexec --onnx=MODEL | --loadEngine=ENGINE [--flag[=value] ...]
 
-Building   --saveEngine --fp16 --int8 --best --noTF32 --calib --minShapes --optShapes --maxShapes --device
-           --precisionConstraints --layerPrecisions --inputIOFormats --outputIOFormats --skipInference
+Building   --saveEngine --fp16 --bf16 --int8 --fp8 --best --noTF32 --calib --minShapes --optShapes --maxShapes
+           --device --precisionConstraints --layerPrecisions --inputIOFormats --outputIOFormats --skipInference
 Timing     --shapes --batch --loadInputs --warmUp --duration --iterations --percentile --noDataTransfers
 Reporting  --verbose --dumpOutput --dumpProfile --dumpLayerInfo
            --exportOutput --exportTimes --exportProfile --exportLayerInfo
@@ -30,14 +30,14 @@ constexpr std::string_view with_value =
     "exportTimes exportProfile exportLayerInfo";
 
 constexpr std::string_view switches =
-    "fp16 int8 best noTF32 skipInference buildOnly noDataTransfers includeDataTransfers verbose dumpOutput "
+    "fp16 bf16 int8 fp8 best noTF32 skipInference buildOnly noDataTransfers includeDataTransfers verbose dumpOutput "
     "dumpProfile dumpLayerInfo help";
 
 /// These steer TensorRT's builder or its timing loop, and change no result.
 constexpr std::string_view without_meaning =
-    "allocationStrategy allowGPUFallback allowWeightStreaming asyncFileReader avgRuns avgTiming bf16 "
+    "allocationStrategy allowGPUFallback allowWeightStreaming asyncFileReader avgRuns avgTiming "
     "builderOptimizationLevel calibProfile directIO distributiveIndependence dumpOptimizationProfile dumpRefit "
-    "errorOnTimingCacheMiss excludeLeanRuntime explicitBatch explicitPrecision exposeDMA fp8 getPlanVersionOnly "
+    "errorOnTimingCacheMiss excludeLeanRuntime explicitBatch explicitPrecision exposeDMA getPlanVersionOnly "
     "hardwareCompatibilityLevel heuristic idleTime ignoreParsedPluginLibs infStreams int4 l2LimitForTiling "
     "layerOutputTypes leanDLLPath maxAuxStreams maxBatch maxShapesCalib maxTactics memPoolSize minShapesCalib "
     "minTiming monitorMemory nativeInstanceNorm noBuilderCache noCompilationCache noCudaGraph noSpinWait "
@@ -172,12 +172,16 @@ Options TrtexecFlags::options(const Listener& listener) const {
   if (has("loadEngine")) return options;
 
   if (options.precision == Precision::fp32 && !has("noTF32")) options.precision = Precision::tf32;
+  if (has("bf16")) options.precision = Precision::bf16;
   if (has("fp16") || has("best")) options.precision = Precision::fp16;
+  if (has("fp8") && has("calib")) options.precision = Precision::fp8;
+  if (has("fp8") && !has("calib"))
+    listener.warning("--fp8 has no effect without --calib; a model's own FP8 scales apply anyway");
   if (has("int8") || (has("best") && has("calib"))) options.precision = Precision::int8;
   if (has("best") && options.precision != Precision::int8)
     listener.warning("--best gives FP16, since INT8 needs --calib");
-  if (has("calib") && options.precision != Precision::int8) {
-    listener.warning("--calib has no effect without --int8");
+  if (has("calib") && options.precision != Precision::int8 && options.precision != Precision::fp8) {
+    listener.warning("--calib has no effect without --int8 or --fp8");
   } else if (has("calib")) {
     options.set("calib", text("calib"));
   }
@@ -191,7 +195,7 @@ std::vector<std::pair<std::string, Precision>> TrtexecFlags::pins(const Listener
   Options options;
   for (const auto& [pattern, type] : named_values(constrained ? "layerPrecisions" : "")) {
     if (among("int32 int64 uint8 bool", type)) continue;
-    options.set("layer_precision", fmt::format("{}:{}", pattern, type == "bf16" ? "fp32" : type));
+    options.set("layer_precision", fmt::format("{}:{}", pattern, type));
   }
   // In trtexec an exact name beats a wildcard, wherever it stands.
   std::ranges::stable_partition(options.layer_precision,

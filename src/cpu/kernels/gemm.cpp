@@ -97,7 +97,7 @@ void multiply_tiles(const GemmTiles& tiles) {
         for (int i = 0; i < unrolled; ++i) sums.add_word(at + i * word_bytes);
       }
     }
-    if constexpr (std::is_same_v<Product, FloatProduct>) {
+    if constexpr (std::is_same_v<typename Product::Lane, float>) {
       if (tiles.finish) {
         sums.finish(*tiles.finish, row);
         continue;
@@ -122,6 +122,7 @@ GemmKernels gemm_kernels(cpu::Word word) {
   constexpr std::make_integer_sequence<int, GemmKernels::max_rows * max_vectors> sizes;
 #if HWY_TARGET == HWY_AVX3
   if (word == cpu::Word::four_bytes) return kernels_of<ByteProducts>(sizes);
+  if (word == cpu::Word::two_bf16) return kernels_of<Bf16Products>(sizes);
 #endif
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
   if (word == cpu::Word::two_byte_pairs) return kernels_of<BytePairProducts>(sizes);
@@ -139,6 +140,27 @@ bool has_byte_dot_product() {
 
 bool has_byte_pair_product() { return is_avx; }
 
+#if HWY_TARGET == HWY_AVX3
+bool has_bf16_dot_product() { return __builtin_cpu_supports("avx512bf16") != 0; }
+
+void narrow_to_bf16(const std::byte* from, int64_t bytes, std::byte* to) {
+  const auto narrowed = [](Floats x) HWY_ATTR {
+    Vector<std::uint16_t> halves;
+    asm("vcvtneps2bf16 %1, %0" : "=v"(halves.raw) : "v"(x.raw));
+    return halves;
+  };
+  const auto* values = reinterpret_cast<const float*>(from);
+  auto* results = reinterpret_cast<std::uint16_t*>(to);
+  int64_t left = bytes / word_bytes;
+  for (; left >= lanes; left -= lanes, values += lanes, results += lanes)
+    hn::StoreU(narrowed(load_widened(values)), Tag<std::uint16_t>(), results);
+  if (left > 0) store_first(narrowed(load_widened(values, left)), results, left);
+}
+#else
+bool has_bf16_dot_product() { return false; }
+void narrow_to_bf16(const std::byte* /*from*/, int64_t /*bytes*/, std::byte* /*to*/) {}
+#endif
+
 std::string_view instruction_set() { return HWY_TARGET == HWY_AVX3 ? "AVX-512" : hwy::TargetName(HWY_TARGET); }
 
 }  // namespace anybatch::HWY_NAMESPACE
@@ -150,11 +172,17 @@ namespace anybatch {
 HWY_EXPORT(gemm_kernels);
 HWY_EXPORT(has_byte_dot_product);
 HWY_EXPORT(has_byte_pair_product);
+HWY_EXPORT(has_bf16_dot_product);
+HWY_EXPORT(narrow_to_bf16);
 HWY_EXPORT(instruction_set);
 
 cpu::GemmKernels cpu::gemm_kernels(Word word) { return HWY_DYNAMIC_DISPATCH(gemm_kernels)(word); }
 bool cpu::has_byte_dot_product() { return HWY_DYNAMIC_DISPATCH(has_byte_dot_product)(); }
 bool cpu::has_byte_pair_product() { return HWY_DYNAMIC_DISPATCH(has_byte_pair_product)(); }
+bool cpu::has_bf16_dot_product() { return HWY_DYNAMIC_DISPATCH(has_bf16_dot_product)(); }
+void cpu::narrow_to_bf16(const std::byte* from, int64_t bytes, std::byte* to) {
+  HWY_DYNAMIC_DISPATCH(narrow_to_bf16)(from, bytes, to);
+}
 std::string_view cpu::instruction_set() { return HWY_DYNAMIC_DISPATCH(instruction_set)(); }
 
 }  // namespace anybatch

@@ -19,6 +19,10 @@ bool has_byte_dot_product();
 /// Whether one sums them in pairs, to 16 bits. That cannot saturate if no weight exceeds `largest_small_weight`.
 bool has_byte_pair_product();
 constexpr int largest_small_weight = 64;
+/// Whether one adds two products of bf16 to an f32 (AVX-512 BF16).
+bool has_bf16_dot_product();
+/// Rounds `bytes` bytes of f32 to bf16, with subnormals taken for 0. Only for a processor that has that product.
+void narrow_to_bf16(const std::byte* from, int64_t bytes, std::byte* to);
 
 /// Rows in memory, or none if `first` is null.
 struct Rows {
@@ -78,7 +82,7 @@ struct ShortFinish {
 // GEMM. A is the activations, [M, K], and B the weights, [K, N].
 
 /// The unit of K: the 4 bytes that one step of the microkernel takes from a row of A and from each column of B.
-enum class Word : std::uint8_t { one_float, two_shorts, four_bytes, two_byte_pairs };
+enum class Word : std::uint8_t { one_float, two_shorts, four_bytes, two_byte_pairs, two_bf16 };
 constexpr int64_t word_bytes = 4;
 
 /// A contiguous stretch of K, at the same byte offset from the start of every row of A.

@@ -145,6 +145,14 @@ struct ByteProducts {
     return sum;
   }
 };
+
+struct Bf16Products {
+  using Lane = float;
+  static HWY_INLINE Floats add(Floats sum, Floats a, Floats b) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+    return sum;
+  }
+};
 #endif
 
 }  // namespace anybatch::HWY_NAMESPACE

@@ -69,11 +69,16 @@ struct Feed {
   int bias = 0;
 };
 
-Feed feed_for(DType dtype, const Tensor& weights, LayerWeights& store) {
+Feed feed_for(DType dtype, const kernel::Conv& conv, LayerWeights& store) {
   using std::int16_t, std::int8_t, std::uint8_t;
+  if (conv.geometry.arithmetic == Arithmetic::bf16) {
+    // The other half of a last word would be whatever follows, and zero times NaN is NaN.
+    ensure(conv.weights.shape()[3] % 2 == 0, "a bf16 convolution fills its words");
+    return {Word::two_bf16, 2, narrow_to_bf16};
+  }
   if (dtype == DType::f32) return {};
   const bool takes_bytes =
-      has_byte_dot_product() || (has_byte_pair_product() && store.largest_code(weights) <= largest_small_weight);
+      has_byte_dot_product() || (has_byte_pair_product() && store.largest_code(conv.weights) <= largest_small_weight);
   const Word word = has_byte_dot_product() ? Word::four_bytes : Word::two_byte_pairs;
   if (!takes_bytes) {
     return {Word::two_shorts, 2, dtype == DType::u8 ? convert<uint8_t, int16_t> : convert<int8_t, int16_t>};
@@ -119,11 +124,11 @@ class GemmConv final : public Routine {
  public:
   GemmConv(const Plan& plan, const kernel::Conv& conv, LayerWeights& store)
       : layer_(plan, conv),
-        feed_(feed_for(layer_.dtype, conv.weights, store)),
+        feed_(feed_for(layer_.dtype, conv, store)),
         source_(layer_, feed_),
         gemm_(feed_.word, layer_.filters, layer_.groups, source_.segments),
         epilogue_(plan, conv.epilogue),
-        coded_(conv.lazy_weights && conv.lazy_weights->recipe().codes
+        coded_(feed_.word == Word::one_float && conv.lazy_weights && conv.lazy_weights->recipe().codes
                    ? std::optional<CodedWeights>(std::in_place, gemm_, *conv.lazy_weights->recipe().codes)
                    : std::nullopt),
         weights_(
@@ -167,7 +172,7 @@ class GemmConv final : public Routine {
   }
 
   std::string name() const override {
-    constexpr std::array kinds{"", " i16", " vnni", " pairs"};
+    constexpr std::array kinds{"", " i16", " vnni", " pairs", " bf16"};
     return "gemm " + gemm_.tile_name() + (coded_ ? " codes" : kinds.at(static_cast<std::size_t>(feed_.word)));
   }
 
@@ -198,6 +203,12 @@ class GemmConv final : public Routine {
     std::memset(packed.data() + panel_bytes(), 0, packed.bytes() - panel_bytes());
     if (feed_.word == Word::one_float) {
       gemm_.pack(weights.bytes().data(), gemm_.depth(), packed.data());
+      return packed;
+    }
+    if (feed_.word == Word::two_bf16) {
+      std::vector<std::byte> words(weights.bytes().size() / 2);
+      narrow_to_bf16(weights.bytes().data(), std::ssize(weights.bytes()), words.data());
+      gemm_.pack(words.data(), gemm_.depth(), packed.data());
       return packed;
     }
     const int64_t length = source_.segment_elements;

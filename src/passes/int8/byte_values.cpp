@@ -13,6 +13,8 @@ namespace {
 
 /// Tensors share a scale only if their ranges differ by at most this factor, which costs the narrowest three bits.
 constexpr float most_unlike = 8;
+/// A tensor gets a zero point if it reaches below zero by at most this part of its range above.
+constexpr float shallow = 0.5;
 /// The largest K for which an INT8 product cannot overflow its 32-bit accumulator.
 constexpr int64_t longest_sum = std::numeric_limits<std::int32_t>::max() / (255 * 127);
 
@@ -56,6 +58,16 @@ Route route_to(const Value& value) {
 }
 
 std::string range_name(const Value& value) { return value.name().empty() ? value.origin() + "/inner" : value.name(); }
+
+/// Null if it is missing or empty.
+const Range* range_of(const Value& source, const Calibration& calibration) {
+  const auto range = calibration.ranges.find(range_name(source));
+  return range != calibration.ranges.end() && std::isnormal(range->second.scale / 256) ? &range->second : nullptr;
+}
+
+bool is_padded(const op::Conv& conv) {
+  return conv.pad_before != op::Conv{}.pad_before || conv.pad_after != op::Conv{}.pad_after;
+}
 
 Value conv_of(const Value& reshaped) {
   const Value& value = without_reshapes(reshaped);
@@ -133,41 +145,52 @@ class SharedFormats {
   SharedFormats(const std::vector<Value>& order, const Calibration& calibration)
       : calibration_(calibration), never_negative_(never_negative(order)) {}
 
-  /// Returns false, and changes nothing, if a range is missing or empty or if the ranges differ too much.
-  bool unite(const std::vector<Value>& sources) {
-    auto united = std::make_shared<Set>();
+  /// Returns false, and changes nothing, if a range is missing or empty or if the ranges differ too much. A
+  /// convolution pads with the code 0, so what it reads `with_padding` can have no other zero point.
+  bool unite(const std::vector<Value>& sources, bool with_padding = false) {
+    auto united = std::make_shared<Set>(Set{.is_padded = with_padding});
     for (const Value& source : sources) {
       if (const auto known = sets_.find(source); known != sets_.end()) {
         united->members.insert(known->second->members.begin(), known->second->members.end());
+        united->is_padded |= known->second->is_padded;
       }
       united->members.insert(source);
     }
     float narrowest = std::numeric_limits<float>::max();
     for (const Value& member : united->members) {
-      const auto range = calibration_.ranges.find(range_name(member));
-      if (range == calibration_.ranges.end() || !std::isnormal(range->second.scale / 256)) return false;
-      narrowest = std::min(narrowest, range->second.scale);
-      united->range.scale = std::max(united->range.scale, range->second.scale);
-      united->range.negative |= range->second.negative && !never_negative_.contains(member);
+      const Range* range = range_of(member, calibration_);
+      if (range == nullptr) return false;
+      narrowest = std::min(narrowest, range->scale);
+      united->above = std::max(united->above, range->scale);
+      if (!range->negative || never_negative_.contains(member)) continue;
+      // The caller decides how low an input goes, whatever calibration saw.
+      united->below = std::max(united->below, range->scale * (member.as<op::Input>() != nullptr ? 1 : range->depth));
+      united->has_depths &= range->depth < 1;
     }
-    if (united->range.scale > most_unlike * narrowest) return false;
+    if (united->above > most_unlike * narrowest) return false;
     for (const Value& member : united->members) sets_[member] = united;
     return true;
   }
 
   ValueMap<ByteFormat> formats() const {
     ValueMap<ByteFormat> formats;
-    for (const auto& [value, set] : sets_) {
-      const float scale = set->range.scale;
-      formats[value] = set->range.negative ? ByteFormat{DType::i8, scale} : ByteFormat{DType::u8, scale * 127 / 255};
-    }
+    for (const auto& [value, set] : sets_) formats[value] = set->format();
     return formats;
   }
 
  private:
   struct Set {
     ValueSet members;
-    Range range{0, false};
+    float above = 0;  ///< This and the next are in the unit of Range::scale.
+    float below = 0;
+    bool has_depths = true;
+    bool is_padded = false;
+
+    ByteFormat format() const {
+      if (below > 0 && (is_padded || !has_depths || below > shallow * above)) return {DType::i8, above};
+      const auto zero = static_cast<int>(std::ceil(255 * below / (above + below)));
+      return {DType::u8, above * 127 / static_cast<float>(255 - zero), zero};
+    }
   };
 
   const Calibration& calibration_;
@@ -182,8 +205,9 @@ void choose_shortcuts(const Graph& graph, const std::vector<Value>& order, Share
   const ValueMap<ByteFormat> formats = shared.formats();
   const auto is_integer_conv = [&](const Value& term) { return chosen.convolutions.contains(conv_of(term)); };
   const auto fit_together = [&](const Value& a, const Value& b) {
-    return formats.at(route_to(a).sources.front()).dtype == formats.at(route_to(b).sources.front()).dtype &&
-           a.dim(3) + b.dim(3) <= longest_sum;
+    const ByteFormat& first = formats.at(route_to(a).sources.front());
+    const ByteFormat& second = formats.at(route_to(b).sources.front());
+    return first.dtype == second.dtype && first.zero + second.zero == 0 && a.dim(3) + b.dim(3) <= longest_sum;
   };
   for (const auto& [sum, shortcut] : shortcuts_of(order)) {
     if (!std::ranges::all_of(sum.operands(), is_integer_conv)) continue;
@@ -213,6 +237,23 @@ ValueSet needed_real(const Graph& graph, const std::vector<Value>& order, const 
 
 Value channel_constant(const std::vector<float>& values) {
   return constant(Tensor::copy_of(TensorView(std::span(values), Shape{std::ssize(values)})));
+}
+
+std::optional<float> calibrated_magnitude(const Value& image, const Calibration& calibration) {
+  float scale = 0;
+  for (const Value& source : route_to(image).sources) {
+    const Range* range = range_of(source, calibration);
+    if (range == nullptr) return std::nullopt;
+    scale = std::max(scale, range->scale);
+  }
+  return 127 * scale;
+}
+
+std::vector<float> input_means(const Value& conv, const Calibration& calibration) {
+  const int64_t channels = conv.operand(0).dim(-1);
+  const auto means = calibration.input_means.find(conv.origin());
+  const bool known = means != calibration.input_means.end() && std::ssize(means->second) == channels;
+  return known ? means->second : std::vector<float>(channels);
 }
 
 std::optional<std::pair<Value, double>> as_clamp(const Value& value) {
@@ -297,7 +338,9 @@ ByteValues choose_byte_values(const Graph& graph, const Calibration& calibration
   for (const Value& value : order) {
     if (!is_float_conv(value) || !wanted(value.origin())) continue;
     const Route route = route_to(value.operand(0));
-    if (value.operand(1).size() > longest_sum * value.dim(-1) || !shared.unite(route.sources)) continue;
+    if (value.operand(1).size() > longest_sum * value.dim(-1) ||
+        !shared.unite(route.sources, is_padded(*value.as<op::Conv>())))
+      continue;
     chosen.convolutions.insert(value);
     chosen.moved.insert(route.movers.begin(), route.movers.end());
   }

@@ -7,10 +7,11 @@
 
 namespace anybatch {
 
-/// A symmetric 8-bit format: a real value is its code times `step`, the scale.
+/// An 8-bit format: a real value is its code less `zero`, times `step`, the scale.
 struct ByteFormat {
   DType dtype = DType::i8;
   float step = 1;
+  int zero = 0;
   Value shares;  ///< Null, or a constant by which the step is multiplied along the last axis.
 };
 
@@ -27,6 +28,11 @@ struct ByteValues {
 
 ByteValues choose_byte_values(const Graph& graph, const Calibration& calibration,
                               const std::function<bool(const std::string& origin)>& wanted);
+
+/// The largest that a convolution's image was seen to hold. Empty if that is unknown or 0.
+std::optional<float> calibrated_magnitude(const Value& image, const Calibration& calibration);
+/// Of each channel that a convolution reads; zeros where the calibration has none.
+std::vector<float> input_means(const Value& conv, const Calibration& calibration);
 
 /// For max(x, bound) and min(x, bound) with one constant bound: x and the bound.
 std::optional<std::pair<Value, double>> as_clamp(const Value& value);

@@ -21,8 +21,9 @@ struct IntegerConv {
   std::vector<float> offsets;
 };
 
-/// Rounding the weights shifts each channel's mean by the errors times the inputs' means. The offsets take that back.
-IntegerConv integer_conv(const op::Conv& geometry, const Value& image, float step, const Tensor& weights,
+/// Rounding the weights shifts each channel's mean by the errors times the inputs' means. The offsets take that back,
+/// and what the zero point adds.
+IntegerConv integer_conv(const op::Conv& geometry, const Value& image, const ByteFormat& format, const Tensor& weights,
                          std::span<const float> input_means) {
   const int64_t filters = weights.shape().front();
   const int64_t channels = weights.shape().back();
@@ -37,15 +38,17 @@ IntegerConv integer_conv(const op::Conv& geometry, const Value& image, float ste
     const float scale = std::max(largest / 127, std::numeric_limits<float>::min());
     const int64_t first_channel = k / (filters / geometry.groups) * channels;
     double shift = 0;
+    int64_t total = 0;
     for (int64_t tap = 0; tap < length; tap += channels) {
       for (int64_t c = 0; c < channels; ++c) {
         const auto byte = static_cast<std::int8_t>(std::lrint(filter[tap + c] / scale));
         rounded[tap + c] = byte;
+        total += byte;
         shift += (static_cast<float>(byte) * scale - filter[tap + c]) * input_means[first_channel + c];
       }
     }
-    result.scales[k] = scale * step;
-    result.offsets[k] = static_cast<float>(-shift);
+    result.scales[k] = scale * format.step;
+    result.offsets[k] = static_cast<float>(-shift - static_cast<double>(total * format.zero) * result.scales[k]);
   });
   result.sum = cast(conv(image, constant(bytes), geometry), DType::f32);
   return result;
@@ -89,7 +92,7 @@ class Quantizer {
     if (chosen_.kept_real.contains(old) || from_real) return;
     read_as_bytes_.insert(old);
     if (padded_for_max) return;
-    reals_[old] = cast(bytes, DType::f32) * scaled(format->second.shares, format->second.step);
+    reals_[old] = codes_of(old) * scaled(format->second.shares, format->second.step);
     reals_[old].label("", old.origin());
   }
 
@@ -113,12 +116,9 @@ class Quantizer {
     return users_.at(old).size() == 1 && !chosen_.kept_real.contains(old) && !bytes_.contains(old);
   }
 
-  /// Of each channel that a convolution reads, over its share; zeros where the calibration has none.
-  std::vector<float> input_means(const Value& conv) const {
-    const int64_t channels = conv.operand(0).dim(-1);
-    const auto means = calibration_.input_means.find(conv.origin());
-    const bool known = means != calibration_.input_means.end() && std::ssize(means->second) == channels;
-    std::vector<float> found = known ? means->second : std::vector<float>(channels);
+  /// Of each channel that a convolution reads, over its share.
+  std::vector<float> means_of(const Value& conv) const {
+    std::vector<float> found = input_means(conv, calibration_);
     const Value& shares = chosen_.formats.at(conv.operand(0)).shares;
     if (shares) std::ranges::transform(found, shares.constant()->values<float>(), found.begin(), std::divides());
     return found;
@@ -128,7 +128,14 @@ class Quantizer {
     return with_shares(conv.operand(1), conv.as<op::Conv>()->groups, chosen_.formats.at(conv.operand(0)).shares);
   }
 
-  /// What an 8-bit value's codes are multiplied by to give it as `use` wants it.
+  /// An 8-bit value's codes as floats, less its zero point.
+  Value codes_of(const Value& old) const {
+    const Value codes = cast(bytes_.at(old), DType::f32);
+    const int zero = chosen_.formats.at(old).zero;
+    return zero == 0 ? codes : codes - static_cast<double>(zero);
+  }
+
+  /// What those are multiplied by to give it as `use` wants it.
   Value steps_of(const Value& old, const Use& use) const {
     const ByteFormat& format = chosen_.formats.at(old);
     const Value steps = scaled(format.shares, format.step * use.factor);
@@ -137,8 +144,8 @@ class Quantizer {
 
   void add_convolution(const Value& old) {
     const Value& image = old.operand(0);
-    convolutions_[old] = integer_conv(*old.as<op::Conv>(), bytes_.at(image), chosen_.formats.at(image).step,
-                                      *weights_of(old).constant(), input_means(old));
+    convolutions_[old] = integer_conv(*old.as<op::Conv>(), bytes_.at(image), chosen_.formats.at(image),
+                                      *weights_of(old).constant(), means_of(old));
     convolutions_[old].sum.label("", old.origin());
   }
 
@@ -150,10 +157,10 @@ class Quantizer {
     for (const Term& term : terms) {
       const float step = chosen_.formats.at(term.conv.operand(0)).step;
       weights.push_back(weights_of(term.conv) * step);
-      for (const float mean : input_means(term.conv)) means.push_back(mean / step);
+      for (const float mean : means_of(term.conv)) means.push_back(mean / step);
     }
     const Value image = side_by_side(terms, bytes_.at(a.conv.operand(0)), bytes_.at(b.conv.operand(0)));
-    const Value& sum = (convolutions_[old] = integer_conv({}, image, 1, *concat(weights, 3).constant(), means)).sum;
+    const Value& sum = (convolutions_[old] = integer_conv({}, image, {}, *concat(weights, 3).constant(), means)).sum;
     sum.operand(0).label("", a.conv.origin());
     sum.label("", b.conv.origin());
   }
@@ -165,22 +172,23 @@ class Quantizer {
     }
     Op op = old.op();
     if (auto* pad = std::get_if<op::Pad>(&op)) {
-      pad->fill = literal(operands.front().dtype(), pad->fill.real == 0 ? 0 : -unbounded);
+      pad->fill = literal(operands.front().dtype(), pad->fill.real == 0 ? chosen_.formats.at(old).zero : -unbounded);
     }
     return apply(std::move(op), std::move(operands));
   }
 
   Value rounded(const Value& old, const ByteFormat& format) const {
-    const bool is_signed = format.dtype == DType::i8;
-    const Use use{1.0 / format.step, is_signed ? -128.0 : 0.0, is_signed ? 127.0 : 255.0,
-                  format.shares ? 1 / format.shares : Value()};
-    return saturate(chosen_.kept_real.contains(old) ? real(old) * use.factors() : computed(old, use), format.dtype);
+    const double lowest = format.dtype == DType::i8 ? -128 : -format.zero;
+    const Use use{1.0 / format.step, lowest, lowest + 255, format.shares ? 1 / format.shares : Value()};
+    const Value steps = chosen_.kept_real.contains(old) ? real(old) * use.factors() : computed(old, use);
+    return saturate(format.zero == 0 ? steps : map(ScalarOp::round, {steps}) + static_cast<double>(format.zero),
+                    format.dtype);
   }
 
   /// An operand as `use` wants it.
   Value operand(const Value& old, const Use& use) const {
     if (!use.scales()) return real(old);
-    if (is_read_as_bytes(old)) return cast(bytes_.at(old), DType::f32) * steps_of(old, use);
+    if (is_read_as_bytes(old)) return codes_of(old) * steps_of(old, use);
     return is_private(old) ? computed(old, use) : real(old) * use.factors();
   }
 
@@ -205,8 +213,7 @@ class Quantizer {
     for (const int side : {1, 0}) {
       if (!old.is(ScalarOp::add) || use.by_channel || !is_read_as_bytes(old.operand(side))) continue;
       const Value& residual = old.operand(side);
-      return multiply_add(cast(bytes_.at(residual), DType::f32), steps_of(residual, use),
-                          operand(old.operand(1 - side), {use.factor}));
+      return multiply_add(codes_of(residual), steps_of(residual, use), operand(old.operand(1 - side), {use.factor}));
     }
     if (use.scales()) return real(old) * use.factors();
     std::vector<Value> operands;

@@ -14,6 +14,8 @@ struct Range {
   /// The largest magnitude over 127, as TensorRT has it. A tensor that is never negative gets steps half as large.
   float scale = 0;
   bool negative = true;  ///< False if it is known not to be.
+  /// How far it reaches below zero, as a part of that magnitude. A shallow tensor, as after a SiLU, gets a zero point.
+  float depth = 1;
 };
 
 /// Past these, the values of an input are far outside its calibrated range.
@@ -32,7 +34,7 @@ void check_shares(const ChannelShares& shares);
 struct Calibration {
   std::map<std::string, Range> ranges;                    ///< By tensor.
   std::map<std::string, std::vector<float>> input_means;  ///< By node: the mean of each channel that it reads.
-  std::map<std::string, Limits> input_limits;             ///< By input, for those that feed an INT8 layer.
+  std::map<std::string, Limits> input_limits;             ///< By input, for those that feed an 8-bit layer.
   std::string preprocess;                                 ///< That of the engine that was calibrated, if it had one.
   ChannelShares shares;
 };
@@ -52,9 +54,14 @@ ValueMap<Readers> values_to_balance(const Graph& graph);
 NamedValues values_to_average(const Graph& graph);
 
 /// A simplified graph with integer convolutions for the nodes that are `wanted` and have a range for their input.
-/// What passes between them is 8-bit: symmetric, with a scale for a tensor, times its channels' shares, and one for
-/// each filter.
+/// What passes between them is 8-bit, with a scale for a tensor, times its channels' shares, and one for each filter.
 Graph quantize(const Graph& graph, const Calibration& calibration,
                const std::function<bool(const std::string& origin)>& wanted);
+
+/// A simplified graph in which the ungrouped convolutions that are `wanted` have operands that are scaled and rounded
+/// to E4M3. They stay floats: f16 holds each such number exactly, so an f16 product gives FP8's results. An image with
+/// no range is scaled by its own largest magnitude.
+Graph round_to_fp8(const Graph& graph, const Calibration& calibration,
+                   const std::function<bool(const std::string& origin)>& wanted);
 
 }  // namespace anybatch
