@@ -1,6 +1,7 @@
 #include "interpreter/evaluate.hpp"
 
 #include <algorithm>
+#include <functional>
 
 #include "base/error.hpp"
 #include "base/system/threads.hpp"
@@ -61,14 +62,61 @@ LoopNest conv_nest(const op::Conv& conv, const Type& image, const Type& weights,
           {2, {0, {out[0], out[1], out[2], filters, 1, 0, 0, 0}}}};
 }
 
-void run(const LoopNest& nest, const NestMemory& memory) {
-  const StripProgram program(nest);
-  // Most tensors here are tiny, and waking a thread would take longer than computing them.
+/// Calls `work(first, last)` for parts of [0, count). Most tensors here are tiny, and waking a thread would take longer
+/// than computing them.
+template <class Work>
+void share_out(int64_t count, int64_t cycles, const Work& work) {
   constexpr int64_t cycles_per_task = 200'000;
-  const int64_t per_task = ceil_div(program.blocks(), 1 + program.cycles() / cycles_per_task);
-  parallel_for(ceil_div(program.blocks(), per_task), [&](int64_t task) {
-    program.run(memory, task * per_task, std::min((task + 1) * per_task, program.blocks()));
-  });
+  if (cycles < cycles_per_task) return work(0, count);
+  const int64_t per_task = ceil_div(count, 1 + cycles / cycles_per_task);
+  parallel_for(ceil_div(count, per_task),
+               [&](int64_t task) { work(task * per_task, std::min((task + 1) * per_task, count)); });
+}
+
+/// Computes an operator whose operands are the buffers, in their order.
+using Computation = std::function<void(const NestMemory&)>;
+
+Computation computation_of(const std::vector<LoopNest>& nests) {
+  return [programs = std::vector<StripProgram>(nests.begin(), nests.end())](const NestMemory& memory) {
+    for (const StripProgram& program : programs) {
+      share_out(program.blocks(), program.cycles(),
+                [&](int64_t first, int64_t last) { program.run(memory, first, last); });
+    }
+  };
+}
+
+bool is_linear_layer(const op::Conv& conv, const Type& image, const Type& weights, const Type& result) {
+  return result.dtype == DType::f32 && weights.shape[1] * weights.shape[2] == 1 && conv.stride == op::Conv{}.stride &&
+         image.shape[1] == result.shape[1] && image.shape[2] == result.shape[2];
+}
+
+Computation linear_layer(int64_t groups, const Shape& weights, int64_t results) {
+  return [groups, filters = weights[0] / groups, length = weights[3], results](const NestMemory& memory) {
+    const auto* rows = reinterpret_cast<const float*>(memory.buffers[0].first);
+    const auto* matrices = reinterpret_cast<const float*>(memory.buffers[1].first);
+    share_out(results / filters, results * length / 8, [&](int64_t first, int64_t last) {
+      for (int64_t i = first; i < last; ++i) {
+        strip::multiply_row(rows + i * length, matrices + i % groups * filters * length, length, filters,
+                            reinterpret_cast<float*>(memory.result) + i * filters);
+      }
+    });
+  };
+}
+
+/// `result` is not empty, nor is an operand of a product.
+Computation prepare(const Op& op, const std::vector<Type>& types, const Type& result) {
+  if (const auto* conv = std::get_if<op::Conv>(&op)) {
+    return is_linear_layer(*conv, types[0], types[1], result)
+               ? linear_layer(conv->groups, types[1].shape, element_count(result.shape))
+               : computation_of({conv_nest(*conv, types[0], types[1], result)});
+  }
+  if (std::holds_alternative<op::MatMul>(op)) return computation_of({matmul_nest(types[0], types[1], result)});
+  if (!is_ordered(op)) return computation_of(nests_of(op, types));
+  return [op, types](const NestMemory& memory) {
+    std::array<const std::byte*, 3> data{};
+    std::ranges::transform(memory.buffers, data.begin(), &SampleArray::first);
+    run_ordered(op, types, data, memory.result);
+  };
 }
 
 }  // namespace
@@ -84,22 +132,10 @@ Tensor evaluate(const Op& op, std::span<const Tensor> operands) {
     buffers.push_back({operand.bytes().data()});
   }
   const Type type = infer(op, types);
-  const auto* conv = std::get_if<op::Conv>(&op);
-  const bool is_product = conv != nullptr || std::holds_alternative<op::MatMul>(op);
+  const bool is_product = std::holds_alternative<op::Conv>(op) || std::holds_alternative<op::MatMul>(op);
   if (is_product && (operands[0].size() == 0 || operands[1].size() == 0)) return Tensor::zeros(type.dtype, type.shape);
   Tensor result(type.dtype, type.shape);
-  if (result.size() == 0) return result;
-
-  const NestMemory memory{buffers, result.mutable_bytes().data()};
-  if (is_product) {
-    run(conv != nullptr ? conv_nest(*conv, types[0], types[1], type) : matmul_nest(types[0], types[1], type), memory);
-  } else if (is_ordered(op)) {
-    std::array<const std::byte*, 3> data{};
-    std::ranges::transform(buffers, data.begin(), &SampleArray::first);
-    run_ordered(op, types, data, memory.result);
-  } else {
-    for (const LoopNest& nest : nests_of(op, types)) run(nest, memory);
-  }
+  if (result.size() > 0) prepare(op, types, type)({buffers, result.mutable_bytes().data()});
   return result;
 }
 
@@ -126,6 +162,51 @@ std::vector<Tensor> evaluate(const Graph& graph, std::span<const Tensor> inputs)
     if (!tensors.contains(value)) tensors[value] = evaluate(value.op(), take(value.operands()));
   }
   return take(graph.outputs);
+}
+
+std::vector<Tensor> evaluate_steps(const Graph& step, std::span<const Tensor> sequences,
+                                   std::span<const Tensor> states) {
+  struct Prepared {
+    Computation compute;
+    std::vector<SampleArray> operands;
+    std::byte* result;
+  };
+  std::vector<Prepared> program;
+  ValueMap<Tensor> tensors;
+  const auto bytes_of = [&](const Value& value) { return tensors.at(without_reshapes(value)).bytes(); };
+  for (const Value& value : topological_order(step)) {
+    if (is_reshape(value)) continue;
+    Tensor& tensor = tensors[value] = value.is_constant() ? *value.constant() : Tensor(value.dtype(), value.shape());
+    if (value.operands().empty()) continue;
+    std::vector<Type> types;
+    std::vector<SampleArray> operands;
+    for (const Value& operand : value.operands()) {
+      types.push_back(operand.type());
+      operands.push_back({bytes_of(operand).data()});
+    }
+    program.push_back({prepare(value.op(), types, value.type()), operands, tensor.mutable_bytes().data()});
+  }
+  const auto give = [&](std::size_t input, std::span<const std::byte> bytes) {
+    std::ranges::copy(bytes, tensors.at(step.inputs[input]).mutable_bytes().begin());
+  };
+
+  const int64_t steps = sequences[0].shape()[0];
+  Shape shape = step.outputs[0].shape();
+  shape.insert(shape.begin(), steps);
+  std::vector<Tensor> results{Tensor(step.outputs[0].dtype(), shape)};
+  auto next_result = results[0].mutable_bytes().begin();
+  for (std::size_t s = 0; s < states.size(); ++s) give(sequences.size() + s, states[s].bytes());
+  for (int64_t i = 0; i < steps; ++i) {
+    for (std::size_t s = 0; s < sequences.size(); ++s) {
+      const std::size_t row = bytes_of(step.inputs[s]).size();
+      give(s, sequences[s].bytes().subspan(i * row, row));
+    }
+    for (const Prepared& each : program) each.compute({each.operands, each.result});
+    next_result = std::ranges::copy(bytes_of(step.outputs[0]), next_result).out;
+    for (std::size_t s = 0; s < states.size(); ++s) give(sequences.size() + s, bytes_of(step.outputs[1 + s]));
+  }
+  for (std::size_t s = 0; s < states.size(); ++s) results.push_back(tensors.at(step.inputs[sequences.size() + s]));
+  return results;
 }
 
 }  // namespace anybatch

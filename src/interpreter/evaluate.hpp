@@ -12,4 +12,9 @@ Tensor evaluate(const Op& op, std::span<const Tensor> operands);
 /// Computes a graph for one sample, an operator at a time. The reference that the passes are tested against.
 std::vector<Tensor> evaluate(const Graph& graph, std::span<const Tensor> inputs);
 
+/// Computes a recurrence. `step` takes a row of each of `sequences` and then the states, and gives a row of results and
+/// then the new states, none of which is one of its inputs. Gives all the results, and then the last states.
+std::vector<Tensor> evaluate_steps(const Graph& step, std::span<const Tensor> sequences,
+                                   std::span<const Tensor> states);
+
 }  // namespace anybatch

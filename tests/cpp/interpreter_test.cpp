@@ -57,12 +57,29 @@ TEST(Eval, FunctionsAreAccurateOverAllFloats) {
     expect_within_ulps(ScalarOp::log, std::log, 3);
     expect_within_ulps(ScalarOp::tanh, std::tanh, 3);
     expect_within_ulps(ScalarOp::erf, std::erf, 3);
+    expect_within_ulps(ScalarOp::sin, std::sin, 3);
+    expect_within_ulps(ScalarOp::cos, std::cos, 3);
     expect_within_ulps(
         ScalarOp::sigmoid, [](double x) { return 1 / (1 + std::exp(-x)); }, 3);
     expect_within_ulps(ScalarOp::round, std::nearbyint, 0);
     expect_within_ulps(ScalarOp::floor, std::floor, 0);
     expect_within_ulps(ScalarOp::ceil, std::ceil, 0);
     expect_within_ulps(ScalarOp::sqrt, std::sqrt, 0);
+  });
+}
+
+TEST(Eval, PowersAreExactWhereTheyCanBeAndFollowTheLibraryElsewhere) {
+  const std::vector<float> numbers{0.F,   -0.F,  1.F,    -1.F, 2.F,  3.F,   -3.F,     7.F,       0.5F,
+                                   0.75F, -1.7F, 1e-40F, 81.F, 1e4F, 1e30F, infinity, -infinity, not_a_number};
+  at_each_level([&] {
+    for (const float exponent : numbers) {
+      const std::vector<float> powers = mapped(ScalarOp::pow, numbers, std::vector(numbers.size(), exponent));
+      for (std::size_t i = 0; i < numbers.size(); ++i) {
+        const auto wanted = static_cast<float>(std::pow(double{numbers[i]}, double{exponent}));
+        EXPECT_TRUE(powers[i] == wanted || (std::isnan(powers[i]) && std::isnan(wanted)))
+            << numbers[i] << " to the " << exponent << " gave " << powers[i];
+      }
+    }
   });
 }
 

@@ -92,7 +92,63 @@ cpu::DepthwiseKernel kernel_for(Comb comb) {
   return comb == Comb{7, 1} ? slide<T, 7, 1> : nullptr;
 }
 
+/// One vector of channels of some pixels. Each channel is a depthwise filter for every filter of its group, so lanes
+/// are exchanged only once, after all the taps.
+template <int Size, int Pixels>
+HWY_INLINE void sum_groups(const DepthwiseRun& run, int64_t pixel, int64_t channel) {
+  const float* block = static_cast<const float*>(run.weights) + channel / cpu::group_block * run.block_weights +
+                       channel % cpu::group_block;
+  std::array<Floats, Pixels * Size> sums{};
+  sums.fill(hn::Zero(floats));
+  for (const cpu::Tap& tap : run.combs) {
+    const float* from = static_cast<const float*>(run.input) + tap.input + pixel * run.column_step + channel;
+    std::array<Floats, Pixels> x{};
+#pragma GCC unroll 8
+    for (int p = 0; p < Pixels; ++p) x[p] = hn::LoadU(floats, from + p * run.column_step);
+#pragma GCC unroll 8
+    for (int j = 0; j < Size; ++j) {
+      const Floats weight = hn::LoadU(floats, block + tap.weights + j * cpu::group_block);
+#pragma GCC unroll 8
+      for (int p = 0; p < Pixels; ++p) sums[p * Size + j] = FloatProduct::add(sums[p * Size + j], x[p], weight);
+    }
+  }
+#pragma GCC unroll 8
+  for (int p = 0; p < Pixels; ++p) {
+    Floats total = sums[p * Size];
+#pragma GCC unroll 8
+    for (int j = 1; j < Size; ++j)
+      total += hn::TableLookupLanes(sums[p * Size + j], hn::IndicesFromVec(floats, hn::Iota(ints, 0) ^ splat(j)));
+    if (run.finish) {
+      finish_vector(*run.finish, total, pixel + p, channel);
+    } else {
+      hn::StoreU(total, floats, static_cast<float*>(run.sums) + (pixel + p) * run.channels + channel);
+    }
+  }
+}
+
+constexpr int most_accumulators = cpu::GemmKernels::max_rows * max_vectors;
+
+template <int Size, int Pixels = std::min(most_accumulators / Size, max_vectors + 2)>
+void small_groups(const DepthwiseRun& given, int64_t pixel) {
+  const DepthwiseRun run = given;  // A local copy, so that stores cannot alias it.
+  for (; pixel + Pixels <= run.pixels; pixel += Pixels) {
+    for (int64_t c = 0; c < run.channels; c += lanes) sum_groups<Size, Pixels>(run, pixel, c);
+  }
+  if constexpr (Pixels > 1) small_groups<Size, Pixels / 2>(run, pixel);
+}
+
+template <int Size>
+cpu::DepthwiseKernel kernel_for_groups(int64_t size) {
+  if constexpr (Size < lanes) {
+    if (size == Size) return [](const DepthwiseRun& run) { small_groups<Size>(run, 0); };
+    return kernel_for_groups<2 * Size>(size);
+  }
+  return nullptr;
+}
+
 }  // namespace
+
+cpu::DepthwiseKernel small_group_kernel(int64_t size) { return kernel_for_groups<2>(size); }
 
 cpu::DepthwiseKernel depthwise_kernel(DType input, Comb comb) {
   if (input == DType::f32) return kernel_for<float>(comb);
@@ -106,6 +162,9 @@ HWY_AFTER_NAMESPACE();
 namespace anybatch {
 
 HWY_EXPORT(depthwise_kernel);
+HWY_EXPORT(small_group_kernel);
+
+cpu::DepthwiseKernel cpu::small_group_kernel(int64_t size) { return HWY_DYNAMIC_DISPATCH(small_group_kernel)(size); }
 
 cpu::DepthwiseKernel cpu::depthwise_kernel(DType input, Comb comb) {
   return HWY_DYNAMIC_DISPATCH(depthwise_kernel)(input, comb);

@@ -165,6 +165,7 @@ struct DepthwiseRun {
   int64_t first_column = 0;
   int64_t last_column = 0;
   const void* weights = nullptr;  ///< f32, or i16 padded with zeros to 32 bits. Readable for a vector past the end.
+  int64_t block_weights = 0;      ///< For small groups: how many each block has.
   int64_t pixels = 0;
   int64_t channels = 0;
   void* sums = nullptr;               ///< [pixels, channels], f32 or i32. Writable for a vector past the end.
@@ -175,6 +176,11 @@ struct DepthwiseRun {
 using DepthwiseKernel = void (*)(const DepthwiseRun&);
 /// Null if the comb has no microkernel. A single tap has one, and it alone takes channels that do not fill a vector.
 DepthwiseKernel depthwise_kernel(DType input, Comb comb);
+/// For f32 groups of `size` channels and as many filters, several to a vector, else null. It takes single taps, and
+/// channels in whole `group_block`s. The weights are [blocks, taps, size, group_block], where row j of a tap has what
+/// channel c gives to filter c XOR j.
+DepthwiseKernel small_group_kernel(int64_t size);
+constexpr int64_t group_block = 16;
 
 // Winograd's 3x3 convolution, in tiles of `side` x `side` outputs. A transformed tile has (side + 2)^2 points. For an
 // 8-bit image the points are i16 and the accumulators i32. Pitches are in bytes.

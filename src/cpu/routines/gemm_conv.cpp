@@ -90,7 +90,7 @@ Feed feed_for(DType dtype, const kernel::Conv& conv, LayerWeights& store) {
 /// Where the microkernel finds the inputs of a pixel: in the image, or in a copy of a patch. Steps are in bytes.
 struct Source {
   Source(const Layer& layer, const Feed& feed) {
-    const int64_t group_channels = layer.channels / layer.groups;
+    const int64_t group_channels = layer.group_channels();
     const int64_t per_pixel = layer.channels * feed.element_size;
     patch_pixels = std::clamp(patch_bytes / per_pixel, fewest_pixels, most_pixels);
     // The microkernel reads whole words, so in place it would read past a segment that ends within one.
@@ -259,7 +259,7 @@ class GemmConv final : public Routine {
   void multiply(std::span<const Part> parts, std::span<const Panel> panels, bool has_weights) const {
     const std::span rows = rows_of(parts);
     const Part& last = parts.back();
-    const int64_t group_bytes = layer_.channels / layer_.groups * feed_.element_size;
+    const int64_t group_bytes = layer_.group_channels() * feed_.element_size;
     // If the weights are already in cache, the microkernel prefetches the next input instead.
     const auto next_input =
         has_weights ? last.conv->input_after(*last.range, last.patch) : std::span<const std::byte>();

@@ -55,6 +55,8 @@ struct Layer {
     return (image * y.outputs + row) * x.outputs + column;
   }
 
+  int64_t group_channels() const { return channels / groups; }
+
   /// Whether the channels fill at least one SIMD vector on every instruction set.
   bool fills_a_vector() const { return channels >= strip::unit; }
 

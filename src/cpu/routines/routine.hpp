@@ -73,7 +73,7 @@ std::unique_ptr<Routine> make_routine(const Plan& plan, const Kernel& kernel, La
 std::unique_ptr<Routine> make_matmul(const Plan& plan, const kernel::MatMul& matmul);
 /// Takes any convolution.
 std::unique_ptr<Routine> make_gemm_conv(const Plan& plan, const kernel::Conv& conv, LayerWeights& store);
-/// Null unless each channel has one filter of its own.
+/// Null unless each channel has one filter of its own, or groups are so small that a vector holds several.
 std::unique_ptr<Routine> make_depthwise_conv(const Plan& plan, const kernel::Conv& conv, LayerWeights& store);
 /// Null unless Winograd applies and is estimated to be faster than the direct method.
 std::unique_ptr<Routine> make_winograd_conv(const Plan& plan, const kernel::Conv& conv, LayerWeights& store);

@@ -41,14 +41,24 @@ void transform_axis(const FilterTransform& transform, const float* from, int64_t
 /// How many words the channels of one point take.
 int64_t point_words(const Layer& layer) { return layer.dtype == DType::f32 ? layer.channels : layer.channels / 2; }
 
+/// With dilation, a tile's outputs lie that far apart, and so that many tiles interleave.
+int64_t tiles_along(const ConvAxis& axis, int64_t side) {
+  const int64_t span = side * axis.dilation;
+  return axis.outputs / span * axis.dilation + std::min(axis.outputs % span, axis.dilation);
+}
+
+int64_t first_output(const ConvAxis& axis, int64_t side, int64_t tile) {
+  return tile / axis.dilation * axis.dilation * side + tile % axis.dilation;
+}
+
 class WinogradConv final : public Routine {
  public:
   WinogradConv(const Plan& plan, const kernel::Conv& conv, int side, LayerWeights& store)
       : layer_(plan, conv),
         side_(side),
         points_((side_ + 2) * (side_ + 2)),
-        tiles_down_(ceil_div(layer_.y.outputs, side)),
-        tiles_across_(ceil_div(layer_.x.outputs, side)),
+        tiles_down_(tiles_along(layer_.y, side)),
+        tiles_across_(tiles_along(layer_.x, side)),
         kernels_(winograd_kernels(layer_.dtype, side)),
         gemm_(is_float() ? Word::one_float : Word::two_shorts, layer_.filters, 1, {{0, point_words(layer_)}}),
         epilogue_(plan, conv.epilogue),
@@ -82,8 +92,8 @@ class WinogradConv final : public Routine {
   };
 
   Place place_of(int64_t tile) const {
-    return {tile / tiles_across_ / tiles_down_, tile / tiles_across_ % tiles_down_ * side_,
-            tile % tiles_across_ * side_};
+    return {tile / tiles_across_ / tiles_down_, first_output(layer_.y, side_, tile / tiles_across_ % tiles_down_),
+            first_output(layer_.x, side_, tile % tiles_across_)};
   }
 
   bool is_float() const { return layer_.dtype == DType::f32; }
@@ -163,14 +173,19 @@ class WinogradConv final : public Routine {
     std::byte* pixels = scratch_bytes(Scratch::pixels, side_ * line_pitch);
     for (int64_t tile = tiles.first; tile < tiles.last;) {
       const Place place = place_of(tile);
-      const int64_t count = std::min({tiles_finished_at_once, tiles.last - tile, tiles_across_ - tile % tiles_across_});
+      const bool is_dense = layer_.x.dilation == 1;
+      const int64_t count =
+          std::min({is_dense ? tiles_finished_at_once : 1, tiles.last - tile, tiles_across_ - tile % tiles_across_});
       for (int64_t i = 0; i < count; ++i, ++tile, sums += pixel_bytes) {
         kernels_.output(sums, pitch, panel.width, pixels + i * side_ * pixel_bytes, line_pitch);
       }
-      const int64_t width = std::min(count * side_, layer_.x.outputs - place.column);
-      for (int64_t r = 0; r < std::min(side_, layer_.y.outputs - place.line); ++r) {
-        epilogue_.run(range, layer_.output_pixel(place.image, place.line + r, place.column), panel.first,
-                      {pixels + r * line_pitch, panel.width, width, panel.columns});
+      const int64_t width = std::min(count * side_, ceil_div(layer_.x.outputs - place.column, layer_.x.dilation));
+      const int64_t adjacent = is_dense ? width : 1;
+      for (int64_t r = 0, line = place.line; r < side_ && line < layer_.y.outputs; ++r, line += layer_.y.dilation) {
+        for (int64_t s = 0; s < width; s += adjacent) {
+          epilogue_.run(range, layer_.output_pixel(place.image, line, place.column + s * layer_.x.dilation),
+                        panel.first, {pixels + r * line_pitch + s * pixel_bytes, panel.width, adjacent, panel.columns});
+        }
       }
     }
   }
@@ -194,7 +209,7 @@ int64_t estimated_cost(const Layer& layer, int side) {
   const int64_t to_fetch_a_weight = std::max<int64_t>(2 * gemm_kernels(Word::one_float).lanes, 16);
   constexpr int64_t to_transform_a_point = 40;
   const int64_t points = (side + 2) * (side + 2);
-  const int64_t tiles = layer.images * ceil_div(layer.y.outputs, side) * ceil_div(layer.x.outputs, side);
+  const int64_t tiles = layer.images * tiles_along(layer.y, side) * tiles_along(layer.x, side);
   const int64_t products = points * layer.channels * layer.filters * std::max(tiles, to_fetch_a_weight);
   return products + (side == 1 ? 0 : to_transform_a_point * tiles * points * (layer.channels + layer.filters));
 }
@@ -218,7 +233,7 @@ bool has_headroom(const Tensor& weights, int64_t factor) {
 
 std::unique_ptr<Routine> make_winograd_conv(const Plan& plan, const kernel::Conv& conv, LayerWeights& store) {
   const Layer layer(plan, conv);
-  const auto fits = [](const ConvAxis& axis) { return axis.taps == 3 && axis.stride == 1 && axis.dilation == 1; };
+  const auto fits = [](const ConvAxis& axis) { return axis.taps == 3 && axis.stride == 1; };
   if (layer.groups != 1 || !fits(layer.y) || !fits(layer.x) || !layer.fills_a_vector()) return nullptr;
   std::vector sides{1, 2, 4};
   if (layer.dtype != DType::f32) {

@@ -60,6 +60,9 @@ Move move_for(std::size_t element_size);
 /// A Move of dense rows that computes to = max(to, from). Null for most types.
 Move keep_greater_for(DType dtype);
 
+/// The dot products of one row with each of `count` consecutive rows of weights. Any instruction set gives equal bits.
+void multiply_row(const float* row, const float* weights, int64_t length, int64_t count, float* results);
+
 /// Scalar fallbacks for what has no vector code: 64-bit lanes and rare functions.
 Compute scalar_compute_for(ScalarOp op, DType lane);
 Compute scalar_conversion(DType from, DType to);

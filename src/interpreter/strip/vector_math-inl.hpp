@@ -10,6 +10,8 @@
 
 #include <hwy/highway.h>
 
+#include <array>
+#include <cmath>
 #include <cstdint>
 #include <limits>
 #include <numbers>
@@ -123,6 +125,30 @@ HWY_INLINE Floats tanh(Floats x) {
   const Floats scale = power_of_two(n);
   const Floats expm1 = hn::MulAdd(fraction, scale, scale - splat(1.F));
   return hn::CopySignToAbs(expm1 / (expm1 + splat(2.F)), x);
+}
+
+/// sin(x + quarters * pi / 2).
+template <int quarters>
+HWY_INLINE Floats shifted_sin(Floats x) {
+  const Floats shift = splat(rounding_shift);
+  const Floats shifted = hn::MulAdd(x, splat(2 * std::numbers::inv_pi_v<float>), shift);
+  // The parts of pi / 2 but the last have 11 bits, so their products with a count of up to 13 bits are exact.
+  Floats r = x;
+  for (const float part : {0x1.92p0F, 0x1.fb4p-12F, 0x1.444p-24F, 0x1.68c234p-39F})
+    r = hn::NegMulAdd(shifted - shift, splat(part), r);
+  const Floats square = r * r;
+  const Floats sine = r * polynomial(square, 1.F, -1.F / 6, 1.F / 120, -1.F / 5040, 1.F / 362880);
+  const Floats cosine = polynomial(square, 1.F, -1.F / 2, 1.F / 24, -1.F / 720, 1.F / 40320, -1.F / 3628800);
+  const Ints quadrant = hn::BitCast(ints, shifted) + splat(quarters);
+  const Floats size = hn::IfThenElse(hn::RebindMask(floats, (quadrant & splat(1)) == splat(0)), sine, cosine);
+  const Floats y = hn::Xor(size, hn::BitCast(floats, hn::ShiftLeft<30>(quadrant & splat(2))));
+
+  const auto is_far = hn::Abs(x) > splat(12000.F);
+  if (hn::AllFalse(floats, is_far)) return y;
+  std::array<float, lanes> far{};
+  hn::StoreU(x, floats, far.data());
+  for (float& angle : far) angle = quarters == 0 ? std::sin(angle) : std::cos(angle);
+  return hn::IfThenElse(is_far, hn::LoadU(floats, far.data()), y);
 }
 
 /// Least-squares fits of erf(x) / x on [0, 1] and of log erfc(x) on [1, 4], beyond which erf rounds to 1.

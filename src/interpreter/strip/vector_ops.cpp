@@ -10,6 +10,9 @@
 #define HWY_TARGET_INCLUDE "interpreter/strip/vector_ops.cpp"
 #include <hwy/foreach_target.h>
 
+// Only after that one, which includes this file once for each instruction set.
+#include <hwy/contrib/math/math-inl.h>
+
 #include "interpreter/strip/vector_math-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -78,6 +81,28 @@ Compute any_compute(ScalarOp op) {
   }
 }
 
+/// exp(y log x) in f64, so that a result that f32 can hold, such as a whole square, is exact.
+void power(void* result, const Operand* operands, int64_t count) {
+  constexpr hn::ScalableTag<double> wide;
+  constexpr hn::Rebind<float, hn::ScalableTag<double>> narrow;
+  constexpr int64_t width = hn::MaxLanes(wide);
+  auto* to = static_cast<float*>(result);
+  for (int64_t i = 0; i < count; i += width) {
+    const float* bases = operands[0].at<float>(i);
+    const float* exponents = operands[1].at<float>(i);
+    const auto x = hn::PromoteTo(wide, hn::LoadU(narrow, bases));
+    const auto logarithm = hn::PromoteTo(wide, hn::LoadU(narrow, exponents)) * hn::Log(wide, x);
+    hn::StoreU(hn::DemoteTo(narrow, hn::Exp(wide, logarithm)), narrow, to + i);
+    const auto is_usual = hn::And(hn::And(x > hn::Zero(wide), hn::IsFinite(x)), hn::Abs(logarithm) < hn::Set(wide, 87));
+    if (hn::AllTrue(wide, is_usual)) continue;
+    std::array<double, width> usual{};
+    hn::StoreU(hn::IfThenElseZero(is_usual, x), wide, usual.data());
+    for (int64_t lane = 0; lane < std::min(width, count - i); ++lane) {
+      if (usual[lane] == 0) to[i + lane] = std::pow(bases[lane], exponents[lane]);
+    }
+  }
+}
+
 Compute float_compute(ScalarOp op) {
   switch (op) {
     case ScalarOp::floor: return each([](Floats x) HWY_ATTR { return hn::Floor(x); });
@@ -89,6 +114,9 @@ Compute float_compute(ScalarOp op) {
     case ScalarOp::sigmoid: return each([](Floats x) HWY_ATTR { return sigmoid(x); });
     case ScalarOp::tanh: return each([](Floats x) HWY_ATTR { return tanh(x); });
     case ScalarOp::erf: return each([](Floats x) HWY_ATTR { return erf(x); });
+    case ScalarOp::sin: return each([](Floats x) HWY_ATTR { return shifted_sin<0>(x); });
+    case ScalarOp::cos: return each([](Floats x) HWY_ATTR { return shifted_sin<1>(x); });
+    case ScalarOp::pow: return power;
     case ScalarOp::div: return each([](Floats a, Floats b) HWY_ATTR { return a / b; });
     case ScalarOp::less_equal: return each([](Floats a, Floats b) HWY_ATTR { return boolean(a <= b); });
     case ScalarOp::fma: return each([](Floats a, Floats b, Floats c) HWY_ATTR { return hn::MulAdd(a, b, c); });
@@ -371,6 +399,22 @@ void keep_greater(void* target, Pitches out, const void* source, Pitches in, int
 
 }  // namespace
 
+void multiply_row(const float* row, const float* weights, int64_t length, int64_t count, float* results) {
+  constexpr int vectors = strip::unit / lanes;
+  for (int64_t i = 0; i < count; ++i, weights += length) {
+    std::array<Floats, vectors> sums{};
+    sums.fill(hn::Zero(floats));
+    int64_t k = 0;
+    for (; k + strip::unit <= length; k += strip::unit) {
+      for (int v = 0; v < vectors; ++v)
+        sums[v] += hn::LoadU(floats, row + k + v * lanes) * hn::LoadU(floats, weights + k + v * lanes);
+    }
+    float total = tree_of_lanes(floats, tree<vectors>([&](int v) HWY_ATTR { return sums[v]; }));
+    for (; k < length; ++k) total += row[k] * weights[k];
+    results[i] = total;
+  }
+}
+
 Compute compute_for(ScalarOp op, DType lane) {
   Compute compute = nullptr;
   if (lane == DType::f32) compute = float_compute(op);
@@ -438,6 +482,7 @@ HWY_EXPORT(saturation);
 HWY_EXPORT(fold_for);
 HWY_EXPORT(move_for);
 HWY_EXPORT(keep_greater_for);
+HWY_EXPORT(multiply_row);
 
 namespace strip {
 
@@ -447,6 +492,9 @@ Compute saturation(DType to) { return HWY_DYNAMIC_DISPATCH(saturation)(to); }
 Fold fold_for(ReduceOp op, DType lane, TotalPer per) { return HWY_DYNAMIC_DISPATCH(fold_for)(op, lane, per); }
 Move move_for(std::size_t element_size) { return HWY_DYNAMIC_DISPATCH(move_for)(element_size); }
 Move keep_greater_for(DType dtype) { return HWY_DYNAMIC_DISPATCH(keep_greater_for)(dtype); }
+void multiply_row(const float* row, const float* weights, int64_t length, int64_t count, float* results) {
+  HWY_DYNAMIC_DISPATCH(multiply_row)(row, weights, length, count, results);
+}
 
 }  // namespace strip
 }  // namespace anybatch
