@@ -1,7 +1,6 @@
 #include "builder/functions.hpp"
 
 #include <algorithm>
-#include <limits>
 #include <numbers>
 
 #include "base/error.hpp"
@@ -186,10 +185,13 @@ Value position_of(ReduceOp extreme, const Value& x, int axis, bool last) {
   if (x.dim(axis) == 0) throw Error(ErrorKind::bad_model, "the axis is empty");
   Value hit = equal(x, reduce(extreme, x, {axis}));
   if (is_float(x.dtype())) hit = hit | is_nan(x);
-  constexpr double infinity = std::numeric_limits<double>::infinity();
-  const Value miss = scalar(DType::i64, last ? -infinity : infinity);
-  return reduce(last ? ReduceOp::max : ReduceOp::min, where(hit, along(iota(x.dim(axis)), axis, x.rank()), miss),
-                {axis});
+  // Positions are compared in 32 bits where they fit, which unlike 64 have vector instructions.
+  const DType dtype = x.dim(axis) < INT32_MAX ? DType::i32 : DType::i64;
+  const Value positions = table({dtype, {x.dim(axis)}}, {x.dim(axis)},
+                                [dtype](const Shape& shape) { return *cast(iota(shape[0]), dtype).constant(); });
+  const ReduceOp choice = last ? ReduceOp::max : ReduceOp::min;
+  const Value hits = where(hit, along(positions, axis, x.rank()), scalar(identity(choice, dtype)));
+  return cast(reduce(choice, hits, {axis}), DType::i64);
 }
 
 }  // namespace anybatch

@@ -66,6 +66,41 @@ Geometry crops_of(const NodeContext& node, const Sizes& image, const Sizes& kern
   return crops;
 }
 
+/// [n, positions..., groups, phases..., k / groups] to [n, lengths..., k], where each position is followed by its
+/// phases and the first `crops` are dropped.
+Value interleaved(const Value& phases, Sizes crops, const Sizes& lengths) {
+  const int rank = static_cast<int>(lengths.size());
+  const Sizes steps = dense_strides(phases.shape());
+  op::View view{{phases.dim(0)}, {steps[0]}};
+  Sizes shape{phases.dim(0)};
+  const auto add_axis = [&](Size size, Size step) {
+    view.shape.push_back(size);
+    view.strides.push_back(step);
+  };
+  for (int i = 0; i < rank; ++i) {
+    const int64_t stride = phases.dim(rank + 2 + i);
+    const Size to_next_position = steps[1 + i];
+    const Size to_next_phase = steps[rank + 2 + i];
+    // The usual crops, of whole or half strides, are part of this view and so need no copy of their own.
+    const bool crops_here = !crops[i].is_free() && crops[i] >= 0 && 2 * crops[i] % stride == 0 && lengths[i] > 0 &&
+                            known_divisor(lengths[i]) % stride == 0 &&
+                            crops[i] + lengths[i] <= phases.dim(1 + i) * stride;
+    const Size crop = crops_here ? std::exchange(crops[i], 0) : Size();
+    const Size half = crop % stride;
+    shape.push_back(crops_here ? lengths[i] : phases.dim(1 + i) * stride);
+    view.offset += crop / stride * to_next_position + half * to_next_phase;
+    add_axis(shape.back() / stride, to_next_position);
+    if (half > 0) add_axis(2, to_next_position - half * to_next_phase);
+    add_axis(stride - half, to_next_phase);
+  }
+  add_axis(phases.dim(rank + 1), steps[rank + 1]);
+  add_axis(phases.dim(-1), 1);
+  shape.push_back(phases.dim(rank + 1) * phases.dim(-1));
+  Value y = reshape(apply(view, {phases}), shape);
+  for (int i = 0; i < rank; ++i) y = pad_axis(y, 1 + i, -crops[i], crops[i] + lengths[i] - y.dim(1 + i));
+  return y;
+}
+
 Value lower_conv_transpose(const NodeContext& node) {
   const Value& x = node.input(0);
   const Value& w = node.input_of_rank(1, x.rank());
@@ -85,21 +120,11 @@ Value lower_conv_transpose(const NodeContext& node) {
   every_overlap.after = every_overlap.before;
   const Value phases = convolve(channels_last(widened(x)), weights, every_overlap, groups);
 
-  // [n, positions..., groups, phases..., k / groups] to [n, position 1, phase 1, ..., groups, k / groups].
-  Axes order{0};
-  Sizes shape{x.dim(0)};
-  for (int i = 0; i < rank; ++i) {
-    order.insert(order.end(), {1 + i, rank + 2 + i});
-    shape.push_back(phases.dim(1 + i) * strides[i]);
-  }
-  order.insert(order.end(), {rank + 1, 2 * rank + 2});
-  shape.push_back(groups * w.dim(1));
-  Value y = reshape(
-      permute(reshape(phases, joined({sizes(phases, 0, rank + 1), {groups}, strides, {w.dim(1)}})), order), shape);
-  for (int i = 0; i < rank; ++i) {
-    const Size full_length = (x.dim(2 + i) - 1) * strides[i] + extent(crops.windows[i]);
-    y = pad_axis(y, 1 + i, -crops.before[i], full_length - crops.after[i] - y.dim(1 + i));
-  }
+  Sizes lengths;
+  for (int i = 0; i < rank; ++i)
+    lengths.push_back((x.dim(2 + i) - 1) * strides[i] + extent(crops.windows[i]) - crops.before[i] - crops.after[i]);
+  const Value y = interleaved(reshape(phases, joined({sizes(phases, 0, rank + 1), {groups}, strides, {w.dim(1)}})),
+                              crops.before, lengths);
   return channels_first(cast(with_bias(node, y), x.dtype()));
 }
 

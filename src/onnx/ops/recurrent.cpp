@@ -1,13 +1,15 @@
 #include <algorithm>
 #include <cctype>
 
+#include "interpreter/evaluate.hpp"
 #include "onnx/ops/common.hpp"
 
-// Recurrences are unrolled. What does not depend on the state is computed for all the steps at once.
+// Recurrences are unrolled. What does not depend on the state is computed for all the steps at once, and the two
+// directions of a layer take their steps together, which halves its launches.
 namespace anybatch::onnx {
 namespace {
 
-/// A longer sequence runs in a host step, where it needs no graph.
+/// A longer sequence runs in a host step, where one step's graph serves them all.
 constexpr int64_t max_unrolled_steps = 512;
 
 using Activation = std::function<Value(const Value&)>;
@@ -41,15 +43,42 @@ Activation activation_named(const std::string& given, Parameters& alphas, Parame
   throw unsupported("the activation '{}' is not supported", given);
 }
 
-/// One direction of a recurrent layer.
+/// What the hidden state gives to some of the gates.
+class Recurrence {
+ public:
+  /// Takes `count` columns of (weights [directions, columns, hidden], bias [directions, columns]).
+  Recurrence(const Value& weights, const Value& bias, int64_t first, int64_t count)
+      : weights_(reshape(slice(weights, 1, first, count), {bias.dim(0) * count, weights.dim(2)})),
+        bias_(slice(bias, 1, first, count)) {}
+
+  /// Each direction is a group of one convolution.
+  Value operator()(const Value& h) const {
+    const int64_t directions = h.dim(1);
+    const Value rows = reshape(h, {1, 1, h.dim(0), directions * h.dim(2)});
+    const Value sums = directions == 1
+                           ? linear(rows, weights_)
+                           : conv(rows, reshape(weights_, {weights_.dim(0), 1, 1, h.dim(2)}), {.groups = directions});
+    return reshape(sums, joined({{h.dim(0)}, bias_.shape()})) + bias_;
+  }
+
+ private:
+  Value weights_;
+  Value bias_;
+};
+
+/// The directions of a recurrent layer that step together.
 struct Cell {
   const NodeContext& node;
-  int64_t direction;
   int64_t hidden;
-  Value recurrence;       ///< [gates * hidden, hidden]
-  Value recurrence_bias;  ///< [gates * hidden]
+  std::vector<bool> is_backwards;  ///< For each direction.
+  Recurrence recalled;
+  std::optional<Recurrence> recalled_after_reset;  ///< For the last gate of a GRU that resets the state first.
+  Value peepholes;                                 ///< Null, or [directions, 3 * hidden].
   std::span<const Activation> activations;
 
+  int64_t directions() const { return std::ssize(is_backwards); }
+  /// From the order of time to that of direction `d`'s steps, or back.
+  Value in_turn(const Value& x, int64_t d) const { return is_backwards[d] ? reversed(x, 0) : x; }
   /// Some of the gates, which lie side by side on the last axis.
   Value gates(const Value& all, int64_t first, int64_t count = 1) const {
     return slice(all, all.rank() - 1, first * hidden, count * hidden);
@@ -59,31 +88,30 @@ struct Cell {
   }
 };
 
-/// The hidden state, and for an LSTM the cell state: each [batch, hidden].
+/// The hidden state, and for an LSTM the cell state: each [batch, directions, hidden].
 using State = std::vector<Value>;
 /// `x` is the step's input times its weights, with their bias.
 using Step = State (*)(const Cell& cell, const Value& x, const State& state);
 
 State rnn_step(const Cell& cell, const Value& x, const State& state) {
-  return {cell.gate(0, linear(state[0], cell.recurrence) + cell.recurrence_bias + x)};
+  return {cell.gate(0, cell.recalled(state[0]) + x)};
 }
 
 State gru_step(const Cell& cell, const Value& x, const State& state) {
   const Value& h = state[0];
-  const Value all = linear(h, cell.recurrence) + cell.recurrence_bias;
+  const Value all = cell.recalled(h);
   const Value update = cell.gate(0, cell.gates(all, 0) + cell.gates(x, 0));
   const Value reset = cell.gate(0, cell.gates(all, 1) + cell.gates(x, 1));
-  const Value recalled = cell.node.flag("linear_before_reset")
-                             ? reset * cell.gates(all, 2)
-                             : cell.gates(linear(reset * h, cell.recurrence) + cell.recurrence_bias, 2);
+  const Value recalled =
+      cell.recalled_after_reset ? (*cell.recalled_after_reset)(reset * h) : reset * cell.gates(all, 2);
   return {(1 - update) * cell.gate(1, recalled + cell.gates(x, 2)) + update * h};
 }
 
 State lstm_step(const Cell& cell, const Value& x, const State& state) {
-  const Value all = linear(state[0], cell.recurrence) + cell.recurrence_bias + x;
+  const Value all = cell.recalled(state[0]) + x;
   const auto gate = [&](int64_t i, const Value& peeped) {
-    if (!cell.node.has_input(7)) return cell.gate(0, cell.gates(all, i));
-    return cell.gate(0, cell.gates(all, i) + cell.gates(pick(cell.node.input(7), 0, cell.direction), i) * peeped);
+    const Value sum = cell.gates(all, i);
+    return cell.gate(0, cell.peepholes ? sum + cell.gates(cell.peepholes, i) * peeped : sum);
   };
   const Value input = gate(0, state[1]);
   const Value forget = cell.node.flag("input_forget") ? 1 - input : gate(2, state[1]);
@@ -98,25 +126,65 @@ struct Kind {
   std::vector<std::string> activations;
 };
 
-/// Gives the outputs [time, batch, hidden], then the final states. `inputs` is [time, batch, gates * hidden].
-std::vector<Value> unroll(const Kind& kind, const Cell& cell, const Value& inputs, State state, bool backwards) {
+/// Takes what a step is given: its inputs and, if some sequences are shorter than others, which are still running.
+/// Gives its output, then the new state.
+std::vector<Value> advance(const Kind& kind, const Cell& cell, std::span<const Value> given, const State& state) {
+  std::vector<Value> next = kind.step(cell, given[0], state);
+  next.insert(next.begin(), next[0]);
+  for (std::size_t i = 0; given.size() > 1 && i < next.size(); ++i)
+    next[i] = where(given[1], next[i], i == 0 ? like(next[0], 0) : state[i - 1]);
+  return next;
+}
+
+std::vector<Value> computed_on_host(const Kind& kind, const Cell& cell, const std::vector<Value>& given,
+                                    const State& state) {
+  Graph step;
+  std::vector<Tensor> tensors;
+  for (const Value& x : given) step.inputs.push_back(input({x.dtype(), sizes(x, 1, x.rank())}));
+  for (const Value& x : state) step.inputs.push_back(input(x.type()));
+  for (const auto* values : {&given, &state}) std::ranges::transform(*values, std::back_inserter(tensors), known);
+  step.outputs = advance(kind, cell, std::span(step.inputs).first(given.size()),
+                         {step.inputs.end() - kind.states, step.inputs.end()});
+  const std::span all(tensors);
+  std::vector<Value> results;
+  std::ranges::transform(evaluate_steps(step, all.first(given.size()), all.last(state.size())),
+                         std::back_inserter(results), constant);
+  return results;
+}
+
+/// Gives the outputs [steps, batch, directions, hidden], then the final states. `inputs` has gates * hidden in the last
+/// place.
+std::vector<Value> all_steps(const Kind& kind, const Cell& cell, const Value& inputs, State state) {
   const int64_t steps = inputs.dim(0);
-  const Value lengths = cell.node.has_input(4) ? reshape(cell.node.input(4), {inputs.dim(1), 1}) : Value();
-  const bool ragged = lengths && !is_all(lengths, static_cast<double>(steps));
+  std::vector<Value> given{inputs};
+  const Value lengths = cell.node.has_input(4) ? reshape(cell.node.input(4), {inputs.dim(1), 1, 1}) : Value();
+  if (lengths && !is_all(lengths, static_cast<double>(steps))) {
+    std::vector<Value> times(cell.directions());
+    for (int64_t d = 0; d < cell.directions(); ++d) times[d] = cell.in_turn(cast(iota(steps), lengths.dtype()), d);
+    given.push_back(less(reshape(stack(times, 1), {steps, 1, cell.directions(), 1}), lengths));
+  }
+  if (steps > max_unrolled_steps && inputs.size() > 0) return computed_on_host(kind, cell, given, state);
+
   std::vector<Value> outputs(steps);
   for (int64_t i = 0; i < steps; ++i) {
-    const int64_t t = backwards ? steps - 1 - i : i;
-    State next = kind.step(cell, pick(inputs, 0, t), state);
-    outputs[t] = next[0];
-    if (ragged) {
-      const Value running = less(like(lengths, static_cast<double>(t)), lengths);
-      outputs[t] = where(running, next[0], like(inputs, 0));
-      for (int s = 0; s < kind.states; ++s) next[s] = where(running, next[s], state[s]);
-    }
-    state = std::move(next);
+    std::vector<Value> rows = given;
+    for (Value& row : rows) row = pick(row, 0, i);
+    const std::vector<Value> next = advance(kind, cell, rows, state);
+    outputs[i] = next[0];
+    state.assign(next.begin() + 1, next.end());
   }
-  state.insert(state.begin(), steps > 0 ? stack(outputs, 0) : full(inputs.dtype(), {0, inputs.dim(1), cell.hidden}, 0));
+  state.insert(state.begin(), steps > 0 ? stack(outputs, 0) : full(inputs.dtype(), joined({{0}, state[0].shape()}), 0));
   return state;
+}
+
+/// Whether one cell serves both directions, as it does with the usual activations.
+bool steps_together(const NodeContext& node, const Kind& kind) {
+  const std::vector<std::string> names = node.texts("activations");
+  const std::size_t count = kind.activations.size();
+  const bool are_alike =
+      names.size() < 2 * count ? names.size() <= count : std::equal(&names[0], &names[count], &names[count]);
+  return are_alike && !node.has("activation_alpha") && !node.has("activation_beta") && node.input(2).is_constant() &&
+         node.input(0).size() > 0;
 }
 
 std::vector<Activation> activations_of(const NodeContext& node, const Kind& kind, int64_t directions) {
@@ -148,22 +216,38 @@ Operands lower_recurrent(const NodeContext& node, const Kind& kind) {
   const Value biases =
       node.has_input(3) ? reshape(node.input(3), {directions, 2, width}) : full(x.dtype(), {directions, 2, width}, 0);
 
-  std::vector<std::vector<Value>> by_output(1 + kind.states);
-  for (int d = 0; d < directions; ++d) {
-    const auto weights = [&](int i) { return pick(node.input(i), 0, d); };
-    const Value bias = pick(biases, 0, d);
-    const auto own_activations = std::span(activations).subspan(d * kind.activations.size());
-    const Cell cell{node, d, hidden, weights(2), pick(bias, 0, 1), own_activations};
+  const int together = steps_together(node, kind) ? directions : 1;
+  std::vector<Value> sequences;
+  std::vector<std::vector<Value>> final_states(kind.states);
+  for (int first = 0; first < directions; first += together) {
+    const auto own = [&](const Value& all) { return slice(all, 0, first, together); };
+    const Value weights = own(node.input(2));
+    const Value bias = pick(own(biases), 1, 1);
+    const int64_t late = kind.step == gru_step && !node.flag("linear_before_reset") ? hidden : 0;
+    Cell cell{
+        .node = node,
+        .hidden = hidden,
+        .recalled = {weights, bias, 0, width - late},
+        .recalled_after_reset = late > 0 ? std::optional(Recurrence(weights, bias, width - late, late)) : std::nullopt,
+        .peepholes = node.has_input(7) ? own(node.input_of_rank(7, 2)) : Value(),
+        .activations = std::span(activations).subspan(first * kind.activations.size())};
+    std::vector<Value> inputs;
+    for (int d = first; d < first + together; ++d) {
+      cell.is_backwards.push_back(d == 1 || direction == "reverse");
+      inputs.push_back(cell.in_turn(linear(x, pick(node.input(1), 0, d)) + pick(pick(biases, 0, d), 0, 0), d - first));
+    }
     State start;
     for (int i = 5; i < 5 + kind.states; ++i) {
-      start.push_back(stretched(node.has_input(i) ? pick(time_first(i), 0, d) : like(x, 0), {x.dim(1), hidden}));
+      const Value given = node.has_input(i) ? move_axis(own(time_first(i)), 0, 1) : like(x, 0);
+      start.push_back(stretched(given, {x.dim(1), together, hidden}));
     }
-    const Value inputs = linear(x, weights(1)) + pick(bias, 0, 0);
-    const std::vector<Value> outputs = unroll(kind, cell, inputs, start, d == 1 || direction == "reverse");
-    for (std::size_t i = 0; i < outputs.size(); ++i) by_output[i].push_back(outputs[i]);
+    const std::vector<Value> outputs = all_steps(kind, cell, stack(inputs, 2), start);
+    for (int d = 0; d < together; ++d) sequences.push_back(cell.in_turn(pick(outputs[0], 2, d), d));
+    for (int s = 0; s < kind.states; ++s) final_states[s].push_back(outputs[1 + s]);
   }
-  Operands results{move_axis(stack(by_output[0], 1), 2, batch_first ? 0 : 2)};
-  for (int s = 1; s <= kind.states; ++s) results.emplace_back(stack(by_output[s], batch_first ? 1 : 0));
+  Operands results{move_axis(stack(sequences, 1), 2, batch_first ? 0 : 2)};
+  for (const std::vector<Value>& parts : final_states)
+    results.emplace_back(move_axis(concat(parts, 1), 0, batch_first ? 0 : 1));
   return results;
 }
 

@@ -8,8 +8,11 @@ namespace anybatch::onnx {
 namespace {
 
 constexpr double turn = 2 * std::numbers::pi;
-/// A transform is a product with a square matrix, which this bounds.
-constexpr int64_t max_transform_length = 8192;
+constexpr int64_t max_transform_length = 1 << 20;
+/// A transform of a prime length is a product with a square matrix, which this bounds.
+constexpr int64_t max_prime_factor = 8192;
+/// From this length on, two short transforms are faster than one.
+constexpr int64_t shortest_factored_length = 1024;
 
 Value cosine(const Value& x) { return map(ScalarOp::cos, {x}); }
 
@@ -26,6 +29,48 @@ Value lower_hamming_window(const NodeContext& node) {
   return window(node, node.real("alpha", 0.54F), node.real("beta", 0.46F), 0);
 }
 
+/// For each pair of positions, the matrix that turns a complex number by their product, in steps of a turn / `length`:
+/// [rows, columns, 2, 2].
+Value rotations(int64_t rows, int64_t columns, int64_t length, bool inverse, double factor, DType dtype) {
+  const Value angles = cast(iota(length), DType::f64) * ((inverse ? turn : -turn) / static_cast<double>(length));
+  const Value cos = cosine(angles) * factor;
+  const Value sin = map(ScalarOp::sin, {angles}) * factor;
+  const Value steps = modulo(along(iota(rows), 0, 2) * along(iota(columns), 1, 2), integers({length}));
+  return gather(cast(stack({stack({cos, sin}, 1), stack({-sin, cos}, 1)}, 1), dtype), steps, 0);
+}
+
+Value fourier(const Value& x, int64_t length, int64_t bins, bool inverse);
+
+/// As one matrix product.
+Value direct_fourier(const Value& x, int64_t length, int64_t bins, bool inverse) {
+  if (length > max_prime_factor)
+    throw unsupported("a transform's length has the prime factor {}, which is above {}", length, max_prime_factor);
+  const int axis = x.rank() - 2;
+  const int64_t points = std::min<int64_t>(x.dim(axis), length);
+  const double factor = inverse ? 1 / static_cast<double>(length) : 1;
+  const Value all = rotations(points, bins, length, inverse, factor, x.dtype());
+  const Value matrix = permute(slice(all, 2, 0, x.dim(-1)), {0, 2, 1, 3});
+  const Sizes rows = sizes(x, 0, axis);
+  const Value y = matmul(reshape(slice(x, axis, 0, points), joined({rows, {points * x.dim(-1)}})),
+                         reshape(matrix, {points * x.dim(-1), bins * 2}));
+  return reshape(y, joined({rows, {bins, 2}}));
+}
+
+/// One step of Cooley and Tukey's FFT: the signal as a matrix of `height` rows is transformed down its columns, turned,
+/// and transformed along its rows.
+Value factored_fourier(const Value& x, int64_t length, int64_t height, int64_t bins, bool inverse) {
+  const int axis = x.rank() - 2;
+  const int64_t width = length / height;
+  const Size signals = size_between(x, 0, axis);
+  const Value matrix = reshape(pad_axis(x, axis, 0, length - x.dim(axis)), {signals, height, width, x.dim(-1)});
+  const Value columns = fourier(permute(matrix, {0, 2, 1, 3}), height, height, inverse);
+  const Value turns = rotations(width, height, length, inverse, 1, x.dtype());
+  const Value turned = slice(columns, 3, 0, 1) * pick(turns, 2, 0) + slice(columns, 3, 1, 1) * pick(turns, 2, 1);
+  const Value rows = fourier(permute(turned, {0, 2, 1, 3}), width, ceil_div(bins, height), inverse);
+  const Value y = reshape(permute(rows, {0, 2, 1, 3}), joined({sizes(x, 0, axis), {rows.dim(2) * height, 2}}));
+  return slice(y, axis, 0, bins);
+}
+
 /// Takes [..., points, 1 or 2] (real, or real and imaginary) to the first `bins` of a transform of `length`:
 /// [..., bins, 2].
 Value fourier(const Value& x, int64_t length, int64_t bins, bool inverse) {
@@ -33,19 +78,10 @@ Value fourier(const Value& x, int64_t length, int64_t bins, bool inverse) {
     throw unsupported("a transform of length {} is outside the limits of 1 and {}", length, max_transform_length);
   }
   require(x.dim(-1) == 1 || x.dim(-1) == 2, "the last axis must have size 1 or 2");
-  const int axis = x.rank() - 2;
-  const int64_t points = std::min<int64_t>(x.dim(axis), length);
-  const Value angles = cast(iota(length), DType::f64) * ((inverse ? turn : -turn) / static_cast<double>(length));
-  const double factor = inverse ? 1 / static_cast<double>(length) : 1;
-  const Value cos = cosine(angles) * factor;
-  const Value sin = map(ScalarOp::sin, {angles}) * factor;
-  const Value rotations = cast(stack({stack({cos, sin}, 1), stack({-sin, cos}, 1)}, 1), x.dtype());
-  const Value steps = modulo(along(iota(points), 0, 2) * along(iota(bins), 1, 2), integers({length}));
-  const Value matrix = permute(gather(slice(rotations, 1, 0, x.dim(-1)), steps, 0), {0, 2, 1, 3});
-  const Shape rows = sizes(x, 0, axis);
-  const Value y = matmul(reshape(slice(x, axis, 0, points), joined({rows, {points * x.dim(-1)}})),
-                         reshape(matrix, {points * x.dim(-1), bins * 2}));
-  return reshape(y, joined({rows, {bins, 2}}));
+  auto height = static_cast<int64_t>(std::sqrt(length));
+  while (length % height != 0) --height;
+  return length >= shortest_factored_length && height > 1 ? factored_fourier(x, length, height, bins, inverse)
+                                                          : direct_fourier(x, length, bins, inverse);
 }
 
 Value lower_dft(const NodeContext& node) {

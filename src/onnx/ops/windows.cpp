@@ -18,21 +18,43 @@ Sizes list_of(const NodeContext& node, std::string_view name, std::size_t count,
   return given.empty() ? Sizes(count, least) : checked_list(given, name, count, least);
 }
 
-/// A convolution over more than two axes is a sum of lower-rank ones, one for each tap along the extra axis.
+/// A convolution over more than two axes, as one over fewer.
 Value convolve_by_planes(const Value& image, const Value& weights, Geometry geometry, int64_t groups) {
   const Window depth = geometry.windows.front();
+  const Geometry along_depth{{depth, {}}, {geometry.before.front(), 0}, {geometry.after.front(), 0}};
   const Value padded = pad_axis(image, 1, geometry.before.front(), geometry.after.front());
   require(padded.dim(1) >= extent(depth), "the kernel is larger than the padded input");
   const Size planes = (padded.dim(1) - extent(depth)) / depth.stride + 1;
   geometry.windows.erase(geometry.windows.begin());
   geometry.before.erase(geometry.before.begin());
   geometry.after.erase(geometry.after.begin());
+  const int last = image.rank() - 1;
+  const Sizes plane = sizes(image, 2, last);
+
+  // A filter that moves only along the depth sees each plane as one line.
+  const auto is_point = [](const Window& window) { return window.size == 1 && window.stride == 1; };
+  if (!geometry.pads() && std::ranges::all_of(geometry.windows, is_point)) {
+    const Value lines = reshape(image, {image.dim(0), image.dim(1), element_count(plane), image.dim(last)});
+    const Value filters = reshape(weights, {weights.dim(0), depth.size, 1, weights.dim(last)});
+    return reshape(convolve(lines, filters, along_depth, groups),
+                   joined({{image.dim(0), planes}, plane, {weights.dim(0)}}));
+  }
+
+  const Sizes pixels = joined({{image.dim(0) * planes}, plane});
   Value total;
-  for (int64_t tap = 0; tap < depth.size; ++tap) {
-    const Value taken = reshape(slice(padded, 1, tap * depth.dilation, planes, depth.stride),
-                                joined({{image.dim(0) * planes}, sizes(image, 2, image.rank())}));
-    const Value part = convolve(taken, pick(weights, 1, tap), geometry, groups);
-    total = total ? total + part : part;
+  if (groups == 1) {  // The planes under the filter are more channels.
+    const Sizes channels{depth.size * image.dim(last)};
+    const Value stacked = move_axis(sliding_windows(padded, 1, {depth}), last + 1, last);
+    const Value filters = move_axis(weights, 1, last - 1);
+    total = convolve(reshape(stacked, joined({pixels, channels})),
+                     reshape(filters, joined({sizes(filters, 0, last - 1), channels})), geometry, groups);
+  } else {  // A sum over the taps, which keeps a depthwise convolution depthwise.
+    for (int64_t tap = 0; tap < depth.size; ++tap) {
+      const Value taken = slice(padded, 1, tap * depth.dilation, planes, depth.stride);
+      const Value part =
+          convolve(reshape(taken, joined({pixels, {image.dim(last)}})), pick(weights, 1, tap), geometry, groups);
+      total = total ? total + part : part;
+    }
   }
   return reshape(total, joined({{image.dim(0), planes}, sizes(total, 1, total.rank())}));
 }
