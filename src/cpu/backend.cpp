@@ -25,7 +25,9 @@ class CpuBackend final : public Backend {
   }
 
   std::string device_kind() const override { return "cpu"; }
-  Target target() const override { return {.takes_lazy_weights = true, .multiplies_bf16 = has_bf16_dot_product()}; }
+  Target target() const override {
+    return {.interprets_nests = true, .takes_lazy_weights = true, .multiplies_bf16 = has_bf16_dot_product()};
+  }
 
   std::unique_ptr<Executable> compile(const Plan& plan, bool /*sizes_vary*/, const Listener& /*listener*/) override {
     CompiledKernels kernels(plan.kernels.size());

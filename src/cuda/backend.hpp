@@ -15,7 +15,8 @@ constexpr Target target_for(Tier tier) {
           .fuses_attention = tier >= Tier::mma,
           .longest_joint = tier == Tier::wgmma ? 3U : 1U,
           .joins_products = true,
-          .needs_fixed_columns = true};
+          .needs_fixed_columns = true,
+          .rows_at_once = 256};
 }
 
 /// Throws a `device` Error that says why if GPU number `ordinal` cannot be used.

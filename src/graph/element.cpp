@@ -29,6 +29,17 @@ struct Site {
   }
 };
 
+bool is_multiple(Size size, Size of) { return identical(formal_quotient(size, of) * of, size); }
+
+/// Whether an operand that is broadcast to `result` has the same element wherever the displacement leads.
+bool ignores(const Displacement& displacement, const Sizes& operand, const Sizes& result) {
+  const Sizes strides = dense_strides(result);
+  return std::ranges::all_of(axis_range(0, static_cast<int>(result.size())), [&](int axis) {
+    return identical(operand[axis], 1) || is_multiple(displacement.unit, strides[axis] * result[axis]) ||
+           is_multiple(strides[axis], displacement.block);
+  });
+}
+
 Element element(const op::Map& op, const Site& site) {
   // Where the guards fail, the index is not one that the model computed, so it must not fail the run.
   if (op.function == ScalarOp::wrap_index && !site.at.guards.empty()) return std::nullopt;
@@ -39,7 +50,8 @@ Element element(const op::Map& op, const Site& site) {
       continue;
     }
     const auto position = site.writer.locate(broadcast_view(operand.shape, site.result.shape), site.at);
-    if (!position) return std::nullopt;
+    if (!position || (site.at.displacement && !ignores(*site.at.displacement, operand.shape, site.result.shape)))
+      return std::nullopt;
     indices.push_back({.position = *position, .guards = site.at.guards});
   }
   Step step{op.function, op.dtype};
@@ -79,9 +91,13 @@ Element element(const op::Gather& op, const Site& site) {
   const auto in_indices = through({blocks, {0, 1, 0}}, site.at.position, loops);
   const auto in_data = through({blocks, {data[op.axis] * after, 0, 1}}, site.at.position, loops);
   if (!in_indices || !in_data || !site.at.guards.empty()) return std::nullopt;
+  const std::optional<Displacement>& outer = site.at.displacement;
+  if (outer && !is_multiple(after, outer->block)) return std::nullopt;
   int displacement = site.read(1, {*in_indices});
   if (after > 1) displacement = site.writer.add({ScalarOp::mul, DType::i64, {displacement, site.writer.add(after)}});
-  return site.read(0, {.position = *in_data, .displacement = displacement});
+  if (outer) displacement = site.writer.add({ScalarOp::add, DType::i64, {displacement, outer->step}});
+  const Displacement moved{displacement, outer ? outer->unit : after, data[op.axis] * after};
+  return site.read(0, {.position = *in_data, .displacement = moved});
 }
 
 Element element(const op::Reduce& op, const Site& site) {
@@ -145,7 +161,7 @@ int NestWriter::add(Size size) {
 
 int NestWriter::load(const Access& from, DType dtype, const Index& at) {
   Step step{step::Load{from, at.guards}, dtype};
-  if (at.displacement) step.operands.push_back(*at.displacement);
+  if (at.displacement) step.operands.push_back(at.displacement->step);
   return add(std::move(step));
 }
 
@@ -168,7 +184,8 @@ LoopNest NestWriter::finish(int result, Access store) const {
 
 std::optional<int> write_element(const Op& op, std::span<const Type> operands, const Type& result, const Index& at,
                                  NestWriter& writer, const OperandReader& read) {
-  if (at.displacement) return std::nullopt;
+  if (at.displacement && !std::holds_alternative<op::Gather>(op) && !std::holds_alternative<op::Map>(op))
+    return std::nullopt;
   return std::visit([&](const auto& specific) { return element(specific, {operands, result, at, writer, read}); }, op);
 }
 

@@ -8,6 +8,17 @@
 
 namespace anybatch {
 
+/// A step whose value is added to a position at run time, as in a gather.
+struct Displacement {
+  int step;
+  Size unit;   ///< The value is a multiple of this.
+  Size block;  ///< The position stays within one aligned block of this many elements.
+
+  bool operator==(const Displacement& other) const {
+    return step == other.step && identical(unit, other.unit) && identical(block, other.block);
+  }
+};
+
 /// Which element of a value each iteration of a nest refers to.
 struct Index {
   Affine position;
@@ -15,8 +26,8 @@ struct Index {
   std::optional<std::vector<Affine>> coordinates;
   /// The element exists only where these hold.
   std::vector<Bound> guards;
-  /// A step whose value is added to the position at run time, as in a gather. Only a load can take such an index.
-  std::optional<int> displacement;
+  /// Only a load, a gather that moves whole blocks, and some maps can take an index that has one.
+  std::optional<Displacement> displacement;
 
   bool operator==(const Index&) const = default;
 };

@@ -76,8 +76,7 @@ Value cheaper(const Value& old, std::vector<Value> operands) {
     if (const Scaled scores = as_scaled(value); scores.factor != 1) return scores.x * scores.factor;
   }
   const auto* pool = value.as<op::Reduce>();
-  const Value split =
-      pool != nullptr && pool->function == ReduceOp::max ? in_two_passes(*pool, value.operand(0)) : Value{};
+  const Value split = pool != nullptr ? in_two_passes(*pool, value.operand(0)) : Value{};
   return split ? split : value;
 }
 

@@ -132,6 +132,12 @@ Graph with_layouts_followed(const Graph& graph) {
         users.at(old.operand(0)).size() == 1) {
       return reshape(apply(old.op(), {operands[0].operand(0)}), old.shape());
     }
+    // Elements that are gathered one by one can come in any order, so a transpose moves to their indices.
+    if (old.as<op::View>() != nullptr && !is_reshape(old) && operands[0].as<op::Gather>() != nullptr &&
+        operands[0].operand(0).rank() == 1 && identical(old.size(), operands[0].size()) &&
+        users.at(old.operand(0)).size() == 1) {
+      return gather(operands[0].operand(0), apply(old.op(), {operands[0].operand(1)}), 0);
+    }
     return in_memory_order(old, std::move(operands));
   });
 }

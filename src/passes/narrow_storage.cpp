@@ -13,12 +13,16 @@ namespace {
 
 bool is_f16_product(const Kernel& kernel) { return float_arithmetic(kernel) == Arithmetic::f16; }
 
+bool is_op(const Step& step, ScalarOp op) { return step.action == decltype(Step::action)(op); }
+
 bool is_too_large(double x) { return std::abs(x) > largest_f16; }
+bool is_tiny(double x) { return x != 0 && std::abs(x) < smallest_normal_f16; }
 
 /// Whether an epilogue keeps its accumulators' magnitude: it only adds, scales and clips them, by modest constants.
 bool is_tame(const LoopNest& epilogue, const Plan& plan, const std::vector<bool>& narrow) {
   return std::ranges::none_of(epilogue.steps, [&](const Step& step) {
-    if (const auto* number = std::get_if<Literal>(&step.action)) return is_too_large(number->real);
+    if (const auto* number = std::get_if<Literal>(&step.action))
+      return is_too_large(number->real) || is_tiny(number->real);
     if (const auto* op = std::get_if<ScalarOp>(&step.action)) return *op == ScalarOp::exp || *op == ScalarOp::pow;
     const auto* load = std::get_if<step::Load>(&step.action);
     if (load == nullptr || step.dtype != DType::f32) return false;
@@ -28,25 +32,42 @@ bool is_tame(const LoopNest& epilogue, const Plan& plan, const std::vector<bool>
   });
 }
 
-/// Whether a nest takes maxima of f16 values, which f16 holds exactly.
+/// Whether a nest copies f16 values or takes their maxima, which f16 holds exactly.
 bool pools_narrow_values(const LoopNest& nest, const std::vector<bool>& narrow) {
-  return nest.inner_loops > 0 && std::ranges::all_of(nest.steps, [&](const Step& step) {
-           return std::visit(Overloaded{[&](const step::Load& load) -> bool { return narrow[load.from.buffer]; },
-                                        [](const step::Reduce& reduce) { return reduce.function == ReduceOp::max; },
-                                        [](const Literal& fill) {
-                                          return fill.real == 0 || fill.real <= std::numeric_limits<float>::lowest();
-                                        },
-                                        [](ScalarOp op) { return op == ScalarOp::select; },
-                                        [](const auto& /*bounds*/) { return true; }},
-                             step.action);
-         });
+  return std::ranges::all_of(nest.steps, [&](const Step& step) {
+    return std::visit(
+        Overloaded{[&](const step::Load& load) -> bool { return narrow[load.from.buffer]; },
+                   [](const step::Reduce& reduce) { return reduce.function == ReduceOp::max; },
+                   [&](const Literal& fill) {
+                     return fill.real == 0 ||
+                            (nest.inner_loops > 0 && fill.real <= std::numeric_limits<float>::lowest());
+                   },
+                   [](ScalarOp op) { return op == ScalarOp::select; },
+                   [](const step::FreeSize& /*size*/) { return false; }, [](const auto& /*bounds*/) { return true; }},
+        step.action);
+  });
+}
+
+/// Whether a nest averages f16 values into a part of a concat, which need not make all the other parts f32.
+bool averages_into_concat(const LoopNest& nest, const Plan& plan, const std::vector<bool>& narrow) {
+  const Size results = element_count(Sizes(nest.loops.begin(), nest.loops.begin() + nest.outer_loops()));
+  return nest.inner_loops > 0 && !identical(results, plan.buffers[nest.store.buffer].elements) &&
+         is_op(nest.steps.back(), ScalarOp::div) && is_tame(nest, plan, narrow) &&
+         std::ranges::count_if(nest.steps, [](const Step& step) { return !step.operands.empty(); }) == 2;
 }
 
 /// Whether a nest reduces computed values, as a variance or a softmax does. Pooling reduces plain or padded loads.
+/// A norm that is too long for one kernel does not count: it reads its input three times, and is bound by that.
 bool takes_statistics(const LoopNest& nest) {
+  const auto centres = [](const Step& step) { return is_op(step, ScalarOp::sub); };
+  if (identical(nest.store.at.strides.back(), 0) && std::ranges::any_of(nest.steps, centres)) return false;
   return std::ranges::any_of(nest.steps, [&](const Step& step) {
     if (!std::holds_alternative<step::Reduce>(step.action)) return false;
-    const auto* op = std::get_if<ScalarOp>(&nest.steps[step.operands[0]].action);
+    const Step* term = &nest.steps[step.operands[0]];
+    const bool is_padded = is_op(*term, ScalarOp::select) &&
+                           std::holds_alternative<step::Inside>(nest.steps[term->operands[0]].action) &&
+                           std::get<step::Reduce>(step.action).function == ReduceOp::sum;
+    const auto* op = std::get_if<ScalarOp>(&(is_padded ? nest.steps[term->operands[1]] : *term).action);
     return op != nullptr && *op != ScalarOp::select;
   });
 }
@@ -88,7 +109,8 @@ std::vector<bool> narrow_buffers(const Plan& plan) {
     const auto* conv = std::get_if<kernel::Conv>(&kernel.work);
     const auto* nest = std::get_if<LoopNest>(&kernel.work);
     const bool fits = conv != nullptr ? is_f16_product(kernel) && is_tame(conv->epilogue, plan, narrow)
-                                      : nest != nullptr && pools_narrow_values(*nest, narrow);
+                                      : nest != nullptr && (pools_narrow_values(*nest, narrow) ||
+                                                            averages_into_concat(*nest, plan, narrow));
     if (!fits) has_wide_writer[written] = true;
     narrow[written] =
         demand.is_f16_operand || (!has_wide_writer[written] && demand.reaches_f16_product && !demand.feeds_statistics);

@@ -10,8 +10,11 @@ namespace anybatch {
 Graph with_matmuls_as_convs(const Graph& graph);
 
 /// Strength reduction, which may change the last bit: a scale of a product's operand moves to its result, some
-/// divisions become multiplications, and a large max pool becomes separable.
+/// divisions become multiplications, and a large pool becomes separable.
 Graph with_cheaper_forms(const Graph& graph);
+
+/// Computes a reduction along axes that a reshape has merged, and the elementwise work round it, with those axes apart.
+Graph with_merged_axes_apart(const Graph& graph);
 
 /// Layout propagation: computes each value in the axis order that its operands already have in memory. The transposes
 /// around convolutions then cancel, and what lies between them is channels-last too.
@@ -19,6 +22,10 @@ Graph with_layouts_followed(const Graph& graph);
 
 /// Moves zero padding before a convolution, and constant scales and shifts after it (batch norm), into it.
 Graph with_constants_folded_into_convs(const Graph& graph);
+
+/// Moves a power of two from the weights of an f16 residual branch to its epilogue, where a tiny layer scale has made
+/// them too small for f16.
+Graph with_tiny_weights_scaled(const Graph& graph, const ArithmeticChoice& choice);
 
 /// Sets the arithmetic of each float product. One whose constants 16 bits cannot hold stays in f32.
 Graph with_arithmetic(const Graph& graph, const ArithmeticChoice& choice);
@@ -28,6 +35,24 @@ Graph with_unread_rows_dropped(const Graph& graph);
 
 /// Where the target cannot multiply bf16, rounds the operands and multiplies them in tf32, which holds them exactly.
 Graph with_bf16_imitated(const Graph& graph, const Target& target);
+
+/// Builds a concat that extends an earlier one, as each of a DenseNet's does, from that one. They then share a buffer.
+/// One that only rearranges a tensor becomes elementwise work or a gather.
+Graph with_cheaper_concats(const Graph& graph);
+
+/// Has a product read the keys or values that several heads share where they lie, instead of a copy for each head.
+Graph with_shared_heads_in_place(const Graph& graph);
+
+/// Pads an attention's heads to the alignment that the target's fused kernel needs.
+Graph with_aligned_heads(const Graph& graph, const Target& target);
+
+/// Merges the small groups of a convolution block-diagonally, to fill the tensor cores' tiles. Elsewhere, a depthwise
+/// convolution with a multiplier becomes a plain depthwise one of repeated channels. A wide one along a line is turned
+/// upright.
+Graph with_small_groups_widened(const Graph& graph, const Target& target);
+
+/// Does a reduction in two stages where one would leave most of a GPU, or of each vector, idle.
+Graph with_reductions_staged(const Graph& graph, const Target& target);
 
 /// Merges f16 products of the same input into one GEMM along N, such as an attention's queries, keys and values.
 Graph with_siblings_joined(const Graph& graph);
@@ -47,6 +72,9 @@ Plan with_narrow_storage(Plan plan, const Target& target);
 
 /// Adds a check to each kernel whose results are rounded to f16, unless they provably fit.
 Plan with_overflow_checks(Plan plan, const std::vector<bool>& narrow);
+
+/// Writes out the sum over each small window of a pool, so that its kernel has no reduction.
+Plan with_windows_unrolled(Plan plan);
 
 /// Fuses GEMM, softmax and GEMM into one attention kernel, if the target has one.
 Plan with_attention_fused(Plan plan, const Target& target);

@@ -18,6 +18,7 @@ Result observed(const PassObserver& observe, std::string_view pass, Result resul
 Graph simplify(const Graph& graph, const PassObserver& observe) {
   Graph result = observed(observe, "matmuls_as_convs", with_matmuls_as_convs(graph));
   result = observed(observe, "cheaper_forms", with_cheaper_forms(result));
+  result = observed(observe, "merged_axes", with_merged_axes_apart(result));
   result = observed(observe, "layouts", with_layouts_followed(result));
   // After the layouts, so that no transpose hides a batch norm.
   return observed(observe, "fold_into_convs", with_constants_folded_into_convs(result));
@@ -25,9 +26,14 @@ Graph simplify(const Graph& graph, const PassObserver& observe) {
 
 Plan make_plan(const Graph& graph, const ArithmeticChoice& arithmetic, const Target& target,
                const PassObserver& observe) {
-  Graph result = observed(observe, "arithmetic", with_arithmetic(graph, arithmetic));
+  Graph result = observed(observe, "layer_scales", with_tiny_weights_scaled(graph, arithmetic));
+  result = observed(observe, "arithmetic", with_arithmetic(result, arithmetic));
   result = observed(observe, "unread_rows", with_unread_rows_dropped(result));
   result = observed(observe, "bf16", with_bf16_imitated(result, target));
+  result = observed(observe, "concats", with_cheaper_concats(result));
+  result = observed(observe, "heads", with_aligned_heads(with_shared_heads_in_place(result), target));
+  result = observed(observe, "small_groups", with_small_groups_widened(result, target));
+  result = observed(observe, "staged_reductions", with_reductions_staged(result, target));
   if (target.joins_products) {
     result = observed(observe, "siblings", with_siblings_joined(result));
     result = observed(observe, "shortcuts", with_shortcuts_joined(result));
@@ -38,6 +44,7 @@ Plan make_plan(const Graph& graph, const ArithmeticChoice& arithmetic, const Tar
   plan = observed(observe, "narrow_storage", with_narrow_storage(std::move(plan), target));
   plan = observed(observe, "attention", with_attention_fused(std::move(plan), target));
   plan = observed(observe, "split_attention", with_attention_split(std::move(plan)));
+  if (target.interprets_nests) plan = observed(observe, "unrolled_windows", with_windows_unrolled(std::move(plan)));
   if (!has_free_sizes(plan)) plan.arena_bytes = Lifetimes(plan, target.longest_joint).place(plan.buffers);
   return plan;
 }

@@ -20,6 +20,10 @@ struct Target {
   bool joins_products = false;
   /// Whether the Columns that a kernel::Conv reads and writes must have a `first` and a `pitch` that are not free.
   bool needs_fixed_columns = false;
+  /// How many long rows keep it busy. Fewer are cut into chunks before they are reduced.
+  std::int64_t rows_at_once = 16;
+  /// Whether it interprets loop nests. Nothing then unrolls their short loops, which are mostly overhead.
+  bool interprets_nests = false;
   /// Whether it takes a kernel::Conv whose weights are lazy.
   bool takes_lazy_weights = false;
   /// Whether it takes a bf16 convolution with an even number of channels in each group, and itself rounds the operands.

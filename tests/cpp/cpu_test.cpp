@@ -139,7 +139,8 @@ TEST(Cpu, ConvolutionsOfAnyGeometryMatchPlainLoops) {
       {"gemm", {1, 8, 9, 4}, {9, 2, 3, 4}, {}},
       {"gemm", {1, 1, 900, 5}, {6, 1, 5, 5}, {.pad_before = {0, 2}, .pad_after = {0, 2}}},
       {"gemm", {2, 11, 14, 9}, {21, 3, 2, 3}, grouped(odd, 3)},
-      {"gemm", {1, 10, 12, 4}, {8, 2, 3, 1}, grouped(sparse, 4)},
+      {"gemm", {1, 10, 12, 2}, {34, 2, 3, 1}, grouped(sparse, 2)},
+      {"depthwise", {1, 10, 12, 4}, {8, 2, 3, 1}, grouped(sparse, 4)},
       {"depthwise", {2, 9, 20, 40}, {40, 3, 3, 1}, grouped(same, 40)},
       {"depthwise", {1, 12, 17, 3}, {3, 3, 5, 1}, grouped(odd, 3)},
       {"depthwise", {1, 7, 16, 500}, {500, 2, 3, 1}, grouped(sparse, 500)},
@@ -165,7 +166,19 @@ TEST(Cpu, DepthwiseLinesOfAnyLengthAndPaddingMatchPlainLoops) {
   check_conv({"depthwise", {1, 3, 30, 300}, {300, 3, 3, 1}, grouped(same, 300)}, DType::i8);
 }
 
+TEST(Cpu, SmallGroupsMatchPlainLoops) {
+  const op::Conv odd{.stride = {2, 3}, .dilation = {2, 1}, .pad_before = {3, 0}, .pad_after = {1, 4}};
+  for (const int64_t size : {2, 4, 8}) {
+    // Which kernel takes a size depends on the instruction set.
+    check_conv({"", {2, 5, 13, 48}, {48, 3, 3, size}, grouped(same, 48 / size)}, DType::f32);
+    check_conv({"", {1, 9, 26, 16}, {16, 3, 2, size}, grouped(odd, 16 / size)}, DType::f32);
+  }
+}
+
 TEST(Cpu, WinogradMatchesPlainLoops) {
+  const op::Conv dilated{.dilation = {2, 3}, .pad_before = {2, 3}, .pad_after = {1, 3}};
+  for (const DType dtype : {DType::f32, DType::u8})
+    check_conv({"winograd 4", {1, 32, 35, 38}, {70, 3, 3, 38}, dilated}, dtype);
   check_conv({"winograd 4", {1, 30, 27, 35}, {70, 3, 3, 35}, same}, DType::f32);
   check_conv({"winograd 2", {1, 9, 10, 200}, {190, 3, 3, 200}, {.pad_before = {0, 1}, .pad_after = {2, 0}}},
              DType::f32);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "builder/build.hpp"
+#include "builder/functions.hpp"
 #include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
 #include "passes/passes.hpp"
@@ -41,7 +41,9 @@ TEST(Passes, KeepTheMeaningOfEveryGraph) {
     const samples::Rows expected = samples::evaluate_each(graph, 0, 2);
     for (const Arithmetic arithmetic : {Arithmetic::f32, Arithmetic::f16}) {
       // The second has a GPU's rewrites, which are thus checked without one.
-      for (const Target& target : {Target{}, Target{.row_alignment = hopper.row_alignment, .joins_products = true}}) {
+      for (const Target& target : {Target{}, Target{.row_alignment = hopper.row_alignment,
+                                             .joins_products = true,
+                                             .rows_at_once = hopper.rows_at_once}}) {
         SCOPED_TRACE(sample.name + (arithmetic == Arithmetic::f16 ? " f16 " : " f32 ") +
                      (target.joins_products ? "as on a GPU" : ""));
         const auto executable = backend->compile(samples::plan_of(graph, arithmetic, target), false, {});
@@ -108,6 +110,26 @@ TEST(Passes, MakeOneKernelOfEachAttentionAndOneOfItsProjections) {
   EXPECT_EQ(count_kernels(plan, "attention"), 4) << to_string(plan);
   EXPECT_EQ(count_kernels(plan, "conv 1x1 96>288"), 1);
   EXPECT_EQ(count_kernels(plan, "map [37, 3, 32]"), 0);  // The heads are stored side by side, with no transpose.
+}
+
+TEST(Passes, ShareAndPadHeadsWithoutChangingAnAttention) {
+  const Value x = input({DType::f32, {1, 5, 16}});
+  const auto heads = [&](int64_t count, unsigned seed) {
+    const auto weights = [&](const Shape& shape) { return constant(samples::random_tensor(DType::f32, shape, seed)); };
+    const Value layer = pointwise_conv(x, weights({16, count * 12}) / 4.0) + weights({count * 12});
+    return permute(reshape(layer, {1, 5, count, 12}), {0, 2, 1, 3});
+  };
+  // The queries are computed, so they are padded by a copy. The keys and values are padded in their weights.
+  const Value scores = matmul(tanh(heads(6, 1)), transposed(repeat(heads(2, 2), 1, 3)));
+  const Graph graph{{x}, {matmul(softmax(scores, {3}), repeat(heads(2, 3), 1, 3))}};
+  const Graph in_f16 = with_arithmetic(graph, [](const std::string&) { return Arithmetic::f16; });
+  const Graph changed = with_aligned_heads(with_shared_heads_in_place(in_f16), hopper);
+  for (const Value& value : topological_order(changed)) {
+    if (value.as<op::MatMul>() != nullptr) {
+      EXPECT_EQ(value.operand(1).operand(0).size(), 2 * 5 * 16) << to_string(changed);
+    }
+  }
+  samples::expect_close(samples::evaluate_each(changed, 0, 2), samples::evaluate_each(graph, 0, 2), 1e-5);
 }
 
 TEST(Passes, WriteConvolutionsStraightIntoTheirConcat) {

@@ -98,6 +98,16 @@ Graph depthwise_convolutions() {
   return b.graph;
 }
 
+/// Groups that are merged, that fill a tile as they are, and a depthwise filter that is too wide for its kernel.
+Graph grouped_convolutions() {
+  Builder b;
+  const Value x = relu(b.same(b.in({1, 11, 13, 16}), 192, 1));
+  b.out(b.same(relu(b.same(x, 192, 3, 1, 48)), 128, 3, 2, 2));
+  b.out(b.same(x, 64, 1, 1, 4));
+  b.out(b.conv(reshape(x, {1, 1, 143, 192}), 192, 1, 31, {{1, 2}, {1, 1}, {0, 15}, {0, 12}, 192}));
+  return b.graph;
+}
+
 Graph joined_branches() {
   Builder b;
   const Value image = b.in({1, 3, 24, 20});
@@ -187,6 +197,9 @@ Graph reductions() {
   b.out(reduce(ReduceOp::product, b.in({4, 9}, f64), {1}));
   b.out(reduce(ReduceOp::max, b.in({2, 300}, boolean), {1}));
   b.out(mean(b.in({6, 64}, f16), {1}));
+  b.out(normalized(b.in({1, 4200, 2, 4}), {1, 3}));
+  b.out(reduce(ReduceOp::max, b.in({2, 33000}) - 9, {1}));
+  b.out(permute(softmax(b.in({50, 21}), 1), {1, 0}));
   b.out(max_pool(b.in({1, 2, 9, 11}), 2, 3, 1));
   return b.graph;
 }
@@ -201,6 +214,7 @@ Graph moves_and_orders() {
   b.out(slice(x, 0, 0, 0));
   b.out(slice(pad(x + 1, {2, 1}, {0, 3}, literal(f32, 7)), 1, 10, 5, -2));
   b.out(gather(permute(x, {1, 0}), indices, 1) * b.graph.inputs.emplace_back(input({f32, {11}}, true)));
+  b.out(gather(gather(b.in({6, 6, 8}), indices, 0), indices, 1));
   b.out(apply(op::Scatter{}, {x, indices, b.in({11, 8})}));
   b.out(apply(op::Scatter{false, ReduceOp::sum}, {x, indices, b.in({11, 8})}));
   b.out(apply(op::Scan{ReduceOp::sum}, {b.in({300, 5}, i32)}));
@@ -262,6 +276,7 @@ const std::vector<Sample>& all() {
   static const std::vector<Sample> samples{{"residual_network", residual_network, true},
                                            {"odd_convolutions", odd_convolutions, true},
                                            {"depthwise_convolutions", depthwise_convolutions, true},
+                                           {"grouped_convolutions", grouped_convolutions, true},
                                            {"joined_branches", joined_branches, true},
                                            {"integer_convolutions", integer_convolutions, true},
                                            {"bottlenecks", [] { return bottlenecks(f32); }, true},

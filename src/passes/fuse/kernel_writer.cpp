@@ -3,67 +3,21 @@
 #include <algorithm>
 
 #include "base/error.hpp"
+#include "passes/fuse/loops.hpp"
 
 namespace anybatch::fusion {
 namespace {
 
-/// A row that is reduced and then written whole (a softmax, a norm) is read several times, so it should stay in cache.
-constexpr int64_t longest_fused_row = 16384;
 /// Recomputing an element up to this many times costs less than storing and loading it, except inside a window.
 constexpr int64_t most_repeats = 4;
-
-/// The nearest reduction that a kernel for `value` would have to compute.
-Value reduction_in(const Value& value, const Storage& storage) {
-  std::vector<Value> pending{value};
-  ValueSet seen;
-  for (std::size_t i = 0; i < pending.size(); ++i) {
-    Value next = pending[i];
-    if (next.as<op::Reduce>() != nullptr) return next;
-    for (const Value& operand : next.operands()) {
-      if (!storage.is_stored(operand) && seen.insert(operand).second) pending.push_back(operand);
-    }
-  }
-  return {};
-}
-
-/// Loops over a value's elements, and the loop that counts each of its axes.
-struct Loops {
-  Sizes sizes;
-  int inner = 0;
-  Axes of_axis;
-};
-
-Loops loops_for(const Value& value, const Value& reduction) {
-  Loops loops{value.shape(), 0, axis_range(0, value.rank())};
-  if (loops.sizes.empty()) loops.sizes.push_back(1);
-  if (!reduction) return loops;
-
-  const op::Reduce& reduce = *reduction.as<op::Reduce>();
-  const Sizes& terms = reduction.operand(0).shape();
-  const Sizes inner = reduced_sizes(reduce, terms);
-  if (!identical(reduction.size(), value.size())) {
-    const int first = reduce.axes.front();
-    const Size row = element_count(inner);
-    const bool reduces_rows =
-        identical(value.shape(), terms) && identical(row, element_count(Sizes(terms.begin() + first, terms.end())));
-    if (!reduces_rows || row > longest_fused_row) return loops;
-    loops.sizes.resize(first);
-    loops.sizes.push_back(1);
-    for (int axis = first, loop = first; axis < value.rank(); ++axis)
-      loops.of_axis[axis] = terms[axis] > 1 ? ++loop : first;
-  }
-  loops.sizes.insert(loops.sizes.end(), inner.begin(), inner.end());
-  loops.inner = static_cast<int>(inner.size());
-  return loops;
-}
 
 }  // namespace
 
 KernelWriter KernelWriter::for_value(Storage& storage, const Value& value, bool may_load) {
   const bool loads = may_load && storage.is_stored(value);
-  const Loops loops = loops_for(value, loads ? Value{} : reduction_in(value, storage));
+  const Loops loops = loads ? plain_loops(value) : loops_for(value, storage);
   KernelWriter kernel(storage, loops.sizes, loops.inner);
-  kernel.at_ = kernel.writer_.counting(value.shape(), loops.of_axis);
+  kernel.at_ = loops.at;
   const std::optional<int> result = may_load ? kernel.read(value, kernel.at_) : kernel.expand(value, kernel.at_);
   ensure(result.has_value(), "a value can be written in loops over its own elements");
   kernel.result_ = result.value_or(0);
@@ -115,8 +69,12 @@ bool KernelWriter::is_worth_expanding(const Value& value, const Index& at) const
   const bool changes_inside = std::any_of(at.position.strides.begin() + outer, at.position.strides.end(),
                                           [](Size stride) { return stride != 0; });
   const Size turns = element_count(Sizes(loops().begin(), changes_inside ? loops().end() : loops().begin() + outer));
-  return !tends_to_exceed(turns,
-                          value.size() * (value.as<op::Reduce>() != nullptr || changes_inside ? 1 : most_repeats));
+  if (value.as<op::Reduce>() != nullptr) return !tends_to_exceed(turns, value.size());
+  // Up to half as many turns again are taken for padding, such as a reflection or the end of a reduction's last chunk.
+  if (at.displacement && value.as<op::Map>() != nullptr)
+    return !tends_to_exceed(2 * turns, 3 * value.size()) && is_elementwise_from_buffers(value, *storage_);
+  if (!changes_inside) return !tends_to_exceed(turns, value.size() * most_repeats);
+  return !tends_to_exceed(2 * turns, value.size() * (at.guards.empty() ? 2 : 3));
 }
 
 int KernelWriter::load(const Value& value, const Index& at) {

@@ -1,0 +1,258 @@
+"""Layers that would be slow as they are written: their plans for an H100, and their results."""
+
+import json
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+import pytest
+
+import anybatch
+from helpers import assert_batch_rule, ort_per_sample, parse_model, random_array, relative_error, run_command
+from onnx_helpers import assert_matches_ort, assert_same, one_node, run_once
+
+
+@dataclass
+class Layer:
+    """Nodes from `x` to `y`. A name in `weights` has the given array, or random numbers of the given shape."""
+
+    nodes: str
+    shape: tuple  # Of x, after the batch. The axes in `free` may be left free.
+    free: tuple
+    plan: str  # The kinds of its kernels, without the first convolution and what comes before it.
+    weights: dict = field(default_factory=dict)
+    opset: int = 17
+
+    def model(self, *, free=False):
+        sizes = ",".join(f"n{i}" if free and i in self.free else str(size) for i, size in enumerate(self.shape))
+        weights = {
+            name: random_array(*value, seed=i) / np.float32(np.prod(value[1:]) ** 0.5)
+            if type(value) is tuple
+            else value
+            for i, (name, value) in enumerate(self.weights.items())
+        }
+        return parse_model(f"g (float[batch,{sizes}] x) => (y) {{ {self.nodes} }}", self.opset, **weights)
+
+
+def between_convolutions(nodes, plan, channels=(32, 32), size=(18, 22), *, fixed=False, **weights):
+    """Nodes from `a` to `b`, inside a network."""
+    ones = (1,) * len(size)
+    weights |= {"first": (channels[0], 8, *ones), "last": (8, channels[1], *ones)}
+    text = f"a = Conv(x, first) {nodes} y = Conv(b, last)"
+    return Layer(text, (8, *size), () if fixed else tuple(range(1, len(size) + 1)), f"{plan} conv map32", weights)
+
+
+def attention(heads, shared_heads, width, plan):
+    nodes = f"""
+        q = MatMul(x, wq) kk = MatMul(x, wk) k = Add(kk, bias) v = MatMul(x, wv)
+        a = Attention<q_num_heads = {heads}, kv_num_heads = {shared_heads}>(q, k, v) y = MatMul(a, wo)"""
+    all_, shared = heads * width, shared_heads * width
+    weights = {"wq": (64, all_), "wk": (64, shared), "wv": (64, shared), "bias": (shared,), "wo": (all_, 8)}
+    return Layer(nodes, (70, 64), (0,), plan, weights, 23)
+
+
+LARGE = (70, 90)
+LAYERS = {
+    "instance norm": between_convolutions(
+        "n = InstanceNormalization(a, g, h) b = Relu(n)", "reduce32 " * 4 + "map", size=LARGE, g=(32,), h=(32,)
+    ),
+    "small instance norm": between_convolutions("b = InstanceNormalization(a, g, h)", "reduce", g=(32,), h=(32,)),
+    "group norm": between_convolutions(
+        """s = Shape(a) r = Reshape(a, groups) n = InstanceNormalization(r, ones, zeros) back = Reshape(n, s)
+           m = Mul(back, g) z = Add(m, h) gate = Sigmoid(z) b = Mul(z, gate)""",
+        "reduce32 " * 4 + "map",
+        size=LARGE,
+        groups=np.array([0, 8, -1]),
+        ones=np.ones(8, np.float32),
+        zeros=np.zeros(8, np.float32),
+        g=(32, 1, 1),
+        h=(32, 1, 1),
+    ),
+    "softmax over channels": Layer(
+        "a = Conv(x, w) y = Softmax<axis = 1>(a)", (8, 18, 22), (1, 2), "reduce32", {"w": (21, 8, 1, 1)}
+    ),
+    "softmax over a vocabulary": Layer(
+        "a = MatMul(x, w) y = Softmax(a)", (2, 8), (0,), "reduce32 reduce32 map32 " * 2, {"w": (8, 40001)}
+    ),
+    "small groups": between_convolutions(
+        "b = Conv<group = 16, pads = [1, 1, 1, 1]>(a, w)", "grouped", (64, 64), w=(64, 4, 3, 3)
+    ),
+    "depthwise with a multiplier": between_convolutions(
+        "b = Conv<group = 32, strides = [2, 2]>(a, w)", "grouped", (32, 64), w=(64, 1, 3, 3)
+    ),
+    "wide depthwise": between_convolutions(
+        "b = Conv<group = 32, pads = [15, 15]>(a, w)", "depthwise", size=(50,), w=(32, 1, 31)
+    ),
+    "layer scale": between_convolutions(
+        "c = Conv(a, w, h) m = Mul(c, g) b = Add(m, a)",
+        "conv",
+        w=(32, 32, 1, 1),
+        h=(32,),
+        g=np.full((32, 1, 1), 1e-6, np.float32),
+    ),
+    "heads of 36": attention(4, 4, 36, "attention map conv"),
+    "grouped queries": attention(6, 2, 32, "attention conv"),
+    "dense block": between_convolutions(
+        """c1 = Conv(a, w1) j1 = Concat<axis = 1>(a, c1) m1 = Mul(j1, g1) r1 = Relu(m1)
+           c2 = Conv(r1, w2) j2 = Concat<axis = 1>(a, c1, c2) m2 = Mul(j2, g2) r2 = Relu(m2)
+           c3 = Conv(r2, w3) j3 = Concat<axis = 1>(a, c1, c2, c3) b = Relu(j3)""",
+        "conv map conv map conv map",
+        (32, 56),
+        **{f"w{i + 1}": (8, 32 + 8 * i, 1, 1) for i in range(3)},
+        **{f"g{i}": (32 + 8 * i, 1, 1) for i in (1, 2)},
+    ),
+    "transposed convolution": between_convolutions(
+        "t = ConvTranspose<strides = [2, 2]>(a, w, h) b = Relu(t)", "conv map", w=(32, 32, 2, 2), h=(32,)
+    ),
+    "cropped transposed convolution": between_convolutions(
+        "t = ConvTranspose<strides = [2, 2], pads = [1, 1, 1, 1]>(a, w, h) b = Relu(t)",
+        "conv map",
+        w=(32, 32, 4, 4),
+        h=(32,),
+    ),
+    "3-D convolution": between_convolutions(
+        "b = Conv<pads = [1, 1, 1, 1, 1, 1], strides = [2, 1, 1]>(a, w)",
+        "map conv",
+        size=(5, 6, 7),
+        w=(32, 32, 3, 3, 3),
+    ),
+    "temporal convolution": between_convolutions(
+        "b = Conv<pads = [1, 0, 0, 1, 0, 0]>(a, w)", "conv", size=(5, 6, 7), w=(32, 32, 3, 1, 1)
+    ),
+    "bilinear resize": between_convolutions(
+        'b = Resize<mode = "linear">(a, "", scales)', "map32 map", scales=np.float32([1, 1, 2, 2])
+    ),
+    "reflect padding": between_convolutions(
+        'b = Pad<mode = "reflect">(a, pads)', "map", pads=np.array([0, 0, 1, 2, 0, 0, 3, 1])
+    ),
+    "norm and reflect padding": between_convolutions(
+        'n = InstanceNormalization(a, g, h) r = Relu(n) b = Pad<mode = "reflect">(r, pads)',
+        "reduce32 " * 4 + "map",
+        size=LARGE,
+        g=(32,),
+        h=(32,),
+        pads=np.array([0, 0, 1, 1, 0, 0, 1, 1]),
+    ),
+    "roll": between_convolutions(
+        """top = Slice(a, zero, cut, down) rest = Slice(a, cut, end, down) r = Concat<axis = 2>(rest, top)
+           left = Slice(r, zero, cut, across) right = Slice(r, cut, end, across) b = Concat<axis = 3>(right, left)""",
+        "map",
+        fixed=True,
+        **{name: np.array([i]) for name, i in {"zero": 0, "cut": 5, "end": 99, "down": 2, "across": 3}.items()},
+    ),
+    "rotary embedding": between_convolutions(
+        """low, high = Split<axis = 1>(a) minus = Neg(high) turned = Concat<axis = 1>(minus, low)
+           s = Mul(turned, sines) c = Mul(a, cosines) b = Add(c, s)""",
+        "map",
+        size=(50,),
+        sines=(32, 1),
+        cosines=(32, 1),
+    ),
+    "gathered bias": Layer(
+        """q = MatMul(x, wq) k = MatMul(x, wk) v = MatMul(x, wv) kt = Transpose<perm = [0, 2, 1]>(k) s = MatMul(q, kt)
+           all = MatMul(k, positions) size = Shape(s) places = Expand(distances, size)
+           g = GatherElements<axis = 2>(all, places) bias = Transpose<perm = [0, 2, 1]>(g)
+           biased = Add(s, bias) p = Softmax(biased) y = MatMul(p, v)""",
+        (24, 16),
+        (),
+        "map conv conv map32 attention",
+        dict.fromkeys(("wq", "wk", "wv"), (16, 16))
+        | {"positions": (16, 48), "distances": np.arange(24)[None, :, None] - np.arange(24) + 24},
+    ),
+    "bidirectional LSTM": Layer(
+        """t = Transpose<perm = [1, 0, 2]>(x) all = LSTM<hidden_size = 96, direction = "bidirectional">(t, w, r)
+           y = Transpose<perm = [2, 0, 1, 3]>(all)""",
+        (4, 16),
+        (),
+        "map conv map map32 map32 map " + "grouped map32 map " * 2 + "grouped map map32 map32",
+        {"w": random_array(2, 384, 16) / 4, "r": random_array(2, 384, 96, seed=1) / 10},
+    ),
+    "large average pool": between_convolutions(
+        "b = AveragePool<kernel_shape = [7, 5], pads = [3, 2, 3, 1]>(a)", "reduce32 reduce"
+    ),
+    "average pool": between_convolutions(
+        "p = AveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(a) b = Sub(p, a)", "reduce"
+    ),
+}
+
+
+def kinds_of_kernels(plan):
+    """The first word of each, with "32" if it multiplies in FP32 or is no product and stores 32 bits."""
+    lines = re.findall(r"^kernel \d+: (\w+) .*, (fp\d+|float\d+), of", plan, re.MULTILINE)
+    return [kind + "32" * precision.endswith("32") for kind, precision in lines]
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_plan_for_an_h100(name, tmp_path):
+    onnx.save(LAYERS[name].model(), tmp_path / "m.onnx")
+    flags = "--plan", "--json", "--precision", "fp16", "--target", "sm_90"
+    explained = json.loads(run_command("inspect", tmp_path / "m.onnx", *flags).stdout)
+    kinds = kinds_of_kernels(explained["plan"])
+    expected = LAYERS[name].plan.split()
+    assert kinds[kinds.index("conv") + 1 :] == expected, explained["plan"]
+    paths = {"conv": "wgmma", "grouped": "mma", "depthwise": "depthwise"}
+    for variant in explained["variants"]:
+        assert variant["name"].startswith(paths.get(kinds[variant["first"]], ""))
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "free"),
+    [(name, "fp32", False) for name in LAYERS] + [(name, "fp16", bool(layer.free)) for name, layer in LAYERS.items()],
+)
+def test_the_results_are_onnx_runtimes(name, precision, free, device):
+    layer = LAYERS[name]
+    model = layer.model(free=free)
+    engine = anybatch.build(model, device=device, precision=precision)
+    for growth in (0, 3) if free else (0,):
+        x = random_array(3, *(size + growth * (i in layer.free) for i, size in enumerate(layer.shape))) + 0.5
+        error = relative_error(engine.run(x)["y"], ort_per_sample(model, x)["y"])
+        assert error < (1e-5 if precision == "fp32" else 1e-2)
+    assert_batch_rule(engine, x, batches=(3,))
+    assert engine.report["plans_compiled"] == 1
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_nan_of_the_input_stays_in_its_group(precision, device):
+    model = parse_model("g (float[batch,32,4,4] x) => (y) { y = Conv<group = 8>(x, w) }", w=random_array(32, 4, 3, 3))
+    x = random_array(1, 32, 4, 4)
+    x[0, 5, 1, 1] = np.nan
+    y = anybatch.build(model, device=device, precision=precision).run(x)["y"]
+    assert np.isnan(y).any(axis=(0, 2, 3)).nonzero()[0].tolist() == [4, 5, 6, 7]
+
+
+@pytest.mark.parametrize(("stride", "size", "crop", "extra"), [(2, 3, 1, 1), (4, 8, 2, 0), (3, 9, 3, 0), (4, 6, 1, 0)])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_transposed_convolutions_crop_any_part_of_a_stride(stride, size, crop, extra, groups):
+    settings = {"strides": [stride, 2], "pads": [crop, 1, crop, 1], "output_padding": [extra, 0], "group": groups}
+    model = one_node("ConvTranspose", random_array(2, 4, 5, 3), random_array(4, 3, size, 4, seed=1), **settings)
+    assert_matches_ort(*model, "cpu")
+
+
+@pytest.mark.parametrize("length", [1031, 1200, 4096, 20000])
+@pytest.mark.parametrize(("parts", "inverse", "onesided"), [(1, 0, 1), (2, 1, 0)])
+def test_long_fourier_transforms_are_numpys(length, parts, inverse, onesided):
+    x = random_array(2, length - 5, parts)
+    signal = x[..., 0] + 1j * x[..., 1] if parts == 2 else x[..., 0]
+    expected = (np.fft.ifft if inverse else np.fft.rfft)(signal, length)
+    got = run_once(*one_node("DFT", x, np.int64(length), inverse=inverse, onesided=onesided))
+    assert relative_error(got[0], np.stack([expected.real, expected.imag], -1)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("op", "gates", "settings"),
+    [("GRU", 3, {}), ("LSTM", 4, {}), ("RNN", 1, {"activations": ["Tanh", "Sigmoid"]})],
+)
+def test_long_recurrences_in_both_directions_with_lengths(op, gates, settings):
+    weights = [random_array(2, gates * 20, size, seed=size) / 8 for size in (6, 20)]
+    operands = random_array(520, 3, 6), *weights, random_array(2, gates * 40), np.int32([520, 1, 300])
+    model = one_node(op, *operands, varying=(0, 4), outputs=2, hidden_size=20, direction="bidirectional", **settings)
+    assert_matches_ort(*model, "cpu")
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((1, 300_001, 3), 1), ((1, 3, 70_001), 2)])
+def test_a_reduction_in_stages_takes_every_term(shape, axis, device):
+    x = np.round(4 * random_array(*shape)) - 30  # Whole numbers, whose sum is exact in any order.
+    for op, expected in {"ReduceSum": x.sum(axis, np.float64), "ReduceMax": x.max(axis)}.items():
+        got = run_once(*one_node(op, x, np.array([axis]), keepdims=0), device)
+        assert_same(got, [np.float32(expected)], tolerance=0)
