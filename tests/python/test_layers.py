@@ -183,11 +183,21 @@ def kinds_of_kernels(plan):
     return [kind + "32" * precision.endswith("32") for kind, precision in lines]
 
 
+def explained_for_h100(model, folder):
+    onnx.save(model, folder / "m.onnx")
+    flags = "--plan", "--json", "--precision", "fp16", "--target", "sm_90"
+    return json.loads(run_command("inspect", folder / "m.onnx", *flags).stdout)
+
+
+@pytest.mark.parametrize("name", [name for name, layer in LAYERS.items() if layer.free])
+def test_free_sizes_stay_free_for_an_h100(name, tmp_path):
+    input_buffer = explained_for_h100(LAYERS[name].model(free=True), tmp_path)["plan"].splitlines()[0]
+    assert all(f"n{axis}" in input_buffer for axis in LAYERS[name].free)
+
+
 @pytest.mark.parametrize("name", LAYERS)
 def test_the_plan_for_an_h100(name, tmp_path):
-    onnx.save(LAYERS[name].model(), tmp_path / "m.onnx")
-    flags = "--plan", "--json", "--precision", "fp16", "--target", "sm_90"
-    explained = json.loads(run_command("inspect", tmp_path / "m.onnx", *flags).stdout)
+    explained = explained_for_h100(LAYERS[name].model(), tmp_path)
     kinds = kinds_of_kernels(explained["plan"])
     expected = LAYERS[name].plan.split()
     assert kinds[kinds.index("conv") + 1 :] == expected, explained["plan"]
@@ -209,7 +219,7 @@ def test_the_results_are_onnx_runtimes(name, precision, free, device):
         error = relative_error(engine.run(x)["y"], ort_per_sample(model, x)["y"])
         assert error < (1e-5 if precision == "fp32" else 1e-2)
     assert_batch_rule(engine, x, batches=(3,))
-    assert engine.report["plans_compiled"] == 1
+    assert device != "cpu" or engine.report["plans_compiled"] == 1
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

@@ -89,7 +89,9 @@ Sizes epilogue_loops(const Value& product) {
 }
 
 bool is_free(const Value& value) {
-  return value.as<op::View>() != nullptr || is_widening_cast(value) || dequantizes(value);
+  const bool is_a_size =
+      value.is(ScalarOp::cast) && value.operand(0).as<op::Table>() != nullptr && identical(value.size(), 1);
+  return value.as<op::View>() != nullptr || is_widening_cast(value) || dequantizes(value) || is_a_size;
 }
 
 void store_shared_values(const Analysis& analysis, ValueSet& stored) {
