@@ -43,6 +43,9 @@ class DeviceArray:
             raise ValueError("an array on a GPU cannot reach the host without a copy")
         return np.asarray(to_array(self._gpu.to_host(self._tensor, self._stream)), dtype)
 
+    def _is_ready_for(self, gpu: _core.Gpu, stream: int, dtype: str | None) -> bool:
+        return self._gpu is gpu and self._stream == stream and dtype in (None, self._tensor.dtype)
+
     def __dlpack_device__(self) -> tuple[int, int]:
         return _CUDA, self._gpu.ordinal
 
@@ -109,6 +112,9 @@ class GpuRun:
         return bool(self._taken)
 
     def take(self, value: Any, dtype: str | None) -> _core.Tensor:
+        if isinstance(value, DeviceArray) and value._is_ready_for(self._gpu, self.stream, dtype):
+            self._taken.append(value._tensor)  # A decoder hands dozens back in each step, and DLPack is slow.
+            return value._tensor
         kind, ordinal = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (None, None)
         if kind not in (_CUDA, _CUDA_MANAGED):
             return to_tensor(value, dtype)

@@ -12,6 +12,9 @@ namespace {
 
 /// Of first stages, and as many again of later ones, so that sizes which depend on data never push out a backbone.
 constexpr int64_t most_stages_kept = 64;
+/// On a GPU a stage of a family is only a few tables, and a list of texts has more lengths than that. This many count
+/// as one.
+constexpr int64_t light_stages_per_stage = 16;
 
 PlanSummary summarize(const Plan& plan, int64_t weight_bytes) {
   PlanSummary summary{{}, weight_bytes, bytes_per_sample(plan)};
@@ -119,9 +122,12 @@ std::shared_ptr<StageCache::Entry> StageCache::entry_for(const Key& key) const {
   Entry& entry = *entries_.emplace_front(std::make_shared<Entry>());
   entry.key = key;
   entry.compiled.id = entries_made_++;
-  int64_t alike = 0;
+  const bool families_are_light = setup_.backend->gpu_memory() != nullptr;
+  int64_t weight = 0;
   std::erase_if(entries_, [&](const std::shared_ptr<Entry>& each) {
-    return each->key.parent.has_value() == key.parent.has_value() && ++alike > most_stages_kept;
+    if (each->key.parent.has_value() != key.parent.has_value()) return false;
+    weight += families_are_light && each->ready && each->compiled.family() != nullptr ? 1 : light_stages_per_stage;
+    return weight > most_stages_kept * light_stages_per_stage;
   });
   return entries_.front();
 }

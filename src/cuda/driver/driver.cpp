@@ -84,7 +84,8 @@ api::TensorMap encode(const TensorMapSpec& spec) {
 class DriverLaunch {
  public:
   explicit DriverLaunch(const BoundLaunch& bound) : bound_(bound) {
-    for (const TensorMapSpec& spec : bound.launch.maps) maps_.push_back(encode(spec));
+    for (const TensorMapSpec& spec : bound.launch.maps)
+      maps_.push_back(spec.sizes.empty() ? api::TensorMap{} : encode(spec));
   }
 
   api::KernelNode node() {

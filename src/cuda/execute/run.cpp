@@ -15,6 +15,9 @@ namespace {
 /// copy, which overlaps nothing, is short.
 constexpr int64_t transfer_bytes_per_submission = int64_t{20} << 20;
 
+/// Nor does it have many more sizes than this, so that the host makes the next one's tables while the GPU works.
+constexpr int64_t parts_per_submission = 40;
+
 /// For one sample.
 int64_t bytes_over_the_bus(const Part& part) {
   int64_t bytes = 0;
@@ -45,8 +48,8 @@ Run::Run(std::span<const Part> parts, Resources& resources, bool stays_on_gpu) :
   double total = 0;
   for (const Part& part : parts) {
     const int64_t moved = stays_on_gpu ? 0 : bytes_over_the_bus(part);
-    costs.push_back(
-        std::max(ratio(moved, transfer_bytes_per_submission), ratio(part.sized->largest_count, most_narrow_elements)));
+    costs.push_back(std::max({ratio(moved, transfer_bytes_per_submission), ratio(1, parts_per_submission * part.count),
+                              ratio(part.sized->largest_count, most_narrow_elements)}));
     total += static_cast<double>(part.count) * costs.back();
     if (part.bindings->stream) stream_ = part.bindings->stream;
   }

@@ -40,7 +40,12 @@ TensorPool::Block TensorPool::take(int64_t bytes, const void* user) {
     }
   }
   const Handle current = device_.make_current();
-  if (bytes > Device::free_bytes()) free_idle_blocks();
+  try {
+    return {DeviceMemory(device_, bytes), user};
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::out_of_memory) throw;
+  }
+  free_idle_blocks();
   return {DeviceMemory(device_, bytes), user};
 }
 

@@ -25,7 +25,7 @@ TensorMapSpec matrix_map(Address start, DType dtype, int64_t rows, int64_t width
   return {start, dtype, {width, rows}, {pitch * bytes_of(dtype)}, box_row_bytes, box_rows};
 }
 
-/// In the order of the kernel's Maps. A slot that the kernel does not use repeats the weights' map.
+/// In the order of the kernel's Maps. A slot that the kernel does not use is left empty.
 std::vector<TensorMapSpec> tensor_maps(const Layer& layer, const Tiling& tiling, const Arguments& at, Address packed) {
   const kernel::Conv& conv = layer.conv;
   const int64_t rows = at.total(conv.epilogue.loops[0]);
@@ -58,11 +58,11 @@ std::vector<TensorMapSpec> tensor_maps(const Layer& layer, const Tiling& tiling,
                          layer.chunk_bytes,
                          tiling.image_rows};
   };
-  return {image, weights, layer.staged_result ? blocks_of(conv.epilogue.store) : weights,
+  return {image, weights, layer.staged_result ? blocks_of(conv.epilogue.store) : TensorMapSpec(),
           layer.staged_residual
               ? blocks_of(std::get<step::Load>(conv.epilogue.steps[*layer.staged_residual].action).from)
-              : weights,
-          layer.borrowed ? pixels_of(*layer.borrowed) : weights};
+              : TensorMapSpec(),
+          layer.borrowed ? pixels_of(*layer.borrowed) : TensorMapSpec()};
 }
 
 /// `chain` is null for a layer on its own.
