@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.22)
 project(anybatch VERSION 0.1.0 LANGUAGES CXX)
 
 option(ANYBATCH_PYTHON "Build the Python module" OFF)

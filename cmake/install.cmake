@@ -9,3 +9,8 @@ install(DIRECTORY include/ DESTINATION include)
 install(EXPORT anybatch NAMESPACE anybatch:: FILE anybatch-config.cmake DESTINATION lib/cmake/anybatch)
 write_basic_package_version_file(anybatch-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/anybatch-config-version.cmake DESTINATION lib/cmake/anybatch)
+
+install(FILES LICENSE DESTINATION share/licenses/anybatch)
+if(ANYBATCH_BUNDLED_LICENSES)
+  install(DIRECTORY ${ANYBATCH_BUNDLED_LICENSES}/ DESTINATION share/licenses/anybatch)
+endif()

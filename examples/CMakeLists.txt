@@ -1,6 +1,6 @@
 # A project of its own, as yours would be:
 #   cmake -S examples -B build/examples -DCMAKE_PREFIX_PATH=WHERE_ANYBATCH_IS_INSTALLED && cmake --build build/examples
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.16)
 project(detect LANGUAGES CXX)
 
 if(NOT TARGET anybatch::anybatch)
