@@ -20,7 +20,8 @@ class CpuBackend final : public Backend {
   }
 
   std::string device_name() const override {
-    return fmt::format("cpu ({}{}, {} thread{})", instruction_set(), has_byte_dot_product() ? " VNNI" : "",
+    const char* extension = instruction_set() == "AVX-512" ? " VNNI" : " DotProd";
+    return fmt::format("cpu ({}{}, {} thread{})", instruction_set(), has_byte_dot_product() ? extension : "",
                        resources_->threads, resources_->threads == 1 ? "" : "s");
   }
 

@@ -13,7 +13,7 @@
 // The line above must come first.
 #include <hwy/targets.h>
 
-#include "base/shape.hpp"
+#include "cpu/kernels/kernels.hpp"
 
 namespace anybatch {
 
@@ -24,10 +24,10 @@ inline void at_each_level(const std::function<void()>& check) {
 #else
   for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
     SCOPED_TRACE(hwy::TargetName(target));
-    hwy::SetSupportedTargetsForTest(target);
+    cpu::restrict_instruction_set(target);
     check();
   }
-  hwy::SetSupportedTargetsForTest(0);
+  cpu::restrict_instruction_set(0);
 #endif
 }
 

@@ -40,4 +40,5 @@ def test_kernels_pass_their_tests_on_arm(tmp_path):
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         objects = list(pool.map(compile_one, sources()))
     subprocess.run([COMPILER, "-static", *objects, "-o", tmp_path / "tests"], check=True)
-    subprocess.run([EMULATOR, tmp_path / "tests"], check=True)
+    for processor in ("cortex-a53", "cortex-a76"):  # Without the dot-product instructions, and with them.
+        subprocess.run([EMULATOR, "-cpu", processor, tmp_path / "tests"], check=True)

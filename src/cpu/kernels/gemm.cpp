@@ -1,3 +1,5 @@
+#include <sys/auxv.h>
+
 #include <cstring>
 #include <utility>
 
@@ -120,7 +122,9 @@ GemmKernels kernels_of(std::integer_sequence<int, Size...>) {
 
 GemmKernels gemm_kernels(cpu::Word word) {
   constexpr std::make_integer_sequence<int, GemmKernels::max_rows * max_vectors> sizes;
-#if HWY_TARGET == HWY_AVX3
+#if HWY_ARCH_ARM_A64
+  if (word == cpu::Word::four_bytes) return kernels_of<ByteProducts>(sizes);
+#elif HWY_TARGET == HWY_AVX3
   if (word == cpu::Word::four_bytes) return kernels_of<ByteProducts>(sizes);
   if (word == cpu::Word::two_bf16) return kernels_of<Bf16Products>(sizes);
 #endif
@@ -133,6 +137,8 @@ GemmKernels gemm_kernels(cpu::Word word) {
 bool has_byte_dot_product() {
 #if HWY_TARGET == HWY_AVX3
   return __builtin_cpu_supports("avx512vnni") != 0;
+#elif HWY_ARCH_ARM_A64
+  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
 #else
   return false;
 #endif
@@ -184,6 +190,7 @@ void cpu::narrow_to_bf16(const std::byte* from, int64_t bytes, std::byte* to) {
   HWY_DYNAMIC_DISPATCH(narrow_to_bf16)(from, bytes, to);
 }
 std::string_view cpu::instruction_set() { return HWY_DYNAMIC_DISPATCH(instruction_set)(); }
+void cpu::restrict_instruction_set(int64_t target) { hwy::SetSupportedTargetsForTest(target); }
 
 }  // namespace anybatch
 #endif

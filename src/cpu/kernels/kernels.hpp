@@ -14,7 +14,9 @@ namespace anybatch::cpu {
 constexpr int64_t cache_line = 64;
 
 std::string_view instruction_set();
-/// Whether one instruction sums products of unsigned and signed bytes without saturating (VNNI).
+/// For tests: uses only this Highway target from now on, or with 0 the best again.
+void restrict_instruction_set(int64_t target);
+/// Whether one instruction sums products of bytes without saturating: VNNI on x86, SDOT on Arm.
 bool has_byte_dot_product();
 /// Whether one sums them in pairs, to 16 bits. That cannot saturate if no weight exceeds `largest_small_weight`.
 bool has_byte_pair_product();

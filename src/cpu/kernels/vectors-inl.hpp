@@ -136,7 +136,16 @@ struct BytePairProducts {
 };
 #endif
 
-#if HWY_TARGET == HWY_AVX3
+#if HWY_ARCH_ARM_A64
+/// Here both operands are signed.
+struct ByteProducts {
+  using Lane = std::int32_t;
+  static HWY_INLINE Ints add(Ints sum, Ints a, Ints b) {
+    asm(".arch_extension dotprod; sdot %0.4s, %1.16b, %2.16b" : "+w"(sum.raw) : "w"(a.raw), "w"(b.raw));
+    return sum;
+  }
+};
+#elif HWY_TARGET == HWY_AVX3
 struct ByteProducts {
   using Lane = std::int32_t;
   /// In assembly, because the intrinsic would need all the kernels compiled for one more instruction set.

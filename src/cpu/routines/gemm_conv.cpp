@@ -21,8 +21,8 @@ constexpr int64_t most_pixels = 256;
 /// Weights up to this size stay in the L2 cache from one patch to the next.
 constexpr int64_t cached_weight_bytes = 512 << 10;
 
-/// Products of bytes take unsigned inputs, so this is added to signed ones, and the initial accumulators compensate for
-/// it.
+/// Products of bytes take unsigned inputs on x86 and signed ones on Arm. Inputs of the other kind are shifted by this,
+/// and the initial accumulators compensate for it.
 constexpr int signed_bias = 128;
 
 /// Consecutive output pixels: part of a line, some whole lines, or some whole images.
@@ -83,8 +83,13 @@ Feed feed_for(DType dtype, const kernel::Conv& conv, LayerWeights& store) {
   if (!takes_bytes) {
     return {Word::two_shorts, 2, dtype == DType::u8 ? convert<uint8_t, int16_t> : convert<int8_t, int16_t>};
   }
+#ifdef __aarch64__
+  if (dtype == DType::i8) return {word, 1};
+  return {word, 1, convert<uint8_t, int8_t, -signed_bias>, -signed_bias};
+#else
   if (dtype == DType::u8) return {word, 1};
   return {word, 1, convert<int8_t, uint8_t, signed_bias>, signed_bias};
+#endif
 }
 
 /// Where the microkernel finds the inputs of a pixel: in the image, or in a copy of a patch. Steps are in bytes.
