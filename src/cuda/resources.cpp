@@ -20,13 +20,9 @@ KernelCache usable_entries(const BackendSettings& settings) {
 }  // namespace
 
 Resources::Resources(int ordinal, BackendSettings settings)
-    : device(ordinal), settings(std::move(settings)), store(usable_entries(this->settings), Store::usual_folder()) {}
-
-Gpu Resources::gpu() const {
-  Gpu gpu = device.gpu();
-  gpu.tier = std::min(gpu.tier, switches.tier);
-  return gpu;
-}
+    : device(ordinal, switches.card),
+      settings(std::move(settings)),
+      store(usable_entries(this->settings), Store::usual_folder()) {}
 
 void Resources::compile(const std::vector<const Variant*>& variants, const Listener& listener) {
   std::map<std::string, const Variant*> by_key;

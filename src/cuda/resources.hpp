@@ -15,16 +15,16 @@ class Resources {
  public:
   Resources(int ordinal, BackendSettings settings);
 
-  const Device device;
   const Switches switches = Switches::from_environment();
+  const Device device;
   const BackendSettings settings;
-  const Compiler compiler{device.gpu().architecture, device.driver_version() / 1000, switches.debug};
+  const Compiler compiler{device.real_architecture(), device.driver_version() / 1000, switches.debug,
+                          device.gpu().architecture};
   Store store;
   WorkspacePool workspaces{device};
   const std::shared_ptr<TensorPool> tensors = std::make_shared<TensorPool>(device);
 
-  /// The device, limited to the tier that the switches allow.
-  Gpu gpu() const;
+  const Gpu& gpu() const { return device.gpu(); }
 
   /// Compiles, in parallel, the variants that are not in the store yet.
   void compile(const std::vector<const Variant*>& variants, const Listener& listener);

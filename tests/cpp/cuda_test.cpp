@@ -25,13 +25,17 @@ constexpr Target target = target_for(Tier::wgmma);
 /// Sets a variable of the environment for as long as it lives.
 class Switch {
  public:
-  Switch(const char* name, const std::string& value) : name_(name) { setenv(name, value.c_str(), 1); }
+  Switch(const char* name, const std::string& value) : name_(name) {
+    if (const char* before = std::getenv(name)) before_ = before;
+    setenv(name, value.c_str(), 1);
+  }
   Switch(const Switch&) = delete;
   Switch& operator=(const Switch&) = delete;
-  ~Switch() { unsetenv(name_); }
+  ~Switch() { before_ ? setenv(name_, before_->c_str(), 1) : unsetenv(name_); }
 
  private:
   const char* name_;
+  std::optional<std::string> before_;
 };
 
 class Samples : public testing::TestWithParam<samples::Sample> {
@@ -46,6 +50,17 @@ class Samples : public testing::TestWithParam<samples::Sample> {
 
 using CudaSource = Samples;
 
+/// The shared memory that a kernel declares itself, from the words "N bytes smem" in the compiler's log.
+int64_t static_shared_bytes(const std::string& log) {
+  const std::size_t end = log.find(" bytes smem");
+  return end == std::string::npos ? 0 : std::stoll(log.substr(log.rfind(' ', end - 1)));
+}
+
+/// Registers need no check: a kernel states its number of threads, and ptxas keeps it within what those may have.
+void expect_to_fit(const Variant& variant, const Gpu& gpu, int64_t static_bytes = 0) {
+  EXPECT_LE(variant.shared_bytes + static_bytes + reserved_shared_bytes, gpu.shared_bytes_per_sm) << variant.name;
+}
+
 /// Compiles one variant from each set of candidates, another for each kernel, so that all kinds are met at little cost.
 void expect_to_compile(const Graph& graph, Arithmetic arithmetic, int architecture, bool sizes_vary) {
   const Plan plan = samples::plan_of(graph, arithmetic, target_for(best_tier(architecture)));
@@ -54,9 +69,9 @@ void expect_to_compile(const Graph& graph, Arithmetic arithmetic, int architectu
   parallel_for(std::ssize(plan.kernels), [&](int64_t i) {
     for (const Candidates& candidates : candidates_for(i, setting)) {
       const Variant& variant = candidates.variants.at(i * 7 % candidates.variants.size());
-      for (const Variant& each : candidates.variants) EXPECT_LT(each.shared_bytes, setting.gpu.shared_bytes_per_sm);
       const Compiled compiled = compiler.compile(variant.source);
       EXPECT_FALSE(compiled.cubin.empty());
+      expect_to_fit(variant, setting.gpu, static_shared_bytes(compiled.log));
       // C75xx: ptxas has serialized the wgmma instructions or ignored setmaxnreg.
       for (const char* complaint : {"warning #", "ptxas warning", "C75"})
         EXPECT_EQ(compiled.log.find(complaint), std::string::npos) << variant.name << compiled.log;
@@ -95,6 +110,63 @@ TEST(CudaSourceTiers, ServeEveryLengthAndPackAllButAWindowThatUsesTma) {
     }
     for (const int64_t length : {2, 41, 64, 5000}) EXPECT_TRUE(trace.at(Shape{length}).has_value()) << length;
   }
+}
+
+TEST_P(CudaSource, EveryVariantFitsEachCard) {
+  for (const Card& card : known_cards()) {
+    SCOPED_TRACE(card.name);
+    const Gpu gpu = card.gpu();
+    const Plan plan = samples::plan_of(graph, Arithmetic::f16, target_for(gpu.tier));
+    const Setting setting(plan, gpu, false);
+    for (std::size_t i = 0; i < plan.kernels.size(); ++i) {
+      const std::vector<Candidates> all = candidates_for(i, setting);
+      EXPECT_FALSE(all.front().variants.empty());
+      for (const Candidates& candidates : all) {
+        for (const Variant& variant : candidates.variants) expect_to_fit(variant, gpu);
+      }
+    }
+  }
+}
+
+/// The source of a variant of an FP16 convolution.
+std::string convolution_for(const Gpu& gpu) {
+  const Plan plan = samples::plan_of(samples::named("residual_network"), Arithmetic::f16, target_for(gpu.tier));
+  const auto product = std::ranges::find_if(plan.kernels, [](const Kernel& each) { return multiply_adds(each) > 0; });
+  return candidates_for(product - plan.kernels.begin(), {plan, gpu, false}).front().variants.back().source;
+}
+
+TEST(CudaCards, AConvolutionCompilesForEach) {
+  parallel_for(std::ssize(known_cards()), [](int64_t i) {
+    const Card& card = known_cards()[i];
+    EXPECT_FALSE(Compiler(card.architecture, any_version, false).compile(convolution_for(card.gpu())).cubin.empty());
+  });
+}
+
+constexpr int future_architecture = 990;
+
+TEST(CudaCards, OneThatIsNewerThanNvrtcGetsPtx) {
+  const std::string source = convolution_for(card_named("rtx-5090").gpu());
+  const std::string ptx = Compiler(future_architecture, any_version, false).compile(source).cubin;
+  EXPECT_THAT(ptx, testing::HasSubstr(".entry run"));
+  EXPECT_THAT(ptx, testing::HasSubstr("griddepcontrol.wait"));
+  // The driver's compiler may contract only what has no rounding mode.
+  for (const char* loose : {"\tmul.f32", "\tadd.f32"}) EXPECT_THAT(ptx, testing::Not(testing::HasSubstr(loose)));
+}
+
+TEST(CudaCards, AnImitatedOneGetsNoLaterInstructions) {
+  const std::string source = convolution_for(card_named("rtx-2080").gpu());
+  const Compiler imitating(future_architecture, any_version, false, 75);
+  const std::string ptx = imitating.compile(source).cubin;
+  EXPECT_THAT(ptx, testing::HasSubstr("mma.sync.aligned.m16n8k8"));
+  for (const char* later : {"griddepcontrol", "cp.async", "cvt.rn.f16x2", "max.NaN"})
+    EXPECT_THAT(ptx, testing::Not(testing::HasSubstr(later)));
+  EXPECT_NE(imitating.key_of(source), Compiler(future_architecture, any_version, false).key_of(source));
+}
+
+TEST(CudaCards, AnUnknownOneIsRefusedWithTheKnownOnes) {
+  const Switch card("ANYBATCH_CUDA_CARD", "rtx-1");
+  EXPECT_THAT([] { make_backend(0, {}); },
+              testing::ThrowsMessage<Error>(testing::HasSubstr("xavier-nx, t4, rtx-2080")));
 }
 
 TEST(CudaSourceTiers, CompileWhatMovesCallersTensors) {
@@ -198,6 +270,17 @@ class OnGpu : public Samples {
     }
   }
 
+  /// Whether this GPU can imitate the card that the switch names. Hopper can imitate any.
+  static bool can_imitate() {
+    try {
+      make_backend(0, {});
+    } catch (const Error& error) {
+      EXPECT_THAT(error.message(), testing::HasSubstr("lacks what it takes"));
+      return false;
+    }
+    return true;
+  }
+
   static std::unique_ptr<Executable> compile(const Plan& plan, bool sizes_vary = false, int64_t max_memory = 0) {
     return make_backend(0, {available_threads(), max_memory})->compile(plan, sizes_vary, {});
   }
@@ -205,10 +288,11 @@ class OnGpu : public Samples {
 
 TEST_P(OnGpu, EveryTierGivesTheReferenceAndKeepsTheBatchRule) {
   const samples::Rows expected = samples::evaluate_each(graph, 0, batch);
-  for (const char* tier : {"cores", "mma-turing", "mma", "wgmma"}) {
-    const Switch forced("ANYBATCH_CUDA_TIER", tier);
+  for (const char* card : {"xavier-nx", "rtx-2080", "orin", "rtx-5090", "h100"}) {
+    const Switch imitated("ANYBATCH_CUDA_CARD", card);
+    if (!can_imitate()) continue;
     for (const Arithmetic arithmetic : arithmetics()) {
-      SCOPED_TRACE(std::string(tier) + ", arithmetic " + std::to_string(static_cast<int>(arithmetic)));
+      SCOPED_TRACE(std::string(card) + ", arithmetic " + std::to_string(static_cast<int>(arithmetic)));
       const Plan plan = samples::plan_of(graph, arithmetic, make_backend(0, {})->target());
       const auto executable = compile(plan);
       const samples::Rows rows = samples::run(*executable, graph, 0, batch);
@@ -228,7 +312,7 @@ TEST_P(OnGpu, OneSampleGivesTheReference) {
 }
 
 TEST_P(OnGpu, SizesGivenAtLaunchAndSmallPartsChangeNoBit) {
-  const Plan plan = samples::plan_of(graph, Arithmetic::f16, target);
+  const Plan plan = samples::plan_of(graph, Arithmetic::f16, make_backend(0, {})->target());
   const samples::Rows rows = samples::run(*compile(plan), graph, 0, batch);
   samples::expect_same_bits(samples::run(*compile(plan, true), graph, 0, batch), rows);
   samples::expect_same_bits(
@@ -237,16 +321,18 @@ TEST_P(OnGpu, SizesGivenAtLaunchAndSmallPartsChangeNoBit) {
 
 TEST_P(OnGpu, EveryVariantThatTheTunerMayChooseGivesTheSameBits) {
   constexpr int large_batch = 150;  // So that each block takes several tiles and the ring of stages wraps.
-  for (const auto& [tier, architecture, arithmetic] : {std::tuple{"wgmma", 90, Arithmetic::f16},
-                                                       {"wgmma", 90, Arithmetic::tf32},
-                                                       {"mma", 80, Arithmetic::f16},
-                                                       {"mma", 80, Arithmetic::f32},
-                                                       {"mma-turing", 75, Arithmetic::f16},
-                                                       {"cores", 72, Arithmetic::f16}}) {
-    SCOPED_TRACE(tier);
-    const Switch forced_tier("ANYBATCH_CUDA_TIER", tier);
-    const Plan plan = samples::plan_of(graph, arithmetic, target_for(best_tier(architecture)));
-    const Setting setting(plan, typical_gpu(architecture), false);
+  for (const auto& [card, arithmetic] : {std::pair{"h100", Arithmetic::f16},
+                                         {"h100", Arithmetic::tf32},
+                                         {"a100", Arithmetic::f16},
+                                         {"rtx-4090", Arithmetic::f32},
+                                         {"rtx-2080", Arithmetic::f16},
+                                         {"xavier-nx", Arithmetic::f16}}) {
+    SCOPED_TRACE(card);
+    const Switch imitated("ANYBATCH_CUDA_CARD", card);
+    if (!can_imitate()) continue;
+    const Gpu gpu = card_named(card).gpu();
+    const Plan plan = samples::plan_of(graph, arithmetic, target_for(gpu.tier));
+    const Setting setting(plan, gpu, false);
     std::vector<std::unique_ptr<Backend>> backends;  // One for each number that a variant has.
     for (std::size_t kernel = 0; kernel < plan.kernels.size(); ++kernel) {
       std::size_t count = 0;

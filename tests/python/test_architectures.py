@@ -14,13 +14,13 @@ pytestmark = [pytest.mark.full, pytest.mark.skipif(not PROGRAM.exists(), reason=
 
 def compile_for(architecture, **environment):
     environment = os.environ | environment | {"ANYBATCH_TEST_ARCHITECTURE": str(architecture)}
-    command = [PROGRAM, "--gtest_filter=*ArchitectureAskedFor*:*ResamplingAndGathering"]
+    command = [PROGRAM, "--gtest_filter=*ArchitectureAskedFor*:*WhatMovesCallersTensors"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout
     assert "SKIPPED" not in done.stdout
 
 
-@pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 100, 120])
+@pytest.mark.parametrize("architecture", [70, 75, 80, 86, 87, 89, 90, 100, 110, 120, 121])
 def test_kernels_compile(architecture):
     compile_for(architecture)
 

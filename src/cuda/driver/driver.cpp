@@ -12,6 +12,9 @@ constexpr int programmatic_edges_since = 12030;
 /// The legacy default stream. The streams made here are non-blocking, so they do not synchronize with it.
 constexpr void* default_stream = nullptr;
 
+/// Whether a kernel can start while the one before it runs.
+bool has_dependent_launch(const Gpu& gpu) { return gpu.architecture >= 90; }
+
 const api::Driver& driver() {
   static const api::Driver loaded = [] {
     void* library = dlopen("libcuda.so.1", RTLD_NOW);
@@ -103,7 +106,7 @@ class DriverLaunch {
   std::array<const void*, 2> pointers_{};
 };
 
-Device::Device(int ordinal) {
+Device::Device(int ordinal, const std::optional<Card>& imitated) {
   int count = 0;
   if (const api::Status status = driver().init(0); status != api::success) {
     throw Error(ErrorKind::device, fmt::format("no GPU can be used: {}", describe(status)),
@@ -134,9 +137,22 @@ Device::Device(int ordinal) {
   }
   gpu_ = {architecture, attribute(api::multiprocessor_count), attribute(api::shared_bytes_per_multiprocessor),
           best_tier(architecture)};
+  real_architecture_ = architecture;
+  if (imitated) imitate(*imitated);
   call(&api::Driver::version, &driver_version_);
   // Never released: the next engine would pay a third of a second to make it again.
   call(&api::Driver::retain_context, &context_, device);
+}
+
+void Device::imitate(const Card& card) {
+  const Gpu wanted = card.gpu();
+  if (wanted.tier > gpu_.tier || wanted.shared_bytes_per_sm > gpu_.shared_bytes_per_sm ||
+      (has_dependent_launch(wanted) && !has_dependent_launch(gpu_))) {
+    throw Error(ErrorKind::device, fmt::format("the GPU {} lacks what it takes to imitate {}", name_, card.name),
+                "unset ANYBATCH_CUDA_CARD, or name an older card");
+  }
+  gpu_ = wanted;
+  name_ += fmt::format(" as {}", card.name);
 }
 
 Handle Device::make_current() const {
@@ -191,6 +207,7 @@ Function::Function(const Device& device, const std::string& cubin, int64_t share
       shared_bytes_(shared_bytes) {
   call(&api::Driver::function, &function_, module_.get(), "run");
   if (shared_bytes == 0) return;
+  ensure(shared_bytes <= device.gpu().shared_bytes_per_sm, "a kernel fits the card's shared memory");
   call(&api::Driver::set_function_attribute, function_, api::max_dynamic_shared_bytes, static_cast<int>(shared_bytes));
   // The largest carveout, even for little shared memory: a GEMM starts sooner after a norm that splits L1 and shared
   // memory in the same way.
@@ -199,7 +216,7 @@ Function::Function(const Device& device, const std::string& cubin, int64_t share
 
 CudaGraph::CudaGraph(const Device& device, std::span<const BoundLaunch> launches)
     : graph_(create(device, &api::Driver::create_graph, &api::Driver::destroy_graph, 0)) {
-  const bool starts_early = device.gpu().architecture >= 90 && device.driver_version() >= programmatic_edges_since;
+  const bool starts_early = has_dependent_launch(device.gpu()) && device.driver_version() >= programmatic_edges_since;
   for (const BoundLaunch& bound : launches) {
     DriverLaunch arguments(bound);
     const api::KernelNode node = arguments.node();
@@ -234,7 +251,7 @@ Stream::Stream(const Device& device)
 void Stream::launch(const BoundLaunch& bound, bool starts_early) const {
   DriverLaunch arguments(bound);
   const api::KernelNode node = arguments.node();
-  if (starts_early && device_.gpu().architecture >= 90) {
+  if (starts_early && has_dependent_launch(device_.gpu())) {
     const api::LaunchAttribute programmatic;
     const api::LaunchConfig config{node.grid, node.block, node.shared_bytes, stream_.get(), &programmatic, 1};
     call(&api::Driver::launch_with_attributes, &config, node.function, node.arguments, nullptr);

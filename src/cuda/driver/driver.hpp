@@ -4,7 +4,7 @@
 #include <optional>
 #include <span>
 
-#include "cuda/generate/candidates.hpp"
+#include "cuda/generate/typical_gpu.hpp"
 
 // The CUDA driver's objects, as RAII values. Copies share the object. Failures throw Error.
 namespace anybatch::cuda {
@@ -17,13 +17,16 @@ inline Address address_of(const void* memory) { return reinterpret_cast<Address>
 /// A GPU and its primary context, the one that PyTorch and the CUDA runtime use too.
 class Device {
  public:
-  explicit Device(int ordinal);
+  /// With `imitated`, it describes itself and launches as that card does, or throws if it lacks something for that.
+  explicit Device(int ordinal, const std::optional<Card>& imitated = std::nullopt);
 
   /// Makes the context current on this thread while the result lives. Everything below needs that, except destructors.
   [[nodiscard]] Handle make_current() const;
 
   const std::string& name() const { return name_; }
   const Gpu& gpu() const { return gpu_; }
+  /// What code must be compiled for, even while another card is imitated.
+  int real_architecture() const { return real_architecture_; }
   /// The CUDA version that the driver supports, such as 12030 for 12.3.
   int driver_version() const { return driver_version_; }
   static int64_t free_bytes();
@@ -34,9 +37,12 @@ class Device {
   Handle own(void* object, std::function<void(void*)> destroy) const;
 
  private:
+  void imitate(const Card& card);
+
   void* context_ = nullptr;
   std::string name_;
   Gpu gpu_;
+  int real_architecture_ = 0;
   int driver_version_ = 0;
 };
 
