@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/error.hpp"
+#include "base/system/cgroup.hpp"
 #include "base/system/threads.hpp"
 
 namespace anybatch::cpu {

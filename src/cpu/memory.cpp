@@ -1,40 +1,15 @@
 #include "cpu/memory.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <cstdlib>
-#include <fstream>
-#include <limits>
 
 #include "base/error.hpp"
 #include "base/hash.hpp"
-#include "base/system/cgroup.hpp"
 #include "base/system/pages.hpp"
 #include "cpu/kernels/kernels.hpp"
 
 namespace anybatch::cpu {
-namespace {
-
-int64_t free_on_machine() {
-  std::ifstream figures("/proc/meminfo");
-  std::string name;
-  int64_t kilobytes = 0;
-  while (figures >> name >> kilobytes) {
-    if (name == "MemAvailable:") return kilobytes * 1024;
-    figures.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
-  }
-  return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-}
-
-}  // namespace
-
-int64_t free_memory() {
-  static const Cgroup container;
-  const int64_t bytes = free_on_machine();
-  return std::min(bytes, container.free_memory().value_or(bytes));
-}
 
 Memory::Memory(int64_t bytes) : bytes_(bytes) {
   const int64_t alignment = bytes >= huge_page ? huge_page : cache_line;

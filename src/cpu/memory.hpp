@@ -12,9 +12,6 @@
 
 namespace anybatch::cpu {
 
-/// What the system could give this process now without swapping.
-int64_t free_memory();
-
 /// Aligned memory with unset contents, on huge pages if it is large. A vector may be read past its end.
 class Memory {
  public:

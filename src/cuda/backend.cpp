@@ -70,7 +70,7 @@ class CudaBackend final : public Backend {
     int64_t held_bytes = 0;
     for (const auto& memory : tuned.held) held_bytes += memory->size();
     const int64_t budget = resources_->settings.max_memory;
-    tuned.room = budget > 0 ? budget - held_bytes : Device::free_bytes();
+    tuned.room = budget > 0 ? budget - held_bytes : resources_->device.spare_bytes();
   }
 
   int ordinal_;

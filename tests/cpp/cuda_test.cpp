@@ -304,6 +304,29 @@ TEST_P(OnGpu, EveryTierGivesTheReferenceAndKeepsTheBatchRule) {
   }
 }
 
+TEST(CudaCardsOnGpu, OneThatSharesTheHostsMemoryBudgetsThePinnedCopiesToo) {
+  const Graph graph = samples::named("joined_branches");
+  const Plan plan = samples::plan_of(graph, Arithmetic::f16, target_for(Tier::mma));
+  const Switch discrete("ANYBATCH_CUDA_CARD", "a100");
+  const auto run_within = [&](int64_t max_memory) {
+    return samples::run(*make_backend(0, {available_threads(), max_memory})->compile(plan, false, {}), graph, 0, 3);
+  };
+  int64_t least = 0;
+  try {
+    run_within(1);
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::device) GTEST_SKIP() << error.message();
+    const std::string message = error.what();
+    least = std::stoll(message.substr(message.find(" need ") + 6));
+  }
+  ASSERT_GT(least, 1);
+  const samples::Rows rows = run_within(least);
+
+  const Switch integrated("ANYBATCH_CUDA_CARD", "orin");
+  EXPECT_THAT([&] { run_within(least); }, testing::ThrowsMessage<Error>(testing::HasSubstr("max_memory")));
+  samples::expect_close(run_within(2 * least), rows, samples::tolerance_of(Arithmetic::f16));
+}
+
 /// Light enough for compute-sanitizer's racecheck.
 TEST_P(OnGpu, OneSampleGivesTheReference) {
   const auto executable = compile(samples::plan_of(graph, Arithmetic::f16, make_backend(0, {})->target()));

@@ -1,7 +1,10 @@
 #include "base/system/cgroup.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <fstream>
+#include <limits>
 #include <sstream>
 #include <string>
 
@@ -95,6 +98,17 @@ std::optional<int64_t> free_memory_of(const fs::path& group) {
   return *limit - std::clamp<int64_t>(used, 0, *limit);
 }
 
+int64_t free_on_machine() {
+  std::ifstream figures("/proc/meminfo");
+  std::string name;
+  int64_t kilobytes = 0;
+  while (figures >> name >> kilobytes) {
+    if (name == "MemAvailable:") return kilobytes * 1024;
+    figures.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
+  }
+  return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+}
+
 }  // namespace
 
 Cgroup::Cgroup(const fs::path& root) : cpu_groups_(groups_of(root, "cpu")), memory_groups_(groups_of(root, "memory")) {}
@@ -109,6 +123,12 @@ std::optional<int64_t> Cgroup::free_memory() const {
   std::optional<int64_t> bytes;
   for (const fs::path& group : memory_groups_) bytes = least(bytes, free_memory_of(group));
   return bytes;
+}
+
+int64_t free_memory() {
+  static const Cgroup container;
+  const int64_t bytes = free_on_machine();
+  return std::min(bytes, container.free_memory().value_or(bytes));
 }
 
 }  // namespace anybatch

@@ -23,4 +23,7 @@ class Cgroup {
   std::vector<std::filesystem::path> memory_groups_;
 };
 
+/// What the system could give this process now without swapping, within its container's limit.
+std::int64_t free_memory();
+
 }  // namespace anybatch

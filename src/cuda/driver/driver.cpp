@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "base/system/cgroup.hpp"
 #include "cuda/driver/driver_api.hpp"
 
 namespace anybatch::cuda {
@@ -138,6 +139,7 @@ Device::Device(int ordinal, const std::optional<Card>& imitated) {
   gpu_ = {architecture, attribute(api::multiprocessor_count), attribute(api::shared_bytes_per_multiprocessor),
           best_tier(architecture)};
   real_architecture_ = architecture;
+  shares_host_memory_ = attribute(api::integrated) != 0;
   if (imitated) imitate(*imitated);
   call(&api::Driver::version, &driver_version_);
   // Never released: the next engine would pay a third of a second to make it again.
@@ -152,6 +154,7 @@ void Device::imitate(const Card& card) {
                 "unset ANYBATCH_CUDA_CARD, or name an older card");
   }
   gpu_ = wanted;
+  shares_host_memory_ = card.shares_host_memory;
   name_ += fmt::format(" as {}", card.name);
 }
 
@@ -170,6 +173,10 @@ int64_t Device::free_bytes() {
   call(&api::Driver::memory_info, &free, &total);
   return static_cast<int64_t>(free);
 }
+
+// Of shared memory the driver counts neither the page cache, which would give way, nor a container's limit. Half is
+// left for the caller's tensors, since to run out there ends the process.
+int64_t Device::spare_bytes() const { return shares_host_memory_ ? free_memory() / 2 : free_bytes(); }
 
 std::optional<int> Device::holder_of(Address address) {
   int ordinal = 0;

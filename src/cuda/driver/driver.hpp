@@ -29,7 +29,11 @@ class Device {
   int real_architecture() const { return real_architecture_; }
   /// The CUDA version that the driver supports, such as 12030 for 12.3.
   int driver_version() const { return driver_version_; }
+  /// Whether its memory is the host's, as on a Jetson.
+  bool shares_host_memory() const { return shares_host_memory_; }
   static int64_t free_bytes();
+  /// What runs may plan to take when no limit is given.
+  int64_t spare_bytes() const;
   /// The number of the GPU that has this address, if any has.
   static std::optional<int> holder_of(Address address);
 
@@ -44,6 +48,7 @@ class Device {
   Gpu gpu_;
   int real_architecture_ = 0;
   int driver_version_ = 0;
+  bool shares_host_memory_ = false;
 };
 
 /// Freeing it synchronizes the device.

@@ -16,6 +16,7 @@ constexpr Status not_ready = 600;
 // NOLINTBEGIN(performance-enum-size): the sizes are the driver's.
 enum DeviceAttribute : int {
   multiprocessor_count = 16,
+  integrated = 18,
   capability_major = 75,
   capability_minor = 76,
   shared_bytes_per_multiprocessor = 81

@@ -61,18 +61,21 @@ bool Run::try_pieces(std::span<const Part> parts, std::span<const double> costs,
   const TunedPlan& tuned = layouts_.front().tuned();
   int64_t bytes = 0;
   int64_t staged_bytes = 0;
+  int64_t budgeted = 0;
   bool can_be_finer = false;
   for (const Layout& layout : layouts_) {
-    if (layout.samples > 1 && layout.bytes > tuned.room / 2) return false;
+    const int64_t own = layout.bytes + (resources_.device.shares_host_memory() ? layout.staged_bytes() : 0);
+    if (layout.samples > 1 && own > tuned.room / 2) return false;
+    budgeted = std::max(budgeted, own);
     can_be_finer |= layout.samples > 1;
     bytes = std::max(bytes, layout.bytes);
     staged_bytes = std::max(staged_bytes, layout.staged_bytes());
   }
-  require_room(tuned, bytes, resources_.settings);
+  require_room(tuned, budgeted, resources_.settings);
 
   // The GPU may have less memory free than when the plan was made. The last attempt takes no more than it must.
   for (const bool is_last : {false, true}) {
-    const std::size_t count = !is_last && may_overlap && layouts_.size() > 1 && 2 * bytes <= tuned.room ? 2 : 1;
+    const std::size_t count = !is_last && may_overlap && layouts_.size() > 1 && 2 * budgeted <= tuned.room ? 2 : 1;
     try {
       std::vector<std::shared_ptr<Workspace>> workspaces;
       while (workspaces.size() < count)
