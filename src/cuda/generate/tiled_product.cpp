@@ -26,6 +26,10 @@ constexpr int64_t fewest_wanted_stages = 3;
 constexpr int64_t most_stages = 8;
 constexpr int64_t double_buffer = 2;
 
+// Without cp.async a thread's loads wait in registers: this many pieces, beside at most this many accumulators.
+constexpr int64_t most_pieces_in_flight = 16;
+constexpr int64_t most_sums_for_bursts = 64;
+
 /// The occupancy that shared memory is budgeted for, in blocks on an SM.
 constexpr int64_t wanted_blocks_per_sm = 2;
 /// Measured: double-buffering the fragments helps every tile but those with this many accumulators for each thread,
@@ -63,6 +67,12 @@ std::vector<Tile> tiles_for(bool tensor_cores) {
     tiles.insert(tiles.end(), {{1, 2, 32, 16}, {2, 2, 8, 16}, {2, 1, 8, 16}});
   }
   return tiles;
+}
+
+/// How many short steps of K a tile can load at once through registers.
+int64_t longest_burst(const Tile& tile) {
+  const auto share = [&](int64_t rows) { return ceil_div(rows * short_step_bytes / piece_bytes, 32 * tile.warps()); };
+  return tile.sums() > most_sums_for_bursts ? 1 : most_pieces_in_flight / (share(tile.rows()) + share(tile.columns()));
 }
 
 int64_t piece_elements(DType element) { return piece_bytes / static_cast<int64_t>(size_of(element)); }
@@ -125,8 +135,10 @@ std::vector<Variant> variants(const Printer& common, const Product& product) {
         product.batch_adds_rows ? std::max<int64_t>(ceil_div(product.depth_bytes, step_bytes), 1) : steps_when_unknown;
     const int64_t stage_bytes = (tile.rows() + tile.columns()) * step_bytes;
     const int64_t wanted = std::clamp(ring_bytes / stage_bytes, fewest_wanted_stages, most_stages);
-    const int64_t stages =
-        runs_ahead ? std::clamp(room / stage_bytes, double_buffer, std::min(wanted, steps + 1)) : double_buffer;
+    const int64_t burst = std::min({longest_burst(tile), room / stage_bytes, steps});
+    const bool fills_in_bursts = !from_ampere && product.tensor_cores && product.suits_cp_async && burst > 1;
+    int64_t stages = fills_in_bursts ? burst : double_buffer;
+    if (runs_ahead) stages = std::clamp(room / stage_bytes, double_buffer, std::min(wanted, steps + 1));
     const bool reads_ahead = runs_ahead && product.tensor_cores && tile.sums() != sums_hurt_by_reading_ahead;
     Printer out = common;
     out.constants({{"warps_down", tile.warps_down},
@@ -137,6 +149,7 @@ std::vector<Variant> variants(const Printer& common, const Product& product) {
                    {"step_bytes", step_bytes},
                    {"stages", stages},
                    {"reads_ahead", reads_ahead ? 1 : 0},
+                   {"fills_in_bursts", fills_in_bursts ? 1 : 0},
                    {"uses_tensor_cores", product.tensor_cores ? 1 : 0},
                    {"from_ampere", from_ampere ? 1 : 0}});
     out.include("tiled_product.cuh");

@@ -57,18 +57,24 @@ INLINE Element to_element(Source x) {
   }
 }
 
+/// Gives words, not elements: to take a piece apart would be to wait for its load.
 template <class Row>
-INLINE Piece read_piece(const Row& row, int first, int depth) {
-  constexpr int run = Row::whole_pieces ? piece_elements : 1;
-  Piece piece;
+INLINE uint4 read_piece(const Row& row, int first, int depth) {
+  if constexpr (Row::whole_pieces && sizeof(*row.spot(0, 0).address) == sizeof(Element)) {
+    const auto spot = row.spot(first, depth);
+    return spot.exists ? *reinterpret_cast<const uint4*>(spot.address) : uint4{};
+  } else {
+    constexpr int run = Row::whole_pieces ? piece_elements : 1;
+    Piece piece;
 #pragma unroll
-  for (int i = 0; i < piece_elements; i += run) {
-    const auto spot = row.spot(first + i, depth);
-    const auto values = load_pack<run>(spot.address, spot.exists);
+    for (int i = 0; i < piece_elements; i += run) {
+      const auto spot = row.spot(first + i, depth);
+      const auto values = load_pack<run>(spot.address, spot.exists);
 #pragma unroll
-    for (int j = 0; j < run; ++j) piece[i + j] = to_element(values[j]);
+      for (int j = 0; j < run; ++j) piece[i + j] = to_element(values[j]);
+    }
+    return bit_cast<uint4>(piece);
   }
-  return piece;
 }
 
 /// M, N and K of each GEMM.

@@ -17,14 +17,15 @@ INLINE int column_in_row(int row) {
   return row / (4 * span) * (4 * span) + row % 8 / 2 * span + row % (4 * span) / 8 * 2 + row % 2;
 }
 
-/// Loads one operand's tile for a step of K into a stage: by cp.async where it can, else through registers.
+/// Loads one operand's tile for a step of K into a stage: by cp.async where it can, else through registers. Those have
+/// a slot for each step that is in flight.
 template <class Row, int rows, int first_row, bool rows_are_neighbours>
 struct Carrier {
   static constexpr int share = ceil_div(rows * step_pieces, threads);
   static constexpr bool copies =
       from_ampere && Row::whole_pieces && sizeof(*Row{}.spot(0, 0).address) == sizeof(Element);
   Row sources[share];
-  Piece pieces[share];
+  uint4 pieces[fills_in_bursts ? stages : 1][share];
 
   // Adjacent threads take adjacent addresses, so that the loads coalesce.
   INLINE static int row(int i) {
@@ -40,22 +41,22 @@ struct Carrier {
                                : in_stage(first_row + row(0), i * threads / step_pieces / 8, 16 * place(0));
   }
 
-  INLINE void fetch(char* stage, int first, int depth) {
+  INLINE void fetch(char* stage, int first, int depth, int slot = 0) {
 #pragma unroll
     for (int i = 0; has_share() && i < share; ++i) {
       if constexpr (copies) {
         const auto spot = sources[i].spot(first + place(i) * piece_elements, depth);
         start_copy(__cvta_generic_to_shared(stage) + destination(i), spot.address, spot.exists);
       } else {
-        pieces[i] = read_piece(sources[i], first + place(i) * piece_elements, depth);
+        pieces[slot][i] = read_piece(sources[i], first + place(i) * piece_elements, depth);
       }
     }
   }
 
-  INLINE void deliver(char* stage) const {
+  INLINE void deliver(char* stage, int slot = 0) const {
 #pragma unroll
     for (int i = 0; !copies && has_share() && i < share; ++i)
-      store_pack(reinterpret_cast<Element*>(stage + destination(i)), pieces[i]);
+      *reinterpret_cast<uint4*>(stage + destination(i)) = pieces[slot][i];
   }
 
   INLINE void fill(char* stage, int first, int depth) {
@@ -81,9 +82,24 @@ struct Ring {
   }
 };
 
+/// Fills all stages but the last. Weights need not wait for the kernel before.
+template <class A, class B>
+INLINE void prime_ring(char* ring, A& a, B& b, int depth) {
+  if (!b_is_constant) await_previous_kernel();
+#pragma unroll 1
+  for (int stage = 0; stage < stages - 1; ++stage) b.fill(ring + stage * stage_bytes, stage * step_elements, depth);
+  if (b_is_constant) await_previous_kernel();
+#pragma unroll 1
+  for (int stage = 0; stage < stages - 1; ++stage) {
+    a.fill(ring + stage * stage_bytes, stage * step_elements, depth);
+    if (from_ampere) commit_copies();
+  }
+}
+
 /// `a_top` and `b_top` are the rows of a stage at which this warp's rows and columns begin.
 template <class A, class B>
 INLINE void multiply_by_stages(Sums& sums, Ring ring, A& a, B& b, int depth, int a_top, int b_top) {
+  prime_ring(ring.start, a, b, depth);
 #pragma unroll 1
   for (int first = 0; first < depth; first += step_elements, ring.advance()) {
     ring.await();
@@ -112,6 +128,7 @@ INLINE void multiply_reading_ahead(Sums& sums, Ring ring, A& a, B& b, int depth,
   // The largest tiles fetch zeros past the end of K: without a branch, their many copies interleave with the mma.sync.
   const bool runs_over = down * across >= 128 && (stages - 1) * step_elements < depth;
   Slice slices[2];
+  prime_ring(ring.start, a, b, depth);
   ring.await();
   slices[0].load(ring.start, a_top, b_top, 0);
 #pragma unroll 1
@@ -134,6 +151,38 @@ INLINE void multiply_reading_ahead(Sums& sums, Ring ring, A& a, B& b, int depth,
     slices[1].multiply(sums);
   }
   if (runs_over) await_copies<0>();
+}
+
+/// The main loop for tensor cores without cp.async. A small tile multiplies a step far sooner than a load arrives, so
+/// the loads for all stages are in flight together, in registers, while the stages' last contents are multiplied.
+template <class A, class B>
+INLINE void multiply_in_bursts(Sums& sums, char* ring, A& a, B& b, int depth, int a_top, int b_top) {
+  constexpr int burst_elements = stages * step_elements;
+  const auto fetch = [&](int first) {
+#pragma unroll
+    for (int i = 0; i < stages; ++i) {
+      a.fetch(nullptr, first + i * step_elements, depth, i);
+      b.fetch(nullptr, first + i * step_elements, depth, i);
+    }
+  };
+  await_previous_kernel();
+  fetch(0);
+#pragma unroll 1
+  for (int first = 0; first < depth; first += burst_elements) {
+#pragma unroll
+    for (int i = 0; i < stages; ++i) {
+      a.deliver(ring + i * stage_bytes, i);
+      b.deliver(ring + i * stage_bytes, i);
+    }
+    __syncthreads();
+    if (first + burst_elements < depth) fetch(first + burst_elements);
+#pragma unroll
+    for (int i = 0; i < stages; ++i) {
+      if (depth % burst_elements == 0 || first + i * step_elements < depth)
+        multiply_on_tensor_cores(sums, ring + i * stage_bytes, a_top, b_top);
+    }
+    if (first + burst_elements < depth) __syncthreads();
+  }
 }
 
 /// `row` and `column` are this thread's first.
@@ -177,21 +226,12 @@ extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm) run(const F
     b.sources[i] = b_column(f, matrix, min(first_column + column_in_row(b.row(i)), sizes.columns - 1));
 
   release_next_kernel();
-  if (!b_is_constant) await_previous_kernel();
-#pragma unroll 1
-  for (int stage = 0; stage < stages - 1; ++stage)
-    b.fill(ring + stage * stage_bytes, stage * step_elements, sizes.depth);
-  if (b_is_constant) await_previous_kernel();
-#pragma unroll 1
-  for (int stage = 0; stage < stages - 1; ++stage) {
-    a.fill(ring + stage * stage_bytes, stage * step_elements, sizes.depth);
-    if (from_ampere) commit_copies();
-  }
-
   const int warp_row = threadIdx.x / 32 / warps_across * warp_rows;
   const int warp_column = threadIdx.x / 32 % warps_across * warp_columns;
   Sums sums = {};
-  if constexpr (reads_ahead) {
+  if constexpr (fills_in_bursts) {
+    multiply_in_bursts(sums, ring, a, b, sizes.depth, warp_row, tile_rows + warp_column);
+  } else if constexpr (reads_ahead) {
     multiply_reading_ahead(sums, {ring}, a, b, sizes.depth, warp_row, tile_rows + warp_column);
   } else {
     multiply_by_stages(sums, {ring}, a, b, sizes.depth, warp_row, tile_rows + warp_column);
