@@ -83,7 +83,7 @@ TEST_P(CudaSource, CompilesForHopper) { expect_to_compile(graph, Arithmetic::f16
 
 TEST_P(CudaSource, CompilesForTuringWithSizesGivenAtLaunch) { expect_to_compile(graph, Arithmetic::f16, 75, true); }
 
-TEST(CudaSourceTiers, CompileForAmpereAndForCudaCores) {
+TEST(CudaSourceTiers, CompileForAmpereAndXavier) {
   for (const samples::Sample& sample : samples::all()) {
     if (sample.name != "attention" && sample.name != "integer_convolutions") continue;
     expect_to_compile(sample.make(), Arithmetic::tf32, 80, false);
@@ -288,7 +288,7 @@ class OnGpu : public Samples {
 
 TEST_P(OnGpu, EveryTierGivesTheReferenceAndKeepsTheBatchRule) {
   const samples::Rows expected = samples::evaluate_each(graph, 0, batch);
-  for (const char* card : {"xavier-nx", "rtx-2080", "orin", "rtx-5090", "h100"}) {
+  for (const char* card : {"v100", "xavier-nx", "rtx-2080", "orin", "rtx-5090", "h100"}) {
     const Switch imitated("ANYBATCH_CUDA_CARD", card);
     if (!can_imitate()) continue;
     for (const Arithmetic arithmetic : arithmetics()) {

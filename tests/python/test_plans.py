@@ -29,7 +29,7 @@ def test_each_pass_shows_what_it_leaves():
     [
         ("sm_90", "wgmma", "wgmma_conv.cuh"),
         ("sm_86", "mma", "tiled_product.cuh"),
-        ("sm_72", "cores", "tiled_product.cuh"),
+        ("sm_72", "mma", "tiled_product.cuh"),
     ],
 )
 def test_a_target_gives_its_own_kernels(target, kernel, header):

@@ -26,7 +26,7 @@ Candidates candidates_alone(const Kernel& kernel, const Setting& setting) {
 Tier best_tier(int architecture) {
   if (architecture == 90) return Tier::wgmma;  // Later architectures have no wgmma.
   if (architecture >= 80) return Tier::mma;
-  return architecture >= 75 ? Tier::mma_turing : Tier::cores;
+  return architecture >= 75 ? Tier::mma_turing : Tier::mma_volta;
 }
 
 Setting::Setting(const Plan& plan, const Gpu& gpu, bool sizes_vary)

@@ -16,13 +16,13 @@ namespace anybatch::cuda {
 using Address = std::uint64_t;
 
 /// The fastest instructions that GEMMs may use. Each tier includes those before it.
-enum class Tier : std::uint8_t { cores, mma_turing, mma, wgmma };
+enum class Tier : std::uint8_t { mma_volta, mma_turing, mma, wgmma };
 
 struct Gpu {
   int architecture = 0;  ///< Such as 90 for sm_90.
   int sm_count = 0;
   int64_t shared_bytes_per_sm = 0;
-  Tier tier = Tier::cores;
+  Tier tier = Tier::mma_volta;
 };
 
 Tier best_tier(int architecture);

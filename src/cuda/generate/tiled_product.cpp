@@ -30,6 +30,9 @@ constexpr int64_t double_buffer = 2;
 constexpr int64_t most_pieces_in_flight = 16;
 constexpr int64_t most_sums_for_bursts = 64;
 
+/// On Volta, 32 bytes after each of the four planes of a stage that wmma reads.
+constexpr int64_t volta_stage_padding = 128;
+
 /// The occupancy that shared memory is budgeted for, in blocks on an SM.
 constexpr int64_t wanted_blocks_per_sm = 2;
 /// Measured: double-buffering the fragments helps every tile but those with this many accumulators for each thread,
@@ -77,8 +80,9 @@ int64_t longest_burst(const Tile& tile) {
 
 int64_t piece_elements(DType element) { return piece_bytes / static_cast<int64_t>(size_of(element)); }
 
-bool uses_tensor_cores(DType element, Arithmetic arithmetic, Tier tier) {
-  return element == DType::f32 ? arithmetic == Arithmetic::tf32 && tier >= Tier::mma : tier >= Tier::mma_turing;
+bool uses_tensor_cores(DType element, Arithmetic arithmetic, const Gpu& gpu) {
+  if (element == DType::f32) return arithmetic == Arithmetic::tf32 && gpu.tier >= Tier::mma;
+  return element == DType::f16 || gpu.architecture >= 72;  // Xavier's take bytes, and the V100's do not.
 }
 
 /// The GEMMs of one sample. The batch multiplies either their number or their M.
@@ -117,6 +121,8 @@ struct Product {
 std::vector<Variant> variants(const Printer& common, const Product& product) {
   const Gpu& gpu = common.setting().gpu;
   const bool from_ampere = gpu.tier >= Tier::mma;
+  const bool from_turing = gpu.tier >= Tier::mma_turing;
+  const int64_t stage_padding = product.tensor_cores && !from_turing ? volta_stage_padding : 0;
   const bool runs_ahead = from_ampere && product.suits_cp_async;
   const int64_t room = gpu.shared_bytes_per_sm / wanted_blocks_per_sm - reserved_shared_bytes;
   const int64_t ring_bytes = product.tensor_cores ? tensor_core_ring_bytes : cuda_core_ring_bytes;
@@ -133,7 +139,7 @@ std::vector<Variant> variants(const Printer& common, const Product& product) {
     const int64_t step_bytes = runs_ahead && takes_long_steps ? long_step_bytes : short_step_bytes;
     const int64_t steps =
         product.batch_adds_rows ? std::max<int64_t>(ceil_div(product.depth_bytes, step_bytes), 1) : steps_when_unknown;
-    const int64_t stage_bytes = (tile.rows() + tile.columns()) * step_bytes;
+    const int64_t stage_bytes = (tile.rows() + tile.columns()) * step_bytes + stage_padding;
     const int64_t wanted = std::clamp(ring_bytes / stage_bytes, fewest_wanted_stages, most_stages);
     const int64_t burst = std::min({longest_burst(tile), room / stage_bytes, steps});
     const bool fills_in_bursts = !from_ampere && product.tensor_cores && product.suits_cp_async && burst > 1;
@@ -148,9 +154,11 @@ std::vector<Variant> variants(const Printer& common, const Product& product) {
                    {"blocks_per_sm", runs_ahead ? wanted_blocks_per_sm : 1},
                    {"step_bytes", step_bytes},
                    {"stages", stages},
+                   {"stage_padding", stage_padding},
                    {"reads_ahead", reads_ahead ? 1 : 0},
                    {"fills_in_bursts", fills_in_bursts ? 1 : 0},
                    {"uses_tensor_cores", product.tensor_cores ? 1 : 0},
+                   {"from_turing", from_turing ? 1 : 0},
                    {"from_ampere", from_ampere ? 1 : 0}});
     out.include("tiled_product.cuh");
     Variant& variant =
@@ -199,7 +207,7 @@ Candidates tiled_product(const kernel::Conv& conv, const Setting& setting) {
                         .columns = conv.result[3] / groups,
                         .depth_bytes = depth * piece_bytes / piece,
                         .batch_adds_rows = true,
-                        .tensor_cores = uses_tensor_cores(element, conv.geometry.arithmetic, setting.gpu.tier),
+                        .tensor_cores = uses_tensor_cores(element, conv.geometry.arithmetic, setting.gpu),
                         .suits_cp_async = whole_pieces && source == element};
 
   Printer out(setting);
@@ -235,7 +243,7 @@ Candidates tiled_product(const kernel::MatMul& matmul, const Setting& setting) {
                   .columns = loops[leading + 1],
                   .depth_bytes = matmul.depth * size_of(element),
                   .batch_adds_rows = false,
-                  .tensor_cores = uses_tensor_cores(element, matmul.arithmetic, setting.gpu.tier)};
+                  .tensor_cores = uses_tensor_cores(element, matmul.arithmetic, setting.gpu)};
 
   Printer out(setting);
   const EpilogueLayout layout = matmul_layout(out, loops);

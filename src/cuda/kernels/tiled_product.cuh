@@ -5,16 +5,30 @@
 #pragma once
 
 #include "tiled_sums.cuh"
+#include "tiled_volta.cuh"
 
 constexpr int threads = 32 * warps_down * warps_across;
 constexpr int tile_rows = warps_down * warp_rows, tile_columns = warps_across * warp_columns;
 constexpr int step_pieces = step_bytes / 16, step_elements = step_pieces * piece_elements;
-constexpr int stage_bytes = (tile_rows + tile_columns) * step_bytes;
+constexpr int stage_bytes = (tile_rows + tile_columns) * step_bytes + stage_padding;
 
 /// Columns are permuted on their way into a stage, so that a thread's accumulators cover this many adjacent columns.
 constexpr int span = across * sizeof(Stored) < 16 ? across : 16 / sizeof(Stored);
 INLINE int column_in_row(int row) {
   return row / (4 * span) * (4 * span) + row % 8 / 2 * span + row % (4 * span) / 8 * 2 + row % 2;
+}
+
+/// Adds one stage's products by the instructions that the generator chose.
+INLINE void multiply_stage(Sums& sums, const char* stage, int a_top, int b_top) {
+  if constexpr (uses_quad_pairs) {
+    multiply_in_quad_pairs(sums, stage, a_top, b_top);
+  } else if constexpr (uses_wmma) {
+    multiply_by_wmma(sums, stage, a_top, b_top);
+  } else if constexpr (uses_tensor_cores) {
+    multiply_on_tensor_cores(sums, stage, a_top, b_top);
+  } else {
+    multiply_on_cuda_cores(sums, stage, a_top, b_top);
+  }
 }
 
 /// Loads one operand's tile for a step of K into a stage: by cp.async where it can, else through registers. Those have
@@ -36,9 +50,13 @@ struct Carrier {
     return rows_are_neighbours ? (threadIdx.x + i * threads) / rows : threadIdx.x % step_pieces;
   }
   INLINE static bool has_share() { return rows * step_pieces >= threads || threadIdx.x < rows * step_pieces; }
+  /// In mma.m8n8k4 neighbouring lanes feed rows of A that are 8 apart. Swapping two bits puts them on different banks.
+  INLINE static int stage_row(int row) {
+    return uses_quad_pairs && first_row == 0 ? (row & ~10) | (row & 2) << 2 | (row & 8) >> 2 : first_row + row;
+  }
   INLINE static u32 destination(int i) {
-    return rows_are_neighbours ? in_stage(first_row + row(i), 0, 16 * place(i))
-                               : in_stage(first_row + row(0), i * threads / step_pieces / 8, 16 * place(0));
+    return rows_are_neighbours ? in_stage(stage_row(row(i)), 0, 16 * place(i))
+                               : in_stage(stage_row(row(0)), i * threads / step_pieces / 8, 16 * place(0));
   }
 
   INLINE void fetch(char* stage, int first, int depth, int slot = 0) {
@@ -109,11 +127,7 @@ INLINE void multiply_by_stages(Sums& sums, Ring ring, A& a, B& b, int depth, int
       b.fetch(ring.start + ring.empty, ahead, depth);
     }
     if (from_ampere) commit_copies();
-    if (uses_tensor_cores) {
-      multiply_on_tensor_cores(sums, ring.start + ring.full, a_top, b_top);
-    } else {
-      multiply_on_cuda_cores(sums, ring.start + ring.full, a_top, b_top);
-    }
+    multiply_stage(sums, ring.start + ring.full, a_top, b_top);
     if (ahead < depth) {
       a.deliver(ring.start + ring.empty);
       b.deliver(ring.start + ring.empty);
@@ -179,7 +193,7 @@ INLINE void multiply_in_bursts(Sums& sums, char* ring, A& a, B& b, int depth, in
 #pragma unroll
     for (int i = 0; i < stages; ++i) {
       if (depth % burst_elements == 0 || first + i * step_elements < depth)
-        multiply_on_tensor_cores(sums, ring + i * stage_bytes, a_top, b_top);
+        multiply_stage(sums, ring + i * stage_bytes, a_top, b_top);
     }
     if (first + burst_elements < depth) __syncthreads();
   }
@@ -236,6 +250,7 @@ extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm) run(const F
   } else {
     multiply_by_stages(sums, {ring}, a, b, sizes.depth, warp_row, tile_rows + warp_column);
   }
+  if constexpr (uses_wmma) settle_wmma_sums(sums, ring);
   finish_tile(f, sums, matrix, first_row + warp_row + lane_row(), first_column + warp_column + lane_pair() * span,
               sizes);
 }

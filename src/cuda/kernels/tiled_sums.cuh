@@ -8,29 +8,36 @@
 #include "shared_memory.cuh"
 
 constexpr int down = warp_rows / 8, across = warp_columns / 4;
-using Sums = Sum[down][across];
+// Volta's tensor cores have instructions of their own, which are in tiled_volta.cuh.
+constexpr bool uses_quad_pairs = uses_tensor_cores && !from_turing && !is_byte<Element>;
+constexpr bool uses_wmma = uses_tensor_cores && !from_turing && is_byte<Element>;
+/// wmma has no unsigned by signed product, so it gets A less 128, and two more rows hold the sums that make up for
+/// that.
+constexpr bool shifts_a = uses_wmma && same<Element, u8>;
+using Sums = Sum[shifts_a ? down + 2 : down][across];
 
 // mma.sync fixes a lane's row and pair. On the CUDA cores four neighbouring lanes form a square, since 16-byte reads of
 // shared memory are twice as fast where they share two addresses.
 INLINE int lane_row() {
+  if (uses_quad_pairs) return threadIdx.x % 2 + threadIdx.x / 16 % 2 * 2 + threadIdx.x / 4 % 2 * 4;
   return uses_tensor_cores ? threadIdx.x % 32 / 4 : threadIdx.x % 32 / 8 * 2 + threadIdx.x / 2 % 2;
 }
-INLINE int lane_pair() { return uses_tensor_cores ? threadIdx.x % 4 : threadIdx.x / 4 % 2 * 2 + threadIdx.x % 2; }
+INLINE int lane_pair() {
+  if (uses_quad_pairs) return threadIdx.x / 2 % 2 + threadIdx.x / 8 % 2 * 2;
+  return uses_tensor_cores ? threadIdx.x % 4 : threadIdx.x / 4 % 2 * 2 + threadIdx.x % 2;
+}
+
+/// wmma reads no swizzle, so its stage has a plane for each 16 bytes of K, padded to put the planes on different banks.
+constexpr int plane_bytes = (warps_down * warp_rows + warps_across * warp_columns) * 16 + stage_padding / 4;
 
 /// The offset of `byte` in a stage's row number row + 8 * block, written so that a constant block folds to an
 /// immediate.
 INLINE u32 in_stage(int row, int block, int byte) {
+  if (uses_wmma) return byte / 16 * plane_bytes + (row + 8 * block) * 16;
   return (swizzled<step_bytes>(row * step_bytes) ^ byte) + 8 * block * step_bytes;
 }
 
-INLINE void add_dot(u32 a, u32 b, f32& sum) {
-  if constexpr (same<Element, f16>) {
-    const auto x = bit_cast<Pack<f16, 2>>(a), y = bit_cast<Pack<f16, 2>>(b);
-    sum = op::fma(widen(x[1]), widen(y[1]), op::fma(widen(x[0]), widen(y[0]), sum));
-  } else {
-    sum = op::fma(__uint_as_float(a), __uint_as_float(b), sum);
-  }
-}
+INLINE void add_dot(u32 a, u32 b, f32& sum) { sum = op::fma(__uint_as_float(a), __uint_as_float(b), sum); }
 
 INLINE void add_dot(u32 a, u32 b, i32& sum) {
   if constexpr (same<Element, u8>) {
