@@ -22,7 +22,8 @@ def two_stages(pooling):
           numbers = Gather(places, one)
           all_boxes = Gather(boxes, zero)
           regions = Gather(all_boxes, numbers)
-          pooled = RoiAlign<output_height = 3, output_width = 5, spatial_scale = 0.5, {pooling}>(features, regions, images)
+          pooled = RoiAlign<output_height = 3, output_width = 5, spatial_scale = 0.5, {pooling}>(
+            features, regions, images)
           count = Shape(numbers)
           shape = Concat<axis = 0>(count, row)
           flat = Reshape<allowzero = 1>(pooled, shape)
