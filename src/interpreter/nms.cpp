@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <tuple>
 
 namespace anybatch {
@@ -38,10 +39,12 @@ bool suppresses(const op::Nms& op, const Box& a, const Box& b) {
   return (meet & (both / either > op.most_overlap)) | (!meet & (0 > op.most_overlap));
 }
 
-/// The boxes that have survived so far, in blocks that a candidate is compared with at once.
+/// Some boxes that have survived so far, in blocks that a candidate is compared with at once.
 class Rivals {
  public:
   void add(const Box& box) {
+    hull_ = {std::min(hull_.left, box.left), std::min(hull_.top, box.top), std::max(hull_.right, box.right),
+             std::max(hull_.bottom, box.bottom)};
     const std::size_t place = count_++ % block_size;
     if (place == 0) blocks_.emplace_back();
     Block& block = blocks_.back();
@@ -53,6 +56,9 @@ class Rivals {
   }
 
   bool suppress(const op::Nms& op, const Box& box) const {
+    const bool is_apart =
+        box.left > hull_.right || box.right < hull_.left || box.top > hull_.bottom || box.bottom < hull_.top;
+    if (is_apart && op.most_overlap >= 0) return false;
     return std::ranges::any_of(blocks_, [&](const Block& block) {
       int found = 0;
 #pragma GCC unroll 1
@@ -71,6 +77,30 @@ class Rivals {
 
   std::vector<Block> blocks_;
   std::size_t count_ = 0;
+  Box hull_{INFINITY, INFINITY, -INFINITY, -INFINITY};
+};
+
+/// Vertical strips of equal width, by which survivors are kept apart, so that a candidate passes over most of them.
+/// That matters most where an exporter has moved each class's boxes aside, to suppress all classes at once.
+class Strips {
+ public:
+  Strips(std::span<const float> boxes, int64_t candidates) : count_(std::clamp<int64_t>(candidates / 256, 1, 128)) {
+    for (std::size_t i = 0; count_ > 1 && i < boxes.size(); i += 4) {
+      first_ = std::min(first_, boxes[i]);
+      last_ = std::max(last_, boxes[i]);
+    }
+  }
+
+  int64_t count() const { return count_; }
+  int64_t of(const Box& box) const {
+    const float place = (box.left - first_) / (last_ - first_) * static_cast<float>(count_);
+    return place >= 1 ? static_cast<int64_t>(std::min(place, static_cast<float>(count_ - 1))) : 0;
+  }
+
+ private:
+  int64_t count_;
+  float first_ = INFINITY;
+  float last_ = -INFINITY;
 };
 
 }  // namespace
@@ -94,7 +124,9 @@ std::vector<int64_t> nms_survivors(const op::Nms& op, std::span<const float> box
                        : candidates.end();
   std::vector<int64_t> survivors;
   std::vector<int64_t> seen(classes, 0);
-  std::vector<Rivals> rivals(op.across_classes ? 1 : classes);
+  const int64_t contests = op.across_classes ? 1 : classes;
+  const Strips strips(boxes, std::min<int64_t>(end - candidates.begin(), op.limit) / contests);
+  std::vector<Rivals> rivals(contests * strips.count());
   for (auto next = candidates.begin(), sorted_end = next; next != end && std::ssize(survivors) < op.limit; ++next) {
     if (next == sorted_end) {  // Sorts in growing chunks, since the limit is usually reached early.
       sorted_end += std::min<int64_t>(end - next, 3 * (next - candidates.begin()) + 2 * op.limit);
@@ -104,9 +136,9 @@ std::vector<int64_t> nms_survivors(const op::Nms& op, std::span<const float> box
     const int64_t label = next->position % classes;
     if (op.most_of_a_class > 0 && ++seen[label] > op.most_of_a_class) continue;
     const Box box = in_order(boxes.subspan(4 * (shares_boxes ? next->position / classes : next->position), 4));
-    Rivals& better = rivals[op.across_classes ? 0 : label];
-    if (better.suppress(op, box)) continue;
-    better.add(box);
+    const std::span better = std::span(rivals).subspan(label % contests * strips.count(), strips.count());
+    if (std::ranges::any_of(better, [&](const Rivals& strip) { return strip.suppress(op, box); })) continue;
+    better[strips.of(box)].add(box);
     survivors.push_back(next->position);
   }
   return survivors;

@@ -99,3 +99,19 @@ def test_a_scatter_of_rows_that_straddle_the_spans_of_a_gpu(reduction, device):
         row[:] = updates[sample, i] + (row if reduction == "add" else 0)
     got = anybatch.build(model, device=device).run({"x": x, "at": at, "updates": updates})["y"]
     np.testing.assert_array_equal(got, expected)
+
+
+def test_thousands_of_boxes_whose_classes_are_moved_aside_are_suppressed_as_onnx_runtime_does():
+    model = parse_model(
+        """m (float[1, 6000, 4] boxes, float[1, 1, 6000] scores) => (int64[kept, 3] y) {
+          y = NonMaxSuppression(boxes, scores, limit, overlap)
+        }""",
+        limit=np.int64([2**63 - 1]),
+        overlap=np.float32([0.3]),
+    )
+    rng = np.random.default_rng(0)
+    corners = rng.uniform(0, 400, (1, 6000, 2)) + 500 * rng.integers(5, size=(1, 6000, 1))
+    boxes = np.concatenate([corners, corners + rng.uniform(5, 90, corners.shape)], 2, dtype=np.float32)
+    inputs = {"boxes": boxes, "scores": np.float32(rng.permutation(6000))[None, None]}
+    got = anybatch.build(model, device="cpu", batch_axis="none").run(inputs)["y"]
+    np.testing.assert_array_equal(got, *ort_session(model).run(None, inputs))
