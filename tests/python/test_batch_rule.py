@@ -218,7 +218,7 @@ def test_inputs_that_do_not_fit_are_refused(inputs, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"precision": "fp4"}, r"cannot read 'fp4'\n.*fp32\|tf32\|fp16\|int8"),
+        ({"precision": "fp4"}, r"cannot read 'fp4'\n.*fp32\|tf32\|fp16\|bf16\|int8\|fp8"),
         ({"device": "gpu"}, "cuda:N"),
         ({"device": "cuda:99"}, "(?i)cuda|gpu"),
         ({"max_memory": "lots"}, "max_memory"),
