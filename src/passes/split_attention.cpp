@@ -50,7 +50,7 @@ LoopNest merging_nest(const kernel::Attention& attention, const Access& states, 
   const std::vector<Step> epilogue =
       std::exchange(nest.steps, merging_steps(states, nest.loops.back(), attention.zero_for_nan));
   const int mixed = static_cast<int>(nest.steps.size()) - 1;
-  nest.loops.push_back(splits);
+  nest.loops.emplace_back(2);
   nest.inner_loops = 1;
   nest.store.at.strides.emplace_back(0);
   std::vector<int> numbers;
@@ -68,6 +68,9 @@ LoopNest merging_nest(const kernel::Attention& attention, const Access& states, 
     numbers.push_back(is_sum ? mixed : static_cast<int>(nest.steps.size()));
     if (!is_sum) nest.steps.push_back(std::move(step));
   }
+  // The count of runs comes last, since asking whether it is 1 would give short caches a plan of their own.
+  nest = with_fewest_loops(std::move(nest));
+  nest.loops.back() = splits;
   return nest;
 }
 
@@ -90,7 +93,7 @@ Plan with_attention_split(Plan plan) {
 
     Access states = rows;
     states.at.strides.push_back(state);
-    Kernel merge{with_fewest_loops(merging_nest(*attention, states, splits)), kernel.origins};
+    Kernel merge{merging_nest(*attention, states, splits), kernel.origins};
     attention->keys_per_split = keys_per_split;
     attention->mix.epilogue = {loops, 0, {{step::Accumulator{}}}, rows};
     plan.kernels.push_back(std::move(kernel));

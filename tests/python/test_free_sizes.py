@@ -256,6 +256,7 @@ def test_few_queries_over_many_keys_in_fp16(queries, device):
         padded = {name: np.pad(alone[name], [(0, 0), (0, 0), (0, 200), (0, 0)], "wrap") for name in "kv"}
         padded["bias"] = np.pad(alone["bias"], [(0, 0)] * 3 + [(0, 200)], constant_values=-np.inf)
         assert row.tobytes() == engine.run(alone)["y"].tobytes() == engine.run(alone | padded)["y"].tobytes()
+    assert plans(engine) == 1
 
 
 @pytest.mark.parametrize("precision", ["fp16", "tf32"])
