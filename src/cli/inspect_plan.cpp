@@ -17,12 +17,15 @@ void print_as_json(const Explanation& explained) {
   Json json = {{"passes", Json::array()},
                {"plan", explained.plan},
                {"variants", Json::array()},
+               {"declined", Json::array()},
                {"has_later_stages", explained.has_later_stages}};
   for (const auto& [name, text] : explained.passes) json["passes"].push_back({{"name", name}, {"text", text}});
   for (const auto& [first, kernels, name, estimate, source] : explained.variants) {
     json["variants"].push_back(
         {{"first", first}, {"kernels", kernels}, {"name", name}, {"estimate", estimate}, {"source", source}});
   }
+  for (const auto& [kernel, layer, path, reason] : explained.declined)
+    json["declined"].push_back({{"kernel", kernel}, {"layer", layer}, {"path", path}, {"reason", reason}});
   print(json_text(json, 1) + '\n');
 }
 
@@ -52,6 +55,10 @@ void inspect_plan(const Job& job, std::optional<int> architecture) {
   if (job.json) return print_as_json(explained);
   for (const auto& [name, text] : explained.passes) print_section("after " + name, text);
   print_section("plan", explained.plan);
+  std::string declined;
+  for (const auto& [kernel, layer, path, reason] : explained.declined)
+    declined += fmt::format("kernel {}, of {}: not {}, since {}\n", kernel, layer, path, reason);
+  if (!declined.empty()) print_section("fast paths that were declined", declined);
   for (auto first = explained.variants.begin(); first != explained.variants.end();) {
     const auto end = std::find_if(first, explained.variants.end(), [&](const Explanation::Variant& each) {
       return each.first != first->first || each.kernels != first->kernels;

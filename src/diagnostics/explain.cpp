@@ -6,6 +6,7 @@
 #include "cuda/backend.hpp"
 #include "cuda/generate/typical_gpu.hpp"
 #include "engine/engine_state.hpp"
+#include "passes/attention.hpp"
 
 namespace anybatch::engine {
 namespace {
@@ -19,6 +20,19 @@ std::vector<Explanation::Variant> variants_of(const cuda::Setting& setting, int6
     }
   }
   return variants;
+}
+
+std::vector<Explanation::Declined> paths_declined(const cuda::Setting& setting, const Target& target) {
+  const std::map<std::size_t, std::string> attentions = unfused_attentions(setting.plan, target);
+  std::vector<Explanation::Declined> all;
+  for (std::size_t i = 0; i < setting.plan.kernels.size(); ++i) {
+    const Kernel& kernel = setting.plan.kernels[i];
+    const std::string layer = kernel.origins.empty() ? summary_of(kernel) : kernel.origins.front();
+    if (attentions.contains(i)) all.push_back({i, layer, "fused attention", attentions.at(i)});
+    if (const auto declined = cuda::path_declined(kernel, setting))
+      all.push_back({i, layer, std::string(declined->path), std::string(declined->reason)});
+  }
+  return all;
 }
 
 }  // namespace
@@ -48,9 +62,10 @@ Explanation explain(const Engine& engine, std::optional<int> architecture) {
     const Plan plan = planner_for(blueprint.precisions, {}, observe)(stage.graph, target).plan;
     explained.plan = to_string(plan);
     const std::vector<int64_t>& batches = blueprint.options.tune_batch;
-    if (gpu)
-      explained.variants = variants_of({plan, *gpu, is_traced ? trace.has_pins() : rule.sizes_vary()},
-                                       batches.empty() ? 1 : std::ranges::max(batches));
+    if (!gpu) return;
+    const cuda::Setting setting(plan, *gpu, is_traced ? trace.has_pins() : rule.sizes_vary());
+    explained.variants = variants_of(setting, batches.empty() ? 1 : std::ranges::max(batches));
+    explained.declined = paths_declined(setting, target);
   });
   return explained;
 }

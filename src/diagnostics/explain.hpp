@@ -22,10 +22,18 @@ struct Explanation {
     double estimate;  ///< At the largest batch to tune for. Comparable among the variants of the same kernels.
     std::string source;
   };
+  /// A faster way that a GPU has for a kernel of this kind, and why this one cannot take it.
+  struct Declined {
+    std::size_t kernel;
+    std::string layer;
+    std::string path;
+    std::string reason;
+  };
 
   std::vector<Pass> passes;
   std::string plan;
   std::vector<Variant> variants;
+  std::vector<Declined> declined;
   bool has_later_stages = false;  ///< Their sizes depend on the data, so they have no plan yet.
 };
 

@@ -1,4 +1,6 @@
 // This pass matches kernels, where every exporter's way of scaling and masking has become the epilogue of Q x K^T.
+#include "passes/attention.hpp"
+
 #include <algorithm>
 
 #include "graph/affine.hpp"
@@ -28,10 +30,12 @@ struct Softmax {
   bool zero_for_nan;
 };
 
-/// exp(x - max x) / sum(exp(x - max x)) over rows of `length`, stored as f16, perhaps with NaN replaced by 0.
+/// exp(x - max x) / sum(exp(x - max x)) over rows of `length`, perhaps stored as f16, and perhaps with NaN replaced by
+/// 0.
 std::optional<Softmax> as_softmax(const LoopNest& nest, Size length) {
   using enum ScalarOp;
-  Term weights = Term{&nest, static_cast<int>(nest.steps.size()) - 1}.operand_of(cast);
+  Term weights{&nest, static_cast<int>(nest.steps.size()) - 1};
+  if (weights.operand_of(cast).exists()) weights = weights.operand_of(cast);
   const Term kept = weights.operand_of(select, 2);
   if (kept.exists()) {
     const Term is_number = weights.operand_of(select, 0).operand_of(bit_not);
@@ -69,31 +73,43 @@ class AttentionFinder {
   };
 
   std::optional<Found> ending_in(const Kernel& last) const {
-    const auto* mix = f16_matmul(last);
+    const auto* mix = std::get_if<kernel::MatMul>(&last.work);
     if (mix == nullptr) return std::nullopt;
     Sizes shape = mix->epilogue.loops;  // Of the scores.
-    const Size width = std::exchange(shape.back(), mix->depth);
-    const std::size_t rank = shape.size();
+    shape.back() = mix->depth;
 
     const auto middle = private_writer(mix->a, shape);
     const auto* nest = middle ? std::get_if<LoopNest>(&plan_.kernels[*middle].work) : nullptr;
     const auto softmax =
         nest != nullptr && is_whole(nest->store, nest->loops) ? as_softmax(*nest, mix->depth) : std::nullopt;
     const auto first = softmax ? private_writer(softmax->scores, nest->loops) : std::nullopt;
-    const auto* scores = first ? f16_matmul(plan_.kernels[*first]) : nullptr;
+    const auto* scores = first ? std::get_if<kernel::MatMul>(&plan_.kernels[*first].work) : nullptr;
     if (scores == nullptr || !identical(scores->epilogue.loops, shape) || !is_whole(scores->epilogue.store, shape) ||
-        !has_rows(scores->a, rank - 1, scores->depth) || !has_rows(scores->b, rank - 2, scores->depth) ||
-        !has_rows(mix->b, rank - 1, width) || std::ranges::count(buffers_read({mix->epilogue}), mix->a.buffer) > 0) {
+        std::ranges::count(buffers_read({mix->epilogue}), mix->a.buffer) > 0) {
       return std::nullopt;
     }
     return Found{{*scores, *mix, softmax->zero_for_nan}, {*first, *middle}};
   }
 
- private:
-  static const kernel::MatMul* f16_matmul(const Kernel& kernel) {
-    return float_arithmetic(kernel) == Arithmetic::f16 ? std::get_if<kernel::MatMul>(&kernel.work) : nullptr;
+  /// Why what was found cannot be one kernel. Empty if it can.
+  std::string obstacle_to(const kernel::Attention& attention, const Target& target) const {
+    const kernel::MatMul& scores = attention.scores;
+    const kernel::MatMul& mix = attention.mix;
+    if (!target.fuses_attention) return "it needs Ampere or a later GPU";
+    if (scores.arithmetic != Arithmetic::f16 || mix.arithmetic != Arithmetic::f16 ||
+        plan_.buffers[mix.a.buffer].dtype != DType::f16) {
+      return "it needs both products in fp16";
+    }
+    const Size width = mix.epilogue.loops.back();
+    if (scores.depth.is_free() || width.is_free() || std::max(scores.depth, width) > kernel::widest_attention_head)
+      return fmt::format("it takes heads of a fixed size up to {}", kernel::widest_attention_head);
+    const std::size_t rank = mix.epilogue.loops.size();
+    const bool is_aligned = has_rows(scores.a, rank - 1, scores.depth) && has_rows(scores.b, rank - 2, scores.depth) &&
+                            has_rows(mix.b, rank - 1, width);
+    return is_aligned ? "" : "it needs each head's queries, keys and values as contiguous rows, aligned to 16 bytes";
   }
 
+ private:
   bool is_whole(const Access& access, const Sizes& loops) const {
     return is_dense({loops, access.at.strides, access.at.offset}) &&
            identical(element_count(loops), plan_.buffers[access.buffer].elements);
@@ -112,8 +128,7 @@ class AttentionFinder {
     Sizes on_grid = access.at.strides;
     const Size step = std::exchange(on_grid[along], length);
     on_grid.insert(on_grid.end(), {access.at.offset, buffer.sample_stride()});
-    return buffer.dtype == DType::f16 && identical(step, 1) && !length.is_free() &&
-           length <= kernel::widest_attention_head &&
+    return buffer.dtype == DType::f16 && identical(step, 1) &&
            std::ranges::all_of(on_grid, [](Size number) { return known_divisor(number) % f16_per_16_bytes == 0; });
   }
 
@@ -124,13 +139,23 @@ class AttentionFinder {
 
 }  // namespace
 
+std::map<std::size_t, std::string> unfused_attentions(const Plan& plan, const Target& target) {
+  const AttentionFinder finder(plan);
+  std::map<std::size_t, std::string> obstacles;
+  for (const Kernel& kernel : plan.kernels) {
+    if (const auto found = finder.ending_in(kernel))
+      obstacles[found->absorbed.front()] = finder.obstacle_to(found->attention, target);
+  }
+  return obstacles;
+}
+
 Plan with_attention_fused(Plan plan, const Target& target) {
   if (!target.fuses_attention) return plan;
   const AttentionFinder finder(plan);
   std::vector<bool> is_absorbed(plan.kernels.size(), false);
   for (Kernel& kernel : plan.kernels) {
     const auto found = finder.ending_in(kernel);
-    if (!found) continue;
+    if (!found || !finder.obstacle_to(found->attention, target).empty()) continue;
     kernel.work = found->attention;
     for (const std::size_t i : found->absorbed) {
       is_absorbed[i] = true;

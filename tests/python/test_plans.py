@@ -5,7 +5,7 @@ import json
 import onnx
 import pytest
 
-from helpers import parse_model, run_command
+from helpers import parse_model, random_array, run_command
 
 pytestmark = pytest.mark.usefixtures("in_folder_with_classifier")
 
@@ -61,3 +61,45 @@ def test_a_target_that_is_none_is_refused():
     assert "such as sm_90" in run_command("inspect", "m.onnx", "--plan", "--target", "hopper", status=2).stderr
     assert "it knows sm_70" in run_command("inspect", "m.onnx", "--plan", "--target", "sm_61", status=1).stderr
     assert "--plan" in run_command("inspect", "m.onnx", "--target", "sm_90", status=2).stderr
+
+
+ATTENTION = """g (float[1,2,40,{0}] q, float[1,2,40,{0}] k, float[1,2,40,{0}] v) => (float[1,2,40,{0}] y) {{
+  across = Transpose<perm = [0, 1, 3, 2]>(k)
+  ["scores"] s = MatMul(q, across)
+  weights = Softmax(s)
+  y = MatMul(weights, v)
+}}"""
+
+
+@pytest.mark.parametrize(
+    ("head", "precision", "target", "reason"),
+    [
+        (64, "fp16", "sm_80", None),
+        (64, "fp16", "sm_75", "it needs Ampere or a later GPU"),
+        (64, "tf32", "sm_80", "it needs both products in fp16"),
+        (256, "fp16", "sm_80", "it takes heads of a fixed size up to 128"),
+    ],
+)
+def test_an_attention_that_is_not_fused_says_why(head, precision, target, reason):
+    onnx.save(parse_model(ATTENTION.format(head)), "m.onnx")
+    declined = explained("--precision", precision, "--target", target)["declined"]
+    expected = [("scores", "fused attention", reason)] if reason else []
+    assert [(each["layer"], each["path"], each["reason"]) for each in declined] == expected
+
+
+@pytest.mark.parametrize(
+    ("attributes", "filters", "precision", "line"),
+    [
+        ("group = 1", (64, 128, 3, 3), "fp16", None),
+        ("group = 128", (128, 1, 3, 3), "fp16", None),
+        ("group = 1", (64, 128, 3, 3), "fp32", "not wgmma, since tensor cores have no fp32"),
+        ("group = 2", (64, 64, 3, 3), "fp16", "not wgmma, since it takes no groups"),
+        ("strides = [9, 9]", (64, 128, 3, 3), "fp16", "not wgmma, since TMA takes strides up to 8"),
+        ("group = 128", (128, 1, 17, 17), "fp16", "not depthwise, since a row of the window is too wide"),
+    ],
+)
+def test_a_convolution_on_a_slow_path_says_why(attributes, filters, precision, line):
+    text = f'g (float[1,128,20,20] x) => (float[1,k,p,q] y) {{ ["layer"] y = Conv<{attributes}>(x, w) }}'
+    onnx.save(parse_model(text, w=random_array(*filters)), "m.onnx")
+    shown = run_command("inspect", "m.onnx", "--plan", "--precision", precision, "--target", "sm_90").stdout
+    assert f"of layer: {line}" in shown if line else "declined" not in shown

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "cuda/generate/generators.hpp"
+#include "cuda/generate/wgmma/layer.hpp"
 
 namespace anybatch::cuda {
 namespace {
@@ -46,6 +47,19 @@ std::vector<Candidates> candidates_for(std::size_t first, const Setting& setting
     if (!joint.variants.empty() && (packs(joint) || !packs(all.front()))) all.push_back(std::move(joint));
   }
   return all;
+}
+
+std::optional<Declined> path_declined(const Kernel& kernel, const Setting& setting) {
+  const auto* conv = std::get_if<kernel::Conv>(&kernel.work);
+  Declined declined;
+  if (conv != nullptr && conv->geometry.groups > 1 && conv->geometry.groups == conv->image[3]) {
+    declined = {"depthwise", obstacle_to_depthwise(*conv)};
+  } else if (conv != nullptr && setting.gpu.tier == Tier::wgmma) {
+    declined = {"wgmma", wgmma::obstacle_to(*conv, setting.plan)};
+  } else if (std::holds_alternative<kernel::MatMul>(kernel.work) && setting.gpu.tier == Tier::wgmma) {
+    declined = {"wgmma", "it needs constant weights"};
+  }
+  return declined.reason.empty() ? std::nullopt : std::optional(declined);
 }
 
 }  // namespace anybatch::cuda

@@ -133,4 +133,11 @@ struct Setting {
 /// The candidates for kernel number `first` of the plan alone, then those for each joint that starts with it.
 std::vector<Candidates> candidates_for(std::size_t first, const Setting& setting);
 
+/// A faster kernel that the GPU has for this kind of layer, and why it cannot take this one.
+struct Declined {
+  std::string_view path;
+  std::string_view reason;
+};
+std::optional<Declined> path_declined(const Kernel& kernel, const Setting& setting);
+
 }  // namespace anybatch::cuda

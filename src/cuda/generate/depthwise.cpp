@@ -45,14 +45,20 @@ Tensor weights_by_tap(const Tensor& weights, DType element) {
 
 }  // namespace
 
+std::string_view obstacle_to_depthwise(const kernel::Conv& conv) {
+  const int64_t width = conv.weights.shape()[2];
+  if (conv.geometry.groups != conv.image[3] || conv.result[3] != conv.image[3])
+    return "it takes one filter for each channel";
+  const bool fits =
+      width <= widest_filter && width * conv.geometry.dilation[1] + 4 * conv.geometry.stride[1] <= longest_reach;
+  return fits ? "" : "a row of the window is too wide for its registers";
+}
+
 std::optional<Candidates> depthwise(const kernel::Conv& conv, const Setting& setting) {
   const int64_t channels = conv.image[3];
   const int64_t filter_height = conv.weights.shape()[1];
   const int64_t filter_width = conv.weights.shape()[2];
-  if (conv.geometry.groups != channels || conv.result[3] != channels || filter_width > widest_filter ||
-      filter_width * conv.geometry.dilation[1] + 4 * conv.geometry.stride[1] > longest_reach) {
-    return std::nullopt;
-  }
+  if (!obstacle_to_depthwise(conv).empty()) return std::nullopt;
   const DType element = element_type(conv, setting.plan);
   const DType source = setting.plan.buffers[conv.input.buffer].dtype;
   const int64_t most_lanes = common_alignment({channels, conv.input.first, conv.input.pitch}, 4);

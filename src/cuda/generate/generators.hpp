@@ -15,6 +15,8 @@ Candidates tiled_product(const kernel::Conv& conv, const Setting& setting);
 Candidates tiled_product(const kernel::MatMul& matmul, const Setting& setting);
 Candidates attention(const kernel::Attention& kernel, const Setting& setting);
 std::optional<Candidates> depthwise(const kernel::Conv& conv, const Setting& setting);
+/// Why `depthwise` gives nothing. Empty if it takes the layer.
+std::string_view obstacle_to_depthwise(const kernel::Conv& conv);
 std::optional<Candidates> wgmma_conv(const kernel::Conv& conv, const Setting& setting);
 /// The joints that fuse the first two or three of `kernels` into one launch.
 std::vector<Candidates> wgmma_joints(std::span<const Kernel> kernels, const Setting& setting);

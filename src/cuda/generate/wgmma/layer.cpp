@@ -19,14 +19,14 @@ bool is_tma_aligned(std::initializer_list<Size> elements, DType dtype) {
   return std::ranges::none_of(elements, &Size::is_free) && common_alignment(elements, 16) * bytes_of(dtype) >= 16;
 }
 
-bool fits_tma_im2col(const kernel::Conv& conv, DType element) {
+bool fits_tma_im2col(const kernel::Conv& conv) {
   const op::Conv& geometry = conv.geometry;
   const auto within_limits = [&](int axis) {
     const int64_t reach = (conv.weights.shape()[axis + 1] - 1) * geometry.dilation.at(axis);
     return geometry.stride.at(axis) <= most_im2col_stride && reach <= most_im2col_offset &&
            geometry.pad_before.at(axis) <= most_im2col_offset && geometry.pad_after.at(axis) <= most_im2col_offset;
   };
-  return within_limits(0) && within_limits(1) && is_tma_aligned({conv.input.first, conv.input.pitch}, element);
+  return within_limits(0) && within_limits(1);
 }
 
 /// wgmma takes 32 bytes of K at a time. Pixels of 16 bytes fill that if each is read together with the one to its
@@ -109,13 +109,21 @@ std::optional<Borrowed> as_borrowed(const LoopNest& nest, const Layer& layer, co
 
 }  // namespace
 
+std::string_view obstacle_to(const kernel::Conv& conv, const Plan& plan) {
+  const DType element = element_type(conv, plan);
+  if (element == DType::f32 && conv.geometry.arithmetic != Arithmetic::tf32) return "tensor cores have no fp32";
+  if (conv.geometry.groups > 1) return "it takes no groups";
+  if (plan.buffers[conv.input.buffer].dtype != element)
+    return "the input is stored in a wider type, which TMA cannot convert";
+  if (!is_tma_aligned({conv.input.first, conv.input.pitch}, element))
+    return "TMA needs pixels that are aligned to 16 bytes";
+  return fits_tma_im2col(conv) ? "" : "TMA takes strides up to 8, and windows and padding up to 127";
+}
+
 std::optional<Layer> layer_of(const kernel::Conv& conv, const Setting& setting) {
   const Plan& plan = setting.plan;
   const DType element = element_type(conv, plan);
-  if (setting.gpu.tier != Tier::wgmma || (element == DType::f32 && conv.geometry.arithmetic != Arithmetic::tf32) ||
-      plan.buffers[conv.input.buffer].dtype != element || conv.geometry.groups > 1 || !fits_tma_im2col(conv, element)) {
-    return std::nullopt;
-  }
+  if (setting.gpu.tier != Tier::wgmma || !obstacle_to(conv, plan).empty()) return std::nullopt;
   Layer layer{with_pixels_paired(conv, element), element, conv.epilogue.steps.back().dtype,
               conv.image[2] * conv.input.pitch, is_pointwise(conv)};
   const int64_t pixel_bytes = layer.conv.image[3] * bytes_of(element);

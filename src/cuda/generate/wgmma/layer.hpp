@@ -47,6 +47,8 @@ struct Layer {
 
 inline int64_t bytes_of(DType dtype) { return static_cast<int64_t>(size_of(dtype)); }
 
+/// Why the kernels cannot take a convolution. Empty if they can.
+std::string_view obstacle_to(const kernel::Conv& conv, const Plan& plan);
 std::optional<Layer> layer_of(const kernel::Conv& conv, const Setting& setting);
 /// The layer fused with a nest whose result only it reads.
 std::optional<Layer> fed_by(const LoopNest& nest, Layer layer, const Setting& setting);
