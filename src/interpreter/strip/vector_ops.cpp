@@ -92,8 +92,8 @@ void power(void* result, const Operand* operands, int64_t count) {
     const float* exponents = operands[1].at<float>(i);
     const auto x = hn::PromoteTo(wide, hn::LoadU(narrow, bases));
     const auto logarithm = hn::PromoteTo(wide, hn::LoadU(narrow, exponents)) * hn::Log(wide, x);
-    hn::StoreU(hn::DemoteTo(narrow, hn::Exp(wide, logarithm)), narrow, to + i);
     const auto is_usual = hn::And(hn::And(x > hn::Zero(wide), hn::IsFinite(x)), hn::Abs(logarithm) < hn::Set(wide, 87));
+    hn::StoreU(hn::DemoteTo(narrow, hn::Exp(wide, hn::IfThenElseZero(is_usual, logarithm))), narrow, to + i);
     if (hn::AllTrue(wide, is_usual)) continue;
     std::array<double, width> usual{};
     hn::StoreU(hn::IfThenElseZero(is_usual, x), wide, usual.data());
