@@ -15,9 +15,6 @@ constexpr int64_t fewest_columns = 16;
 /// Merging multiplies the arithmetic, so it stops at this many channels, or twice as many if no groups are left.
 constexpr int64_t most_merged_channels = 64;
 
-/// A GPU's depthwise kernel holds a row of the window in registers, up to this width. It takes any height.
-constexpr int64_t widest_depthwise_window = 15;
-
 /// The values in which a NaN of the model's inputs has already reached every channel, by way of a dense product.
 ValueSet mixed_values(const Graph& graph) {
   ValueSet mixed;

@@ -18,8 +18,7 @@ int64_t best_gap(const std::map<int64_t, int64_t>& taken, int64_t bytes) {
   return best ? best->second : free_from;
 }
 
-}  // namespace
-
+/// The last kernel that may run in one launch with kernel `first`. What those read is kept until the launch ends.
 std::size_t end_of_joint(const Plan& plan, std::size_t first, std::size_t longest_joint) {
   std::size_t last = first;
   for (; last + 1 < std::min(first + longest_joint, plan.kernels.size()); ++last) {
@@ -31,6 +30,8 @@ std::size_t end_of_joint(const Plan& plan, std::size_t first, std::size_t longes
   }
   return last;
 }
+
+}  // namespace
 
 Lifetimes::Lifetimes(const Plan& plan, std::size_t longest_joint) {
   const auto scratch_of = [&](const Kernel& kernel) {

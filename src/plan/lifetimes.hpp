@@ -4,9 +4,6 @@
 
 namespace anybatch {
 
-/// The last kernel that may run in one launch with kernel `first`. What those read is kept until the launch ends.
-std::size_t end_of_joint(const Plan& plan, std::size_t first, std::size_t longest_joint);
-
 /// When each scratch buffer of a plan is in use, which is the same at all sizes.
 class Lifetimes {
  public:

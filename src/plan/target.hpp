@@ -5,6 +5,9 @@
 
 namespace anybatch {
 
+/// A GPU's depthwise kernel holds a row of the window in registers, up to this width. It takes any height.
+constexpr std::int64_t widest_depthwise_window = 15;
+
 /// What the passes need to know of a back end.
 struct Target {
   /// Whether f16 values are kept in f16 buffers. If not, they are rounded at the same places and kept as f32, and so

@@ -2,13 +2,12 @@
 
 #include "cuda/generate/generators.hpp"
 #include "cuda/generate/product.hpp"
+#include "plan/target.hpp"
 
 namespace anybatch::cuda {
 namespace {
 
 constexpr int64_t threads = 128;
-/// A row of taps is unrolled and kept in registers.
-constexpr int64_t widest_filter = 15;
 constexpr int64_t longest_reach = 128;
 // A patch's inputs must fit in registers. So only small filters and strides get patches of several rows, and a patch
 // of over two pixels across may read only so many.
@@ -49,8 +48,8 @@ std::string_view obstacle_to_depthwise(const kernel::Conv& conv) {
   const int64_t width = conv.weights.shape()[2];
   if (conv.geometry.groups != conv.image[3] || conv.result[3] != conv.image[3])
     return "it takes one filter for each channel";
-  const bool fits =
-      width <= widest_filter && width * conv.geometry.dilation[1] + 4 * conv.geometry.stride[1] <= longest_reach;
+  const bool fits = width <= widest_depthwise_window &&
+                    width * conv.geometry.dilation[1] + 4 * conv.geometry.stride[1] <= longest_reach;
   return fits ? "" : "a row of the window is too wide for its registers";
 }
 

@@ -18,10 +18,11 @@ std::optional<Arithmetic> arithmetic_of(const Value& value) {
   return conv != nullptr && value.dtype() == DType::f32 ? std::optional(conv->arithmetic) : std::nullopt;
 }
 
-/// An access over the loops {rows, width}, to a buffer of `elements`, as Columns if it has that form.
-std::optional<Columns> as_columns(const Access& access, const Sizes& loops, Size elements) {
+/// An access over the loops {rows, width}, to a buffer of `elements`, as Columns that the target takes.
+std::optional<Columns> as_columns(const Access& access, const Sizes& loops, Size elements, const Target& target) {
   const Size pitch = formal_quotient(elements, loops[0]);
   const Affine& at = access.at;
+  if (target.needs_fixed_columns && (pitch.is_free() || at.offset.is_free())) return std::nullopt;
   const bool fits = identical(pitch * loops[0], elements) && at.offset + loops[1] <= pitch &&
                     (loops[0] == 1 || identical(at.strides[0], pitch)) && (loops[1] == 1 || at.strides[1] == 1);
   return fits ? std::optional(Columns{access.buffer, at.offset, pitch}) : std::nullopt;
@@ -121,13 +122,6 @@ class Attempt {
     return {value, at};
   }
 
-  /// As `as_columns`, but only those that the target takes.
-  std::optional<Columns> columns_of(const Access& access, const Sizes& loops, Size elements) const {
-    const Size pitch = formal_quotient(elements, loops[0]);
-    if (target_.needs_fixed_columns && (pitch.is_free() || access.at.offset.is_free())) return std::nullopt;
-    return as_columns(access, loops, elements);
-  }
-
   Columns conv_input(const Value& conv) {
     const Value& image = conv.operand(0);
     const Sizes loops{image.size() / image.dim(3), image.dim(3)};
@@ -143,10 +137,10 @@ class Attempt {
     const auto* input = source.as<op::Input>();
     const bool has_right_type = !is_f16 || source.dtype() == DType::f16 || may_be_rounded(source);
     const bool is_shared = input != nullptr ? input->shared : source.operands().empty();
-    if (has_right_type && !is_shared && usable(columns_of({0, at}, loops, source.size()))) {
+    if (has_right_type && !is_shared && usable(as_columns({0, at}, loops, source.size(), target_))) {
       const Access access = storage_.locate(source, at, loops);
       const Buffer& buffer = plan_.buffers[access.buffer];
-      const auto columns = columns_of(access, loops, buffer.elements);
+      const auto columns = as_columns(access, loops, buffer.elements, target_);
       const bool stays_f32 = is_f16 && buffer.dtype == DType::f32 && buffer.role != Buffer::Role::scratch;
       if (columns && usable(columns) && !stays_f32) return *columns;
       if (storage_.move_out(source)) return {};  // Fusion will run again with `source` in its own buffer.
@@ -157,7 +151,7 @@ class Attempt {
   void write_conv(const Value& conv, const Value& end) {
     const auto writer = KernelWriter::for_epilogue(storage_, conv, end);
     Access store = storage_.locate(end, writer.position(), writer.loops());
-    if (const auto columns = columns_of(store, writer.loops(), plan_.buffers[store.buffer].elements)) {
+    if (const auto columns = as_columns(store, writer.loops(), plan_.buffers[store.buffer].elements, target_)) {
       store.at.strides = {columns->pitch, 1};
     } else {
       storage_.move_out(end);
