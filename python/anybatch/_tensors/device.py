@@ -76,6 +76,20 @@ def _on_its_gpu(value: Any, ordinal: int) -> AbstractContextManager[Any]:
     return value.device if cupy is not None and isinstance(value, cupy.ndarray) else nullcontext()
 
 
+def _capsule_of_torch(value: Any, ordinal: int, stream: int) -> object | None:
+    """Takes a plain tensor of PyTorch that needs no ordering, in a fraction of the time of its `__dlpack__`."""
+    torch = sys.modules.get("torch")
+    if torch is None or type(value) is not torch.Tensor or not value.is_cuda or value.get_device() != ordinal:
+        return None
+    if (
+        value.requires_grad
+        or value.layout is not torch.strided
+        or torch._C._cuda_getCurrentRawStream(ordinal) != stream
+    ):
+        return None
+    return cast(object, torch.to_dlpack(value))
+
+
 class _Readers:
     """Keeps the inputs of queued runs alive. Their library would give their memory to others as soon as they died."""
 
@@ -88,6 +102,8 @@ class _Readers:
             self._by_stream.setdefault((gpu.ordinal, stream), deque()).append((gpu.fence(stream), inputs))
 
     def release_finished(self) -> None:
+        if not self._by_stream:
+            return
         with self._lock:
             for key, runs in list(self._by_stream.items()):
                 while runs and runs[0][0]():
@@ -115,9 +131,20 @@ class GpuRun:
         if isinstance(value, DeviceArray) and value._is_ready_for(self._gpu, self.stream, dtype):
             self._taken.append(value._tensor)  # A decoder hands dozens back in each step, and DLPack is slow.
             return value._tensor
+        capsule = _capsule_of_torch(value, self._gpu.ordinal, self.stream) or self._capsule_of(value)
+        if capsule is None:
+            return to_tensor(value, dtype)
+        tensor = self._gpu.tensor_from(capsule, self.stream)
+        self._taken.append(tensor)
+        if dtype is None or dtype == tensor.dtype:
+            return tensor
+        return self._gpu.to_host(tensor, self.stream).converted(dtype)  # The host checks that the values survive.
+
+    def _capsule_of(self, value: Any) -> object | None:
+        """None unless the value is on a GPU."""
         kind, ordinal = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (None, None)
         if kind not in (_CUDA, _CUDA_MANAGED):
-            return to_tensor(value, dtype)
+            return None
         if ordinal != self._gpu.ordinal:
             raise Error(
                 f"it is on cuda:{ordinal}, but the engine runs on cuda:{self._gpu.ordinal}",
@@ -125,14 +152,9 @@ class GpuRun:
             )
         try:
             with _on_its_gpu(value, self._gpu.ordinal):
-                capsule = value.__dlpack__(stream=self.stream or _DEFAULT_STREAM)
+                return cast(object, value.__dlpack__(stream=self.stream or _DEFAULT_STREAM))
         except (BufferError, RuntimeError) as error:
             raise Error(f"got a tensor that DLPack cannot share: {error}") from error
-        tensor = self._gpu.tensor_from(capsule, self.stream)
-        self._taken.append(tensor)
-        if dtype is None or dtype == tensor.dtype:
-            return tensor
-        return self._gpu.to_host(tensor, self.stream).converted(dtype)  # The host checks that the values survive.
 
     def keep_inputs_until_read(self) -> None:
         if self._taken:
