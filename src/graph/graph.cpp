@@ -146,8 +146,8 @@ std::string to_string(const Type& type) { return fmt::format("{} {}", name_of(ty
 
 std::string to_string(const Graph& graph) {
   static constexpr std::array<std::string_view, std::variant_size_v<Op>> op_names{
-      "input",   "constant", "table", "map", "view",   "pad",  "concat",    "gather",   "reduce",
-      "scatter", "scan",     "top_k", "nms", "matmul", "conv", "normalize", "attention"};
+      "input",   "constant", "table", "map", "view",       "pad",    "concat", "gather",    "reduce",
+      "scatter", "scan",     "top_k", "nms", "recurrence", "matmul", "conv",   "normalize", "attention"};
   static constexpr std::array norm_names{"softmax", "log_softmax", "standardize", "rms_normalize"};
   ValueMap<std::size_t> numbers;
   std::string text;

@@ -145,6 +145,18 @@ Type type_of(const op::Nms& op, Operands operands) {
   return {DType::i64, {scores[0], op.limit}};
 }
 
+Type type_of(const op::Recurrence& op, Operands operands) {
+  const Sizes& states = operands[2].shape;
+  ensure(states.size() == 4 && states[0] == op.states(), "a recurrence takes its states together");
+  const Size steps = operands[0].shape.at(0);
+  const Size width = states[3] * op.gates();
+  require(operands[0] == Type{DType::f32, {steps, states[1], states[2], width}} &&
+              operands[1] == Type{DType::f32, {states[2], states[3] + 1, width}} &&
+              operands[3] == Type{DType::i32, {states[1]}},
+          "the inputs, weights, states and lengths must fit each other", operands);
+  return {DType::f32, {steps + op.states(), states[1], states[2], states[3]}};
+}
+
 Type type_of(const op::MatMul& /*op*/, Operands operands) {
   const Sizes& a = operands[0].shape;
   const Sizes& b = operands[1].shape;
@@ -203,7 +215,8 @@ Sizes convolved_shape(const op::Conv& op, const Sizes& image, const Sizes& weigh
 
 bool is_ordered(const Op& op) {
   return std::holds_alternative<op::Scatter>(op) || std::holds_alternative<op::Scan>(op) ||
-         std::holds_alternative<op::TopK>(op) || std::holds_alternative<op::Nms>(op);
+         std::holds_alternative<op::TopK>(op) || std::holds_alternative<op::Nms>(op) ||
+         std::holds_alternative<op::Recurrence>(op);
 }
 
 bool is_composite(const Op& op) {

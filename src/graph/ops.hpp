@@ -121,6 +121,26 @@ struct Nms {
   float overlap_margin = 0;
 };
 
+/// All the steps of a recurrent layer, in f32 whatever the precision. Its gates are in ONNX's order.
+///
+/// Takes (inputs [steps, n, directions, gates * hidden], which are what the layer's input gives to each gate; constant
+/// weights [directions, hidden + 1, gates * hidden], whose last row is a bias; first states [states, n, directions,
+/// hidden]; i32 lengths [n]). Gives [steps + states, n, directions, hidden]: the outputs, which are 0 from a sequence's
+/// length on, and then the last states.
+struct Recurrence {
+  enum class Cell : std::uint8_t {
+    rnn,  ///< With tanh.
+    gru,  ///< Its reset gate comes after the product.
+    lstm,
+  };
+
+  Cell cell;
+  bool reverses_last = false;  ///< Whether the last direction runs from the end to the start.
+
+  int64_t gates() const { return cell == Cell::rnn ? 1 : cell == Cell::gru ? 3 : 4; }
+  int64_t states() const { return cell == Cell::lstm ? 2 : 1; }
+};
+
 /// [..., m, k] x [..., k, n], f32. The operands have one rank, and leading sizes that are equal or 1.
 struct MatMul {
   Arithmetic arithmetic = Arithmetic::f32;
@@ -160,9 +180,9 @@ struct Attention {
 
 }  // namespace op
 
-using Op =
-    std::variant<op::Input, op::Constant, op::Table, op::Map, op::View, op::Pad, op::Concat, op::Gather, op::Reduce,
-                 op::Scatter, op::Scan, op::TopK, op::Nms, op::MatMul, op::Conv, op::Normalize, op::Attention>;
+using Op = std::variant<op::Input, op::Constant, op::Table, op::Map, op::View, op::Pad, op::Concat, op::Gather,
+                        op::Reduce, op::Scatter, op::Scan, op::TopK, op::Nms, op::Recurrence, op::MatMul, op::Conv,
+                        op::Normalize, op::Attention>;
 
 /// Whether an element of the result depends on those before it, so that no loop nest can state it.
 bool is_ordered(const Op& op);

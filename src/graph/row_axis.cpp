@@ -37,6 +37,12 @@ AxisFate fate_in_gather(const Value& value, int along, int operand, int axis) {
   return {carried, axis < along ? axis : axis + value.operand(1).rank() - 1};
 }
 
+/// Only the sequences are apart.
+AxisFate fate_in_recurrence(int operand, int axis) {
+  const bool counts_sequences = operand == 3 || (operand != 1 && axis == 1);
+  return {counts_sequences ? carried : mixed, 1};
+}
+
 }  // namespace
 
 RowAxis RowAxis::at(const Shape& shape, Place place, int64_t count) {
@@ -102,6 +108,7 @@ AxisFate fate_of(const Value& value, int operand, int axis) {
                  [&](const op::Scan&) { return unless(axis == 1, mixed); },
                  [&](const op::TopK&) { return unless(axis == 1, mixed); },
                  [&](const op::Nms&) { return unless(axis > 0, mixed); },
+                 [&](const op::Recurrence&) { return fate_in_recurrence(operand, axis); },
                  [&](const op::MatMul&) { return unless(axis == value.rank() - 1 - operand, mixed); },
                  [&](const op::Attention&) { return unless(axis == value.rank() - 1 - operand, mixed); },
                  [&](const op::Conv& conv) { return operand == 0 ? fate_in_conv(value, conv, axis) : AxisFate{mixed}; },

@@ -114,7 +114,7 @@ Computation prepare(const Op& op, const std::vector<Type>& types, const Type& re
   if (std::holds_alternative<op::MatMul>(op)) return computation_of({matmul_nest(types[0], types[1], result)});
   if (!is_ordered(op)) return computation_of(nests_of(op, types));
   return [op, types](const NestMemory& memory) {
-    std::array<const std::byte*, 3> data{};
+    std::array<const std::byte*, 4> data{};
     std::ranges::transform(memory.buffers, data.begin(), &SampleArray::first);
     run_ordered(op, types, data, memory.result);
   };

@@ -8,6 +8,7 @@
 
 #include "interpreter/arithmetic.hpp"
 #include "interpreter/nms.hpp"
+#include "interpreter/recurrence.hpp"
 
 namespace anybatch {
 namespace {
@@ -112,6 +113,18 @@ void suppress(const op::Nms& op, std::span<const Type> types, std::span<const st
   }
 }
 
+void recur(const op::Recurrence& op, std::span<const Type> types, std::span<const std::byte* const> operands,
+           std::byte* result) {
+  const RecurrentLayer layer(op, types[0].shape);
+  std::vector<float> weights(layer.packed_size());
+  layer.pack(reinterpret_cast<const float*>(operands[1]), weights.data());
+  for (int64_t direction = 0; direction < layer.directions; ++direction) {
+    std::vector<Sequence> sequences;
+    layer.add_sequences(operands, result, direction, sequences);
+    layer.run(weights.data(), direction, sequences);
+  }
+}
+
 }  // namespace
 
 void run_ordered(const Op& op, std::span<const Type> types, std::span<const std::byte* const> operands,
@@ -123,6 +136,7 @@ void run_ordered(const Op& op, std::span<const Type> types, std::span<const std:
   if (const auto* nms = std::get_if<op::Nms>(&op)) {
     return suppress(*nms, types, operands, reinterpret_cast<int64_t*>(result));
   }
+  if (const auto* layer = std::get_if<op::Recurrence>(&op)) return recur(*layer, types, operands, result);
   const int64_t width = types[0].shape[1];
   visit_dtype(types[0].dtype, [&]<class T>(std::type_identity<T>) {
     for (int64_t start = 0; start < types[0].shape[0] * width; start += width) {

@@ -3,6 +3,7 @@
 #include "builder/build.hpp"
 #include "passes/passes.hpp"
 #include "passes/weights.hpp"
+#include "passes/wide_channels.hpp"
 
 namespace anybatch {
 namespace {
@@ -63,10 +64,19 @@ Graph with_aligned_filters(const Graph& graph, const Target& target) {
   });
 }
 
+/// The input channels that the tensor cores need for a convolution, or 0 if they do not run it.
+int64_t width_on_tensor_cores(const Value& value, const Target& target) {
+  const op::Conv& conv = *value.as<op::Conv>();
+  const int64_t bytes = is_byte(value.operand(0).dtype()) ? 1 : has_half_operands(conv.arithmetic, target) ? 2 : 4;
+  if (conv.groups > 1 || is_coded(value.operand(1)) || (bytes == 4 && conv.arithmetic != Arithmetic::tf32)) return 0;
+  return round_up(value.operand(1).dim(3), ceil_div(target.row_alignment, bytes));
+}
+
 }  // namespace
 
 Graph with_aligned_channels(const Graph& graph, const Target& target) {
-  return rewrite(with_aligned_filters(graph, target), [&](const Value& old, std::vector<Value> operands) {
+  const Graph wide = with_wide_channels(graph, [&](const Value& conv) { return width_on_tensor_cores(conv, target); });
+  return rewrite(with_aligned_filters(wide, target), [&](const Value& old, std::vector<Value> operands) {
     const auto* conv = old.as<op::Conv>();
     if (conv == nullptr || conv->groups > 1 || is_coded(operands[1])) return apply(old.op(), std::move(operands));
     const int64_t element_bytes = old.dtype() == DType::i32 ? 1 : has_half_operands(conv->arithmetic, target) ? 2 : 4;

@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "builder/build.hpp"
 #include "passes/passes.hpp"
@@ -53,7 +55,24 @@ Value in_two_passes(const op::Reduce& op, const Value& windows) {
   return {};
 }
 
-Value cheaper(const Value& old, std::vector<Value> operands) {
+/// The elementwise work whose results are an attention's scores.
+ValueSet terms_of_scores(const Graph& graph) {
+  ValueSet terms;
+  const ValueMap<std::vector<Value>> users = users_of(graph);
+  const std::vector<Value> order = topological_order(graph);
+  for (const Value& value : std::views::reverse(order)) {
+    const auto takes_it_as_a_term = [&](const Value& user) {
+      if (user.as<op::Attention>() != nullptr) return user.operand(1) != value;
+      const bool is_linear = user.is(ScalarOp::add) || user.is(ScalarOp::select) || user.as<op::View>() != nullptr;
+      return is_linear && terms.contains(user);
+    };
+    const std::vector<Value>& all = users.at(value);
+    if (!all.empty() && std::ranges::all_of(all, takes_it_as_a_term)) terms.insert(value);
+  }
+  return terms;
+}
+
+Value cheaper(const Value& old, std::vector<Value> operands, const ValueSet& scores) {
   if (is_product(old) && old.as<op::Conv>() == nullptr) {
     const Scaled a = old.as<op::MatMul>() != nullptr ? as_scaled(operands[0]) : Scaled{operands[0]};
     const Scaled b = as_scaled(operands[1]);
@@ -61,14 +80,14 @@ Value cheaper(const Value& old, std::vector<Value> operands) {
     return a.factor * b.factor == 1 ? product : product * (a.factor * b.factor);
   }
   // A division becomes a multiplication only where the last bit cannot change a rounding or a comparison: by a root
-  // that many elements share, and of a matrix product's results.
+  // that many elements share, and of a matrix product's results or an attention's scores.
   if (old.is(ScalarOp::div) && old.dtype() == DType::f32 && operands[1].is(ScalarOp::sqrt) &&
       operands[1].size() < old.size()) {
     return operands[0] * (1.0 / operands[1]);
   }
   Value value = apply(old.op(), std::move(operands));
-  if (value.is(ScalarOp::div) && value.operand(0).as<op::MatMul>() != nullptr) {
-    if (const Scaled scores = as_scaled(value); scores.factor != 1) return scores.x * scores.factor;
+  if (value.is(ScalarOp::div) && (value.operand(0).as<op::MatMul>() != nullptr || scores.contains(old))) {
+    if (const Scaled scaled = as_scaled(value); scaled.factor != 1) return scaled.x * scaled.factor;
   }
   const auto* pool = value.as<op::Reduce>();
   const Value split = pool != nullptr ? in_two_passes(*pool, value.operand(0)) : Value{};
@@ -77,6 +96,9 @@ Value cheaper(const Value& old, std::vector<Value> operands) {
 
 }  // namespace
 
-Graph with_cheaper_forms(const Graph& graph) { return rewrite(graph, cheaper); }
+Graph with_cheaper_forms(const Graph& graph) {
+  const ValueSet scores = terms_of_scores(graph);
+  return rewrite(graph, [&](const Value& old, std::vector<Value> x) { return cheaper(old, std::move(x), scores); });
+}
 
 }  // namespace anybatch

@@ -1,5 +1,6 @@
 // A concat is a kernel for each part that cannot be written straight into it. These forms need fewer.
 #include <algorithm>
+#include <map>
 
 #include "builder/functions.hpp"
 #include "passes/passes.hpp"
@@ -53,10 +54,67 @@ Value as_choice(const std::vector<Value>& parts, int axis, const Sizes& shape) {
   return reshape(where(is_first, unsqueeze(parts[0], axis), unsqueeze(parts[1], axis)), shape);
 }
 
-}  // namespace
+using Users = ValueMap<std::vector<Value>>;
 
-Graph with_cheaper_concats(const Graph& graph) {
-  const ValueMap<std::vector<Value>> users = users_of(graph);
+/// Whether a value is a convolution's result, after at most some elementwise work, and has one user.
+bool is_private_result(const Value& value, const Users& users) {
+  const Value* source = &value;
+  while (is_reshape(*source) || source->as<op::Map>() != nullptr)
+    source = &source->operand(source->operand(0).is_constant() ? source->operands().size() - 1 : 0);
+  return source->as<op::Conv>() != nullptr && users.at(value).size() == 1;
+}
+
+/// The elementwise work on a concat and constants, such as a batch norm and its activation. Empty unless only the last
+/// of it is used elsewhere.
+ValueSet work_after(const Value& concat, const Users& users) {
+  ValueSet work{concat};
+  const auto is_known = [&](const Value& x) { return x.is_constant() || work.contains(x); };
+  Value last = concat;
+  for (std::map<std::uint64_t, Value> waiting{{concat.serial(), concat}}; !waiting.empty();) {
+    const Value value = waiting.extract(waiting.begin()).mapped();
+    const bool belongs = value.as<op::Map>() != nullptr && value.dtype() == DType::f32 &&
+                         identical(value.shape(), concat.shape()) && std::ranges::all_of(value.operands(), is_known);
+    if (value != concat && !belongs) continue;
+    work.insert(last = value);
+    for (const Value& user : users.at(value)) waiting.emplace(user.serial(), user);
+  }
+  const auto stays_inside = [&](const Value& x) { return x == last || std::ranges::all_of(users.at(x), is_known); };
+  if (!std::ranges::all_of(work, stays_inside)) work.clear();
+  work.erase(concat);
+  return work;
+}
+
+/// Does such work on each part before they are joined, so that it runs in the parts' epilogues.
+Graph with_work_before_concats(const Graph& graph) {
+  const Users users = users_of(graph);
+  ValueSet moved;
+  return rewrite(graph, [&](const Value& old, std::vector<Value> operands) {
+    if (old.as<op::Concat>() != nullptr && old.dtype() == DType::f32 &&
+        std::ranges::all_of(old.operands(), [&](const Value& part) { return is_private_result(part, users); }))
+      moved.merge(work_after(old, users));
+    const auto whole = std::ranges::find_if(operands, [](const Value& x) { return x.as<op::Concat>() != nullptr; });
+    if (!moved.contains(old) || whole == operands.end()) return apply(old.op(), std::move(operands));
+
+    const int axis = whole->as<op::Concat>()->axis;
+    std::vector<Value> parts;
+    for (Size first = 0; const Value& part : whole->operands()) {
+      std::vector<Value> own = operands;
+      for (Value& x : own) {
+        if (x.as<op::Concat>() != nullptr) {
+          x = Value(x.operand(parts.size()));
+        } else if (!identical(x.dim(axis), 1)) {
+          x = slice(x, axis, first, part.dim(axis));
+        }
+      }
+      parts.push_back(apply(old.op(), std::move(own)));
+      first += part.dim(axis);
+    }
+    return concat(parts, axis);
+  });
+}
+
+Graph with_fewer_parts(const Graph& graph) {
+  const Users users = users_of(graph);
   const auto is_map = [](const Value& value) { return value.as<op::Map>() != nullptr; };
   ValueMap<std::pair<Value, Value>> latest;  // By their first part, the last concat so far and its replacement.
   return rewrite(graph, [&](const Value& old, std::vector<Value> operands) {
@@ -78,5 +136,9 @@ Graph with_cheaper_concats(const Graph& graph) {
     return replacement = apply(old.op(), std::move(operands));
   });
 }
+
+}  // namespace
+
+Graph with_cheaper_concats(const Graph& graph) { return with_fewer_parts(with_work_before_concats(graph)); }
 
 }  // namespace anybatch

@@ -1,6 +1,7 @@
 #include "builder/composites.hpp"
 #include "builder/functions.hpp"
 #include "passes/passes.hpp"
+#include "passes/staged_reductions.hpp"
 
 namespace anybatch {
 namespace {
@@ -40,6 +41,7 @@ Graph with_composites_expanded(const Graph& graph, const Target& target, Obstacl
   return rewrite(with_attentions_expanded(graph, target, obstacles), [&](const Value& old, std::vector<Value> x) {
     const auto* norm = old.as<op::Normalize>();
     if (Value whole = norm != nullptr && target.has_softmax ? as_softmax_of_rows(*norm, x[0]) : Value()) return whole;
+    if (Value staged = norm != nullptr ? standardized_in_stages(*norm, x[0], target) : Value()) return staged;
     const bool is_taken = old.as<op::Attention>() != nullptr || (old.as<op::Map>() != nullptr && target.has_gelu);
     return is_taken ? apply(old.op(), std::move(x)) : expanded(old.op(), std::move(x));
   });

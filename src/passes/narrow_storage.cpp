@@ -1,6 +1,8 @@
-// Arithmetic outside products is always f32; only buffers are f16. A buffer stays f32 if it feeds a norm, a softmax or
-// an output, or is computed from large constants. Of bf16, which has few bits, only the products' operands are stored.
+// Arithmetic outside products is always f32; only buffers are f16. A buffer stays f32 if it is a residual stream that
+// feeds a norm, if it feeds a softmax or an output, or if it is computed from large constants. Of bf16, which has few
+// bits, only the products' operands are stored.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 #include <ranges>
@@ -18,20 +20,64 @@ Arithmetic half_format(const Plan& plan) {
 
 bool is_op(const Step& step, ScalarOp op) { return step.action == decltype(Step::action)(op); }
 
-bool is_too_large(double x) { return std::abs(x) > largest_f16; }
 bool is_tiny(double x) { return x != 0 && std::abs(x) < smallest_normal_f16; }
 
-/// Whether an epilogue keeps its accumulators' magnitude: it only adds, scales and clips them, by modest constants.
-bool is_tame(const LoopNest& epilogue, const Plan& plan, const std::vector<bool>& narrow) {
-  return std::ranges::none_of(epilogue.steps, [&](const Step& step) {
-    if (const auto* number = std::get_if<Literal>(&step.action))
-      return is_too_large(number->real) || is_tiny(number->real);
+/// A norm takes off what its input's elements have in common, so a larger bias would cost it too many digits.
+constexpr double largest_bias_before_norm = 16;
+
+bool has_constant_above(double limit, const LoopNest& nest, const Plan& plan) {
+  return std::ranges::any_of(nest.steps, [&](const Step& step) {
+    if (const auto* number = std::get_if<Literal>(&step.action)) return std::abs(number->real) > limit;
+    const auto* load = std::get_if<step::Load>(&step.action);
+    if (load == nullptr || step.dtype != DType::f32) return false;
+    const Buffer& buffer = plan.buffers[load->from.buffer];
+    return buffer.role == Buffer::Role::constant &&
+           std::ranges::any_of(buffer.constant.values<float>(), [&](float x) { return std::abs(x) > limit; });
+  });
+}
+
+/// Whether a nest keeps the magnitude of its accumulators and f16 values: it only adds, scales and clips them, by
+/// modest constants, or by f32 buffers that `may_be_wide`.
+template <class Test>
+bool is_tame(const LoopNest& nest, const Plan& plan, const std::vector<bool>& narrow, Test may_be_wide) {
+  return !has_constant_above(largest_f16, nest, plan) && std::ranges::none_of(nest.steps, [&](const Step& step) {
+    if (const auto* number = std::get_if<Literal>(&step.action)) return is_tiny(number->real);
     if (const auto* op = std::get_if<ScalarOp>(&step.action)) return *op == ScalarOp::exp || *op == ScalarOp::pow;
     const auto* load = std::get_if<step::Load>(&step.action);
     if (load == nullptr || step.dtype != DType::f32) return false;
     const Buffer& buffer = plan.buffers[load->from.buffer];
-    if (buffer.role != Buffer::Role::constant) return !narrow[load->from.buffer];
-    return std::ranges::any_of(buffer.constant.values<float>(), is_too_large);
+    return buffer.role != Buffer::Role::constant && !narrow[load->from.buffer] && !may_be_wide(buffer);
+  });
+}
+
+bool is_tame(const LoopNest& nest, const Plan& plan, const std::vector<bool>& narrow) {
+  return is_tame(nest, plan, narrow, [](const Buffer& /*any*/) { return false; });
+}
+
+/// Whether a nest makes a feature map of f16 ones, as a resize does, a gate, or a norm whose statistics are known.
+bool maps_narrow_values(const LoopNest& nest, const Plan& plan, const std::vector<bool>& narrow) {
+  constexpr int64_t least_repeats = 16;
+  constexpr int64_t largest_state = 1 << 14;  // Little is saved by rounding a smaller one, such as a recurrent layer's.
+  if (!tends_to_exceed(element_count(nest.loops), largest_state)) return false;
+  const auto is_repeated = [&](const Buffer& buffer) {
+    return tends_to_exceed(element_count(nest.loops), buffer.elements * least_repeats - 1);
+  };
+  return is_tame(nest, plan, narrow, is_repeated) && nest.inner_loops == 0 &&
+         std::ranges::any_of(nest.steps, [&](const Step& step) {
+           const auto* load = std::get_if<step::Load>(&step.action);
+           return load != nullptr && narrow[load->from.buffer] && !is_repeated(plan.buffers[load->from.buffer]);
+         });
+}
+
+/// Whether the last digits of what a nest reads can decide its result, as those of an angle or a coordinate do.
+bool magnifies_errors(const LoopNest& nest) {
+  using enum ScalarOp;
+  return std::ranges::any_of(nest.steps, [&](const Step& step) {
+    const auto* op = std::get_if<ScalarOp>(&step.action);
+    if (op == nullptr || nest.steps[step.operands[0]].dtype != DType::f32) return false;
+    constexpr std::array smooth{add,  sub,  mul,     div,  min, max,  neg,      abs,
+                                less, sqrt, sigmoid, tanh, erf, gelu, gelu_tanh};
+    return std::ranges::count(smooth, *op) == 0;
   });
 }
 
@@ -80,6 +126,8 @@ struct Demand {
   bool is_half_operand = false;
   bool is_exact_operand = false;
   bool feeds_statistics = false;
+  bool is_residual = false;  ///< An epilogue reads it, or a kernel whose result feeds statistics too.
+  bool needs_digits = false;
   bool reaches_half_product = false;
 };
 
@@ -91,6 +139,15 @@ std::vector<Demand> demands_on_buffers(const Plan& plan, Arithmetic format) {
     for (const int buffer : buffers_read(kernel)) {
       demands[buffer].feeds_statistics |= nest != nullptr && takes_statistics(*nest);
       demands[buffer].reaches_half_product |= demands[buffer_written(kernel)].reaches_half_product;
+    }
+    for (const Step& step : nest != nullptr ? std::span(nest->steps) : std::span<const Step>()) {
+      const auto* load = std::get_if<step::Load>(&step.action);
+      if (load == nullptr) continue;
+      const Demand& result = demands[buffer_written(kernel)];
+      Demand& demand = demands[load->from.buffer];
+      demand.is_residual |= !std::holds_alternative<LoopNest>(kernel.work) || result.feeds_statistics;
+      demand.needs_digits |=
+          magnifies_errors(*nest) || (!result.is_half_operand && (result.needs_digits || result.is_exact_operand));
     }
     const bool takes_halves = float_arithmetic(kernel) == format;
     for (const int buffer : operand_buffers(kernel)) {
@@ -132,12 +189,16 @@ std::vector<bool> narrow_buffers(const Plan& plan) {
     if (buffer.role != Buffer::Role::scratch || buffer.dtype != DType::f32 || demand.is_exact_operand) continue;
     const auto* conv = std::get_if<kernel::Conv>(&kernel.work);
     const auto* nest = std::get_if<LoopNest>(&kernel.work);
-    const bool fits = conv != nullptr ? float_arithmetic(kernel) == format && is_tame(conv->epilogue, plan, narrow)
-                                      : nest != nullptr && (pools_narrow_values(*nest, narrow) ||
-                                                            averages_into_concat(*nest, plan, narrow));
-    if (!fits || format == Arithmetic::bf16) has_wide_writer[written] = true;
-    narrow[written] = demand.is_half_operand ||
-                      (!has_wide_writer[written] && demand.reaches_half_product && !demand.feeds_statistics);
+    const bool fits =
+        conv != nullptr
+            ? float_arithmetic(kernel) == format && is_tame(conv->epilogue, plan, narrow)
+            : nest != nullptr && (pools_narrow_values(*nest, narrow) || averages_into_concat(*nest, plan, narrow) ||
+                                  (!demand.needs_digits && maps_narrow_values(*nest, plan, narrow)));
+    const bool suits_readers =
+        !demand.feeds_statistics || (conv != nullptr && !demand.is_residual && !demand.needs_digits &&
+                                     !has_constant_above(largest_bias_before_norm, conv->epilogue, plan));
+    if (!fits || !suits_readers || format == Arithmetic::bf16) has_wide_writer[written] = true;
+    narrow[written] = demand.is_half_operand || (!has_wide_writer[written] && demand.reaches_half_product);
   }
   return narrow;
 }

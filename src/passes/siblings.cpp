@@ -11,12 +11,25 @@ namespace {
 /// Each part of a joined f16 result must be 16-byte aligned.
 constexpr int64_t column_multiple = 8;
 
-/// A 1x1 convolution, perhaps with a bias, whose result goes straight to matrix products.
+/// A 1x1 convolution, perhaps with a bias, whose result has to be stored as it is.
 struct Projection {
   Value conv;
   Value bias;
   Value end;
+  bool feeds_product = false;  ///< Whether it goes straight to a matrix product, and so is stored in 16 bits.
 };
+
+bool is_matrix_product(const Value& value) { return is_product(value) && value.as<op::Conv>() == nullptr; }
+bool moves_elements(const Value& value) {
+  return (value.as<op::View>() != nullptr && !is_reshape(value)) || value.as<op::Gather>() != nullptr;
+}
+
+/// Whether a user of `value`, or of a view of it, passes the test.
+bool reaches(const Value& value, bool (*test)(const Value&), const ValueMap<std::vector<Value>>& users) {
+  return std::ranges::any_of(users.at(value), [&](const Value& user) {
+    return test(user) || (user.as<op::View>() != nullptr && reaches(user, test, users));
+  });
+}
 
 std::optional<Projection> as_projection(const Value& conv, const ValueMap<std::vector<Value>>& users) {
   const auto* op = conv.as<op::Conv>();
@@ -29,7 +42,6 @@ std::optional<Projection> as_projection(const Value& conv, const ValueMap<std::v
   Projection projection{conv, full(DType::f32, {conv.dim(3)}, 0), conv};
   for (Value value = conv; users.at(value).size() == 1;) {
     const Value user = users.at(value).front();
-    if (is_product(user) && user.as<op::Conv>() == nullptr) return projection;
     if (user.is(ScalarOp::add) && projection.end == conv && without_reshapes(value) == conv &&
         identical(value.dim(-1), conv.dim(3))) {
       const Value& bias = user.operand(user.operand(0) == value ? 1 : 0);
@@ -40,7 +52,10 @@ std::optional<Projection> as_projection(const Value& conv, const ValueMap<std::v
     }
     value = user;
   }
-  return std::nullopt;
+  projection.feeds_product = reaches(projection.end, is_matrix_product, users);
+  // As a rotary embedding does, which no epilogue can take.
+  const bool is_rearranged = reaches(projection.end, moves_elements, users);
+  return projection.feeds_product || is_rearranged ? std::optional(projection) : std::nullopt;
 }
 
 Value joined(const std::vector<Projection>& siblings, const Value& image) {
@@ -73,7 +88,9 @@ Graph with_siblings_joined(const Graph& graph) {
   return rewrite(graph, [&](const Value& old, std::vector<Value> operands) {
     if (old.as<op::Conv>() != nullptr) images[old] = operands[0];
     const auto found = family_of.find(old);
-    if (found == family_of.end() || found->second->size() == 1) return apply(old.op(), std::move(operands));
+    if (found == family_of.end() || found->second->size() == 1 ||
+        std::ranges::none_of(*found->second, &Projection::feeds_product))
+      return apply(old.op(), std::move(operands));
     const std::vector<Projection>& family = *found->second;
     Value& result = results[family.front().conv];
     if (!result) result = joined(family, images.at(family.front().conv));

@@ -10,6 +10,7 @@ namespace {
 /// A group should have a multiple of this many filters, and of this many bytes of each pixel, to suit wgmma.
 constexpr int64_t tile_columns = 32;
 constexpr int64_t tile_depth_bytes = 32;
+constexpr int64_t mma_columns = 8;
 /// The narrowest tile of any kernel.
 constexpr int64_t fewest_columns = 16;
 /// Merging multiplies the arithmetic, so it stops at this many channels, or twice as many if no groups are left.
@@ -34,12 +35,18 @@ int64_t groups_to_merge(const Value& conv, const Target& target) {
   if (element_bytes == 4 && geometry.arithmetic != Arithmetic::tf32) return 1;
   const int64_t channels = conv.operand(1).dim(3);
   const int64_t filters = conv.dim(3) / geometry.groups;
+  // The GPUs that fuse attention also have a kernel for small groups, which needs less merging.
+  const bool has_own_kernel =
+      element_bytes == 2 && target.fuses_attention && conv.operand(1).size() > channels * conv.dim(3);
+  const int64_t columns = has_own_kernel ? mma_columns : tile_columns;
+  const int64_t depth_bytes = has_own_kernel ? target.row_alignment : tile_depth_bytes;
   std::optional<int64_t> second_best;
   for (int64_t count = 1; count == 1 || count * channels <= most_merged_channels; ++count) {
     if (geometry.groups % count != 0) continue;
     const int64_t bytes = count * channels * element_bytes;
-    if (count * filters % tile_columns == 0 && bytes % tile_depth_bytes == 0) return count;
-    if (!second_best && count * filters >= fewest_columns && bytes % target.row_alignment == 0) second_best = count;
+    if (count * filters < fewest_columns) continue;
+    if (count * filters % columns == 0 && bytes % depth_bytes == 0) return count;
+    if (!second_best && bytes % target.row_alignment == 0) second_best = count;
   }
   return geometry.groups * channels <= 2 * most_merged_channels ? geometry.groups : second_best.value_or(1);
 }

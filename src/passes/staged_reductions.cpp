@@ -1,7 +1,10 @@
 // A kernel gives each result of a reduction to one team of threads, so a long one with few results leaves the device
 // idle. It is cut at fixed positions: a term's place in the order of the sum then depends on neither the length nor the
 // batch.
+#include "passes/staged_reductions.hpp"
+
 #include <algorithm>
+#include <bit>
 
 #include "builder/functions.hpp"
 #include "passes/passes.hpp"
@@ -17,6 +20,9 @@ struct Limits {
 constexpr Limits along_rows{.longest_whole = 32768, .chunk = 8192};
 /// As over the pixels of a channels-last picture, where one thread takes a chunk of several channels.
 constexpr Limits across_rows{.longest_whole = 4096, .chunk = 64};
+/// A GPU gives a chunk to a team, and cuts a fixed length so that its two stages are about equally long.
+constexpr int64_t longest_whole_on_gpu = 1024;
+constexpr int64_t longest_chunk_on_gpu = 512;
 /// More columns than this fill a device as they are.
 constexpr int64_t most_columns = 16384;
 /// A free length is judged where every free size is large. Only the pixels of a picture's first layers then pass this.
@@ -40,36 +46,83 @@ Value reduced_in_chunks(ReduceOp function, const Value& x, int64_t chunk) {
   return reshape(partial, joined({{x.dim(0), chunks}, rest}));
 }
 
+/// The first stage of a reduction takes the outermost run of adjacent axes.
+struct FirstStage {
+  FirstStage(const Axes& axes, const Value& x, const Target& target) {
+    const int first = axes.front();
+    int last = first;
+    while (last < x.rank() && (identical(x.dim(last), 1) || std::ranges::count(axes, last) > 0)) ++last;
+    for (const int axis : axes) {
+      if (axis >= last) later.push_back(axis - last + 2);
+    }
+    const Size length = size_between(x, first, last);
+    shape = joined({{size_between(x, 0, first), length}, sizes(x, last, x.rank())});
+
+    limits = last == x.rank() ? along_rows : across_rows;
+    if (last < x.rank() && !target.interprets_nests && !length.is_free()) {
+      const int64_t root = int64_t{1} << std::bit_width(static_cast<std::uint64_t>(length.number())) / 2;
+      limits = {longest_whole_on_gpu, std::clamp(root, limits.chunk, longest_chunk_on_gpu)};
+    }
+    const int64_t most_results = last == x.rank() ? target.rows_at_once - 1 : most_columns;
+    is_cut = tends_to_exceed(length, length.is_free() ? longest_whole_if_free : limits.longest_whole) &&
+             !tends_to_exceed(shape[0] * size_between(x, last, x.rank()), most_results);
+  }
+
+  Sizes shape;    ///< Of the operand, with that run as axis 1.
+  Axes later{1};  ///< The axes that the second stage reduces.
+  Limits limits{};
+  bool is_cut = false;
+};
+
 /// Null if one stage is best.
 Value in_stages(const op::Reduce& op, const Value& x, const Target& target) {
-  // The first stage takes the outermost run of adjacent axes.
-  const int first = op.axes.front();
-  int last = first;
-  while (last < x.rank() && (identical(x.dim(last), 1) || std::ranges::count(op.axes, last) > 0)) ++last;
-  Axes later{1};
-  for (const int axis : op.axes) {
-    if (axis >= last) later.push_back(axis - last + 2);
-  }
-  const Size outer = size_between(x, 0, first);
-  const Size length = size_between(x, first, last);
-  const Size width = size_between(x, last, x.rank());
-
-  const Limits limits = last == x.rank() ? along_rows : across_rows;
-  const int64_t most_results = last == x.rank() ? target.rows_at_once - 1 : most_columns;
-  const bool is_cut = tends_to_exceed(length, length.is_free() ? longest_whole_if_free : limits.longest_whole) &&
-                      !tends_to_exceed(outer * width, most_results);
+  const FirstStage stage(op.axes, x, target);
+  const Size length = stage.shape[1];
   const Size terms = element_count(select_axes(x.shape(), op.axes));
-  const bool has_short_runs = later.size() > 1 && op.axes.back() == x.rank() - 1 &&
+  const bool has_short_runs = stage.later.size() > 1 && op.axes.back() == x.rank() - 1 &&
                               tends_to_exceed(shortest_run, x.dim(-1)) && tends_to_exceed(length, shortest_run) &&
                               tends_to_exceed(terms, most_terms_of_small_reduction);
-  if (!is_cut && !has_short_runs) return {};
+  if (!stage.is_cut && !has_short_runs) return {};
 
-  const Value rows = reshape(x, joined({{outer, length}, sizes(x, last, x.rank())}));
-  const Value partial = is_cut ? reduced_in_chunks(op.function, rows, limits.chunk) : reduce(op.function, rows, {1});
-  const bool is_still_long = is_cut && !length.is_free() && partial.dim(1) > limits.longest_whole;
-  const Value staged = is_still_long ? in_stages({op.function, later}, partial, target) : Value();
-  return staged ? staged : reduce(op.function, partial, later);
+  const Value rows = reshape(x, stage.shape);
+  const Value partial =
+      stage.is_cut ? reduced_in_chunks(op.function, rows, stage.limits.chunk) : reduce(op.function, rows, {1});
+  const bool is_still_long = stage.is_cut && !length.is_free() && partial.dim(1) > across_rows.longest_whole;
+  const Value staged = is_still_long ? in_stages({op.function, stage.later}, partial, target) : Value();
+  return staged ? staged : reduce(op.function, partial, stage.later);
 }
+
+/// The moments of each chunk of [outer, length, ...], as [outer, chunks, ...]. One kernel sums both the elements and
+/// the squares of their distances from the chunk's first. As that is one of them, those squares come to at most
+/// `length` times those from the mean, so few digits cancel.
+class Chunks {
+ public:
+  Chunks(const Value& rows, int64_t length)
+      : shape_(joined({{rows.dim(0), rows.dim(1) / length}, sizes(rows, 2, rows.rank())})),
+        share_(1 / static_cast<double>(length)) {
+    const Size width = size_between(rows, 2, rows.rank());
+    const Value twice =
+        broadcast_to(reshape(rows, {shape_[0], shape_[1], 1, length, width}), {shape_[0], shape_[1], 2, length, width});
+    firsts_ = slice(twice, 3, 0, 1);
+    const Value distance = twice - firsts_;
+    sums_ = sum(where(cast(along(iota(2), 2, 5), DType::boolean), distance * distance, twice), {3});
+  }
+
+  /// A new value each time, so that each kernel computes it instead of loading it.
+  Value means() const { return part(sums_, 0) * share_; }
+  Value variances() const {
+    const Value shift = means() - part(firsts_, 0);
+    return max(part(sums_, 1) * share_ - shift * shift, 0);
+  }
+
+ private:
+  Value part(const Value& both, int which) const { return reshape(slice(both, 2, which, 1), shape_); }
+
+  Sizes shape_;
+  double share_;
+  Value firsts_;
+  Value sums_;
+};
 
 /// A number for each short run of `shape`, such as the mean of a group of channels, as one for each element of the run.
 /// A gather is stored, so the loops that read it need not stop at the end of each run.
@@ -85,6 +138,24 @@ Value for_whole_runs(const Value& x, const Sizes& shape, ValueMap<Value>& made) 
 }
 
 }  // namespace
+
+Value standardized_in_stages(const op::Normalize& op, const Value& x, const Target& target) {
+  if (op.kind != op::Normalize::Kind::standard || target.interprets_nests) return {};
+  const FirstStage stage(op.axes, x, target);
+  if (!stage.is_cut || stage.shape[1].is_free()) return {};
+  const int64_t length = stage.shape[1];
+  int64_t chunk = std::min(stage.limits.chunk, longest_chunk_on_gpu);
+  while (length % chunk != 0) --chunk;
+  if (chunk < shortest_run) return {};
+
+  const Chunks chunks(reshape(x, stage.shape), chunk);
+  const Value average = mean(chunks.means(), stage.later);
+  const Value apart = chunks.means() - average;
+  const Value scale = 1 / sqrt(mean(chunks.variances() + apart * apart, stage.later) + op.epsilon);
+  Sizes shape = x.shape();
+  for (const int axis : op.axes) shape[axis] = 1;
+  return (x - reshape(average, shape)) * reshape(scale, shape);
+}
 
 Graph with_reductions_staged(const Graph& graph, const Target& target) {
   ValueMap<Value> runs;

@@ -33,7 +33,7 @@ std::size_t end_of_joint(const Plan& plan, std::size_t first, std::size_t longes
 
 }  // namespace
 
-Lifetimes::Lifetimes(const Plan& plan, std::size_t longest_joint) {
+Lifetimes::Lifetimes(const Plan& plan, std::size_t longest_joint, std::span<const std::size_t> last_beside) {
   const auto scratch_of = [&](const Kernel& kernel) {
     std::vector<int> buffers = buffers_read(kernel);
     buffers.push_back(buffer_written(kernel));
@@ -42,7 +42,8 @@ Lifetimes::Lifetimes(const Plan& plan, std::size_t longest_joint) {
   };
   std::map<int, std::size_t> last_use;
   for (std::size_t i = 0; i < plan.kernels.size(); ++i) {
-    for (const int buffer : scratch_of(plan.kernels[i])) last_use[buffer] = end_of_joint(plan, i, longest_joint);
+    const std::size_t end = std::max(end_of_joint(plan, i, longest_joint), last_beside.empty() ? i : last_beside[i]);
+    for (const int buffer : scratch_of(plan.kernels[i])) last_use[buffer] = std::max(last_use[buffer], end);
   }
   std::vector<std::vector<int>> freed_after(plan.kernels.size());
   for (const auto& [buffer, kernel] : last_use) freed_after[kernel].push_back(buffer);

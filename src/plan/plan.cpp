@@ -11,6 +11,14 @@
 #include "graph/lazy_tensor.hpp"
 
 namespace anybatch {
+namespace {
+
+const kernel::Ordered* as_recurrence(const Kernel& kernel) {
+  const auto* ordered = std::get_if<kernel::Ordered>(&kernel.work);
+  return ordered != nullptr && std::holds_alternative<op::Recurrence>(ordered->op) ? ordered : nullptr;
+}
+
+}  // namespace
 
 IndexError::IndexError(const std::string& node, int64_t sample)
     : Error(ErrorKind::bad_input, fmt::format("node '{}': an index is out of range in sample {}", node, sample),
@@ -77,6 +85,7 @@ std::vector<int> count_readers(const Plan& plan) {
 std::optional<Arithmetic> float_arithmetic(const Kernel& kernel) {
   if (const auto* attention = std::get_if<kernel::Attention>(&kernel.work)) return attention->mix.arithmetic;
   if (const auto* matmul = std::get_if<kernel::MatMul>(&kernel.work)) return matmul->arithmetic;
+  if (as_recurrence(kernel) != nullptr) return Arithmetic::f32;
   const auto* conv = std::get_if<kernel::Conv>(&kernel.work);
   if (conv == nullptr || conv->weights.dtype() == DType::i8) return std::nullopt;
   return conv->geometry.arithmetic;
@@ -85,6 +94,8 @@ std::optional<Arithmetic> float_arithmetic(const Kernel& kernel) {
 Size multiply_adds(const Kernel& kernel) {
   if (const auto* conv = std::get_if<kernel::Conv>(&kernel.work))
     return element_count(conv->result) * element_count(without_axis(conv->weights.shape(), 0));
+  if (const kernel::Ordered* layer = as_recurrence(kernel))
+    return element_count(layer->operand_types[0].shape) * layer->operand_types[2].shape.back();
   const auto of = [](const kernel::MatMul& matmul) { return element_count(matmul.epilogue.loops) * matmul.depth; };
   if (const auto* attention = std::get_if<kernel::Attention>(&kernel.work))
     return of(attention->scores) + of(attention->mix);
@@ -104,6 +115,8 @@ std::string summary_of(const Kernel& kernel) {
     if (is_composite(ordered.op)) return "softmax " + to_string(ordered.operand_types[0].shape);
     if (std::holds_alternative<op::TopK>(ordered.op)) return std::string("top-k");
     if (std::holds_alternative<op::Nms>(ordered.op)) return std::string("nms");
+    if (std::holds_alternative<op::Recurrence>(ordered.op))
+      return "recurrence " + to_string(ordered.operand_types[0].shape);
     return std::string(std::holds_alternative<op::Scan>(ordered.op) ? "scan" : "scatter");
   };
   return std::visit(

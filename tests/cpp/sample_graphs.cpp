@@ -129,6 +129,7 @@ Graph grouped_convolutions() {
   const Value x = relu(b.same(b.in({1, 11, 13, 16}), 192, 1));
   b.out(b.same(relu(b.same(x, 192, 3, 1, 48)), 128, 3, 2, 2));
   b.out(b.same(x, 64, 1, 1, 4));
+  b.out(b.same(b.same(x, 72, 1), 72, 3, 2, 3));
   b.out(b.conv(reshape(x, {1, 1, 143, 192}), 192, 1, 31, {{1, 2}, {1, 1}, {0, 15}, {0, 12}, 192}));
   return b.graph;
 }

@@ -55,13 +55,65 @@ def attention(heads, shared_heads, width, plan):
 LARGE = (70, 90)
 LAYERS = {
     "instance norm": between_convolutions(
-        "n = InstanceNormalization(a, g, h) b = Relu(n)", "reduce32 " * 4 + "map", size=LARGE, g=(32,), h=(32,)
+        "n = InstanceNormalization(a, g, h) b = Relu(n)", "reduce32 " * 3 + "map", size=LARGE, g=(32,), h=(32,)
+    ),
+    "norm of a product": between_convolutions(
+        "t = Transpose<perm = [0, 2, 3, 1]>(a) n = LayerNormalization(t, g, h) b = Transpose<perm = [0, 3, 1, 2]>(n)",
+        "reduce",
+        (80, 80),
+        g=(80,),
+        h=(80,),
+    ),
+    "mixing tokens": Layer(
+        """a = MatMul(x, w) n = LayerNormalization(a, g) t = Transpose<perm = [0, 2, 1]>(n) m = MatMul(t, mix)
+           back = Transpose<perm = [0, 2, 1]>(m) s = Add(back, a) y = LayerNormalization(s, g)""",
+        (40, 8),
+        (),
+        "reduce conv reduce32",
+        {"w": (8, 96), "g": (96,), "mix": (40, 40)},
+    ),
+    "branches": between_convolutions(
+        """l1 = Conv<pads = [1, 1, 1, 1]>(a, w) l2 = Conv<pads = [1, 1, 1, 1]>(l1, v) l3 = Conv<pads = [1, 1, 1, 1]>(l2, w)
+           r1 = Conv<pads = [1, 1, 1, 1]>(a, v) r2 = Conv<pads = [1, 1, 1, 1]>(r1, w) r3 = Conv<pads = [1, 1, 1, 1]>(r2, v)
+           p = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(a) b = Concat<axis = 1>(l3, r3, p)""",
+        "conv " * 6 + "reduce",
+        (32, 96),
+        w=(32, 32, 3, 3),
+        v=(32, 32, 3, 3),
+    ),
+    "odd channels": between_convolutions(
+        """r = Relu(a) d = Conv<group = 18, pads = [1, 1, 1, 1]>(r, depthwise, h) m = GlobalAveragePool(d)
+           s = Conv(m, squeeze) t = Relu(s) e = Conv(t, excite) gate = Sigmoid(e) g = Mul(d, gate)
+           c = Conv<pads = [1, 1, 1, 1]>(g, w, h) sum = Add(c, r) b = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(sum)""",
+        "depthwise reduce conv conv map conv reduce",
+        (18, 18),
+        depthwise=(18, 1, 3, 3),
+        squeeze=(5, 18, 1, 1),
+        excite=(18, 5, 1, 1),
+        w=(18, 18, 3, 3),
+        h=(18,),
+    ),
+    "odd channels that are resized": between_convolutions(
+        'r = Resize<mode = "linear">(a, "", scales) b = Pad<mode = "reflect">(r, pads)',
+        "map map map",
+        (27, 27),
+        scales=np.float32([1, 1, 2, 2]),
+        pads=np.array([0, 0, 1, 2, 0, 0, 3, 1]),
+    ),
+    "norm of a concat": between_convolutions(
+        """c1 = Conv(a, w1) c2 = Conv<pads = [1, 1, 1, 1]>(a, w2) j = Concat<axis = 1>(c1, c2)
+           m = Mul(j, g) z = Add(m, h) gate = Sigmoid(z) b = Mul(z, gate)""",
+        "conv conv",
+        w1=(8, 32, 1, 1),
+        w2=(24, 32, 3, 3),
+        g=(32, 1, 1),
+        h=(32, 1, 1),
     ),
     "small instance norm": between_convolutions("b = InstanceNormalization(a, g, h)", "reduce", g=(32,), h=(32,)),
     "group norm": between_convolutions(
         """s = Shape(a) r = Reshape(a, groups) n = InstanceNormalization(r, ones, zeros) back = Reshape(n, s)
            m = Mul(back, g) z = Add(m, h) gate = Sigmoid(z) b = Mul(z, gate)""",
-        "reduce32 " * 4 + "map",
+        "reduce32 " * 3 + "map",
         size=LARGE,
         groups=np.array([0, 8, -1]),
         ones=np.ones(8, np.float32),
@@ -77,6 +129,23 @@ LAYERS = {
     ),
     "small groups": between_convolutions(
         "b = Conv<group = 16, pads = [1, 1, 1, 1]>(a, w)", "grouped", (64, 64), w=(64, 4, 3, 3)
+    ),
+    "groups of 24 with a stride": between_convolutions(
+        "c = Conv<group = 3, pads = [1, 1, 1, 1], strides = [2, 2]>(a, w, h) b = Relu(c)",
+        "grouped",
+        (72, 72),
+        w=(72, 24, 3, 3),
+        h=(72,),
+    ),
+    "dilated groups of 32": between_convolutions(
+        "c = Conv<group = 2, pads = [2, 2, 2, 2], dilations = [2, 2]>(a, w) b = Add(c, a)",
+        "grouped",
+        (64, 64),
+        (5, 7),
+        w=(64, 32, 3, 3),
+    ),
+    "groups along a line": between_convolutions(
+        "b = Conv<group = 6, pads = [2, 2]>(a, w)", "grouped", (48, 96), (300,), w=(96, 8, 5)
     ),
     "depthwise with a multiplier": between_convolutions(
         "b = Conv<group = 32, strides = [2, 2]>(a, w)", "grouped", (32, 64), w=(64, 1, 3, 3)
@@ -121,14 +190,14 @@ LAYERS = {
         "b = Conv<pads = [1, 0, 0, 1, 0, 0]>(a, w)", "conv", size=(5, 6, 7), w=(32, 32, 3, 1, 1)
     ),
     "bilinear resize": between_convolutions(
-        'b = Resize<mode = "linear">(a, "", scales)', "map32 map", scales=np.float32([1, 1, 2, 2])
+        'b = Resize<mode = "linear">(a, "", scales)', "map map", scales=np.float32([1, 1, 2, 2])
     ),
     "reflect padding": between_convolutions(
         'b = Pad<mode = "reflect">(a, pads)', "map", pads=np.array([0, 0, 1, 2, 0, 0, 3, 1])
     ),
     "norm and reflect padding": between_convolutions(
         'n = InstanceNormalization(a, g, h) r = Relu(n) b = Pad<mode = "reflect">(r, pads)',
-        "reduce32 " * 4 + "map",
+        "reduce32 " * 3 + "map",
         size=LARGE,
         g=(32,),
         h=(32,),
@@ -156,12 +225,12 @@ LAYERS = {
            biased = Add(s, bias) p = Softmax(biased) y = MatMul(p, v)""",
         (24, 16),
         (),
-        "map conv conv map32 attention",
+        "conv map32 attention",
         dict.fromkeys(("wq", "wk", "wv"), (16, 16))
         | {"positions": (16, 48), "distances": np.arange(24)[None, :, None] - np.arange(24) + 24},
     ),
-    "bidirectional LSTM": Layer(
-        """t = Transpose<perm = [1, 0, 2]>(x) all = LSTM<hidden_size = 96, direction = "bidirectional">(t, w, r)
+    "clipped LSTM": Layer(
+        """t = Transpose<perm = [1, 0, 2]>(x) all = LSTM<hidden_size = 96, direction = "bidirectional", clip = 3.0>(t, w, r)
            y = Transpose<perm = [2, 0, 1, 3]>(all)""",
         (4, 16),
         (),
@@ -201,7 +270,7 @@ def test_the_plan_for_an_h100(name, tmp_path):
     kinds = kinds_of_kernels(explained["plan"])
     expected = LAYERS[name].plan.split()
     assert kinds[kinds.index("conv") + 1 :] == expected, explained["plan"]
-    paths = {"conv": "wgmma", "grouped": "mma", "depthwise": "depthwise"}
+    paths = {"conv": "wgmma", "grouped": ("small groups", "mma"), "depthwise": "depthwise"}
     for variant in explained["variants"]:
         assert variant["name"].startswith(paths.get(kinds[variant["first"]], ""))
 
@@ -238,6 +307,7 @@ def test_weights_of_4_bits_stay_codes_on_an_h100(tmp_path):
     assert [each["path"] for each in explained["declined"]] == ["wgmma"]
 
 
+@pytest.mark.usefixtures("either_passes")
 @pytest.mark.parametrize(
     ("name", "precision", "free"),
     [(name, "fp32", False) for name in LAYERS] + [(name, "fp16", bool(layer.free)) for name, layer in LAYERS.items()],
@@ -252,6 +322,23 @@ def test_the_results_are_onnx_runtimes(name, precision, free, device):
         assert error < (1e-5 if precision == "fp32" else 1e-2)
     assert_batch_rule(engine, x, batches=(3,))
     assert device != "cpu" or engine.report["plans_compiled"] == 1
+
+
+@pytest.mark.usefixtures("either_passes")
+@pytest.mark.parametrize("spike", [0, 3000])
+def test_a_long_norm_keeps_its_digits_beside_a_large_mean(spike, device):
+    model = parse_model(
+        """g (float[batch,80,80,8] x) => (y) {
+            t = Transpose<perm = [0, 3, 1, 2]>(x) y = InstanceNormalization(t, ones, zeros)
+        }""",
+        ones=np.ones(8, np.float32),
+        zeros=np.zeros(8, np.float32),
+    )
+    x = random_array(2, 80, 80, 8) + 1000
+    x[:, 0, 0] += spike
+    exact = np.float64(x).transpose(0, 3, 1, 2)
+    exact = (exact - exact.mean((2, 3), keepdims=True)) / np.sqrt(exact.var((2, 3), keepdims=True) + 1e-5)
+    assert relative_error(anybatch.build(model, device=device).run(x)["y"], exact) < 2e-4
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -283,9 +370,9 @@ def test_long_fourier_transforms_are_numpys(length, parts, inverse, onesided):
 
 @pytest.mark.parametrize(
     ("op", "gates", "settings"),
-    [("GRU", 3, {}), ("LSTM", 4, {}), ("RNN", 1, {"activations": ["Tanh", "Sigmoid"]})],
+    [("GRU", 3, {}), ("LSTM", 4, {"clip": 2.0}), ("RNN", 1, {"activations": ["Tanh", "Sigmoid"]})],
 )
-def test_long_recurrences_in_both_directions_with_lengths(op, gates, settings):
+def test_long_recurrences_of_unusual_cells(op, gates, settings):
     weights = [random_array(2, gates * 20, size, seed=size) / 8 for size in (6, 20)]
     operands = random_array(520, 3, 6), *weights, random_array(2, gates * 40), np.int32([520, 1, 300])
     model = one_node(op, *operands, varying=(0, 4), outputs=2, hidden_size=20, direction="bidirectional", **settings)

@@ -8,6 +8,7 @@
 
 #include "base/system/threads.hpp"
 #include "cpu/kernels/kernels.hpp"
+#include "cpu/routines/recurrence.hpp"
 #include "interpreter/arithmetic.hpp"
 #include "interpreter/ordered.hpp"
 #include "plan/backend.hpp"
@@ -142,6 +143,7 @@ std::unique_ptr<Routine> make_routine(const Plan& plan, const Kernel& kernel, La
   if (const auto* matmul = std::get_if<kernel::MatMul>(&kernel.work)) return make_matmul(plan, *matmul);
   if (const auto* work = std::get_if<kernel::Ordered>(&kernel.work)) {
     if (is_composite(work->op)) return std::make_unique<SoftmaxRoutine>(*work);
+    if (std::holds_alternative<op::Recurrence>(work->op)) return make_recurrence(plan, *work, store);
     return std::make_unique<OrderedRoutine>(*work);
   }
   return std::make_unique<NestRoutine>(std::get<LoopNest>(kernel.work), kernel.checks_indices_of);

@@ -222,19 +222,20 @@ Function::Function(const Device& device, const std::string& cubin, int64_t share
   call(&api::Driver::set_function_attribute, function_, api::preferred_shared_carveout, 100);
 }
 
-CudaGraph::CudaGraph(const Device& device, std::span<const BoundLaunch> launches)
+CudaGraph::CudaGraph(const Device& device, std::span<const BoundLaunch> launches,
+                     std::span<const std::vector<std::size_t>> waits)
     : graph_(create(device, &api::Driver::create_graph, &api::Driver::destroy_graph, 0)) {
   const bool starts_early = has_dependent_launch(device.gpu()) && device.driver_version() >= programmatic_edges_since;
   for (const BoundLaunch& bound : launches) {
     DriverLaunch arguments(bound);
     const api::KernelNode node = arguments.node();
-    void* const* const previous = nodes_.empty() ? nullptr : &nodes_.back();
-    const bool follows_in_full = previous != nullptr && !starts_early;
+    std::vector<void*> before;
+    for (const std::size_t earlier : waits[nodes_.size()]) before.push_back(nodes_.at(earlier));
+    const std::size_t early = starts_early && !before.empty() ? 1 : 0;  // It overlaps only the first that it waits for.
     void* added = nullptr;
-    call(&api::Driver::add_node, &added, graph_.get(), follows_in_full ? previous : nullptr, follows_in_full ? 1 : 0,
-         &node);
+    call(&api::Driver::add_node, &added, graph_.get(), before.data() + early, before.size() - early, &node);
     const api::ProgrammaticEdge edge;
-    if (previous != nullptr && starts_early) call(&api::Driver::add_edges, graph_.get(), previous, &added, &edge, 1);
+    if (early > 0) call(&api::Driver::add_edges, graph_.get(), before.data(), &added, &edge, 1);
     nodes_.push_back(added);
   }
   instance_ = create(device, &api::Driver::instantiate, &api::Driver::destroy_instance, graph_.get(), 0);

@@ -109,7 +109,9 @@ struct BoundLaunch {
 class CudaGraph {
  public:
   /// Built node by node. Capturing a stream would fail any other thread that synchronizes the device meanwhile.
-  CudaGraph(const Device& device, std::span<const BoundLaunch> launches);
+  /// `waits` has the earlier launches that each one follows.
+  CudaGraph(const Device& device, std::span<const BoundLaunch> launches,
+            std::span<const std::vector<std::size_t>> waits);
 
   /// Updates the launch at index `place`. Replays that are already queued are not affected.
   void replace(std::size_t place, const BoundLaunch& bound);

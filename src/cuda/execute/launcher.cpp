@@ -148,6 +148,14 @@ void Launcher::launch_packed(const Stream& stream) const {
   for (const BoundLaunch& launch : packer.launches()) stream.launch(launch, &launch != packer.launches().data());
 }
 
+Waits Launcher::waits() const {
+  if (!layout_.has_branches) return in_a_row(job_count());
+  std::vector<std::size_t> firsts;
+  for (const TunedPlan::Choice& choice : *schedule_) firsts.push_back(choice.first);
+  if (queues_report()) firsts.push_back(tuned_.plan.kernels.size());
+  return tuned_.branches.value().waits_of(firsts);
+}
+
 void Launcher::update(Recording& recording) const {
   const Recording::Work work{layout_.parts.front().sized->id, layout_.samples};
   std::vector<bool> is_stale(job_count(), std::exchange(recording.held, work) != work);
@@ -155,7 +163,7 @@ void Launcher::update(Recording& recording) const {
     std::vector<BoundLaunch> launches;
     launches.reserve(job_count());
     for (std::size_t place = 0; place < job_count(); ++place) launches.push_back(launch_of(job(place)));
-    recording.graph.emplace(workspace_.device(), launches);
+    recording.graph.emplace(workspace_.device(), launches, waits());
     recording.buffers = buffers_.front();
     recording.report = queues_report() ? launches.back().launch.frame : std::vector<std::uint64_t>();
     return;
@@ -179,7 +187,8 @@ void Launcher::queue(const Stream& stream) const {
   upload_tables(stream);
   if (layout_.parts.size() > 1) return launch_packed(stream);
   const Recording::Work work{layout_.parts.front().sized->id, layout_.samples};
-  Recording& recording = workspace_.recording_of(2 * schedule_->id + (queues_report() ? 1 : 0));
+  Recording& recording =
+      workspace_.recording_of(4 * schedule_->id + (layout_.has_branches ? 2 : 0) + (queues_report() ? 1 : 0));
   if (std::exchange(recording.last, work) == work || recording.held == work) {
     update(recording);
     return stream.replay(*recording.graph);
@@ -217,7 +226,7 @@ double Launcher::time(const TunedPlan::Choice& choice, const ColdWeights* cold) 
 
   const Stream& stream = workspace_.stream();
   workspace_.take_up_on(stream);
-  const CudaGraph graph(workspace_.device(), launches);
+  const CudaGraph graph(workspace_.device(), launches, in_a_row(count));
   const std::vector<double> times = stream.time(2 * replays, [&](int turn) {
     if (turn % 2 == 1) return stream.replay(graph);
     if (cold != nullptr) stream.fill_with_zeros(cold->flush);

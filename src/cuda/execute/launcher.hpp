@@ -42,6 +42,7 @@ class Launcher {
   /// For a layout of one part.
   BoundLaunch launch_of(const Job& job) const { return {job.function, job.variant.launch(arguments(job, 0))}; }
 
+  Waits waits() const;
   void upload_tables(const Stream& stream) const;
   void launch_packed(const Stream& stream) const;
   /// Makes the recording hold this layout. If it does but for buffers that have moved, only their users are updated.

@@ -6,6 +6,9 @@
 namespace anybatch::cuda {
 namespace {
 
+/// The kernels of larger work fill the GPU one at a time, and gain more from a small arena, which stays in L2.
+constexpr int64_t largest_arena_for_branches = int64_t{128} << 20;
+
 /// How an input or an output reaches the kernels.
 enum class Route : std::uint8_t { on_gpu, staged, mapped };
 
@@ -15,7 +18,10 @@ int64_t take(Layout& layout, int64_t bytes) {
 
 void place_arena(Layout& layout) {
   if (layout.parts.size() == 1) {
-    const SizedPlan::Arena& arena = layout.parts.front().sized->arena();
+    const SizedPlan& sized = *layout.parts.front().sized;
+    layout.has_branches = sized.tuned.branches && sized.arena(true).bytes * layout.samples <=
+                                                      std::min(largest_arena_for_branches, sized.tuned.room / 16);
+    const SizedPlan::Arena& arena = sized.arena(layout.has_branches);
     std::ranges::transform(arena.offsets, layout.offsets.begin(), [&](int64_t one) { return one * layout.samples; });
     layout.end = arena.bytes * layout.samples;
     return;

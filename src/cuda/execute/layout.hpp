@@ -34,7 +34,8 @@ struct Layout {
 
   std::vector<Part> parts;
   int64_t samples = 0;
-  double work = 0;  ///< In samples of the example's size.
+  double work = 0;            ///< In samples of the example's size.
+  bool has_branches = false;  ///< Whether its arena lets kernels run side by side.
   std::vector<int64_t> offsets;
   /// A caller's tensor on the GPU is used where it is, if it is aligned and there is only one part.
   std::vector<std::pair<int, Address>> in_place;

@@ -24,7 +24,8 @@ CheckReport::CheckReport(Variant kernel, const Plan& plan, Resources& resources)
 }
 
 TunedPlan::TunedPlan(Plan planned, std::size_t longest_joint)
-    : plan(std::move(planned)), lifetimes(plan, longest_joint) {
+    : plan(std::move(planned)), lifetimes(plan, longest_joint), branches(Branches::of(plan)) {
+  if (branches) lifetimes_in_branches.emplace(plan, longest_joint, branches->last_beside());
   for (int number = 0; number < std::ssize(plan.buffers); ++number) {
     if (plan.buffers[number].role == Buffer::Role::table) tables.push_back(number);
   }
@@ -71,12 +72,13 @@ SizedPlan::SizedPlan(const TunedPlan& tuned, SizeValues sizes) : tuned(tuned), i
     weight = static_cast<double>(this->sizes(tuned.work)) / static_cast<double>(example_of(tuned.work));
 }
 
-const SizedPlan::Arena& SizedPlan::arena() const {
-  std::call_once(is_placed_, [&] {
-    arena_.offsets.resize(bytes.size());
-    arena_.bytes = tuned.lifetimes.place(bytes, arena_.offsets);
+const SizedPlan::Arena& SizedPlan::arena(bool for_branches) const {
+  Arena& arena = arenas_.at(for_branches ? 1 : 0);
+  std::call_once(is_placed_.at(for_branches ? 1 : 0), [&] {
+    arena.offsets.resize(bytes.size());
+    arena.bytes = (for_branches ? tuned.lifetimes_in_branches.value() : tuned.lifetimes).place(bytes, arena.offsets);
   });
-  return arena_;
+  return arena;
 }
 
 }  // namespace anybatch::cuda

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "cuda/execute/branches.hpp"
 #include "cuda/resources.hpp"
 #include "plan/lifetimes.hpp"
 
@@ -46,6 +47,8 @@ struct TunedPlan {
 
   Plan plan;
   Lifetimes lifetimes;
+  std::optional<Branches> branches;
+  std::optional<Lifetimes> lifetimes_in_branches;
   std::vector<int> tables;
   std::map<int, std::vector<std::size_t>> users;  ///< The kernels that touch each input, output and table.
   std::set<int> reread;             ///< The operands of products and of sorting, which read each element many times.
@@ -73,8 +76,9 @@ class SizedPlan {
 
   SizedPlan(const TunedPlan& tuned, SizeValues sizes);
 
-  /// Placed when first asked for, which it never is if this size only runs beside others.
-  const Arena& arena() const;
+  /// Placed when first asked for, which it never is if this size only runs beside others. The one `for_branches` lets
+  /// them run side by side.
+  const Arena& arena(bool for_branches) const;
 
   const TunedPlan& tuned;
   const std::uint64_t id;
@@ -86,8 +90,8 @@ class SizedPlan {
   double weight = 1;                    ///< A sample's work, in samples of the example's size.
 
  private:
-  mutable std::once_flag is_placed_;
-  mutable Arena arena_;
+  mutable std::array<std::once_flag, 2> is_placed_;
+  mutable std::array<Arena, 2> arenas_;
 };
 
 }  // namespace anybatch::cuda

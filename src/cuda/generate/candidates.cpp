@@ -9,6 +9,7 @@ namespace {
 Candidates candidates_alone(const Kernel& kernel, const Setting& setting) {
   const auto for_conv = [&](const kernel::Conv& conv) {
     std::optional<Candidates> candidates = depthwise(conv, setting);
+    if (!candidates) candidates = small_groups(conv, setting);
     if (!candidates) candidates = wgmma_conv(conv, setting);
     return candidates ? *candidates : tiled_product(conv, setting);
   };
@@ -16,6 +17,7 @@ Candidates candidates_alone(const Kernel& kernel, const Setting& setting) {
                                [&](const kernel::Attention& work) { return attention(work, setting); },
                                [&](const LoopNest& nest) { return loop_nest(nest, setting); },
                                [&](const kernel::Ordered& work) {
+                                 if (std::holds_alternative<op::Recurrence>(work.op)) return recurrence(work, setting);
                                  return std::holds_alternative<op::Nms>(work.op) ? nms(work, setting)
                                                                                  : ordered(work, setting);
                                }},
@@ -54,6 +56,8 @@ std::optional<Declined> path_declined(const Kernel& kernel, const Setting& setti
   Declined declined;
   if (conv != nullptr && conv->geometry.groups > 1 && conv->geometry.groups == conv->image[3]) {
     declined = {"depthwise", obstacle_to_depthwise(*conv)};
+  } else if (conv != nullptr && conv->geometry.groups > 1 && setting.gpu.tier >= Tier::mma) {
+    declined = {"small groups", obstacle_to_small_groups(*conv, setting)};
   } else if (conv != nullptr && setting.gpu.tier == Tier::wgmma) {
     declined = {"wgmma", wgmma::obstacle_to(*conv, setting.plan)};
   } else if (std::holds_alternative<kernel::MatMul>(kernel.work) && setting.gpu.tier == Tier::wgmma) {

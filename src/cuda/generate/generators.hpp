@@ -11,12 +11,15 @@ namespace anybatch::cuda {
 Candidates loop_nest(const LoopNest& nest, const Setting& setting);
 Candidates ordered(const kernel::Ordered& kernel, const Setting& setting);
 Candidates nms(const kernel::Ordered& kernel, const Setting& setting);
+Candidates recurrence(const kernel::Ordered& kernel, const Setting& setting);
 Candidates tiled_product(const kernel::Conv& conv, const Setting& setting);
 Candidates tiled_product(const kernel::MatMul& matmul, const Setting& setting);
 Candidates attention(const kernel::Attention& kernel, const Setting& setting);
 std::optional<Candidates> depthwise(const kernel::Conv& conv, const Setting& setting);
 /// Why `depthwise` gives nothing. Empty if it takes the layer.
 std::string_view obstacle_to_depthwise(const kernel::Conv& conv);
+std::optional<Candidates> small_groups(const kernel::Conv& conv, const Setting& setting);
+std::string_view obstacle_to_small_groups(const kernel::Conv& conv, const Setting& setting);
 std::optional<Candidates> wgmma_conv(const kernel::Conv& conv, const Setting& setting);
 /// The joints that fuse the first two or three of `kernels` into one launch.
 std::vector<Candidates> wgmma_joints(std::span<const Kernel> kernels, const Setting& setting);

@@ -1,6 +1,6 @@
 // Depthwise convolution. A thread takes `lanes` channels of a patch of pixels, so that it loads each input once for all
-// the taps that use it. Every patch accumulates tap by tap, so all give the same bits. generate/depthwise.cpp prints
-// the constants.
+// the taps that use it. Every patch accumulates tap by tap, so all give the same bits. generate/grouped/depthwise.cpp
+// prints the constants.
 #pragma once
 
 constexpr int reach_x = (patch_width - 1) * stride_x + (filter_width - 1) * dilation_x + 1;

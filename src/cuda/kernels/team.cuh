@@ -29,9 +29,9 @@ INLINE T from_partner(T x, int distance) {
   }
 }
 
-/// A team is `members` threads of a block of `threads`, `spacing` apart; all three are powers of two. Every member
-/// ends with the same result, joined in an order that depends on nothing but those numbers.
-template <int threads, int members, int spacing, class T, int n, class Join>
+/// A team is `members` threads of a block of `threads`, `spacing` apart; all three are powers of two. The first
+/// member, or `for_all` of them, ends with the result, joined in an order that depends on nothing but those numbers.
+template <int threads, int members, int spacing, bool for_all, class T, int n, class Join>
 INLINE void join_team(T (&partial)[n], Join join) {
   constexpr int reach = members * spacing;
 #pragma unroll
@@ -49,10 +49,11 @@ INLINE void join_team(T (&partial)[n], Join join) {
     const int first = threadIdx.x / reach * reach + threadIdx.x % spacing;
 #pragma unroll
     for (int i = 0; i < n; ++i) {
+      if (!for_all && first != threadIdx.x) break;
       partial[i] = exchange[i][first];
 #pragma unroll
       for (int other = step; other < reach; other += step) partial[i] = join(partial[i], exchange[i][first + other]);
     }
-    __syncthreads();
+    if constexpr (for_all) __syncthreads();
   }
 }

@@ -1,16 +1,25 @@
 #include <algorithm>
 #include <cctype>
+#include <limits>
 
 #include "interpreter/evaluate.hpp"
 #include "onnx/ops/common.hpp"
 
-// Recurrences are unrolled. What does not depend on the state is computed for all the steps at once, and the two
-// directions of a layer take their steps together, which halves its launches.
+// What does not depend on the state is computed for all the steps at once. The usual cells then become one
+// op::Recurrence. Others are unrolled, and the two directions take their steps together, which halves the launches.
 namespace anybatch::onnx {
 namespace {
 
 /// A longer sequence runs in a host step, where one step's graph serves them all.
 constexpr int64_t max_unrolled_steps = 512;
+
+/// An op::Recurrence gives a sequence to a few of a GPU's SMs. With more hidden units, products that use them all are
+/// faster, where they can be had: a free length would need a plan for each value, and a long one a host step.
+constexpr int64_t most_units = 256;
+constexpr int64_t most_units_if_free = 512;
+constexpr int64_t most_units_if_long = 4096;
+/// Fewer steps are a few launches as they are.
+constexpr int64_t fewest_steps = 4;
 
 using Activation = std::function<Value(const Value&)>;
 
@@ -44,10 +53,10 @@ Activation activation_named(const std::string& given, Parameters& alphas, Parame
 }
 
 /// What the hidden state gives to some of the gates.
-class Recurrence {
+class Recall {
  public:
   /// Takes `count` columns of (weights [directions, columns, hidden], bias [directions, columns]).
-  Recurrence(const Value& weights, const Value& bias, int64_t first, int64_t count)
+  Recall(const Value& weights, const Value& bias, int64_t first, int64_t count)
       : weights_(reshape(slice(weights, 1, first, count), {bias.dim(0) * count, weights.dim(2)})),
         bias_(slice(bias, 1, first, count)) {}
 
@@ -71,9 +80,9 @@ struct Cell {
   const NodeContext& node;
   int64_t hidden;
   std::vector<bool> is_backwards;  ///< For each direction.
-  Recurrence recalled;
-  std::optional<Recurrence> recalled_after_reset;  ///< For the last gate of a GRU that resets the state first.
-  Value peepholes;                                 ///< Null, or [directions, 3 * hidden].
+  Recall recalled;
+  std::optional<Recall> recalled_after_reset;  ///< For the last gate of a GRU that resets the state first.
+  Value peepholes;                             ///< Null, or [directions, 3 * hidden].
   std::span<const Activation> activations;
 
   int64_t directions() const { return std::ssize(is_backwards); }
@@ -120,6 +129,7 @@ State lstm_step(const Cell& cell, const Value& x, const State& state) {
 }
 
 struct Kind {
+  op::Recurrence::Cell cell;
   Step step;
   int64_t gates;
   int states;
@@ -200,6 +210,78 @@ std::vector<Activation> activations_of(const NodeContext& node, const Kind& kind
   return activations;
 }
 
+bool has_usual_cell(const NodeContext& node, const Kind& kind) {
+  const std::vector<std::string> names = node.texts("activations");
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    if (names[i] != kind.activations[i % kind.activations.size()]) return false;
+  }
+  return (kind.step != gru_step || node.flag("linear_before_reset")) && !node.has("clip") &&
+         !node.flag("input_forget") && (!node.has_input(7) || is_all(node.input(7), 0));
+}
+
+bool is_worth_a_kernel(Size steps, int64_t hidden) {
+  if (steps.is_free() && hidden <= most_units_if_free) return true;
+  return steps >= fewest_steps && hidden <= (steps > max_unrolled_steps ? most_units_if_long : most_units);
+}
+
+/// The outputs [steps, n, directions, hidden], then each last state [n, directions, hidden]. `first_states` are like
+/// those, `x` is [steps, n, inputs], and `biases` [directions, 2, gates * hidden].
+std::vector<Value> as_one_operator(const NodeContext& node, const op::Recurrence& op, const Value& x,
+                                   const Value& biases, const State& first_states) {
+  const Value& recalled = node.input(2);
+  const Size steps = x.dim(0);
+  const Sizes gates{recalled.dim(0), recalled.dim(1)};
+  const Value all = linear(x, reshape(node.input(1), {element_count(gates), x.dim(2)})) +
+                    reshape(pick(biases, 1, 0), {element_count(gates)});
+  const Value lengths = node.has_input(4) ? cast(reshape(node.input(4), {x.dim(1)}), DType::i32)
+                                          : full(DType::i32, {x.dim(1)}, std::numeric_limits<std::int32_t>::max());
+  const Value results =
+      apply(op, {reshape(all, joined({sizes(x, 0, 2), gates})),
+                 concat({transposed(recalled), slice(biases, 1, 1, 1)}, 1), stack(first_states, 0), lengths});
+  std::vector<Value> parts{slice(results, 0, 0, steps)};
+  for (int64_t state = 0; state < op.states(); ++state) parts.push_back(pick(results, 0, steps + state));
+  return parts;
+}
+
+/// As `as_one_operator`.
+std::vector<Value> unrolled(const NodeContext& node, const Kind& kind, bool reverses_last, const Value& x,
+                            const Value& biases, const State& first_states) {
+  if (x.dim(0) > max_unrolled_steps) node.need_all_values();
+  const int64_t directions = biases.dim(0);
+  const int64_t width = biases.dim(2);
+  const int64_t hidden = width / kind.gates;
+  const std::vector<Activation> activations = activations_of(node, kind, directions);
+  const int64_t together = steps_together(node, kind) ? directions : 1;
+  std::vector<Value> sequences;
+  std::vector<std::vector<Value>> last_states(kind.states);
+  for (int64_t first = 0; first < directions; first += together) {
+    const auto own = [&](const Value& all) { return slice(all, 0, first, together); };
+    const Value weights = own(node.input(2));
+    const Value bias = pick(own(biases), 1, 1);
+    const int64_t late = kind.step == gru_step && !node.flag("linear_before_reset") ? hidden : 0;
+    Cell cell{
+        .node = node,
+        .hidden = hidden,
+        .recalled = {weights, bias, 0, width - late},
+        .recalled_after_reset = late > 0 ? std::optional(Recall(weights, bias, width - late, late)) : std::nullopt,
+        .peepholes = node.has_input(7) ? own(node.input_of_rank(7, 2)) : Value(),
+        .activations = std::span(activations).subspan(first * kind.activations.size())};
+    std::vector<Value> inputs;
+    for (int64_t d = first; d < first + together; ++d) {
+      cell.is_backwards.push_back(reverses_last && d == directions - 1);
+      inputs.push_back(cell.in_turn(linear(x, pick(node.input(1), 0, d)) + pick(pick(biases, 0, d), 0, 0), d - first));
+    }
+    State start;
+    for (const Value& state : first_states) start.push_back(slice(state, 1, first, together));
+    const std::vector<Value> outputs = all_steps(kind, cell, stack(inputs, 2), start);
+    for (int d = 0; d < together; ++d) sequences.push_back(cell.in_turn(pick(outputs[0], 2, d), d));
+    for (int s = 0; s < kind.states; ++s) last_states[s].push_back(outputs[1 + s]);
+  }
+  std::vector<Value> results{stack(sequences, 2)};
+  for (const std::vector<Value>& parts : last_states) results.push_back(concat(parts, 1));
+  return results;
+}
+
 Operands lower_recurrent(const NodeContext& node, const Kind& kind) {
   const bool batch_first = node.flag("layout");
   const auto time_first = [&](int i) { return move_axis(node.input_of_rank(i, 3), batch_first ? 1 : 0, 0); };
@@ -211,43 +293,21 @@ Operands lower_recurrent(const NodeContext& node, const Kind& kind) {
   require(node.input(1).shape() == Shape{directions, width, x.dim(2)} &&
               node.input(2).shape() == Shape{directions, width, hidden},
           "the weights do not fit the input, hidden_size and direction");
-  if (x.dim(0) > max_unrolled_steps) node.need_all_values();
-  const std::vector<Activation> activations = activations_of(node, kind, directions);
   const Value biases =
       node.has_input(3) ? reshape(node.input(3), {directions, 2, width}) : full(x.dtype(), {directions, 2, width}, 0);
-
-  const int together = steps_together(node, kind) ? directions : 1;
-  std::vector<Value> sequences;
-  std::vector<std::vector<Value>> final_states(kind.states);
-  for (int first = 0; first < directions; first += together) {
-    const auto own = [&](const Value& all) { return slice(all, 0, first, together); };
-    const Value weights = own(node.input(2));
-    const Value bias = pick(own(biases), 1, 1);
-    const int64_t late = kind.step == gru_step && !node.flag("linear_before_reset") ? hidden : 0;
-    Cell cell{
-        .node = node,
-        .hidden = hidden,
-        .recalled = {weights, bias, 0, width - late},
-        .recalled_after_reset = late > 0 ? std::optional(Recurrence(weights, bias, width - late, late)) : std::nullopt,
-        .peepholes = node.has_input(7) ? own(node.input_of_rank(7, 2)) : Value(),
-        .activations = std::span(activations).subspan(first * kind.activations.size())};
-    std::vector<Value> inputs;
-    for (int d = first; d < first + together; ++d) {
-      cell.is_backwards.push_back(d == 1 || direction == "reverse");
-      inputs.push_back(cell.in_turn(linear(x, pick(node.input(1), 0, d)) + pick(pick(biases, 0, d), 0, 0), d - first));
-    }
-    State start;
-    for (int i = 5; i < 5 + kind.states; ++i) {
-      const Value given = node.has_input(i) ? move_axis(own(time_first(i)), 0, 1) : like(x, 0);
-      start.push_back(stretched(given, {x.dim(1), together, hidden}));
-    }
-    const std::vector<Value> outputs = all_steps(kind, cell, stack(inputs, 2), start);
-    for (int d = 0; d < together; ++d) sequences.push_back(cell.in_turn(pick(outputs[0], 2, d), d));
-    for (int s = 0; s < kind.states; ++s) final_states[s].push_back(outputs[1 + s]);
+  State first_states;
+  for (int i = 5; i < 5 + kind.states; ++i) {
+    const Value given = node.has_input(i) ? move_axis(time_first(i), 0, 1) : like(x, 0);
+    first_states.push_back(stretched(given, {x.dim(1), directions, hidden}));
   }
-  Operands results{move_axis(stack(sequences, 1), 2, batch_first ? 0 : 2)};
-  for (const std::vector<Value>& parts : final_states)
-    results.emplace_back(move_axis(concat(parts, 1), 0, batch_first ? 0 : 1));
+
+  const op::Recurrence op{kind.cell, direction != "forward"};
+  const bool is_one_operator = x.dtype() == DType::f32 && node.input(2).is_constant() && biases.is_constant() &&
+                               has_usual_cell(node, kind) && is_worth_a_kernel(x.dim(0), hidden) && x.size() > 0;
+  const std::vector<Value> parts = is_one_operator ? as_one_operator(node, op, x, biases, first_states)
+                                                   : unrolled(node, kind, op.reverses_last, x, biases, first_states);
+  Operands results{move_axis(parts[0], 1, batch_first ? 0 : 2)};
+  for (const Value& state : std::span(parts).subspan(1)) results.emplace_back(move_axis(state, 0, batch_first ? 0 : 1));
   return results;
 }
 
@@ -255,23 +315,24 @@ Operands lower_recurrent(const NodeContext& node, const Kind& kind) {
 
 Operators recurrent_operators() {
   using N = const NodeContext&;
+  using enum op::Recurrence::Cell;
   constexpr Trait traits = Trait::in_f32;
   return {
       {"GRU",
        +[](N n) {
-         return lower_recurrent(n, {gru_step, 3, 1, {"Sigmoid", "Tanh"}});
+         return lower_recurrent(n, {gru, gru_step, 3, 1, {"Sigmoid", "Tanh"}});
        },
        "activation_alpha activation_beta activations clip direction hidden_size layout linear_before_reset",
        traits | Trait::multiplies},
       {"LSTM",
        +[](N n) {
-         return lower_recurrent(n, {lstm_step, 4, 2, {"Sigmoid", "Tanh", "Tanh"}});
+         return lower_recurrent(n, {lstm, lstm_step, 4, 2, {"Sigmoid", "Tanh", "Tanh"}});
        },
        "activation_alpha activation_beta activations clip direction hidden_size input_forget layout",
        traits | Trait::multiplies},
       {"RNN",
        +[](N n) {
-         return lower_recurrent(n, {rnn_step, 1, 1, {"Tanh"}});
+         return lower_recurrent(n, {rnn, rnn_step, 1, 1, {"Tanh"}});
        },
        "activation_alpha activation_beta activations clip direction hidden_size layout", traits | Trait::multiplies},
   };

@@ -11,6 +11,22 @@ namespace {
 /// Recomputing an element up to this many times costs less than storing and loading it, except inside a window.
 constexpr int64_t most_repeats = 4;
 
+/// How many gathers of its own size the elementwise work of `value` takes in. Nothing if it takes in `product`.
+std::optional<int> gathers_under(const Value& value, const Value& product, const Storage& storage) {
+  int count = 0;
+  ValueSet seen;
+  for (std::vector<Value> waiting{value}; !waiting.empty();) {
+    const Value next = waiting.back();
+    waiting.pop_back();
+    if (next == product) return std::nullopt;
+    if (storage.is_stored(next) || !identical(next.size(), value.size()) || !seen.insert(next).second) continue;
+    if (next.as<op::Gather>() != nullptr) ++count;
+    if (next.as<op::Map>() != nullptr || next.as<op::View>() != nullptr)
+      std::ranges::copy(next.operands(), std::back_inserter(waiting));
+  }
+  return count;
+}
+
 }  // namespace
 
 KernelWriter KernelWriter::for_value(Storage& storage, const Value& value, bool may_load) {
@@ -64,6 +80,8 @@ std::optional<int> KernelWriter::expand(const Value& value, const Index& at) {
 bool KernelWriter::is_worth_expanding(const Value& value, const Index& at) const {
   if (is_free(value) || value == product_) return true;
   if (product_ && (value.as<op::Map>() == nullptr || value.is(ScalarOp::wrap_index))) return false;
+  // An epilogue takes no gather, so a sum of several is stored as one term.
+  if (product_ && gathers_under(value, product_, *storage_) > 1) return false;
   if (value.as<op::Pad>() != nullptr) return true;
   const auto outer = writer_.nest().outer_loops();
   const bool changes_inside = std::any_of(at.position.strides.begin() + outer, at.position.strides.end(),

@@ -1,119 +1,41 @@
-// A loop nest as a kernel. A thread takes a pack of adjacent elements at a time, as SIMD lanes; where the nest reduces,
-// a team of threads shares the inner loops. Both depend only on the sizes of one sample, so the order of sums does not
-// change with the batch. Nor do they depend on what a free size comes to, so a term's place in the order follows from
-// its position alone.
+// A loop nest as a kernel.
 #include <algorithm>
-#include <numeric>
 
 #include "cuda/generate/generators.hpp"
+#include "cuda/generate/nest/division.hpp"
 #include "cuda/generate/printer.hpp"
 
 namespace anybatch::cuda {
 namespace {
 
-/// Enough outputs in one sample to keep a GPU busy with a thread for each.
-constexpr int64_t plenty_of_threads = 4096;
-/// A team grows only while each member still has this many iterations.
-constexpr int64_t turns_per_member = 3;
-/// The widest vector load or store.
-constexpr int64_t pack_bytes = 16;
-/// A reduction of this many terms is long: a team may share it, and a thread takes fewer lanes of it.
-constexpr int64_t long_reduction = 32;
-constexpr int64_t most_lanes = 16;
-constexpr int64_t most_lanes_of_long_reduction = 8;
-
-constexpr int64_t usual_threads = 256;
-/// A block is larger if the inner loops have at least `huge_row_packs`.
-constexpr int64_t threads_for_huge_rows = 512;
-constexpr int64_t huge_row_packs = 4096;
-/// A free row counts as huge if it grows faster than one axis does, as a picture's pixels do.
-constexpr int64_t huge_free_row_packs = int64_t{1} << 20;
-/// A free row may well be short, so where there are this many rows each gets only a warp.
-constexpr int64_t plenty_of_rows = 1024;
-constexpr int64_t warp = 32;
-/// Teams along rows have small blocks, so that few rows still spread over many SMs.
-constexpr int64_t fewest_threads = 128;
-/// Teams across rows leave room in a block for this many side by side, so that their loads coalesce.
-constexpr int64_t adjacent_teams = 4;
-
 /// Inner loops are unrolled in full up to this many elements for each thread, and otherwise by `partial_unroll`.
-constexpr int64_t most_unrolled_elements = 64;
-constexpr int64_t partial_unroll = 4;
-
-struct Division {
-  Shape lanes;              ///< For each loop, how many iterations a thread takes at once.
-  bool along_rows = false;  ///< Whether lanes and adjacent threads run along the inner loops.
-  int64_t threads = usual_threads;
-  int64_t members = 1;
-  Size outer_packs = 1;
-  Size inner_packs = 1;
-
-  int64_t spacing() const { return along_rows ? 1 : threads / members; }
-};
-
-bool tends_to_reach(Size size, int64_t number) { return tends_to_exceed(size, number - 1); }
-
-/// The largest power of two, from 1 to `most`, that `size` tends to hold `times` times.
-int64_t power_of_two_in(Size size, int64_t times, int64_t most) {
-  while (most > 1 && !tends_to_reach(size, most * times)) most /= 2;
-  return most;
-}
-
-Division divide(const LoopNest& nest, const Plan& plan) {
-  const int outer = nest.outer_loops();
-  const auto depth = static_cast<int>(nest.loops.size());
-  const Size terms = element_count(Sizes(nest.loops.begin() + outer, nest.loops.end()));
-  Division division{Shape(depth, 1)};
-  // A constant does so whichever way it is read, but for a table of embeddings.
-  const auto stays_in_cache = [&](const Step& step) {
-    const auto* load = std::get_if<step::Load>(&step.action);
-    return load == nullptr || (plan.buffers[load->from.buffer].role == Buffer::Role::constant && step.operands.empty());
-  };
-  const bool reads_only_constants = std::ranges::all_of(nest.steps, stays_in_cache);
-  std::size_t narrowest = size_of(nest.steps.back().dtype);
-  for (const Step& step : nest.steps) {
-    const auto* load = std::get_if<step::Load>(&step.action);
-    if (load == nullptr || (stays_in_cache(step) && !reads_only_constants)) continue;
-    narrowest = std::min(narrowest, size_of(step.dtype));
-    division.along_rows |=
-        outer < depth && identical(load->from.at.strides.back(), 1) && !identical(load->from.at.strides[outer - 1], 1);
-  }
-
-  const bool is_long = tends_to_reach(terms, long_reduction);
-  int64_t wanted =
-      std::min(pack_bytes / static_cast<int64_t>(narrowest), is_long ? most_lanes_of_long_reduction : most_lanes);
-  for (int loop = (division.along_rows ? depth : outer) - 1; loop >= (division.along_rows ? outer : 0); --loop) {
-    division.lanes[loop] = std::gcd(known_divisor(nest.loops[loop]), wanted);
-    wanted /= division.lanes[loop];
-    if (!identical(division.lanes[loop], nest.loops[loop])) break;
-  }
-  for (int loop = 0; loop < depth; ++loop) {
-    (loop < outer ? division.outer_packs : division.inner_packs) *= nest.loops[loop] / division.lanes[loop];
-  }
-
-  const bool is_free = division.inner_packs.is_free();
-  const bool is_huge = tends_to_reach(division.inner_packs, is_free ? huge_free_row_packs : huge_row_packs);
-  if (is_huge) division.threads = threads_for_huge_rows;
-  if (division.along_rows) {
-    const bool takes_a_warp = is_free && !is_huge && tends_to_reach(division.outer_packs, plenty_of_rows);
-    division.members = power_of_two_in(division.inner_packs, turns_per_member, takes_a_warp ? warp : division.threads);
-    division.threads = std::max(division.members, fewest_threads);
-  } else if (is_long && !tends_to_reach(division.outer_packs, plenty_of_threads)) {
-    const int64_t side_by_side = power_of_two_in(division.outer_packs, 1, adjacent_teams);
-    division.members = power_of_two_in(division.inner_packs, turns_per_member, division.threads / side_by_side);
-  }
-  return division;
-}
+constexpr int64_t most_unrolled_elements = 96;
+constexpr int64_t partial_unroll = 8;
+/// A launch with fewer threads for each SM waits on the latency of its loads, and has registers to spare.
+constexpr int64_t threads_of_a_busy_sm = 512;
 
 class NestPrinter {
  public:
-  NestPrinter(const LoopNest& nest, const Setting& setting)
-      : nest_(nest), division_(divide(nest, setting.plan)), out_(setting) {}
+  NestPrinter(const LoopNest& nest, const Division& division, const Setting& setting)
+      : nest_(nest), division_(division), out_(setting) {}
 
-  Variant print() && {
+  /// The constants, such as a norm's scales, that a row's results need only once it is reduced.
+  std::vector<int> late_constants() const {
+    if (!fills_rows() || !unrolls()) return {};
+    std::vector<int> steps = axis_range(0, static_cast<int>(nest_.steps.size()));
+    std::erase_if(steps, [&](int i) {
+      const step::Load* load = as_pack_load(nest_.steps[i], division_.lanes);
+      return load == nullptr || out_.buffer(load->from.buffer).role != Buffer::Role::constant;
+    });
+    return steps;
+  }
+
+  /// The steps `early` are loaded while the kernel before still runs.
+  Variant print(std::vector<int> early = {}) && {
+    early_ = std::move(early);
     const int64_t teams = division_.threads / division_.members;
     out_.include("team.cuh");
-    out_.constants({{"threads", division_.threads}, {"members", division_.members}, {"spacing", division_.spacing()}});
+    out_.constants({{"threads", division_.threads}, {"members", division_.members}, {"spacing", division_.spacing}});
     out_.line(
         "extern \"C\" __global__ void __launch_bounds__(threads) run(const Frame given) {{\nconst Frame& f = "
         "own_frame(given);");
@@ -123,11 +45,13 @@ class NestPrinter {
         "threadIdx.x % "
         "spacing;",
         teams);
-    out_.line("const bool has_work = sample < Offset{{f.batch}} * {};", out_.size(division_.outer_packs));
+    out_.line("bool has_work = sample < Offset{{f.batch}} * {};", out_.size(division_.outer_packs));
     out_.line("if (!has_work) sample = 0;  // It stays, for its block's barriers.");
-    take_counters("sample", 0, nest_.outer_loops());
+    take_outer_counters();
     out_.line("IndexCheck indices{{f, sample}};");
-    out_.line("release_next_kernel();\nawait_previous_kernel();\nif (members == 1 && !has_work) return;");
+    out_.line("release_next_kernel();");
+    for (const int i : early_) print_early_load(i);
+    out_.line("await_previous_kernel();\nif (members == 1 && !has_work) return;");
     for (int i = 0; i < std::ssize(nest_.steps); ++i) {
       if (const auto* reduce = std::get_if<step::Reduce>(&nest_.steps[i].action)) print_reduction(i, reduce->function);
     }
@@ -153,16 +77,35 @@ class NestPrinter {
     return loop >= nest_.outer_loops() && is_window() ? to_string(value) : out_.size(value);
   }
 
-  void take_counters(std::string_view index, int first, int last) {
-    for (int loop = last - 1; loop >= first; --loop) {
-      const int64_t lanes = division_.lanes[loop];
-      // What is left of an inner index needs no division, which for a free size would cost more than a sum's term.
-      const std::string counter =
-          loop == nest_.outer_loops()
-              ? std::string(index)
-              : fmt::format("take_counter({}, {})", index, size_of_loop(loop, nest_.loops[loop] / lanes));
-      out_.line("const Offset i{} = {} * {};", loop, counter, lanes);
+  bool fills_rows() const {
+    return std::any_of(nest_.store.at.strides.begin() + nest_.outer_loops(), nest_.store.at.strides.end(),
+                       [](Size stride) { return !identical(stride, 0); });
+  }
+  Size rounds() const { return ceil_div(division_.inner_packs, division_.members); }
+  /// A short loop is unrolled, so that its loads are all in flight at once and a later pass finds them in registers.
+  bool unrolls() const {
+    return is_window() || (!out_.setting().sizes_vary && !division_.inner_packs.is_free() &&
+                           rounds() * element_count(division_.lanes) <= most_unrolled_elements);
+  }
+
+  void take_outer_counters() {
+    for (int loop = 0; loop < nest_.outer_loops(); ++loop) out_.line("Offset i{} = 0;", loop);
+    for (const Digit& digit : division_.digits)
+      out_.line("i{} += take_counter(sample, {}) * {};", digit.loop, out_.size(digit.count), digit.step);
+    if (division_.overshoots) {
+      const int loop = division_.digits.front().loop;
+      out_.line("has_work &= i{} < {};", loop, out_.size(nest_.loops[loop]));
     }
+  }
+
+  void take_inner_counters() {
+    for (int loop = depth() - 1; loop > nest_.outer_loops(); --loop) {
+      const int64_t lanes = division_.lanes[loop];
+      out_.line("const Offset i{} = take_counter(index, {}) * {};", loop, size_of_loop(loop, nest_.loops[loop] / lanes),
+                lanes);
+    }
+    // What is left of the index needs no division, which for a free size would cost more than a sum's term.
+    out_.line("const Offset i{} = index * {};", nest_.outer_loops(), division_.lanes[nest_.outer_loops()]);
   }
 
   Counters counters(std::string_view letter) const {
@@ -171,18 +114,25 @@ class NestPrinter {
     return counters;
   }
 
-  /// A short loop is unrolled, so that its loads are all in flight at once and a later pass finds them in registers.
   void open_inner_loops() {
-    const Size rounds = ceil_div(division_.inner_packs, division_.members);
-    const bool unrolls = is_window() || (!out_.setting().sizes_vary && !division_.inner_packs.is_free() &&
-                                         rounds * element_count(division_.lanes) <= most_unrolled_elements);
-    out_.line("#pragma unroll {}", unrolls ? rounds.number() : partial_unroll);
-    out_.line("for (Offset round = 0; round < {}; ++round) {{", size_of_loop(depth(), rounds));
-    out_.line("Offset index = round * members + member;");
-    if (!unrolls || division_.inner_packs % division_.members != 0) {
-      out_.line("if (index >= {}) continue;", size_of_loop(depth(), division_.inner_packs));
+    const std::string packs = size_of_loop(depth(), division_.inner_packs);
+    if (unrolls()) {
+      out_.line("#pragma unroll\nfor (int round = 0; round < {}; ++round) {{", rounds().number());
+      out_.line("Offset index = round * members + member;\nif (index >= {}) continue;", packs);
+    } else {  // With no test in its body, so that the loads of several rounds can be issued together.
+      out_.line("#pragma unroll {}\nfor (Offset place = member; place < {}; place += members) {{",
+                fills_rows() ? partial_unroll / 2 : partial_unroll, packs);
+      out_.line("Offset index = place;");
     }
-    take_counters("index", nest_.outer_loops(), depth());
+    take_inner_counters();
+  }
+
+  void print_early_load(int number) {
+    const Step& step = nest_.steps[number];
+    out_.line("Pack<{}, {}> early{}[{}] = {{}};", stored_name(step.dtype), element_count(division_.lanes), number,
+              rounds().number());
+    open_inner_loops();
+    out_.line("early{}[round] = {};\n}}", number, loaded(std::get<step::Load>(step.action), division_.lanes));
   }
 
   void open_lanes(const Shape& lanes) {
@@ -230,7 +180,8 @@ class NestPrinter {
     for (const int i : steps_needed(nest_, result, reductions_)) {
       const step::Load* load = as_pack_load(nest_.steps[i], lanes);
       if (load == nullptr) continue;
-      out_.line("const auto p{} = {};", i, loaded(*load, lanes));
+      const bool is_early = std::ranges::count(early_, i) > 0;
+      out_.line("const auto p{} = {};", i, is_early ? fmt::format("early{}[round]", i) : loaded(*load, lanes));
       known.emplace(i, fmt::format("widen(p{}[lane])", i));
     }
     open_lanes(lanes);
@@ -270,8 +221,10 @@ class NestPrinter {
     open_inner_loops();
     open_computation(step.operands[0], division_.lanes);
     out_.line("  {0} = op::{1}({0}, s{2});\n}}\n}}", total, join, step.operands[0]);
-    out_.line("join_team<threads, members, spacing>(r{}, [](auto a, auto b) {{ return op::{}(a, b); }});", number,
-              join);
+    const auto reduces = [](const Step& each) { return std::holds_alternative<step::Reduce>(each.action); };
+    const bool all_need_it = fills_rows() || std::any_of(nest_.steps.begin() + number + 1, nest_.steps.end(), reduces);
+    out_.line("join_team<threads, members, spacing, {}>(r{}, [](auto a, auto b) {{ return op::{}(a, b); }});",
+              all_need_it, number, join);
     reductions_.emplace(number, total);
     if (division_.members > 1) {
       shared_bytes_ = std::max(shared_bytes_, division_.threads * totals *
@@ -280,13 +233,10 @@ class NestPrinter {
   }
 
   void print_store() {
-    const bool fills_rows =
-        std::any_of(nest_.store.at.strides.begin() + nest_.outer_loops(), nest_.store.at.strides.end(),
-                    [](Size stride) { return !identical(stride, 0); });
-    const Shape lanes = division_.along_rows && !fills_rows ? Shape(depth(), 1) : division_.lanes;
-    out_.line("if (!has_work{}) return;", fills_rows ? "" : " || member > 0");
+    const Shape lanes = division_.along_rows && !fills_rows() ? Shape(depth(), 1) : division_.lanes;
+    out_.line("if (!has_work{}) return;", fills_rows() ? "" : " || member > 0");
     if (nest_.overflow_check) out_.line("OverflowWatch watch;");
-    if (fills_rows) {
+    if (fills_rows()) {
       open_inner_loops();
     } else {
       for (int loop = nest_.outer_loops(); loop < depth(); ++loop) out_.line("constexpr Offset i{} = 0;", loop);
@@ -303,7 +253,7 @@ class NestPrinter {
       open_lanes(lanes);
       out_.line("  *({}) = pack[lane];\n}}", out_.address(nest_.store, counters("j")));
     }
-    if (fills_rows) out_.line("}}");
+    if (fills_rows()) out_.line("}}");
     if (nest_.overflow_check) out_.line("if (watch.has_overflowed()) {}", out_.failure_of(*nest_.overflow_check));
   }
 
@@ -311,11 +261,24 @@ class NestPrinter {
   Division division_;
   Printer out_;
   KnownSteps reductions_;
+  std::vector<int> early_;
   int64_t shared_bytes_ = 0;
 };
 
 }  // namespace
 
-Candidates loop_nest(const LoopNest& nest, const Setting& setting) { return {{NestPrinter(nest, setting).print()}}; }
+Candidates loop_nest(const LoopNest& nest, const Setting& setting) {
+  const Division division = divide(nest, setting.plan);
+  const NestPrinter printer(nest, division, setting);
+  Candidates candidates{{NestPrinter(printer).print()}};
+  if (std::vector<int> constants = printer.late_constants(); !constants.empty()) {
+    Variant& eager = candidates.variants.emplace_back(NestPrinter(printer).print(std::move(constants)));
+    eager.name += " eager";
+    const int64_t threads = example_of(division.outer_packs) * division.members;
+    const int64_t busy = threads_of_a_busy_sm * setting.gpu.sm_count;
+    eager.cost = [=](int64_t batch) { return launch_cycles * (batch * threads < busy ? 0.9 : 1.1); };
+  }
+  return candidates;
+}
 
 }  // namespace anybatch::cuda
