@@ -73,8 +73,9 @@ LAYERS = {
         {"w": (8, 96), "g": (96,), "mix": (40, 40)},
     ),
     "branches": between_convolutions(
-        """l1 = Conv<pads = [1, 1, 1, 1]>(a, w) l2 = Conv<pads = [1, 1, 1, 1]>(l1, v) l3 = Conv<pads = [1, 1, 1, 1]>(l2, w)
-           r1 = Conv<pads = [1, 1, 1, 1]>(a, v) r2 = Conv<pads = [1, 1, 1, 1]>(r1, w) r3 = Conv<pads = [1, 1, 1, 1]>(r2, v)
+        """l1 = Conv<pads = [1, 1, 1, 1]>(a, w) l2 = Conv<pads = [1, 1, 1, 1]>(l1, v)
+           l3 = Conv<pads = [1, 1, 1, 1]>(l2, w) r1 = Conv<pads = [1, 1, 1, 1]>(a, v)
+           r2 = Conv<pads = [1, 1, 1, 1]>(r1, w) r3 = Conv<pads = [1, 1, 1, 1]>(r2, v)
            p = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(a) b = Concat<axis = 1>(l3, r3, p)""",
         "conv " * 6 + "reduce",
         (32, 96),
@@ -84,7 +85,8 @@ LAYERS = {
     "odd channels": between_convolutions(
         """r = Relu(a) d = Conv<group = 18, pads = [1, 1, 1, 1]>(r, depthwise, h) m = GlobalAveragePool(d)
            s = Conv(m, squeeze) t = Relu(s) e = Conv(t, excite) gate = Sigmoid(e) g = Mul(d, gate)
-           c = Conv<pads = [1, 1, 1, 1]>(g, w, h) sum = Add(c, r) b = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(sum)""",
+           c = Conv<pads = [1, 1, 1, 1]>(g, w, h) sum = Add(c, r)
+           b = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(sum)""",
         "depthwise reduce conv conv map conv reduce",
         (18, 18),
         depthwise=(18, 1, 3, 3),
@@ -230,7 +232,8 @@ LAYERS = {
         | {"positions": (16, 48), "distances": np.arange(24)[None, :, None] - np.arange(24) + 24},
     ),
     "clipped LSTM": Layer(
-        """t = Transpose<perm = [1, 0, 2]>(x) all = LSTM<hidden_size = 96, direction = "bidirectional", clip = 3.0>(t, w, r)
+        """t = Transpose<perm = [1, 0, 2]>(x)
+           all = LSTM<hidden_size = 96, direction = "bidirectional", clip = 3.0>(t, w, r)
            y = Transpose<perm = [2, 0, 1, 3]>(all)""",
         (4, 16),
         (),

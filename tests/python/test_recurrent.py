@@ -22,7 +22,8 @@ def weights_of(op, ways, inputs, hidden):
 def reader(hidden, steps="steps"):
     """A bidirectional LSTM with its batch first, as PyTorch exports it."""
     text = f"""g (float[batch,{steps},6] x) => (y, last) {{
-        t = Transpose<perm = [1, 0, 2]>(x) all, h = LSTM<hidden_size = {hidden}, direction = "bidirectional">(t, w, r, b)
+        t = Transpose<perm = [1, 0, 2]>(x)
+        all, h = LSTM<hidden_size = {hidden}, direction = "bidirectional">(t, w, r, b)
         y = Transpose<perm = [2, 0, 1, 3]>(all) last = Transpose<perm = [1, 0, 2]>(h)
     }}"""
     return parse_model(text, **dict(zip("wrb", weights_of("LSTM", 2, 6, hidden), strict=True)))

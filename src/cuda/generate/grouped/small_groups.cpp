@@ -65,7 +65,7 @@ std::set<Tile> tiles_of(const kernel::Conv& conv) {
     return whole.is_free() ? most : ceil_div(whole.number(), ceil_div(whole.number(), most));
   };
   std::set<Tile> tiles;
-  for (const int64_t pixels : {32, 64, 128, 256}) {
+  for (const int64_t pixels : {16, 32, 64, 128, 256}) {
     Tile tile{1, 1,
               even_part(conv.result[2], identical(conv.result[1], 1) ? pixels : std::min(widest_tile, pixels / 4))};
     tile.height = even_part(conv.result[1], pixels / tile.width);
