@@ -16,7 +16,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -40,6 +40,7 @@ Run = Callable[[Inputs], NDArray[Any]]
 
 TOKENS = 128
 SECONDS_A_TURN = 0.2
+LARGEST_ERROR = 1e-4  # In FP32.
 
 
 @dataclass(frozen=True)
@@ -154,7 +155,8 @@ def start_peers(model: onnx.ModelProto, threads: int, *, openvino: bool = True) 
         peers["OpenVINO"] = start_openvino(model, threads)
 
     def one_by_one(run: Run, inputs: Inputs) -> NDArray[Any]:
-        return np.concatenate([run(sample) for sample in samples_of(inputs)])
+        results = [run(sample) for sample in samples_of(inputs)]
+        return np.concatenate(results) if len(results) > 1 else results[0]
 
     is_fixed_at_one = model.graph.output[0].type.tensor_type.shape.dim[0].dim_value == 1
     return {name: partial(one_by_one, run) for name, run in peers.items()} if is_fixed_at_one else peers
@@ -185,22 +187,54 @@ def start_anybatch(model: onnx.ModelProto, **options: Any) -> Run:
     return lambda inputs: engine.run(inputs)[first]
 
 
-def fastest_run(run: Run, inputs: Inputs) -> float:
+def fastest_run(run: Run, inputs: Inputs, clock: Callable[[], float]) -> float:
     seconds: list[float] = []
     while sum(seconds) < SECONDS_A_TURN:
-        start = time.perf_counter()
+        start = clock()
         run(inputs)
-        seconds.append(time.perf_counter() - start)
+        seconds.append(clock() - start)
     return min(seconds)
 
 
-def milliseconds(runs: dict[str, Run], inputs: Inputs, turns: int, tolerance: float) -> dict[str, float]:
+def error_of(runs: dict[str, Run], inputs: Inputs) -> float:
+    """The relative L2 distance from ONNX Runtime's result. This also warms each runtime up."""
     results = {name: run(inputs) for name, run in runs.items()}
-    error = np.linalg.norm(results["anybatch"] - results["ONNX Runtime"]) / np.linalg.norm(results["ONNX Runtime"])
-    if not error < tolerance:
-        print(f"warning: anybatch is {error:.1e} (relative L2) from ONNX Runtime", file=sys.stderr)
-    times = [{name: fastest_run(run, inputs) for name, run in runs.items()} for _ in range(turns)]
+    expected = results["ONNX Runtime"]
+    return float(np.linalg.norm(results["anybatch"] - expected) / np.linalg.norm(expected))
+
+
+def timed_in_turns(
+    runs: dict[str, Run], inputs: Inputs, turns: int, clock: Callable[[], float] = time.perf_counter
+) -> dict[str, float]:
+    times = [{name: fastest_run(run, inputs, clock) for name, run in runs.items()} for _ in range(turns)]
     return {name: 1000 * statistics.median(turn[name] for turn in times) for name in runs}
+
+
+def milliseconds(runs: dict[str, Run], inputs: Inputs, turns: int, tolerance: float) -> dict[str, float]:
+    if not (error := error_of(runs, inputs)) < tolerance:
+        print(f"warning: anybatch is {error:.1e} (relative L2) from ONNX Runtime", file=sys.stderr)
+    return timed_in_turns(runs, inputs, turns)
+
+
+def compare(cases: Iterable[tuple[str, onnx.ModelProto, Inputs]], threads: int, turns: int) -> dict[str, float]:
+    """Prints a table of FP32 models, and gives each one's speed against the faster peer. Exits if a result is wrong.
+
+    One thread is timed by the process's CPU time, which leaves out what other processes take of a busy machine.
+    """
+    clock = time.process_time if threads == 1 else time.perf_counter
+    ratios: dict[str, float] = {}
+    for name, model, inputs in cases:
+        runs = {"anybatch": start_anybatch(model, precision="fp32", threads=threads)} | start_peers(model, threads)
+        if not (error := error_of(runs, inputs)) < LARGEST_ERROR:
+            sys.exit(f"{name}: anybatch is {error:.1e} (relative L2) from ONNX Runtime")
+        if not ratios:
+            print(f"| ms, threads: {threads} | Error | {' | '.join(runs)} | Against the faster |")
+            print("| --- |" + " ---: |" * (len(runs) + 2))
+        ours, *peers = timed_in_turns(runs, inputs, turns, clock).values()
+        ratios[name] = min(peers) / ours
+        cells = " | ".join(f"{ms:.{0 if ours > 100 else 1 if ours > 10 else 3}f}" for ms in (ours, *peers))
+        print(f"| {name} | {error:.0e} | {cells} | {ratios[name]:.2f}x |", flush=True)
+    return ratios
 
 
 def main() -> None:
@@ -231,7 +265,7 @@ def main() -> None:
             has_heading = True
         for batch in arguments.batch:
             ours, *peers = milliseconds(
-                runs, random_inputs(model, batch), arguments.turns, 1e-4 if row.precision == "fp32" else 0.1
+                runs, random_inputs(model, batch), arguments.turns, LARGEST_ERROR if row.precision == "fp32" else 0.1
             ).values()
             cells = " | ".join(f"{ms:.1f}" for ms in (ours, *peers))
             print(f"| {title} | {batch} | {cells} | {min(peers) / ours:.2f}x |", flush=True)
