@@ -271,7 +271,7 @@ def test_transposed_convolutions_crop_any_part_of_a_stride(stride, size, crop, e
     assert_matches_ort(*model, "cpu")
 
 
-@pytest.mark.parametrize("length", [1031, 1200, 4096, 20000])
+@pytest.mark.parametrize("length", [255, 262, 400, 1031, 1200, 4096, 4106, 20000, 2**17])
 @pytest.mark.parametrize(("parts", "inverse", "onesided"), [(1, 0, 1), (2, 1, 0)])
 def test_long_fourier_transforms_are_numpys(length, parts, inverse, onesided):
     x = random_array(2, length - 5, parts)

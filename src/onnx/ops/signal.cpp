@@ -12,7 +12,7 @@ constexpr int64_t max_transform_length = 1 << 20;
 /// A transform of a prime length is a product with a square matrix, which this bounds.
 constexpr int64_t max_prime_factor = 8192;
 /// From this length on, two short transforms are faster than one.
-constexpr int64_t shortest_factored_length = 1024;
+constexpr int64_t shortest_factored_length = 256;
 
 Value cosine(const Value& x) { return map(ScalarOp::cos, {x}); }
 
@@ -39,36 +39,56 @@ Value rotations(int64_t rows, int64_t columns, int64_t length, bool inverse, dou
   return gather(cast(stack({stack({cos, sin}, 1), stack({-sin, cos}, 1)}, 1), dtype), steps, 0);
 }
 
-Value fourier(const Value& x, int64_t length, int64_t bins, bool inverse);
-
-/// As one matrix product.
-Value direct_fourier(const Value& x, int64_t length, int64_t bins, bool inverse) {
+/// [points, parts, bins, 2]: what each part of each point gives to the two parts of each bin.
+Value fourier_matrix(int64_t points, int64_t parts, int64_t length, int64_t bins, bool inverse, DType dtype) {
   if (length > max_prime_factor)
     throw unsupported("a transform's length has the prime factor {}, which is above {}", length, max_prime_factor);
-  const int axis = x.rank() - 2;
-  const int64_t points = std::min<int64_t>(x.dim(axis), length);
   const double factor = inverse ? 1 / static_cast<double>(length) : 1;
-  const Value all = rotations(points, bins, length, inverse, factor, x.dtype());
-  const Value matrix = permute(slice(all, 2, 0, x.dim(-1)), {0, 2, 1, 3});
-  const Sizes rows = sizes(x, 0, axis);
-  const Value y = matmul(reshape(slice(x, axis, 0, points), joined({rows, {points * x.dim(-1)}})),
-                         reshape(matrix, {points * x.dim(-1), bins * 2}));
-  return reshape(y, joined({rows, {bins, 2}}));
+  return permute(slice(rotations(points, bins, length, inverse, factor, dtype), 2, 0, parts), {0, 2, 1, 3});
 }
 
-/// One step of Cooley and Tukey's FFT: the signal as a matrix of `height` rows is transformed down its columns, turned,
-/// and transformed along its rows.
-Value factored_fourier(const Value& x, int64_t length, int64_t height, int64_t bins, bool inverse) {
-  const int axis = x.rank() - 2;
+/// [signals, a, b] by [a, b, c, d] to [signals, c, d].
+Value product_of_pairs(const Value& x, const Value& matrix) {
+  const Size depth = size_between(matrix, 0, 2);
+  const Value y = matmul(reshape(x, {x.dim(0), depth}), reshape(matrix, {depth, size_between(matrix, 2, 4)}));
+  return reshape(y, {x.dim(0), matrix.dim(2), matrix.dim(3)});
+}
+
+/// The length of the first of two transforms that make this one, or 1 if it is best done whole.
+int64_t first_factor(int64_t length) {
+  constexpr int64_t longest_of_two_stages = 2048;
+  if (length < shortest_factored_length) return 1;
+  const auto below = [&](double root) {
+    int64_t factor = std::lround(root);
+    while (length % factor != 0) --factor;
+    return factor;
+  };
+  const int64_t of_three = length > longest_of_two_stages ? below(std::cbrt(length)) : 1;
+  return of_three > 1 ? of_three : below(std::sqrt(length));
+}
+
+/// Cooley and Tukey's FFT, from [signals, 1 or 2, length] to [signals, 2, bins]. The signal, as a matrix of `height`
+/// rows, is transformed down its columns, turned, and transformed along its rows. The short transforms are matrix
+/// products, and real and imaginary parts lie apart, so that all in between runs on whole vectors.
+Value planar_fourier(const Value& x, int64_t bins, bool inverse) {
+  const Size signals = x.dim(0);
+  const int64_t parts = x.dim(1);
+  const int64_t length = x.dim(2);
+  const int64_t height = first_factor(length);
+  if (height == 1)
+    return product_of_pairs(x, permute(fourier_matrix(length, parts, length, bins, inverse, x.dtype()), {1, 0, 3, 2}));
+
   const int64_t width = length / height;
-  const Size signals = size_between(x, 0, axis);
-  const Value matrix = reshape(pad_axis(x, axis, 0, length - x.dim(axis)), {signals, height, width, x.dim(-1)});
-  const Value columns = fourier(permute(matrix, {0, 2, 1, 3}), height, height, inverse);
-  const Value turns = rotations(width, height, length, inverse, 1, x.dtype());
-  const Value turned = slice(columns, 3, 0, 1) * pick(turns, 2, 0) + slice(columns, 3, 1, 1) * pick(turns, 2, 1);
-  const Value rows = fourier(permute(turned, {0, 2, 1, 3}), width, ceil_div(bins, height), inverse);
-  const Value y = reshape(permute(rows, {0, 2, 1, 3}), joined({sizes(x, 0, axis), {rows.dim(2) * height, 2}}));
-  return slice(y, axis, 0, bins);
+  const auto along_second_axis = [&](const Value& matrix, int64_t kept) {
+    const Value lines = permute(matrix, {0, 3, 2, 1});
+    const Value y = planar_fourier(reshape(lines, {signals * lines.dim(1), lines.dim(2), lines.dim(3)}), kept, inverse);
+    return reshape(y, {signals, lines.dim(1), 2, kept});
+  };
+  const Value columns = along_second_axis(permute(reshape(x, {signals, parts, height, width}), {0, 2, 1, 3}), height);
+  const Value turns = permute(rotations(width, height, length, inverse, 1, x.dtype()), {2, 0, 3, 1});
+  const Value turned = slice(columns, 2, 0, 1) * pick(turns, 0, 0) + slice(columns, 2, 1, 1) * pick(turns, 0, 1);
+  const Value rows = along_second_axis(turned, ceil_div(bins, height));
+  return slice(reshape(permute(rows, {0, 2, 3, 1}), {signals, 2, rows.dim(3) * height}), 2, 0, bins);
 }
 
 /// Takes [..., points, 1 or 2] (real, or real and imaginary) to the first `bins` of a transform of `length`:
@@ -78,10 +98,13 @@ Value fourier(const Value& x, int64_t length, int64_t bins, bool inverse) {
     throw unsupported("a transform of length {} is outside the limits of 1 and {}", length, max_transform_length);
   }
   require(x.dim(-1) == 1 || x.dim(-1) == 2, "the last axis must have size 1 or 2");
-  auto height = static_cast<int64_t>(std::sqrt(length));
-  while (length % height != 0) --height;
-  return length >= shortest_factored_length && height > 1 ? factored_fourier(x, length, height, bins, inverse)
-                                                          : direct_fourier(x, length, bins, inverse);
+  const int axis = x.rank() - 2;
+  const int64_t points = std::min<int64_t>(x.dim(axis), length);
+  const Value signals = reshape(slice(x, axis, 0, points), {size_between(x, 0, axis), points, x.dim(-1)});
+  const Value y = first_factor(length) == 1
+                      ? product_of_pairs(signals, fourier_matrix(points, x.dim(-1), length, bins, inverse, x.dtype()))
+                      : transposed(planar_fourier(transposed(pad_axis(signals, 1, 0, length - points)), bins, inverse));
+  return reshape(y, joined({sizes(x, 0, axis), {bins, 2}}));
 }
 
 Value lower_dft(const NodeContext& node) {
