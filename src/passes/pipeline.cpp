@@ -7,6 +7,7 @@
 #include "plan/lifetimes.hpp"
 
 namespace anybatch {
+Plan with_attention_joined(Plan plan);
 namespace {
 
 template <class Result>
@@ -57,6 +58,7 @@ Plan make_plan(const Graph& graph, const ArithmeticChoice& arithmetic, const Tar
   // After fusion, so that what stays in registers is never rounded.
   plan = observed(observe, "narrow_storage", with_narrow_storage(std::move(plan), target));
   plan = observed(observe, "split_attention", with_attention_split(std::move(plan)));
+  if (target.has_softmax) plan = observed(observe, "joined_attention", with_attention_joined(std::move(plan)));
   plan = observed(observe, "tile_kinds", with_tile_kinds(std::move(plan)));
   plan = observed(observe, "repeats", without_repeats(std::move(plan)));
   if (target.interprets_nests) plan = observed(observe, "unrolled_windows", with_windows_unrolled(std::move(plan)));

@@ -132,6 +132,9 @@ TEST(Cpu, ConvolutionsOfAnyGeometryMatchPlainLoops) {
   const op::Conv sparse{.stride = {3, 2}, .dilation = {1, 3}, .pad_before = {0, 5}, .pad_after = {2, 0}};
   const std::vector<ConvCase> cases{
       {"gemm", {1, 1, 1, 700}, {83, 1, 1, 700}, {}},
+      {"gemm", {1, 1, 1, 150}, {1300, 1, 1, 150}, {}},
+      {"gemm", {1, 1, 1, 36}, {3 * 144, 1, 1, 12}, grouped({}, 3)},
+      {"gemm", {1, 3, 3, 8}, {130, 3, 3, 8}, {}},
       {"gemm", {2, 13, 11, 20}, {70, 1, 1, 20}, {}},
       {"gemm", {1, 9, 9, 7}, {5, 1, 1, 7}, {}},
       {"gemm", {1, 9, 10, 8}, {40, 1, 1, 8}, {.stride = {2, 2}}},
@@ -181,12 +184,16 @@ TEST(Cpu, WinogradMatchesPlainLoops) {
   const op::Conv dilated{.dilation = {2, 3}, .pad_before = {2, 3}, .pad_after = {1, 3}};
   for (const DType dtype : {DType::f32, DType::u8})
     check_conv({"winograd 4", {1, 32, 35, 38}, {70, 3, 3, 38}, dilated}, dtype);
+  // Each tile has at most three lines and columns.
+  const op::Conv sparse{.dilation = {7, 8}, .pad_before = {7, 8}, .pad_after = {7, 8}};
+  for (const DType dtype : {DType::f32, DType::u8})
+    check_conv({"winograd 3", {1, 20, 23, 80}, {80, 3, 3, 80}, sparse}, dtype);
+  check_conv({"winograd 3", {5, 6, 9, 72}, {70, 3, 3, 72}, same}, DType::f32);
   check_conv({"winograd 4", {1, 30, 27, 35}, {70, 3, 3, 35}, same}, DType::f32);
-  check_conv({"winograd 2", {1, 9, 10, 200}, {190, 3, 3, 200}, {.pad_before = {0, 1}, .pad_after = {2, 0}}},
-             DType::f32);
+  check_conv({"winograd 2", {1, 7, 8, 200}, {190, 3, 3, 200}, {.pad_before = {0, 1}, .pad_after = {2, 0}}}, DType::f32);
   for (const DType dtype : {DType::u8, DType::i8}) {
     check_conv({"winograd 4", {1, 30, 27, 38}, {70, 3, 3, 38}, same}, dtype);
-    check_conv({"winograd 2", {1, 9, 10, 200}, {190, 3, 3, 200}, {.pad_before = {0, 1}, .pad_after = {2, 0}}}, dtype);
+    check_conv({"winograd 2", {1, 7, 8, 200}, {190, 3, 3, 200}, {.pad_before = {0, 1}, .pad_after = {2, 0}}}, dtype);
     check_conv({"gemm", {1, 16, 16, 35}, {70, 3, 3, 35}, same}, dtype);
   }
 }
@@ -246,6 +253,22 @@ TEST(Cpu, GeluAndItsLookalikesGiveWhatTheirOperatorsGive) {
                          sum * gate * 0.25, other * gate * 0.5, sum * (erf(sum * 0.7) + 1) * 0.5,
                          sum * (erf(sum * slope) + 2) * 0.5, sum * (erf(other * slope) + 1) * 0.5}) {
     check_fused({{x, other}, {y}}, "gemm", 2e-5);
+  }
+}
+
+TEST(Cpu, HardSwishLeakyReluAndTheirLookalikesGiveWhatTheirOperatorsGive) {
+  const Value x = input({DType::f32, {1, 5, 7, 8}});
+  const Value other = input({DType::f32, {1, 5, 7, 37}});
+  const Value slopes = constant(noise(DType::f32, {37}));
+  const Value sum = conv(x, constant(noise(DType::f32, {37, 3, 3, 8})), same) + constant(noise(DType::f32, {37}));
+  const Value gate = clamp(sum + 3, 0, 6);
+  for (const Value& y :
+       {sum * clamp(sum * 0.2 + 0.5, 0, 1), gate * sum / 6, sum * (gate * 0.25) + other, sum * gate * -0.5,
+        other * gate / 6, sum * (6 / (gate + 1)), sum * (clamp(sum, -1, 2) + 1), sum * clamp(sum * -0.2, 0, 1),
+        where(is_negative(sum), sum * 0.1, sum), where(is_negative(sum), sum * slopes, sum) + other,
+        where(is_positive(sum), sum * 0.1, sum), where(is_negative(sum), sum * other, sum),
+        where(is_negative(sum), other * 0.1, sum), where(less(sum, like(sum, 1)), sum * 0.1, sum)}) {
+    check_fused({{x, other}, {y}}, "gemm", 5e-5);
   }
 }
 
@@ -345,6 +368,30 @@ TEST(Cpu, SoftmaxHasTheBitsOfItsExpansion) {
   });
 }
 
+TEST(Cpu, NormsOfRowsHaveTheBitsOfTheirOperators) {
+  for (const int64_t length : {32, 77, 3001}) {
+    const Value x = input({DType::f32, {7, length}});
+    const Value other = input({DType::f32, {7, length}});
+    const auto for_columns = [&] { return constant(noise(DType::f32, {1, length})); };
+    const auto for_rows = [] { return constant(noise(DType::f32, {7, 1})); };
+    const auto check_bits = [&](const Value& y, const std::string& kernel) {
+      const Graph graph{{x, other}, {y}};
+      Obstacles obstacles;
+      const Graph plain = with_composites_expanded(graph, {}, obstacles);
+      check(graph, kernel, 0, [&](const auto& sample) { return numbers_of(evaluate(plain, sample)[0]); });
+    };
+    const Value standard = standardized(x, {1}, 1e-3);
+    const Value rms = rms_normalized(x, {1}, 1e-3);
+    for (const Value& y : {standard, standard * for_columns() + for_columns(), standard * for_rows() + for_rows(), rms,
+                           for_columns() * rms, standard * for_columns() + other})
+      check_bits(y, "norm");
+    const Value off_centre = x - mean(other, {1});
+    check_bits(max(standard, 0), "strips");
+    check_bits(off_centre * (1 / sqrt(mean(off_centre * off_centre, {1}) + 1e-3)), "strips");
+    check_bits(x * (2 / sqrt(mean(x * x, {1}) + 1e-3)), "strips");
+  }
+}
+
 TEST(Cpu, RequantizationIsExact) {
   for (const int64_t k : {5, 75}) {
     for (const DType dtype : {DType::u8, DType::i8}) {
@@ -365,6 +412,53 @@ TEST(Cpu, MatMulReadsTransposedAndBroadcastOperands) {
   const Value b = input({DType::f32, {1, 150, 77}});
   check_fused({{a, b}, {matmul(a, b) * 0.5}}, "gemm", 2e-5);
   check_fused({{a, b}, {abs(matmul(permute(b, {0, 2, 1}), permute(a, {0, 2, 1})))}}, "gemm", 2e-5);
+}
+
+TEST(Cpu, MatMulOfManyBlocksGivesWhatItsOperatorsGive) {
+  const Value a = input({DType::f32, {2, 53, 20}});
+  const Value b = input({DType::f32, {2, 20, 601}});
+  const Value bias = input({DType::f32, {1, 53, 601}});
+  check_fused({{a, b, bias}, {matmul(a, b) + bias}}, "gemm", 1e-5);
+  check_fused({{a, b, bias}, {permute(matmul(a, b) * bias, {2, 0, 1})}}, "gemm", 1e-5);
+}
+
+/// Also checks that it gives the bits of its kernels apart.
+void check_attention(int64_t queries, int64_t keys, const std::function<Value(const Value&)>& weights_of) {
+  const Value q = input({DType::f32, {2, queries, 12}});
+  const Value k = input({DType::f32, {2, keys, 12}});
+  const Value v = input({DType::f32, {2, keys, 21}});
+  const Graph graph{{q, k, v}, {matmul(weights_of(matmul(q, transposed(k)) * 0.5), v)}};
+  Obstacles obstacles;
+  const Graph plain = with_composites_expanded(graph, {}, obstacles);
+  check(graph, "attention", 2e-6, [&](const auto& sample) { return numbers_of(evaluate(plain, sample)[0]); });
+  const std::vector inputs{batch_of(q), batch_of(k), batch_of(v)};
+  const auto results = [&](const Plan& plan) {
+    return values_of<float>(run(*cpu::make_backend({})->compile(plan, false, {}), graph.outputs[0], inputs, batch));
+  };
+  EXPECT_EQ(results(plan_of(graph)), results(plan_of(graph, {})));
+}
+
+TEST(Cpu, AttentionIsOneRoutineAtAnyLength) {
+  for (const auto& [queries, keys] : {std::pair{1, 300}, {49, 49}, {70, 33}, {131, 96}})
+    check_attention(queries, keys, [](const Value& scores) { return softmax(scores, {2}); });
+}
+
+TEST(Cpu, AttentionSkipsOnlyWhatItsMaskHides) {
+  constexpr int64_t length = 200;
+  const Value query = along(iota(length), 1, 3);
+  const Value key = along(iota(length), 2, 3);
+  const auto masked = [](const Value& scores, const Value& is_hidden, double by) {
+    return softmax(scores + where(is_hidden, like(scores, by), like(scores, 0)), {2});
+  };
+  const Value is_later = less(query, key);
+  // With the last mask, some queries see no key.
+  const Value padded = is_later | less(key, like(key, 70));
+  for (const Value& is_hidden : {is_later, is_later | less(key + 40, query), padded})
+    check_attention(length, length, [&](const Value& scores) { return masked(scores, is_hidden, -3e38); });
+  check_attention(length, length, [&](const Value& scores) {
+    const Value weights = masked(scores, padded, -std::numeric_limits<double>::infinity());
+    return where(is_nan(weights), like(weights, 0), weights);
+  });
 }
 
 TEST(Cpu, NamesTheSampleWhoseIndexIsOutOfRange) {

@@ -17,7 +17,7 @@ class RandomNest {
     nest.inner_loops = below(3);
     int64_t room = 6000;
     for (int loop = 0; loop < outer + nest.inner_loops; ++loop) {
-      nest.loops.push_back(std::min(room, one_of({1, 2, 3, 3, 5, 16, 19, 32, 70, 1100})));
+      nest.loops.push_back(std::min(room, one_of({1, 2, 3, 3, 5, 16, 19, 32, 48, 70, 1100})));
       room /= nest.loops.back();
     }
     std::ranges::shuffle(nest.loops, random_);
@@ -59,7 +59,31 @@ class RandomNest {
     if (below(4) == 0) {
       return add({ScalarOp::select, DType::f32, {add({step::Inside{bounds()}, DType::boolean}), x, other}});
     }
-    return add({below(2) == 0 ? ScalarOp::add : ScalarOp::max, DType::f32, {x, other}});
+    return below(3) == 0 ? in_formula(x, other) : binary(below(2) == 0 ? ScalarOp::add : ScalarOp::max, x, other);
+  }
+
+  int binary(ScalarOp op, int a, int b) {
+    if (below(4) == 0) std::swap(a, b);
+    return add({op, DType::f32, {a, b}});
+  }
+
+  /// The steps that the interpreter fuses, or nearly those. The result is kept small.
+  int in_formula(int x, int other) {
+    using enum ScalarOp;
+    const auto plus = [&](int a, int b) { return binary(ScalarOp::add, a, b); };
+    const int centred = binary(sub, x, other);
+    const int product = binary(mul, x, other);
+    int y = 0;
+    switch (below(6)) {
+      case 0: y = plus(binary(mul, binary(mul, centred, load()), load()), load()); break;
+      case 1: y = binary(mul, centred, below(2) == 0 ? centred : load()); break;
+      case 2: y = plus(product, binary(mul, load(), x)); break;
+      case 3: y = binary(max, plus(product, load()), load()); break;
+      case 4: y = this->add({select, DType::f32, {this->add({less, DType::boolean, {x, load()}}), product, x}}); break;
+      default: y = binary(below(2) == 0 ? mul : ScalarOp::add, product, load());
+    }
+    const auto limit = [&](double value) { return this->add({literal(DType::f32, value)}); };
+    return binary(max, binary(min, y, limit(99)), limit(-99));
   }
 
   std::vector<Bound> bounds() {
@@ -118,6 +142,8 @@ double applied(ScalarOp op, const std::vector<double>& x) {
   switch (op) {
     case ScalarOp::add: return x[0] + x[1];
     case ScalarOp::sub: return x[0] - x[1];
+    case ScalarOp::mul: return x[0] * x[1];
+    case ScalarOp::less: return x[0] < x[1] ? 1 : 0;
     case ScalarOp::min: return std::min(x[0], x[1]);
     case ScalarOp::max: return std::max(x[0], x[1]);
     case ScalarOp::select: return x[0] != 0 ? x[1] : x[2];

@@ -59,6 +59,15 @@ HWY_INLINE void finish_rows(const FinishTile& tile, Ints offset, Floats scale, F
   } else if (tile.activation == Activation::gelu_tanh) {
 #pragma GCC unroll 4
     for (Floats& x : xs) x = gelu_tanh(x);
+  } else if (tile.activation == Activation::hard_swish) {
+    const auto [slope, start, lowest, highest] = tile.ramp;
+#pragma GCC unroll 4
+    for (Floats& x : xs)
+      x *= at_most(at_least(hn::MulAdd(x, splat(slope), splat(start)), splat(lowest)), splat(highest));
+  } else if (tile.activation == Activation::leaky) {
+    const Floats leak = hn::LoadU(floats, tile.leak + column);
+#pragma GCC unroll 4
+    for (Floats& x : xs) x = hn::IfThenElse(x < hn::Zero(floats), x * leak, x);
   }
 #pragma GCC unroll 4
   for (int r = 0; r < Rows; ++r) store_result<Sum, Residual, Result, Whole>(tile, xs[r], row + r, column);

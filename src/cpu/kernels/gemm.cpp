@@ -51,10 +51,11 @@ class TileSums {
     }
   }
 
-  HWY_INLINE void store(std::byte* to) const {
+  HWY_INLINE void store(const cpu::Rows to) const {
 #pragma GCC unroll 24
     for (int i = 0; i < Rows * Vectors; ++i) {
-      hn::StoreU(sums_[i / Vectors][i % Vectors], tag, reinterpret_cast<Lane*>(to) + i * lanes);
+      auto* row = reinterpret_cast<Lane*>(const_cast<std::byte*>(to.at(i / Vectors)));
+      hn::StoreU(sums_[i / Vectors][i % Vectors], tag, row + i % Vectors * lanes);
     }
   }
 
@@ -105,8 +106,31 @@ void multiply_tiles(const GemmTiles& tiles) {
         continue;
       }
     }
-    sums.store(tiles.sums + row * row_bytes);
+    sums.store({tiles.sums.at(row), tiles.sums.pitch});
   }
+}
+
+/// Enough accumulators to hide the latency of two multiply-adds a cycle.
+constexpr int row_vectors = 8;
+
+void multiply_one_row(const float* row, int64_t depth, const float* weights, float* sums) {
+  constexpr int64_t width = max_vectors * lanes;
+  constexpr int panels = row_vectors / max_vectors;
+  // Prefetching runs ahead within a long panel, and from a short one into its place in the next call.
+  const int64_t panel = depth * width;
+  const int64_t ahead = panel > 2048 ? 256 : panels * panel;
+  std::array<Floats, row_vectors> totals{};
+  totals.fill(hn::Zero(floats));
+  for (int64_t k = 0; k < depth; ++k, weights += width) {
+    const Floats x = splat(row[k]);
+#pragma GCC unroll 8
+    for (int v = 0; v < row_vectors; ++v) {
+      const float* from = weights + v / max_vectors * panel + v % max_vectors * lanes;
+      if (v % max_vectors * lanes * word_bytes % cache_line == 0) prefetch(from + ahead);
+      totals[v] = FloatProduct::add(totals[v], x, hn::LoadU(floats, from));
+    }
+  }
+  for (int v = 0; v < row_vectors; ++v) hn::StoreU(totals[v], floats, sums + v * lanes);
 }
 
 template <class Product, int... Size>
@@ -115,6 +139,10 @@ GemmKernels kernels_of(std::integer_sequence<int, Size...>) {
   ((kernels.by_size[Size / max_vectors][Size % max_vectors] =
         multiply_tiles<Product, Size / max_vectors + 1, Size % max_vectors + 1>),
    ...);
+  if constexpr (std::is_same_v<Product, FloatProduct>) {
+    kernels.multiply_row = multiply_one_row;
+    kernels.row_panels = row_vectors / max_vectors;
+  }
   return kernels;
 }
 

@@ -37,7 +37,15 @@ struct Rows {
 
 // The common epilogue.
 
-enum class Activation : std::uint8_t { none, swish, gelu, gelu_tanh };
+enum class Activation : std::uint8_t { none, swish, gelu, gelu_tanh, hard_swish, leaky };
+
+/// clamp(x * slope + offset), which a hard swish multiplies x by.
+struct Ramp {
+  float slope = 1;
+  float offset = 0;
+  float lowest = 0;
+  float highest = 0;
+};
 
 /// result = clamp(residual * residual_scale + activation((sum + offset) * scale + bias)), then rounded and offset by
 /// the zero point if it is 8-bit. `sums` are the accumulators. A pitch is a row stride, here in elements.
@@ -51,6 +59,8 @@ struct FinishTile {
   const std::int32_t* offset = nullptr;  ///< For each column of integer sums, if there are any offsets.
   bool has_one_scale = false;            ///< Whether the first scale serves all columns.
   Activation activation = Activation::none;
+  Ramp ramp;
+  const float* leak = nullptr;  ///< For each column, like the scale: the slope of a leaky ReLU below 0.
   const void* residual = nullptr;
   int64_t residual_pitch = 0;
   float residual_scale = 1;
@@ -101,7 +111,7 @@ struct GemmTiles {
   std::span<const Segment> segments;
   const std::byte* weights = nullptr;  ///< A packed panel: [K, columns] words.
   Rows start;
-  std::byte* sums = nullptr;          ///< Dense.
+  Rows sums;
   std::optional<ShortFinish> finish;  ///< If given, it is applied in registers and `sums` is not written.
 
   /// What to prefetch: `upcoming_step` bytes with each step along K, so that the arithmetic hides the latency.
@@ -116,6 +126,11 @@ struct GemmKernels {
   int64_t max_vectors = 0;
   /// The microkernel for each size of tile, at [rows - 1][vectors - 1].
   std::array<std::array<void (*)(const GemmTiles&), 4>, max_rows> by_size{};
+
+  /// One row of f32 by `row_panels` consecutive panels of full width. With only one panel, each multiply-add would wait
+  /// for the one before.
+  void (*multiply_row)(const float* row, int64_t depth, const float* weights, float* sums) = nullptr;
+  int64_t row_panels = 0;
 };
 
 GemmKernels gemm_kernels(Word word);
@@ -202,7 +217,29 @@ struct WinogradKernels {
 /// `side` is 2 or 4.
 WinogradKernels winograd_kernels(DType input, int side);
 
-/// The softmax of each row, or its logarithm. Its sums have the order of a loop nest's.
-void softmax_rows(const float* x, float* results, int64_t rows, int64_t length, bool logarithm);
+/// The softmax of each row, which may be in place, or its logarithm. Its sums have the order of a loop nest's.
+void softmax_rows(const float* x, float* results, int64_t rows, int64_t length, int64_t pitch, bool logarithm);
+
+/// result = (x - mean) / sqrt(variance + epsilon) * scale + bias, for rows that fill a vector. Steps are in elements.
+struct NormRows {
+  struct Parameters {
+    const float* first = nullptr;
+    int64_t row_step = 0;
+    bool vary_along_row = false;
+  };
+
+  const float* x = nullptr;
+  int64_t pitch = 0;
+  int64_t length = 0;
+  bool centres = false;  ///< If not, the mean is taken for 0.
+  float epsilon = 0;
+  Parameters scale;
+  Parameters bias;
+  float* results = nullptr;
+  int64_t result_pitch = 0;
+};
+
+/// The rows [first, last). Its sums have the order of a loop nest's.
+void normalize_rows(const NormRows& norm, int64_t first, int64_t last);
 
 }  // namespace anybatch::cpu

@@ -27,7 +27,7 @@ class CommonFormReader {
     while (take_limit()) {
     }
     take_residual();
-    if (!take_swish()) take_gelu();
+    if (!take_swish() && !take_hard_swish() && !take_leaky()) take_gelu();
     take_scale_and_bias();
     if (is(*rest_, ScalarOp::cast)) rest_ = &operand(*rest_, 0);
     if (rest_->dtype == DType::i32) take_own(ScalarOp::add, form_.own_offset, false);
@@ -76,6 +76,70 @@ class CommonFormReader {
     });
     if (found) form_.settings.activation = Activation::swish;
     return found;
+  }
+
+  /// Exporters write it in several ways, such as x * clamp(x / 6 + 0.5, 0, 1) and x * clamp(x + 3, 0, 6) / 6.
+  bool take_hard_swish() {
+    const auto [product, factor] = as_scaled(*rest_);
+    for (int i = 0; i < 2 && is(*product, ScalarOp::mul); ++i) {
+      const Step& x = operand(*product, i);
+      const std::optional<Ramp> ramp = ramp_of(operand(*product, 1 - i), x);
+      if (!ramp || !std::isfinite(ramp->highest - ramp->lowest)) continue;
+      form_.settings.activation = Activation::hard_swish;
+      form_.settings.ramp = scaled(*ramp, factor);
+      rest_ = &x;
+      return true;
+    }
+    return false;
+  }
+
+  /// A step as another times a positive factor, which is 1 if it has none.
+  std::pair<const Step*, float> as_scaled(const Step& step) const {
+    const bool divides = is(step, ScalarOp::div);
+    for (int i = 1; i >= (divides ? 1 : 0) && (divides || is(step, ScalarOp::mul)); --i) {
+      const float factor = number(operand(step, i)).value_or(0);
+      if (factor > 1e-3F && factor < 1e3F) return {&operand(step, 1 - i), divides ? 1 / factor : factor};
+    }
+    return {&step, 1};
+  }
+
+  static Ramp scaled(const Ramp& ramp, float by) {
+    return {ramp.slope * by, ramp.offset * by, ramp.lowest * by, ramp.highest * by};
+  }
+
+  /// The step as a function of `x`, if it only scales, shifts and limits that by numbers.
+  std::optional<Ramp> ramp_of(const Step& step, const Step& x) const {
+    if (&step == &x) return Ramp{1, 0, -infinity, infinity};
+    if (const auto [inner, factor] = as_scaled(step); inner != &step) {
+      const std::optional<Ramp> ramp = ramp_of(*inner, x);
+      return ramp ? std::optional(scaled(*ramp, factor)) : ramp;
+    }
+    const bool shifts = is(step, ScalarOp::add);
+    for (int i = 0; i < 2 && (shifts || is(step, ScalarOp::max) || is(step, ScalarOp::min)); ++i) {
+      const float by = number(operand(step, i)).value_or(infinity);
+      std::optional<Ramp> ramp = std::isfinite(by) ? ramp_of(operand(step, 1 - i), x) : std::nullopt;
+      if (!ramp) continue;
+      if (shifts) return Ramp{ramp->slope, ramp->offset + by, ramp->lowest + by, ramp->highest + by};
+      for (float* limit : {&ramp->lowest, &ramp->highest})
+        *limit = is(step, ScalarOp::max) ? std::max(*limit, by) : std::min(*limit, by);
+      return ramp;
+    }
+    return std::nullopt;
+  }
+
+  /// select(x < 0, x * slope, x), with one slope or one for each column.
+  bool take_leaky() {
+    if (!is(*rest_, ScalarOp::select)) return false;
+    const Step& test = operand(*rest_, 0);
+    const Step& below = operand(*rest_, 1);
+    const int x = rest_->operands[2];
+    if (!is(test, ScalarOp::less) || test.operands[0] != x || number(operand(test, 1)) != 0.F) return false;
+    if (!is(below, ScalarOp::mul) || below.operands[0] != x) return false;
+    form_.leak = per_column(operand(below, 1));
+    if (form_.leak.empty()) return false;
+    form_.settings.activation = Activation::leaky;
+    rest_ = &nest_.steps[x];
+    return true;
   }
 
   void take_gelu() {
@@ -225,9 +289,8 @@ Epilogue::Epilogue(const Plan& plan, const LoopNest& nest)
   }
 }
 
-void Epilogue::run(const SampleRange& range, int64_t sample, std::span<const int64_t> corner,
-                   const SumTile& tile) const {
-  if (!common_) return general_.run(range.memory(store_.buffer, sample), corner, tile);
+void Epilogue::run(const NestMemory& memory, std::span<const int64_t> corner, const SumTile& tile) const {
+  if (!common_) return general_.run(memory, corner, tile);
   const CommonEpilogue& form = *common_;
   FinishTile finish = form.settings;
   finish.sums = tile.sums;
@@ -236,29 +299,30 @@ void Epilogue::run(const SampleRange& range, int64_t sample, std::span<const int
   finish.columns = tile.columns;
   finish.scale = &form.scale[corner.back()];
   finish.bias = &form.bias[corner.back()];
-  const auto own = [&](const Access& access) {
-    return range.read(access.buffer, sample) + position(access.at, corner) * word_bytes;
+  if (!form.leak.empty()) finish.leak = &form.leak[corner.back()];
+  const auto own = [&](const Access& access, int64_t element_size = word_bytes) {
+    return memory.buffers[access.buffer].of(memory.sample) + position(access.at, corner) * element_size;
   };
   if (form.own_scale) {
     finish.scale = reinterpret_cast<const float*>(own(*form.own_scale));
     finish.has_one_scale = form.own_scale->at.strides.back() == 0;
   }
   if (form.own_offset) finish.offset = reinterpret_cast<const std::int32_t*>(own(*form.own_offset));
-  finish.result = range.write(store_.buffer, sample) + position(store_.at, corner) * result_size_;
+  finish.result = memory.result + position(store_.at, corner) * result_size_;
   finish.result_pitch = row_pitch(store_.at);
   if (form.residual_type) {
-    finish.residual = range.read(form.residual.buffer, sample) + position(form.residual.at, corner) * residual_size_;
+    finish.residual = own(form.residual, residual_size_);
     finish.residual_pitch = row_pitch(form.residual.at);
   }
   form.kernel(finish);
 }
 
 void Epilogue::run(const SampleRange& range, int64_t pixel, int64_t channel, SumTile tile) const {
-  if (pixels_per_sample_ == 0) return run(range, 0, std::array{pixel, channel}, tile);
+  if (pixels_per_sample_ == 0) return run(range.memory(store_.buffer, 0), std::array{pixel, channel}, tile);
   for (const int64_t end = pixel + tile.rows; pixel < end; pixel += tile.rows) {
     const int64_t within = pixel % pixels_per_sample_;
     tile.rows = std::min(end - pixel, pixels_per_sample_ - within);
-    run(range, pixel / pixels_per_sample_, std::array{within, channel}, tile);
+    run(range.memory(store_.buffer, pixel / pixels_per_sample_), std::array{within, channel}, tile);
     tile.sums = static_cast<const std::byte*>(tile.sums) + tile.rows * tile.pitch * word_bytes;
   }
 }

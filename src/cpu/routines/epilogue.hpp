@@ -12,6 +12,7 @@ struct CommonEpilogue {
   FinishKernel kernel = nullptr;
   std::vector<float> scale;
   std::vector<float> bias;
+  std::vector<float> leak;
   /// Computed for each sample, as in a dynamically quantized model. The scale stands in for the constant one.
   std::optional<Access> own_scale;
   std::optional<Access> own_offset;
@@ -27,7 +28,7 @@ class Epilogue {
   Epilogue(const Plan& plan, const LoopNest& nest);
 
   /// `corner` holds the counter of each loop at the tile's first element.
-  void run(const SampleRange& range, int64_t sample, std::span<const int64_t> corner, const SumTile& tile) const;
+  void run(const NestMemory& memory, std::span<const int64_t> corner, const SumTile& tile) const;
   /// For a convolution. `pixel` counts through all the samples of the range.
   void run(const SampleRange& range, int64_t pixel, int64_t channel, SumTile tile) const;
 

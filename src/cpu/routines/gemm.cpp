@@ -17,9 +17,8 @@ constexpr std::array<std::byte, 256> zeros{};
 }  // namespace
 
 Gemm::Gemm(Word word, int64_t columns, int64_t groups, const std::vector<Segment>& segments)
-    : kernels_(gemm_kernels(word)) {
-  const int64_t per_group = columns / groups;
-  const int64_t vectors = ceil_div(per_group, kernels_.lanes);
+    : kernels_(gemm_kernels(word)), per_group_(columns / groups) {
+  const int64_t vectors = ceil_div(per_group_, kernels_.lanes);
   const int64_t count = ceil_div(vectors, kernels_.max_vectors);
   int64_t width_before = 0;
   for (int64_t group = 0; group < groups; ++group) {
@@ -27,7 +26,7 @@ Gemm::Gemm(Word word, int64_t columns, int64_t groups, const std::vector<Segment
       const Share share(vectors, count, i);
       const int64_t first = share.first * kernels_.lanes;
       const int64_t width = share.size() * kernels_.lanes;
-      panels_.push_back({group * per_group + first, std::min(width, per_group - first), width, width_before});
+      panels_.push_back({group * per_group_ + first, std::min(width, per_group_ - first), width, width_before});
       width_before += width;
     }
   }
@@ -61,14 +60,29 @@ void Gemm::pack(const std::byte* from, int64_t depth, std::byte* to) const {
   }
 }
 
-void Gemm::multiply(const PanelProduct& product, std::byte* sums) const { run_passes(product, sums, nullptr); }
+void Gemm::multiply(const PanelProduct& product, Rows sums) const { run_passes(product, sums, nullptr); }
 
 void Gemm::multiply(const PanelProduct& product, const std::function<void(int64_t, const SumTile&)>& finish) const {
-  const int64_t words = std::ssize(product.rows) * product.panel->width;
-  run_passes(product, scratch_bytes(Scratch::sums, words * word_bytes), &finish);
+  const int64_t row_bytes = product.panel->width * word_bytes;
+  run_passes(product, {scratch_bytes(Scratch::sums, std::ssize(product.rows) * row_bytes), row_bytes}, &finish);
 }
 
-void Gemm::run_passes(const PanelProduct& product, std::byte* sums,
+int64_t Gemm::row_panels(std::span<const Panel> panels) const {
+  const int64_t count = kernels_.row_panels;
+  if (count == 0 || std::ssize(panels) < count) return 0;
+  const Panel& first = panels.front();
+  const Panel& last = panels[count - 1];
+  const bool are_full =
+      last.width_before + last.width - first.width_before == count * kernels_.max_vectors * kernels_.lanes;
+  return are_full && first.first / per_group_ == last.first / per_group_ ? count : 0;
+}
+
+void Gemm::multiply_row(const std::byte* row, const std::byte* weights, std::byte* sums) const {
+  kernels_.multiply_row(reinterpret_cast<const float*>(row), depth_, reinterpret_cast<const float*>(weights),
+                        reinterpret_cast<float*>(sums));
+}
+
+void Gemm::run_passes(const PanelProduct& product, Rows sums,
                       const std::function<void(int64_t, const SumTile&)>* finish) const {
   const Panel& panel = *product.panel;
   const int64_t rows = std::ssize(product.rows);
@@ -98,12 +112,12 @@ void Gemm::run_passes(const PanelProduct& product, std::byte* sums,
       const int64_t tile_rows = tile < taller_tiles ? height + 1 : height;
       stack.count = std::min((tile < taller_tiles ? taller_tiles : tiles) - tile, most_tiles);
       stack.rows = &product.rows[row];
-      stack.sums = reuses_sums ? sums : sums + row * row_bytes;
-      stack.start = &pass == &passes_.front() ? Rows{start, 0} : Rows{stack.sums, row_bytes};
+      stack.sums = reuses_sums ? sums : sums.from(row);
+      stack.start = &pass == &passes_.front() ? Rows{start, 0} : stack.sums;
       if (kernel_finishes) stack.finish = product.short_finish->from(row);
       kernels_.by_size[tile_rows - 1][vectors - 1](stack);
       if (finishes && !kernel_finishes)
-        (*finish)(row, {stack.sums, panel.width, stack.count * tile_rows, panel.columns});
+        (*finish)(row, {stack.sums.first, panel.width, stack.count * tile_rows, panel.columns});
       row += stack.count * tile_rows;
       stack.upcoming += stack.count * pass.words * stack.upcoming_step;
     }

@@ -48,10 +48,14 @@ class Gemm {
   /// Packs all the panels of a dense [columns, depth] matrix. Each starts at word depth * width_before.
   void pack(const std::byte* from, int64_t depth, std::byte* to) const;
 
-  /// Stores the accumulators in `sums`, as [rows, width].
-  void multiply(const PanelProduct& product, std::byte* sums) const;
+  /// Stores the accumulators of the panel's whole width.
+  void multiply(const PanelProduct& product, Rows sums) const;
   /// Passes the accumulators to `finish(first row, tile)`, a few rows at a time.
   void multiply(const PanelProduct& product, const std::function<void(int64_t, const SumTile&)>& finish) const;
+  /// How many of these consecutive panels `multiply_row` takes at once. 0 if it does not take the first.
+  int64_t row_panels(std::span<const Panel> panels) const;
+  /// One row with one segment. It gives the bits that `multiply` does.
+  void multiply_row(const std::byte* row, const std::byte* weights, std::byte* sums) const;
 
  private:
   /// A block of K whose weights stay in cache while all the rows of A stream past.
@@ -60,13 +64,14 @@ class Gemm {
     int64_t words = 0;
   };
 
-  void run_passes(const PanelProduct& product, std::byte* sums,
+  void run_passes(const PanelProduct& product, Rows sums,
                   const std::function<void(int64_t, const SumTile&)>* finish) const;
 
   GemmKernels kernels_;
   std::vector<Panel> panels_;
   std::vector<Pass> passes_;
   int64_t depth_ = 0;
+  int64_t per_group_;
 };
 
 }  // namespace anybatch::cpu

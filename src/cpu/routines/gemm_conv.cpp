@@ -263,8 +263,8 @@ class GemmConv final : public Routine {
   /// Multiplies the pixels of all the parts, as the rows of one A, by some panels.
   void multiply(std::span<const Part> parts, std::span<const Panel> panels, bool has_weights) const {
     const std::span rows = rows_of(parts);
+    if (rows.size() == 1 && source_.segments.size() == 1 && !coded_) return multiply_row(parts, rows, panels);
     const Part& last = parts.back();
-    const int64_t group_bytes = layer_.group_channels() * feed_.element_size;
     // If the weights are already in cache, the microkernel prefetches the next input instead.
     const auto next_input =
         has_weights ? last.conv->input_after(*last.range, last.patch) : std::span<const std::byte>();
@@ -273,16 +273,46 @@ class GemmConv final : public Routine {
         finish(parts, 0, panel.first, coded_->multiply(*weights_, panel, rows));
         continue;
       }
-      const std::byte* weights = coded_ ? coded_->widened(*weights_, panel)
-                                        : weights_->data() + panel.width_before * gemm_.depth() * word_bytes;
-      const std::byte* start = coded_ ? nullptr : weights_->data() + panel_bytes() + panel.width_before * word_bytes;
-      const int64_t group = panel.first / (layer_.filters / layer_.groups);
+      const std::byte* weights = coded_ ? coded_->widened(*weights_, panel) : weights_of(panel);
+      const std::byte* start = coded_ ? nullptr : start_of(panel);
       const std::optional<ShortFinish> short_finish =
           parts.size() == 1 ? last.conv->epilogue_.as_short(*last.range, last.first_pixel(), panel.first)
                             : std::nullopt;
-      gemm_.multiply({rows, group * group_bytes, &panel, weights, start, share_of(next_input, panel), short_finish},
+      gemm_.multiply({rows, group_offset(panel), &panel, weights, start, share_of(next_input, panel), short_finish},
                      [&](int64_t row, const SumTile& tile) { finish(parts, row, panel.first, tile); });
     }
+  }
+
+  /// A single pixel. Its epilogue runs once for all the columns that no padding parts.
+  void multiply_row(std::span<const Part> parts, std::span<const std::byte*> row, std::span<const Panel> panels) const {
+    std::byte* sums = scratch_bytes(Scratch::sums, gemm_.padded_columns() * word_bytes);
+    const auto sums_of = [&](const Panel& panel) { return sums + panel.width_before * word_bytes; };
+    for (const Panel* unfinished = panels.data(); !panels.empty();) {
+      const Panel& panel = panels.front();
+      const int64_t together = gemm_.row_panels(panels);
+      if (together > 0) {
+        gemm_.multiply_row(row[0] + group_offset(panel), weights_of(panel), sums_of(panel));
+      } else {
+        gemm_.multiply({row, group_offset(panel), &panel, weights_of(panel), start_of(panel)}, Rows{sums_of(panel)});
+      }
+      const Panel& last = panels[std::max<int64_t>(together, 1) - 1];
+      panels = panels.subspan(&last + 1 - &panel);
+      if (last.columns == last.width && !panels.empty()) continue;
+      const int64_t columns = last.first + last.columns - unfinished->first;
+      finish(parts, 0, unfinished->first, {sums_of(*unfinished), columns, 1, columns});
+      unfinished = &last + 1;
+    }
+  }
+
+  const std::byte* weights_of(const Panel& panel) const {
+    return weights_->data() + panel.width_before * gemm_.depth() * word_bytes;
+  }
+  const std::byte* start_of(const Panel& panel) const {
+    return weights_->data() + panel_bytes() + panel.width_before * word_bytes;
+  }
+  /// Where the panel's group starts in a row of A.
+  int64_t group_offset(const Panel& panel) const {
+    return panel.first / (layer_.filters / layer_.groups) * layer_.group_channels() * feed_.element_size;
   }
 
   static std::span<const std::byte*> rows_of(std::span<const Part> parts) {

@@ -76,7 +76,7 @@ class SoftmaxRoutine final : public Routine {
         const auto [first, last] = share.within(sample, rows);
         softmax_rows(reinterpret_cast<const float*>(range.read(work_.operands[0], sample)) + first * length,
                      reinterpret_cast<float*>(range.write(work_.result, sample)) + first * length, last - first, length,
-                     logarithm);
+                     length, logarithm);
       }
     });
   }
@@ -140,10 +140,12 @@ std::unique_ptr<Routine> make_routine(const Plan& plan, const Kernel& kernel, La
     return make_gemm_conv(plan, *conv, store);
   }
   if (const auto* matmul = std::get_if<kernel::MatMul>(&kernel.work)) return make_matmul(plan, *matmul);
+  if (const auto* attention = std::get_if<kernel::Attention>(&kernel.work)) return make_attention(plan, *attention);
   if (const auto* work = std::get_if<kernel::Ordered>(&kernel.work)) {
     if (is_composite(work->op)) return std::make_unique<SoftmaxRoutine>(*work);
     return std::make_unique<OrderedRoutine>(*work);
   }
+  if (auto routine = make_norm(std::get<LoopNest>(kernel.work))) return routine;
   return std::make_unique<NestRoutine>(std::get<LoopNest>(kernel.work), kernel.checks_indices_of);
 }
 

@@ -68,9 +68,13 @@ struct Share {
 
 std::unique_ptr<Routine> make_routine(const Plan& plan, const Kernel& kernel, LayerWeights& store);
 
+/// Null unless the nest is a norm of dense rows, with at most a scale and a bias after it.
+std::unique_ptr<Routine> make_norm(const LoopNest& nest);
+
 // The algorithms for a product. The choice depends on the layer alone, so the batch cannot change a bit.
 
 std::unique_ptr<Routine> make_matmul(const Plan& plan, const kernel::MatMul& matmul);
+std::unique_ptr<Routine> make_attention(const Plan& plan, const kernel::Attention& attention);
 /// Takes any convolution.
 std::unique_ptr<Routine> make_gemm_conv(const Plan& plan, const kernel::Conv& conv, LayerWeights& store);
 /// Null unless each channel has one filter of its own, or groups are so small that a vector holds several.

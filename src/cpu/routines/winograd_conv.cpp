@@ -1,5 +1,6 @@
 // Winograd's 3x3 convolution. A tile of 2x2 or 4x4 outputs takes 16 or 36 products for each pair of channels instead
 // of 36 or 144: inputs and filters are transformed to as many points, multiplied point by point, and transformed back.
+// A tile of 3x3 is one of 4x4 without the points that only its last line and column need, which leaves 25.
 // For 8-bit layers it is done in integers, and is exact.
 #include <algorithm>
 #include <limits>
@@ -24,6 +25,7 @@ using FilterTransform = std::vector<std::array<float, 3>>;
 /// G times `filter_scale`, which makes its entries integers.
 FilterTransform filter_transform(int64_t side) {
   if (side == 2) return {{2, 0, 0}, {1, 1, 1}, {1, -1, 1}, {0, 0, 2}};
+  if (side == 3) return {{6, 0, 0}, {-4, -4, -4}, {-4, 4, -4}, {1, 2, 4}, {1, -2, 4}};
   return {{6, 0, 0}, {-4, -4, -4}, {-4, 4, -4}, {1, 2, 4}, {1, -2, 4}, {0, 0, 6}};
 }
 
@@ -57,9 +59,10 @@ class WinogradConv final : public Routine {
       : layer_(plan, conv),
         side_(side),
         points_((side_ + 2) * (side_ + 2)),
+        kernel_side_(round_up(side_, 2)),
         tiles_down_(tiles_along(layer_.y, side)),
         tiles_across_(tiles_along(layer_.x, side)),
-        kernels_(winograd_kernels(layer_.dtype, side)),
+        kernels_(winograd_kernels(layer_.dtype, static_cast<int>(kernel_side_))),
         gemm_(is_float() ? Word::one_float : Word::two_shorts, layer_.filters, 1, {{0, point_words(layer_)}}),
         epilogue_(plan, conv.epilogue),
         zeros_(layer_.channels * layer_.element_size),
@@ -98,6 +101,10 @@ class WinogradConv final : public Routine {
 
   bool is_float() const { return layer_.dtype == DType::f32; }
 
+  /// A point's number among those of the transforms.
+  int64_t slot_of(int64_t point) const { return point / (side_ + 2) * (kernel_side_ + 2) + point % (side_ + 2); }
+  int64_t slots() const { return (kernel_side_ + 2) * (kernel_side_ + 2); }
+
   /// Packs the transformed filters, with points x channels as K. f32 holds those of integer filters exactly.
   Memory pack(const Tensor& weights) const {
     FilterTransform transform = filter_transform(side_);
@@ -134,7 +141,7 @@ class WinogradConv final : public Routine {
   void run_block(const SampleRange& range, Share tiles, Share panels) const {
     const int64_t depth = gemm_.depth();
     const int64_t input_pitch = point_pitch(tiles.size() * depth);
-    std::byte* inputs = scratch_bytes(Scratch::operand, points_ * input_pitch);
+    std::byte* inputs = scratch_bytes(Scratch::operand, slots() * input_pitch);
     const std::span rows(scratch<const std::byte*>(Scratch::rows, tiles.size()), tiles.size());
     for (int64_t i = 0; i < tiles.size(); ++i) {
       std::byte* row = inputs + i * depth * word_bytes;
@@ -143,11 +150,11 @@ class WinogradConv final : public Routine {
     }
     for (const Panel& panel : std::span(gemm_.panels()).subspan(panels.first, panels.size())) {
       const int64_t sum_pitch = point_pitch(tiles.size() * panel.width);
-      std::byte* sums = scratch_bytes(Scratch::sums, points_ * sum_pitch);
+      std::byte* sums = scratch_bytes(Scratch::sums, slots() * sum_pitch);
       for (int64_t point = 0; point < points_; ++point) {
         const int64_t start = (panel.width_before * points_ + point * panel.width) * depth;
-        gemm_.multiply({rows, point * input_pitch, &panel, weights_->data() + start * word_bytes},
-                       sums + point * sum_pitch);
+        gemm_.multiply({rows, slot_of(point) * input_pitch, &panel, weights_->data() + start * word_bytes},
+                       Rows{sums + slot_of(point) * sum_pitch, panel.width * word_bytes});
       }
       finish(range, tiles, panel, sums, sum_pitch);
     }
@@ -156,11 +163,11 @@ class WinogradConv final : public Routine {
   void transform_input(const SampleRange& range, Place place, std::byte* points, int64_t pitch) const {
     std::array<const std::byte*, most_points> pixels{};
     const std::byte** next = pixels.data();
-    for (int64_t r = 0; r < side_ + 2; ++r) {
-      for (int64_t s = 0; s < side_ + 2; ++s) {
+    for (int64_t r = 0; r < kernel_side_ + 2; ++r) {
+      for (int64_t s = 0; s < kernel_side_ + 2; ++s) {
         const int64_t row = layer_.y.input_at(place.line, r);
         const int64_t column = layer_.x.input_at(place.column, s);
-        const bool is_inside = layer_.y.is_inside(row) && layer_.x.is_inside(column);
+        const bool is_inside = std::max(r, s) < side_ + 2 && layer_.y.is_inside(row) && layer_.x.is_inside(column);
         *next++ = is_inside ? layer_.pixel(range, place.image, row, column) : zeros_.data();
       }
     }
@@ -169,8 +176,8 @@ class WinogradConv final : public Routine {
 
   void finish(const SampleRange& range, Share tiles, const Panel& panel, const std::byte* sums, int64_t pitch) const {
     const int64_t pixel_bytes = panel.width * word_bytes;
-    const int64_t line_pitch = tiles_finished_at_once * side_ * pixel_bytes;
-    std::byte* pixels = scratch_bytes(Scratch::pixels, side_ * line_pitch);
+    const int64_t line_pitch = tiles_finished_at_once * kernel_side_ * pixel_bytes;
+    std::byte* pixels = scratch_bytes(Scratch::pixels, kernel_side_ * line_pitch);
     for (int64_t tile = tiles.first; tile < tiles.last;) {
       const Place place = place_of(tile);
       const bool is_dense = layer_.x.dilation == 1;
@@ -193,6 +200,7 @@ class WinogradConv final : public Routine {
   Layer layer_;
   int64_t side_;
   int64_t points_;
+  int64_t kernel_side_;  ///< Of the tiles that the transforms take.
   int64_t tiles_down_;
   int64_t tiles_across_;
   WinogradKernels kernels_;
@@ -211,7 +219,8 @@ int64_t estimated_cost(const Layer& layer, int side) {
   const int64_t points = (side + 2) * (side + 2);
   const int64_t tiles = layer.images * tiles_along(layer.y, side) * tiles_along(layer.x, side);
   const int64_t products = points * layer.channels * layer.filters * std::max(tiles, to_fetch_a_weight);
-  return products + (side == 1 ? 0 : to_transform_a_point * tiles * points * (layer.channels + layer.filters));
+  const int64_t transformed = side == 3 ? most_points : points;
+  return products + (side == 1 ? 0 : to_transform_a_point * tiles * transformed * (layer.channels + layer.filters));
 }
 
 /// Whether every accumulator that 8-bit inputs can give still fits 32 bits when multiplied by `factor`.
@@ -235,7 +244,7 @@ std::unique_ptr<Routine> make_winograd_conv(const Plan& plan, const kernel::Conv
   const Layer layer(plan, conv);
   const auto fits = [](const ConvAxis& axis) { return axis.taps == 3 && axis.stride == 1; };
   if (layer.groups != 1 || !fits(layer.y) || !fits(layer.x) || !layer.fills_a_vector()) return nullptr;
-  std::vector sides{1, 2, 4};
+  std::vector sides{1, 2, 4, 3};
   if (layer.dtype != DType::f32) {
     // Winograd multiplies i16. VNNI's byte products are four times as fast, which cancels all that Winograd could gain.
     if (has_byte_dot_product() || layer.channels % 2 != 0) return nullptr;

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <initializer_list>
 
+#include "interpreter/strip/formula.hpp"
+
 namespace anybatch::strip {
 namespace {
 
@@ -102,15 +104,45 @@ class Lowering {
     if (op == ScalarOp::select) {
       if (const int load = padded_load(step); load >= 0) return load;
     }
-    const Compute compute = compute_for(op, nodes_[node_of_step_[step.operands.back()]].dtype);
     const DType lane = lane_type(step.dtype);
-    int result = 0;
-    switch (step.operands.size()) {
-      case 1: result = apply(compute, lane, {x}); break;
-      case 2: result = apply(compute, lane, {x, operand(step, 1)}); break;
-      default: result = apply(compute, lane, {x, operand(step, 1), operand(step, 2)});
+    std::vector<int> operands;
+    Extent extent = Extent::uniform;
+    for (const int each : step.operands) {
+      operands.push_back(node_of_step_[each]);
+      extent = extent | nodes_[operands.back()].extent;
     }
+    for (const auto& [formula, compute] : fused_computes()) {
+      if (std::vector<int> found; matches(formula, step, extent, found)) return apply(compute, lane, found);
+    }
+    const int result = apply(compute_for(op, nodes_[operands.back()].dtype), lane, operands);
     return !is_float(step.dtype) && can_overflow(op) ? rounded(result, step.dtype) : result;
+  }
+
+  /// Whether the formula gives `step`. It notes the node of each operand in `found`, or else leaves that as it was.
+  /// Steps of a smaller extent are left out of it, since they are cheaper to compute once.
+  bool matches(const Formula& formula, const Step& step, Extent extent, std::vector<int>& found) const {
+    using enum ScalarOp;
+    const auto* op = std::get_if<ScalarOp>(&step.action);
+    if (op == nullptr || *op != formula.op) return false;
+    const DType lane = nodes_[node_of_step_[step.operands.back()]].dtype;
+    if (*op == select || *op == bit_or || *op == bit_not ? size_of(lane) != 4 : lane != DType::f32) return false;
+
+    const auto term_matches = [&](const Formula& term, int number) {
+      const int node = node_of_step_[number];
+      if (term.op) return nodes_[node].extent == extent && matches(term, nest_.steps[number], extent, found);
+      if (term.operand >= std::ssize(found)) found.resize(term.operand + 1, -1);
+      if (found[term.operand] < 0) found[term.operand] = node;
+      return found[term.operand] == node;
+    };
+    const std::vector<int> before = found;
+    if (std::ranges::equal(formula.terms, step.operands, term_matches)) return true;
+    found = before;
+    const bool commutes = *op == ScalarOp::add || *op == mul;
+    if (commutes && term_matches(formula.terms[0], step.operands[1]) &&
+        term_matches(formula.terms[1], step.operands[0]))
+      return true;
+    found = before;
+    return false;
   }
 
   int lower_load(const step::Load& load, const Step& step, Element outside) {
@@ -181,7 +213,7 @@ class Lowering {
     return nodes_[x].extent == extent ? x : add({action::Spread{}, nodes_[x].dtype, extent}, {x});
   }
 
-  int apply(Compute compute, DType dtype, std::initializer_list<int> operands) {
+  int apply(Compute compute, DType dtype, const std::vector<int>& operands) {
     Node node{action::Apply{compute}, dtype};
     for (const int x : operands) node.extent = node.extent | nodes_[x].extent;
     for (const int x : operands) {
@@ -240,11 +272,25 @@ std::vector<bool> needed_for(const std::vector<Node>& nodes, int root, Follow fo
   return needed;
 }
 
+/// A Load with several readers is copied, since its rows may map to the same cache sets.
+void mark_views(std::vector<Node>& nodes, const std::vector<bool>& live) {
+  std::vector<int> readers(nodes.size());
+  for (Node& node : nodes) node.may_be_view = node.extent == Extent::full;
+  for (std::size_t n = 0; n < nodes.size(); ++n) {
+    const Node& reader = nodes[n];
+    const bool applies = std::holds_alternative<action::Apply>(reader.action);
+    const bool stores = std::holds_alternative<action::Store>(reader.action);
+    for (const int x : std::span(reader.operands).first(live[n] ? reader.arity : 0)) {
+      const bool is_spread = std::holds_alternative<action::Spread>(nodes[x].action);
+      nodes[x].may_be_view &= is_spread ? applies : (applies || stores) && ++readers[x] == 1;
+    }
+  }
+}
+
 /// Each reduction gets a pass over the inner loops, and so does a store that moves along them. Values that vary along
 /// those loops are recomputed in each pass. If one block covers them, a single pass does everything.
-std::vector<Pass> schedule(const std::vector<Node>& nodes, bool inner_loops_repeat) {
+std::vector<Pass> schedule(const std::vector<Node>& nodes, const std::vector<bool>& live, bool inner_loops_repeat) {
   const int store = static_cast<int>(nodes.size()) - 1;
-  const std::vector<bool> live = needed_for(nodes, store, [](const Node&) { return true; });
   std::vector<Pass> passes;
   for (int n = 0; n <= store; ++n) {
     if (!live[n]) continue;
@@ -263,6 +309,17 @@ std::vector<Pass> schedule(const std::vector<Node>& nodes, bool inner_loops_repe
   return passes;
 }
 
+/// The nodes whose strips a node reads. A reduction's accumulators are left out, since they stay live as its result.
+std::vector<int> strips_read(const std::vector<Node>& nodes, const Node& node) {
+  std::vector<int> read;
+  for (int i = std::holds_alternative<action::Reduce>(node.action) ? 1 : 0; i < node.arity; ++i) {
+    const Node& operand = nodes[read.emplace_back(node.operands[i])];
+    if (operand.may_be_view && std::holds_alternative<action::Spread>(operand.action))
+      read.push_back(operand.operands[0]);
+  }
+  return read;
+}
+
 /// Register allocation: gives each instruction a strip, reusing dead ones. Returns their total size in bytes.
 int64_t allocate_strips(const std::vector<Node>& nodes, std::vector<Pass>& passes) {
   // The padding lets loops run past the end, and keeps strips from mapping to the same cache sets.
@@ -273,17 +330,13 @@ int64_t allocate_strips(const std::vector<Node>& nodes, std::vector<Pass>& passe
   for (Pass& pass : passes) {
     std::vector<int> last_reader(nodes.size());
     for (const Instruction& instruction : pass.instructions) {
-      const Node& node = nodes[instruction.node];
-      for (int i = 0; i < node.arity; ++i) last_reader[node.operands[i]] = instruction.node;
+      for (const int x : strips_read(nodes, nodes[instruction.node])) last_reader[x] = instruction.node;
     }
     for (Instruction& instruction : pass.instructions) {
       if (unused.empty()) unused.push_back(std::exchange(bytes, bytes + strip_bytes));
       instruction.scratch_offset = offset_of[instruction.node] = unused.back();
       unused.pop_back();
-      const Node& node = nodes[instruction.node];
-      // A reduction's accumulators stay live as its result.
-      for (int i = std::holds_alternative<action::Reduce>(node.action) ? 1 : 0; i < node.arity; ++i) {
-        const int x = node.operands[i];
+      for (const int x : strips_read(nodes, nodes[instruction.node])) {
         const bool is_local = nodes[x].repeats || passes.size() == 1;
         if (!is_local || last_reader[x] != instruction.node) continue;
         unused.push_back(offset_of[x]);
@@ -302,7 +355,10 @@ Code compile(const LoopNest& nest, const Block& block) {
   for (int loop = code.outer_loops; loop < std::ssize(code.loops); ++loop) {
     inner_loops_repeat |= code.loops[loop] > block.turns_of(loop);
   }
-  code.passes = schedule(code.nodes, inner_loops_repeat);
+  const std::vector<bool> live =
+      needed_for(code.nodes, static_cast<int>(code.nodes.size()) - 1, [](const Node&) { return true; });
+  mark_views(code.nodes, live);
+  code.passes = schedule(code.nodes, live, inner_loops_repeat);
   code.scratch_bytes = allocate_strips(code.nodes, code.passes);
   return code;
 }

@@ -71,7 +71,9 @@ struct Node {
   /// Whether it changes from one block of the inner loops to the next.
   bool repeats = false;
   int arity = 0;
-  std::array<int, 3> operands{};
+  std::array<int, most_operands> operands{};
+  /// Whether its readers take rows at any pitch, so that a Load or a Spread need not copy them into a strip.
+  bool may_be_view = false;
   int64_t element_size = 0;
   Move move = nullptr;  ///< For elements of that size.
 };

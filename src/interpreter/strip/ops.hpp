@@ -23,14 +23,29 @@ constexpr DType lane_type(DType dtype) {
   return dtype < DType::u32 ? DType::i32 : dtype;
 }
 
-/// Element i is data[i & mask]. A mask of 0 broadcasts a uniform value, of which `unit` copies are stored.
+/// Element i of a row is at i & mask. A mask of 0 broadcasts a value, of which `unit` copies are stored.
 struct Operand {
   const void* data = nullptr;
   int64_t mask = 0;
+  int64_t pitch = 0;  ///< From row to row, in elements. 0 broadcasts a row.
 
   template <class T>
-  const T* at(int64_t i) const {
-    return static_cast<const T*>(data) + (i & mask);
+  const T* at(int64_t row, int64_t i) const {
+    return static_cast<const T*>(data) + row * pitch + (i & mask);
+  }
+};
+constexpr int most_operands = 5;
+
+/// Where a step's values go. Rows are written in order, so one may run over into the next.
+struct Results {
+  void* data = nullptr;
+  int64_t pitch = 0;
+  int64_t rows = 1;
+  int64_t columns = 0;
+
+  template <class T>
+  T* at(int64_t row, int64_t i) const {
+    return static_cast<T*>(data) + row * pitch + i;
   }
 };
 
@@ -40,7 +55,7 @@ struct Pitches {
   int64_t column = 0;
 };
 
-using Compute = void (*)(void* result, const Operand* operands, int64_t count);
+using Compute = void (*)(const Results& results, const Operand* operands);
 /// Reduces a strip into the accumulators `totals`, one for each of its rows or for each of its columns.
 using Fold = void (*)(void* totals, const void* strip, int64_t rows, int64_t columns);
 using Move = void (*)(void* to, Pitches to_pitches, const void* from, Pitches from_pitches, int64_t rows,

@@ -19,10 +19,12 @@ struct Layout {
   int64_t count() const { return rows * columns; }
   Pitches dense() const { return {columns, 1}; }
   Pitches pitches_of(const Affine& at) const { return {stride_along(at, row_loop), stride_along(at, column_loop)}; }
-  /// Whether memory with these strides can serve as the strip in place, with no loop running past its end.
-  bool matches(Pitches pitches) const {
-    return pitches.column == 1 && (rows == 1 || pitches.row == columns) && columns % unit == 0;
-  }
+  /// Whether loops can run on rows with these strides in place, without running past their ends.
+  bool suits(Pitches pitches) const { return pitches.column == 1 && columns % unit == 0; }
+  /// Whether such memory can also serve as a dense strip.
+  bool matches(Pitches pitches) const { return suits(pitches) && (rows == 1 || pitches.row == columns); }
+  /// Whether a loop for each row wastes little of its vectors.
+  bool has_long_rows() const { return columns % unit == 0 || columns >= 4 * unit; }
 };
 
 struct Range {
@@ -53,7 +55,7 @@ struct alignas(64) CacheLine {
 /// What a thread keeps from one run to the next, so that a run allocates nothing.
 struct Workspace {
   std::vector<CacheLine> scratch;
-  std::vector<const std::byte*> strips;  ///< Where the value of each node now is.
+  std::vector<Operand> strips;  ///< Where the value of each node now is.
   std::vector<int64_t> counters;
 };
 
@@ -124,102 +126,121 @@ class Interpreter {
     layouts_ = {Layout{}, Layout{1, rows, no_loop, block.row_loop}, Layout{1, columns, no_loop, block.column_loop},
                 Layout{rows, columns, block.row_loop, block.column_loop}};
     const Node& store = code_.nodes.back();
+    const int stored = pass.instructions.back().node + 1 == std::ssize(code_.nodes) ? store.operands[0] : -1;
     for (const Instruction& instruction : pass.instructions) {
       const Node& node = code_.nodes[instruction.node];
-      std::byte* strip = scratch_ + instruction.scratch_offset;
-      if (instruction.node == store.operands[0] && pass.instructions.back().node + 1 == std::ssize(code_.nodes)) {
+      const Layout& layout = layout_of(node);
+      Results strip{scratch_ + instruction.scratch_offset, layout.columns, layout.rows, layout.columns};
+      if (instruction.node == stored) {
         const Affine& at = std::get<action::Store>(store.action).at;
-        if (layout_of(store).matches(layout_of(store).pitches_of(at))) strip = address_to_store(store, at);
+        const Pitches pitches = layout.pitches_of(at);
+        if (std::holds_alternative<action::Apply>(node.action) ? layout.suits(pitches) : layout.matches(pitches)) {
+          strip.data = address_to_store(store, at);
+          if (layout.rows > 1) strip.pitch = pitches.row;
+        }
       }
       strips_[instruction.node] =
           std::visit([&](const auto& action) { return execute(action, node, strip); }, node.action);
     }
   }
 
-  // Each of these returns where the node's value is: in `strip`, unless it already lies somewhere else.
-
-  static const std::byte* execute(const action::Constant& constant, const Node&, std::byte*) {
-    return reinterpret_cast<const std::byte*>(constant.strip.data());
+  Operand dense(const Node& node, const void* data) const {
+    return node.extent == Extent::uniform ? Operand{data} : Operand{data, -1, layout_of(node).columns};
   }
 
-  const std::byte* execute(const action::Accumulator&, const Node& node, std::byte* strip) const {
+  // Each of these returns where the node's value is: in `strip`, unless it already lies somewhere else. Only an Apply
+  // may be given a strip that is not dense.
+
+  static Operand execute(const action::Constant& constant, const Node&, const Results&) {
+    return {constant.strip.data()};
+  }
+
+  Operand execute(const action::Accumulator&, const Node& node, const Results& strip) const {
     return read(node, sums_, {sums_pitch_, 1}, strip);
   }
 
-  const std::byte* execute(const action::Load& load, const Node& node, std::byte* strip) const {
+  Operand execute(const action::Load& load, const Node& node, const Results& strip) const {
     const Layout& layout = layout_of(node);
     if (!holds_everywhere(load.guards, layout)) {
-      node.move(strip, layout.dense(), &load.outside, {}, layout.rows, layout.columns);
+      node.move(strip.data, layout.dense(), &load.outside, {}, layout.rows, layout.columns);
     } else if (node.arity == 0) {
       const Affine& at = load.from.at;
       return read(node, buffer_of(load) + position(at) * node.element_size, layout.pitches_of(at), strip);
     }
-    move_inside(node.move, load, node, strip);
-    return strip;
+    move_inside(node.move, load, node, strip.at<std::byte>(0, 0));
+    return dense(node, strip.data);
   }
 
-  const std::byte* execute(const action::Inside& inside, const Node& node, std::byte* strip) const {
+  Operand execute(const action::Inside& inside, const Node& node, const Results& strip) const {
     const Layout& layout = layout_of(node);
-    auto* flags = reinterpret_cast<std::int32_t*>(strip);
     const std::int32_t yes = 1;
-    std::fill_n(flags, layout.count(), 0);
+    std::fill_n(strip.at<std::int32_t>(0, 0), layout.count(), 0);
     for_each_part_inside(inside.bounds, layout, [&](Range rows, Range columns) {
-      node.move(flags + rows.first * layout.columns + columns.first, layout.dense(), &yes, {}, rows.size(),
+      node.move(strip.at<std::int32_t>(rows.first, columns.first), layout.dense(), &yes, {}, rows.size(),
                 columns.size());
     });
-    return strip;
+    return dense(node, strip.data);
   }
 
-  const std::byte* execute(const action::Spread&, const Node& node, std::byte* strip) const {
+  Operand execute(const action::Spread&, const Node& node, const Results& strip) const {
     const Extent from = code_.nodes[node.operands[0]].extent;
-    const Pitches pitches{from == Extent::per_row ? 1 : 0, from == Extent::per_column ? 1 : 0};
+    const void* values = strips_[node.operands[0]].data;
     const Layout& layout = layout_of(node);
-    node.move(strip, layout.dense(), strips_[node.operands[0]], pitches, layout.rows, layout.columns);
-    return strip;
-  }
-
-  const std::byte* execute(const action::Apply& apply, const Node& node, std::byte* strip) const {
-    std::array<Operand, 3> operands;
-    for (int i = 0; i < node.arity; ++i) {
-      const int x = node.operands[i];
-      operands[i] = {strips_[x], code_.nodes[x].extent == Extent::uniform ? 0 : -1};
+    if (node.may_be_view && layout.has_long_rows()) {
+      if (from == Extent::per_column) return {values, -1, 0};
+      if (from == Extent::per_row && layout.columns > unit) {
+        node.move(strip.data, {unit, 1}, values, {1, 0}, layout.rows, unit);
+        return {strip.data, 0, unit};
+      }
     }
-    apply.compute(strip, operands.data(), layout_of(node).count());
-    return strip;
+    const Pitches pitches{from == Extent::per_row ? 1 : 0, from == Extent::per_column ? 1 : 0};
+    node.move(strip.data, layout.dense(), values, pitches, layout.rows, layout.columns);
+    return dense(node, strip.data);
   }
 
-  const std::byte* execute(const action::Reduce& reduce, const Node& node, std::byte*) const {
-    auto* totals = const_cast<std::byte*>(strips_[node.operands[0]]);
+  Operand execute(const action::Apply& apply, const Node& node, const Results& strip) {
+    bool is_dense = strip.pitch == strip.columns;
+    for (int i = 0; i < node.arity; ++i) {
+      const Operand& x = operands_[i] = strips_[node.operands[i]];
+      is_dense &= x.pitch == (x.mask & strip.columns);
+    }
+    apply.compute(is_dense ? Results{strip.data, 0, 1, strip.rows * strip.columns} : strip, operands_.data());
+    return node.extent == Extent::uniform ? Operand{strip.data} : Operand{strip.data, -1, strip.pitch};
+  }
+
+  Operand execute(const action::Reduce& reduce, const Node& node, const Results&) const {
+    auto* totals = static_cast<std::byte*>(const_cast<void*>(strips_[node.operands[0]].data));
     if (reduce.loads) {
       move_inside(reduce.keep_greater, *reduce.loads, node, totals);
-      return totals;
+      return dense(node, totals);
     }
     const Node& terms = code_.nodes[node.operands[1]];
     const Layout& layout = layout_of(terms);
     if (terms.extent == node.extent) {
-      reduce.fold(totals, strips_[node.operands[1]], 1, layout.count());
+      reduce.fold(totals, strips_[node.operands[1]].data, 1, layout.count());
     } else {
-      reduce.fold(totals, strips_[node.operands[1]], layout.rows, layout.columns);
+      reduce.fold(totals, strips_[node.operands[1]].data, layout.rows, layout.columns);
     }
-    return totals;
+    return dense(node, totals);
   }
 
-  const std::byte* execute(const action::Store& store, const Node& node, std::byte*) const {
+  Operand execute(const action::Store& store, const Node& node, const Results&) const {
     const Layout& layout = layout_of(node);
     std::byte* to = address_to_store(node, store.at);
-    const std::byte* from = strips_[node.operands[0]];
+    const Operand& from = strips_[node.operands[0]];
     const Pitches pitches = layout.pitches_of(store.at);
-    if (from != to || !layout.matches(pitches)) {
-      node.move(to, pitches, from, layout.dense(), layout.rows, layout.columns);
+    if (from.data != to || !layout.suits(pitches)) {
+      node.move(to, pitches, from.data, {from.pitch, 1}, layout.rows, layout.columns);
     }
-    return to;
+    return {};
   }
 
-  const std::byte* read(const Node& node, const std::byte* from, Pitches pitches, std::byte* strip) const {
+  Operand read(const Node& node, const std::byte* from, Pitches pitches, const Results& strip) const {
     const Layout& layout = layout_of(node);
-    if (layout.matches(pitches)) return from;
-    node.move(strip, layout.dense(), from, pitches, layout.rows, layout.columns);
-    return strip;
+    if (layout.matches(pitches)) return dense(node, from);
+    if (layout.suits(pitches) && node.may_be_view) return {from, -1, pitches.row};
+    node.move(strip.data, layout.dense(), from, pitches, layout.rows, layout.columns);
+    return dense(node, strip.data);
   }
 
   /// Moves into `strip` the elements for which the load's guards hold.
@@ -240,7 +261,7 @@ class Interpreter {
   void gather(const Node& node, const std::byte* buffer, int64_t corner, Pitches pitches, Range rows, Range columns,
               std::byte* to) const {
     const Extent indexed = code_.nodes[node.operands[0]].extent;
-    const auto* indices = reinterpret_cast<const int64_t*>(strips_[node.operands[0]]);
+    const auto* indices = static_cast<const int64_t*>(strips_[node.operands[0]].data);
     const int64_t width = layout_of(node).columns;
     for (int64_t r = rows.first; r < rows.last; ++r, corner += pitches.row, to += width * node.element_size) {
       if (indexed == Extent::uniform || indexed != node.extent) {
@@ -310,9 +331,10 @@ class Interpreter {
   const Code& code_;
   const NestMemory& memory_;
   std::byte* scratch_ = nullptr;
-  std::span<const std::byte*> strips_;
+  std::span<Operand> strips_;
   std::span<int64_t> counters_;
-  std::array<Layout, 4> layouts_;  ///< By extent.
+  std::array<Operand, most_operands> operands_;  ///< Of an Apply.
+  std::array<Layout, 4> layouts_;                ///< By extent.
   const std::byte* sums_ = nullptr;
   int64_t sums_pitch_ = 0;
 };

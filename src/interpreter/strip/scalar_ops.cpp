@@ -1,3 +1,4 @@
+#include <array>
 #include <limits>
 #include <utility>
 
@@ -18,9 +19,14 @@ using Boolean = std::int32_t;
 /// The loop that calls `F`, a lambda without captures, on elements of the types of its parameters.
 template <class F, class Result, class... Arguments>
 Compute loop_over(Result (F::*)(Arguments...) const) {
-  return [](void* result, const Operand* operands, int64_t count) {
+  return [](const Results& results, const Operand* operands) {
     [&]<std::size_t... N>(std::index_sequence<N...>) {
-      for (int64_t i = 0; i < count; ++i) static_cast<Result*>(result)[i] = F{}(*operands[N].at<Arguments>(i)...);
+      // Local copies, so that stores cannot alias them. A lone operand is never broadcast, and its loop vectorises.
+      const Results out = results;
+      const std::array in{Operand{operands[N].data, sizeof...(N) == 1 ? -1 : operands[N].mask, operands[N].pitch}...};
+      for (int64_t r = 0; r < out.rows; ++r) {
+        for (int64_t i = 0; i < out.columns; ++i) *out.at<Result>(r, i) = F{}(*in[N].template at<Arguments>(r, i)...);
+      }
     }(std::index_sequence_for<Arguments...>{});
   };
 }
@@ -195,6 +201,8 @@ Compute scalar_compute_for(ScalarOp op, DType lane) {
 }
 
 Compute scalar_conversion(DType from, DType to) {
+  if (from == DType::f16) return each([](Float16 x) { return to_float(x); });
+  if (to == DType::f16) return each([](float x) { return to_f16(x); });
   if (from == DType::u32) return each([](std::uint32_t x) { return int64_t{x}; });
   if (to == DType::u32) return each([](int64_t x) { return static_cast<std::uint32_t>(x); });
   return visit_lane(from, [&]<class From>(From) {

@@ -34,30 +34,42 @@ HWY_INLINE void move_rows(D tag, T* to, int64_t to_pitch, const T* from, Pitches
   }
 }
 
-/// Transposes a tile of 4 x 4 words.
-HWY_INLINE void transpose_square(std::uint32_t* to, int64_t to_pitch, const std::uint32_t* from, int64_t from_pitch) {
+/// Transposes a tile of `Columns` x 4 words. Each 128 bits of a vector hold a square of their own.
+template <int Columns>
+HWY_INLINE void transpose_tile(std::uint32_t* to, int64_t to_pitch, const std::uint32_t* from, int64_t from_pitch) {
 #if HWY_TARGET == HWY_SCALAR
   for (int i = 0; i < 16; ++i) std::memcpy(to + i / 4 * to_pitch + i % 4, from + i % 4 * from_pitch + i / 4, 4);
 #else
   constexpr hn::Full128<std::uint32_t> four;
-  std::array<hn::Vec<decltype(four)>, 4> v{};
-  for (int i = 0; i < 4; ++i) v[i] = hn::LoadU(four, from + i * from_pitch);
-  for (int round = 0; round < 2; ++round) {
-    v = {hn::InterleaveLower(four, v[0], v[2]), hn::InterleaveUpper(four, v[0], v[2]),
-         hn::InterleaveLower(four, v[1], v[3]), hn::InterleaveUpper(four, v[1], v[3])};
+  constexpr hn::FixedTag<std::uint32_t, Columns> tag;
+  std::array<hn::Vec<decltype(tag)>, 4> v{};
+  for (int i = 0; i < 4; ++i) {
+    if constexpr (Columns == 4) {
+      v[i] = hn::LoadU(four, from + i * from_pitch);
+    } else {
+      v[i] = hn::Combine(tag, hn::LoadU(four, from + (i + 4) * from_pitch), hn::LoadU(four, from + i * from_pitch));
+    }
   }
-  for (int i = 0; i < 4; ++i) hn::StoreU(v[i], four, to + i * to_pitch);
+  for (int round = 0; round < 2; ++round) {
+    v = {hn::InterleaveLower(tag, v[0], v[2]), hn::InterleaveUpper(tag, v[0], v[2]),
+         hn::InterleaveLower(tag, v[1], v[3]), hn::InterleaveUpper(tag, v[1], v[3])};
+  }
+  for (int i = 0; i < 4; ++i) hn::StoreU(v[i], tag, to + i * to_pitch);
 #endif
 }
 
-/// Rows that are dense in `to`, and columns that are dense in `from`. The last squares overlap those before.
+/// Rows that are dense in `to`, and columns that are dense in `from`. The last tiles overlap those before.
+template <int Columns = is_avx ? 8 : 4>
 void transpose(std::uint32_t* to, int64_t row_pitch, const std::uint32_t* from, int64_t column_pitch, int64_t rows,
                int64_t columns) {
+  if constexpr (Columns > 4) {
+    if (columns < Columns) return transpose<4>(to, row_pitch, from, column_pitch, rows, columns);
+  }
   for (int64_t next_row = 0; next_row < rows; next_row += 4) {
     const int64_t r = std::min(next_row, rows - 4);
-    for (int64_t next_column = 0; next_column < columns; next_column += 4) {
-      const int64_t c = std::min(next_column, columns - 4);
-      transpose_square(to + r * row_pitch + c, row_pitch, from + c * column_pitch + r, column_pitch);
+    for (int64_t next_column = 0; next_column < columns; next_column += Columns) {
+      const int64_t c = std::min(next_column, columns - Columns);
+      transpose_tile<Columns>(to + r * row_pitch + c, row_pitch, from + c * column_pitch + r, column_pitch);
     }
   }
 }

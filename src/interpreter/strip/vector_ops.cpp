@@ -2,6 +2,7 @@
 #include <array>
 #include <utility>
 
+#include "interpreter/strip/formula.hpp"
 #include "interpreter/strip/ops.hpp"
 #include "interpreter/strip/targets.hpp"
 
@@ -21,35 +22,34 @@ namespace {
 using std::int32_t;
 using strip::Compute;
 using strip::Operand;
+using strip::Results;
 
 static_assert(strip::unit % lanes == 0);
 
-template <class V>
-HWY_INLINE V load(const Operand& operand, int64_t i, int64_t lane) {
-  return hn::LoadU(hn::DFromV<V>(), operand.at<hn::TFromV<V>>(i) + lane);
-}
-
-template <class F, class Result, class... Arguments, std::size_t... N>
-HWY_INLINE void apply(Result (F::*)(Arguments...) const, std::index_sequence<N...>, void* result,
-                      const Operand* operands, int64_t count) {
-  const std::array<Operand, sizeof...(N)> in{operands[N]...};          // A local copy, so that stores cannot alias it.
+template <class F, class... Arguments, std::size_t... N>
+HWY_INLINE void apply(std::index_sequence<N...>, const Results& results, const Operand* operands) {
+  // Local copies, so that stores cannot alias them.
+  const Results out = results;
+  const std::array<Operand, sizeof...(N)> in{operands[N]...};
   constexpr int64_t step = std::min<int64_t>(2 * lanes, strip::unit);  // Two vectors share the loop's overhead.
-  for (int64_t i = 0; i < count; i += step) {
-    for (int64_t lane = 0; lane < step; lane += lanes) {
-      const Result y = F{}(load<Arguments>(in[N], i, lane)...);
-      hn::StoreU(y, hn::DFromV<Result>(), static_cast<hn::TFromV<Result>*>(result) + i + lane);
+  for (int64_t r = 0; r < out.rows; ++r) {
+    for (int64_t i = 0; i < out.columns; i += step) {
+      for (int64_t lane = 0; lane < step; lane += lanes) {
+        auto y = F{}(hn::LoadU(hn::DFromV<Arguments>(), in[N].template at<hn::TFromV<Arguments>>(r, i) + lane)...);
+        hn::StoreU(y, hn::DFromV<decltype(y)>(), out.at<hn::TFromV<decltype(y)>>(r, i) + lane);
+      }
     }
   }
 }
 
-template <class F, std::size_t Arity>
-void loop(void* result, const Operand* operands, int64_t count) {
-  apply(&F::operator(), std::make_index_sequence<Arity>{}, result, operands, count);
+template <class F, class... Arguments>
+void loop(const Results& results, const Operand* operands) {
+  apply<F, Arguments...>(std::index_sequence_for<Arguments...>{}, results, operands);
 }
 
 template <class F, class Result, class... Arguments>
 Compute loop_over(Result (F::*)(Arguments...) const) {
-  return loop<F, sizeof...(Arguments)>;
+  return loop<F, Arguments...>;
 }
 
 /// The loop that calls `F`, a lambda without captures, on vectors of the types of its parameters.
@@ -83,14 +83,15 @@ Compute any_compute(ScalarOp op) {
 }
 
 /// exp(y log x) in f64, so that a result that f32 can hold, such as a whole square, is exact.
-void power(void* result, const Operand* operands, int64_t count) {
+void power_of_row(const Results& results, const Operand* operands, int64_t row) {
   constexpr hn::ScalableTag<double> wide;
   constexpr hn::Rebind<float, hn::ScalableTag<double>> narrow;
   constexpr int64_t width = hn::MaxLanes(wide);
-  auto* to = static_cast<float*>(result);
+  auto* to = results.at<float>(row, 0);
+  const int64_t count = results.columns;
   for (int64_t i = 0; i < count; i += width) {
-    const float* bases = operands[0].at<float>(i);
-    const float* exponents = operands[1].at<float>(i);
+    const float* bases = operands[0].at<float>(row, i);
+    const float* exponents = operands[1].at<float>(row, i);
     const auto x = hn::PromoteTo(wide, hn::LoadU(narrow, bases));
     const auto logarithm = hn::PromoteTo(wide, hn::LoadU(narrow, exponents)) * hn::Log(wide, x);
     const auto is_usual = hn::And(hn::And(x > hn::Zero(wide), hn::IsFinite(x)), hn::Abs(logarithm) < hn::Set(wide, 87));
@@ -102,6 +103,10 @@ void power(void* result, const Operand* operands, int64_t count) {
       if (usual[lane] == 0) to[i + lane] = std::pow(bases[lane], exponents[lane]);
     }
   }
+}
+
+void power(const Results& results, const Operand* operands) {
+  for (int64_t row = 0; row < results.rows; ++row) power_of_row(results, operands, row);
 }
 
 Compute float_compute(ScalarOp op) {
@@ -151,19 +156,14 @@ Compute narrowing() {
 
 // Highway's f16 conversions are right only where the processor has them.
 #if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128
-void widen_f16(void* result, const Operand* operands, int64_t count) {
-  std::transform(operands->at<Float16>(0), operands->at<Float16>(0) + count, static_cast<float*>(result),
-                 [](Float16 x) { return to_float(x); });
-}
-void narrow_f16(void* result, const Operand* operands, int64_t count) {
-  std::transform(operands->at<float>(0), operands->at<float>(0) + count, static_cast<Float16*>(result), to_f16);
-}
+Compute f16_widening() { return strip::scalar_conversion(DType::f16, DType::f32); }
+Compute f16_narrowing() { return strip::scalar_conversion(DType::f32, DType::f16); }
 #else
-void widen_f16(void* result, const Operand* operands, int64_t count) {
-  each([](Vector<hwy::float16_t> x) HWY_ATTR { return hn::PromoteTo(floats, x); })(result, operands, count);
+Compute f16_widening() {
+  return each([](Vector<hwy::float16_t> x) HWY_ATTR { return hn::PromoteTo(floats, x); });
 }
-void narrow_f16(void* result, const Operand* operands, int64_t count) {
-  each([](Floats x) HWY_ATTR { return hn::DemoteTo(Tag<hwy::float16_t>(), x); })(result, operands, count);
+Compute f16_narrowing() {
+  return each([](Floats x) HWY_ATTR { return hn::DemoteTo(Tag<hwy::float16_t>(), x); });
 }
 #endif
 
@@ -181,7 +181,41 @@ Compute saturating() {
   });
 }
 
+using Mask = hn::Mask<hn::ScalableTag<float>>;
+HWY_INLINE Mask equal_or_nan(Floats a, Floats b) { return hn::Or(a == b, hn::IsNaN(a)); }
+HWY_INLINE Floats choose(Mask test, Floats a, Floats b) { return hn::IfThenElse(test, a, b); }
+
+template <std::size_t>
+using FloatsFor = Floats;
+
+template <class F, std::size_t... N>
+strip::FusedCompute fused_from(std::index_sequence<N...>) {
+  return {F{}(strip::Formula{.operand = N}...), loop<F, FloatsFor<N>...>};
+}
+
+/// `F` is called once on formulas, to tell its steps, and from then on on vectors.
+template <std::size_t Arity, class F>
+strip::FusedCompute fused(F) {
+  static_assert(Arity <= strip::most_operands);
+  return fused_from<F>(std::make_index_sequence<Arity>{});
+}
+
 }  // namespace
+
+std::span<const strip::FusedCompute> fused_computes() {
+  static const std::array all{
+      fused<4>([](auto x, auto top, auto a, auto b) HWY_ATTR { return choose(equal_or_nan(x, top), a, b); }),  // ArgMax
+      fused<5>([](auto x, auto mean, auto a, auto b, auto c) HWY_ATTR { return (x - mean) * a * b + c; }),
+      fused<3>([](auto x, auto zero, auto slope) HWY_ATTR { return choose(x < zero, x * slope, x); }),
+      fused<4>([](auto x, auto a, auto b, auto least) HWY_ATTR { return maximum(x * a + b, least); }),
+      fused<4>([](auto x, auto a, auto y, auto b) HWY_ATTR { return x * a + y * b; }),
+      fused<2>([](auto x, auto mean) HWY_ATTR { return (x - mean) * (x - mean); }),
+      fused<3>([](auto x, auto mean, auto a) HWY_ATTR { return (x - mean) * a; }),
+      fused<3>([](auto x, auto a, auto b) HWY_ATTR { return x * a + b; }),
+      fused<3>([](auto x, auto a, auto b) HWY_ATTR { return x * a * b; }),
+  };
+  return all;
+}
 
 Compute compute_for(ScalarOp op, DType lane) {
   Compute compute = nullptr;
@@ -198,12 +232,12 @@ Compute conversion(DType from, DType to) {
     case DType::i8: return widening<std::int8_t>();
     case DType::u16: return widening<std::uint16_t>();
     case DType::i16: return widening<std::int16_t>();
-    case DType::f16: return widen_f16;
+    case DType::f16: return f16_widening();
     case DType::bf16:
       return each([](Vector<std::uint16_t> x) HWY_ATTR { return hn::ShiftLeft<16>(hn::PromoteTo(ints, x)); });
     default: break;
   }
-  if (to == DType::f16) return narrow_f16;
+  if (to == DType::f16) return f16_narrowing();
   if (to == DType::bf16) return each([](Floats x) HWY_ATTR { return rounded_to_bf16(x); });
   if (size_of(to) <= 2) return size_of(to) == 1 ? narrowing<std::uint8_t>() : narrowing<std::uint16_t>();
   if (from == DType::i32 && to == DType::f32) return each([](Ints x) HWY_ATTR { return hn::ConvertTo(floats, x); });
@@ -226,12 +260,14 @@ namespace anybatch {
 
 HWY_EXPORT(compute_for);
 HWY_EXPORT(conversion);
+HWY_EXPORT(fused_computes);
 HWY_EXPORT(saturation);
 
 namespace strip {
 
 Compute compute_for(ScalarOp op, DType lane) { return HWY_DYNAMIC_DISPATCH(compute_for)(op, lane); }
 Compute conversion(DType from, DType to) { return HWY_DYNAMIC_DISPATCH(conversion)(from, to); }
+std::span<const FusedCompute> fused_computes() { return HWY_DYNAMIC_DISPATCH(fused_computes)(); }
 Compute saturation(DType to) { return HWY_DYNAMIC_DISPATCH(saturation)(to); }
 
 }  // namespace strip
