@@ -34,7 +34,17 @@ class Product {
         b_(matmul.b),
         loops_(matmul.epilogue.loops),
         gemm_(Word::one_float, columns(), 1, {{0, matmul.depth}}),
-        epilogue_(plan, matmul.epilogue) {}
+        epilogue_(plan, matmul.epilogue) {
+    const auto note = [&](const Access& access) {
+      const strip::Pitches pitches = pitches_of(access);
+      if (pitches.column == 1 && pitches.row == columns() && plan.buffers[access.buffer].dtype == DType::f32)
+        streams_.push_back(access);
+    };
+    note(matmul.epilogue.store);
+    for (const Step& step : matmul.epilogue.steps) {
+      if (const auto* load = std::get_if<step::Load>(&step.action)) note(load->from);
+    }
+  }
 
   const Gemm& gemm() const { return gemm_; }
   int64_t rows() const { return loops_[row_loop()]; }
@@ -82,20 +92,27 @@ class Product {
     return {dense, depth * word_bytes};
   }
 
-  /// `weights` and `sums` start at the first of the panels. `depth` is the part of K to take.
-  void multiply(Rows a, int64_t rows, std::span<const Panel> panels, const std::byte* weights, Rows sums,
-                Share depth) const {
+  /// `weights` and `sums` start at the first of the panels. `depth` is the part of K to take. Meanwhile it prefetches
+  /// what the epilogue will read and write.
+  void multiply(const SampleRange& range, const Matrix& matrix, Share rows, Rows a, std::span<const Panel> panels,
+                const std::byte* weights, Rows sums, Share depth) const {
     std::array<const std::byte*, attention_tile> starts{};
-    for (int64_t r = 0; r < rows; ++r) starts[r] = a.at(r);
+    for (int64_t r = 0; r < rows.size(); ++r) starts[r] = a.at(r);
     std::optional<Gemm> shorter;
     if (depth.size() < gemm_.depth())
       shorter.emplace(Word::one_float, columns(), 1, std::vector{Segment{0, depth.size()}});
-    for (const Panel& panel : panels) {
-      const int64_t column = panel.first - panels.front().first;
-      const std::byte* own = weights + (column * gemm_.depth() + depth.first * panel.width) * word_bytes;
-      (shorter ? *shorter : gemm_)
-          .multiply({std::span(starts).first(rows), depth.first * word_bytes, &panel, own},
-                    Rows{sums.first + column * word_bytes, sums.pitch});
+    const int64_t per_stream = streams_.empty() || panels.size() < gemm_.panels().size() ? 0 : panels.size() / streams_.size();
+    for (int64_t i = 0; i < std::ssize(panels); ++i) {
+      const int64_t column = panels[i].first - panels.front().first;
+      PanelProduct product{std::span(starts).first(rows.size()), depth.first * word_bytes, &panels[i],
+                           weights + (column * gemm_.depth() + depth.first * panels[i].width) * word_bytes};
+      if (i < per_stream * std::ssize(streams_)) {
+        const Access& stream = streams_[i / per_stream];
+        const Share part(rows.size() * columns(), per_stream, i % per_stream);
+        const int64_t first = position(stream.at, matrix) + rows.first * columns() + part.first;
+        product.upcoming = std::span(range.read(stream.buffer, matrix.sample) + first * word_bytes, part.size() * word_bytes);
+      }
+      (shorter ? *shorter : gemm_).multiply(product, Rows{sums.first + column * word_bytes, sums.pitch});
     }
   }
 
@@ -118,6 +135,7 @@ class Product {
   Shape loops_;
   Gemm gemm_;
   Epilogue epilogue_;
+  std::vector<Access> streams_;  ///< The epilogue's accesses that go through whole matrices in order.
 };
 
 /// How many rows fill a strip, in multiples of those that the epilogue interleaves.
@@ -163,7 +181,7 @@ class MatMul final : public Routine {
     const Rows sums{scratch_bytes(Scratch::sums, most_rows * pitch), pitch};
     for (int64_t block = blocks.first; block < blocks.last; ++block) {
       const Share rows(product_.rows(), row_blocks, block);
-      product_.multiply(product_.rows_of_a(range, matrix, rows), rows.size(), panels, weights, sums,
+      product_.multiply(range, matrix, rows, product_.rows_of_a(range, matrix, rows), panels, weights, sums,
                         {0, product_.gemm().depth()});
       product_.finish(range.memory(result_, matrix.sample), matrix, rows, columns, sums,
                       rows_in_a_strip(columns.size()));
@@ -231,7 +249,7 @@ class Attention final : public Routine {
 
     const int64_t pitch = pitch_for(mix_.columns()) * word_bytes;
     const Rows sums{scratch_bytes(Scratch::pixels, rows.size() * pitch), pitch};
-    mix_.multiply({reinterpret_cast<const std::byte*>(scores), pitch_ * word_bytes}, rows.size(), mix_.gemm().panels(),
+    mix_.multiply(range, head.matrix, rows, {reinterpret_cast<const std::byte*>(scores), pitch_ * word_bytes}, mix_.gemm().panels(),
                   head.values, sums, keys);
     mix_.finish(range.memory(result_, head.matrix.sample), head.matrix, rows, {0, mix_.columns()}, sums,
                 rows_in_a_strip(mix_.columns()));
@@ -260,7 +278,7 @@ class Attention final : public Routine {
     const int64_t depth = scores_.gemm().depth();
     const int64_t start = panels.front().first * word_bytes;
     const std::byte* sums = scores + behind * pitch;
-    scores_.multiply(scores_.rows_of_a(range, head.matrix, rows), rows.size(), panels, head.keys + start * depth,
+    scores_.multiply(range, head.matrix, rows, scores_.rows_of_a(range, head.matrix, rows), panels, head.keys + start * depth,
                      {sums + start, pitch}, {0, depth});
     scores_.finish({range.buffers, scores - rows.first * pitch, head.matrix.sample}, head.matrix, rows, keys,
                    {sums + keys.first * word_bytes, pitch}, behind);

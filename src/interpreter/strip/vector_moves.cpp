@@ -74,6 +74,14 @@ void transpose(std::uint32_t* to, int64_t row_pitch, const std::uint32_t* from, 
   }
 }
 
+/// With a fixed count, the compiler does it by shuffles.
+template <int Times>
+void repeat_each(std::uint32_t* HWY_RESTRICT to, const std::uint32_t* HWY_RESTRICT from, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) {
+    for (int copy = 0; copy < Times; ++copy) std::memcpy(to + i * Times + copy, from + i, sizeof *from);
+  }
+}
+
 template <class T>
 void move(void* target, Pitches out, const void* source, Pitches in, int64_t rows, int64_t columns) {
   T* to = static_cast<T*>(target);
@@ -88,6 +96,8 @@ void move(void* target, Pitches out, const void* source, Pitches in, int64_t row
     }
   }
   if constexpr (sizeof(T) == 4) {
+    if (in.row == 1 && in.column == 0 && out.row == columns && out.column == 1 && (columns == 2 || columns == 3))
+      return (columns == 2 ? repeat_each<2> : repeat_each<3>)(to, from, rows);
     if (std::min(rows, columns) >= 4) {
       if (out.column == 1 && in.row == 1) return transpose(to, out.row, from, in.column, rows, columns);
       if (out.row == 1 && in.column == 1) return transpose(to, out.column, from, in.row, columns, rows);
