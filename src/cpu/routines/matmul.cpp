@@ -96,21 +96,23 @@ class Product {
   /// what the epilogue will read and write.
   void multiply(const SampleRange& range, const Matrix& matrix, Share rows, Rows a, std::span<const Panel> panels,
                 const std::byte* weights, Rows sums, Share depth) const {
-    std::array<const std::byte*, attention_tile> starts{};
+    const std::span starts(scratch<const std::byte*>(Scratch::rows, rows.size()), rows.size());
     for (int64_t r = 0; r < rows.size(); ++r) starts[r] = a.at(r);
     std::optional<Gemm> shorter;
     if (depth.size() < gemm_.depth())
       shorter.emplace(Word::one_float, columns(), 1, std::vector{Segment{0, depth.size()}});
-    const int64_t per_stream = streams_.empty() || panels.size() < gemm_.panels().size() ? 0 : panels.size() / streams_.size();
+    const int64_t per_stream =
+        streams_.empty() || panels.size() < gemm_.panels().size() ? 0 : panels.size() / streams_.size();
     for (int64_t i = 0; i < std::ssize(panels); ++i) {
       const int64_t column = panels[i].first - panels.front().first;
-      PanelProduct product{std::span(starts).first(rows.size()), depth.first * word_bytes, &panels[i],
+      PanelProduct product{starts, depth.first * word_bytes, &panels[i],
                            weights + (column * gemm_.depth() + depth.first * panels[i].width) * word_bytes};
       if (i < per_stream * std::ssize(streams_)) {
         const Access& stream = streams_[i / per_stream];
         const Share part(rows.size() * columns(), per_stream, i % per_stream);
         const int64_t first = position(stream.at, matrix) + rows.first * columns() + part.first;
-        product.upcoming = std::span(range.read(stream.buffer, matrix.sample) + first * word_bytes, part.size() * word_bytes);
+        product.upcoming =
+            std::span(range.read(stream.buffer, matrix.sample) + first * word_bytes, part.size() * word_bytes);
       }
       (shorter ? *shorter : gemm_).multiply(product, Rows{sums.first + column * word_bytes, sums.pitch});
     }
@@ -249,8 +251,8 @@ class Attention final : public Routine {
 
     const int64_t pitch = pitch_for(mix_.columns()) * word_bytes;
     const Rows sums{scratch_bytes(Scratch::pixels, rows.size() * pitch), pitch};
-    mix_.multiply(range, head.matrix, rows, {reinterpret_cast<const std::byte*>(scores), pitch_ * word_bytes}, mix_.gemm().panels(),
-                  head.values, sums, keys);
+    mix_.multiply(range, head.matrix, rows, {reinterpret_cast<const std::byte*>(scores), pitch_ * word_bytes},
+                  mix_.gemm().panels(), head.values, sums, keys);
     mix_.finish(range.memory(result_, head.matrix.sample), head.matrix, rows, {0, mix_.columns()}, sums,
                 rows_in_a_strip(mix_.columns()));
   }
@@ -278,8 +280,8 @@ class Attention final : public Routine {
     const int64_t depth = scores_.gemm().depth();
     const int64_t start = panels.front().first * word_bytes;
     const std::byte* sums = scores + behind * pitch;
-    scores_.multiply(range, head.matrix, rows, scores_.rows_of_a(range, head.matrix, rows), panels, head.keys + start * depth,
-                     {sums + start, pitch}, {0, depth});
+    scores_.multiply(range, head.matrix, rows, scores_.rows_of_a(range, head.matrix, rows), panels,
+                     head.keys + start * depth, {sums + start, pitch}, {0, depth});
     scores_.finish({range.buffers, scores - rows.first * pitch, head.matrix.sample}, head.matrix, rows, keys,
                    {sums + keys.first * word_bytes, pitch}, behind);
     return reinterpret_cast<float*>(scores);

@@ -65,11 +65,19 @@ void transpose(std::uint32_t* to, int64_t row_pitch, const std::uint32_t* from, 
   if constexpr (Columns > 4) {
     if (columns < Columns) return transpose<4>(to, row_pitch, from, column_pitch, rows, columns);
   }
-  for (int64_t next_row = 0; next_row < rows; next_row += 4) {
-    const int64_t r = std::min(next_row, rows - 4);
-    for (int64_t next_column = 0; next_column < columns; next_column += Columns) {
-      const int64_t c = std::min(next_column, columns - Columns);
-      transpose_tile<Columns>(to + r * row_pitch + c, row_pitch, from + c * column_pitch + r, column_pitch);
+  const auto tile = [&](int64_t row, int64_t column) HWY_ATTR {
+    const int64_t r = std::min(row, rows - 4);
+    const int64_t c = std::min(column, columns - Columns);
+    transpose_tile<Columns>(to + r * row_pitch + c, row_pitch, from + c * column_pitch + r, column_pitch);
+  };
+  // Lines that lie far apart may share a cache set, so each is finished before the next few are begun.
+  if (column_pitch > row_pitch) {
+    for (int64_t c = 0; c < columns; c += Columns) {
+      for (int64_t r = 0; r < rows; r += 4) tile(r, c);
+    }
+  } else {
+    for (int64_t r = 0; r < rows; r += 4) {
+      for (int64_t c = 0; c < columns; c += Columns) tile(r, c);
     }
   }
 }
