@@ -392,6 +392,28 @@ TEST(Cpu, NormsOfRowsHaveTheBitsOfTheirOperators) {
   }
 }
 
+TEST(Cpu, ArgMaxFindsTheFirstNanOrElseTheFirstLargest) {
+  constexpr float infinity = std::numeric_limits<float>::infinity();
+  for (const int64_t length : {21, 1500}) {
+    Tensor scores = noise(DType::f32, {4, length});
+    const std::span<float> rows = scores.mutable_values<float>();
+    rows[7] = rows[length - 1] = 2;
+    rows[length + 2] = infinity;
+    rows[length + 11] = rows[2 * length - 1] = std::nanf("");
+    rows[3 * length - 1] = infinity;
+    std::ranges::fill(rows.last(length), -infinity);
+    for (const int axis : {0, 1}) {
+      const Tensor given = axis == 1 ? scores : *transposed(constant(scores)).constant();
+      const Value x = input({DType::f32, given.shape()});
+      const Value y = position_of(ReduceOp::max, x, axis);
+      at_each_level([&] {
+        const auto executable = cpu::make_backend({})->compile(plan_of({{x}, {y}}), false, {});
+        EXPECT_EQ(values_of<int64_t>(run(*executable, y, {given}, 1)), (Shape{7, 11, length - 1, 0}));
+      });
+    }
+  }
+}
+
 TEST(Cpu, RequantizationIsExact) {
   for (const int64_t k : {5, 75}) {
     for (const DType dtype : {DType::u8, DType::i8}) {
@@ -423,7 +445,8 @@ TEST(Cpu, MatMulOfManyBlocksGivesWhatItsOperatorsGive) {
 }
 
 /// Also checks that it gives the bits of its kernels apart.
-void check_attention(int64_t queries, int64_t keys, const std::function<Value(const Value&)>& weights_of) {
+void check_attention(int64_t queries, int64_t keys, bool is_masked,
+                     const std::function<Value(const Value&)>& weights_of) {
   const Value q = input({DType::f32, {2, queries, 12}});
   const Value k = input({DType::f32, {2, keys, 12}});
   const Value v = input({DType::f32, {2, keys, 21}});
@@ -435,12 +458,14 @@ void check_attention(int64_t queries, int64_t keys, const std::function<Value(co
   const auto results = [&](const Plan& plan) {
     return values_of<float>(run(*cpu::make_backend({})->compile(plan, false, {}), graph.outputs[0], inputs, batch));
   };
-  EXPECT_EQ(results(plan_of(graph)), results(plan_of(graph, {})));
+  const Plan plan = plan_of(graph);
+  EXPECT_EQ(results(plan), results(plan_of(graph, {})));
+  EXPECT_EQ(std::get<kernel::Attention>(plan.kernels.back().work).tile_kinds.has_value(), is_masked);
 }
 
 TEST(Cpu, AttentionIsOneRoutineAtAnyLength) {
   for (const auto& [queries, keys] : {std::pair{1, 300}, {49, 49}, {70, 33}, {131, 96}})
-    check_attention(queries, keys, [](const Value& scores) { return softmax(scores, {2}); });
+    check_attention(queries, keys, false, [](const Value& scores) { return softmax(scores, {2}); });
 }
 
 TEST(Cpu, AttentionSkipsOnlyWhatItsMaskHides) {
@@ -454,8 +479,8 @@ TEST(Cpu, AttentionSkipsOnlyWhatItsMaskHides) {
   // With the last mask, some queries see no key.
   const Value padded = is_later | less(key, like(key, 70));
   for (const Value& is_hidden : {is_later, is_later | less(key + 40, query), padded})
-    check_attention(length, length, [&](const Value& scores) { return masked(scores, is_hidden, -3e38); });
-  check_attention(length, length, [&](const Value& scores) {
+    check_attention(length, length, true, [&](const Value& scores) { return masked(scores, is_hidden, -3e38); });
+  check_attention(length, length, true, [&](const Value& scores) {
     const Value weights = masked(scores, padded, -std::numeric_limits<double>::infinity());
     return where(is_nan(weights), like(weights, 0), weights);
   });
