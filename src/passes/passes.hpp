@@ -95,6 +95,9 @@ Plan with_windows_unrolled(Plan plan);
 /// Splits the keys of a kernel::Attention that has few queries and many keys, and adds a kernel that merges the runs.
 Plan with_attention_split(Plan plan);
 
+/// For a Target that `has_softmax`: makes one kernel::Attention, in f32, of two products and the softmax between them.
+Plan with_attention_joined(Plan plan);
+
 /// Adds a kernel that finds the tiles of an attention's scores which its mask hides, or is the same throughout.
 Plan with_tile_kinds(Plan plan);
 

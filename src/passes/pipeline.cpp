@@ -7,7 +7,6 @@
 #include "plan/lifetimes.hpp"
 
 namespace anybatch {
-Plan with_attention_joined(Plan plan);
 namespace {
 
 template <class Result>

@@ -70,6 +70,7 @@ struct MatMul {
 ///
 /// The two products have the same leading axes. The queries, keys and values have that type, with contiguous rows of at
 /// most `widest_attention_head` elements, 16-byte aligned at both ends. The store of `scores` and `mix.a` are unused.
+/// A Target that `has_softmax` is given it in f32 instead, with any layout and size of head.
 struct Attention {
   MatMul scores;
   MatMul mix;

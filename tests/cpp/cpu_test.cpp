@@ -190,10 +190,11 @@ TEST(Cpu, WinogradMatchesPlainLoops) {
     check_conv({"winograd 3", {1, 20, 23, 80}, {80, 3, 3, 80}, sparse}, dtype);
   check_conv({"winograd 3", {5, 6, 9, 72}, {70, 3, 3, 72}, same}, DType::f32);
   check_conv({"winograd 4", {1, 30, 27, 35}, {70, 3, 3, 35}, same}, DType::f32);
-  check_conv({"winograd 2", {1, 7, 8, 200}, {190, 3, 3, 200}, {.pad_before = {0, 1}, .pad_after = {2, 0}}}, DType::f32);
+  check_conv({"winograd 2", {1, 9, 11, 200}, {190, 3, 3, 200}, {.pad_before = {0, 1}, .pad_after = {2, 0}}},
+             DType::f32);
   for (const DType dtype : {DType::u8, DType::i8}) {
     check_conv({"winograd 4", {1, 30, 27, 38}, {70, 3, 3, 38}, same}, dtype);
-    check_conv({"winograd 2", {1, 7, 8, 200}, {190, 3, 3, 200}, {.pad_before = {0, 1}, .pad_after = {2, 0}}}, dtype);
+    check_conv({"winograd 2", {1, 9, 11, 200}, {190, 3, 3, 200}, {.pad_before = {0, 1}, .pad_after = {2, 0}}}, dtype);
     check_conv({"gemm", {1, 16, 16, 35}, {70, 3, 3, 35}, same}, dtype);
   }
 }
