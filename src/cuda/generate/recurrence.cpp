@@ -22,7 +22,7 @@ Candidates recurrence(const kernel::Ordered& kernel, const Setting& setting) {
   const Size n = kernel.operand_types[0].shape[1];
   const int64_t directions = kernel.operand_types[0].shape[2];
   const int64_t units = kernel.operand_types[2].shape[3];
-  const int64_t padded_depth = round_up(units, slices);
+  const int64_t padded_depth = round_up(units, 4 * slices);
   const int64_t all_tiles = ceil_div(units, warp);
   const int64_t weights_of_tile = padded_depth / slices * op.gates();  // For each thread.
 

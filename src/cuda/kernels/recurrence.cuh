@@ -23,7 +23,7 @@ INLINE Sequence sequence_of(const Frame& f, Offset number, int direction);
 INLINE const f32* weights_of(const Frame& f);
 
 struct SharedMemory {
-  Pack<f32, rows> hidden[2][padded_depth];  ///< Steps take turns, so one barrier a step is enough.
+  f32 hidden[2][rows][padded_depth];  ///< Steps take turns, so one barrier a step is enough.
   f32 partial[slices][rows][gates][32];
 };
 
@@ -64,7 +64,7 @@ INLINE void advance(f32 (&state)[state_count], const f32* recalled, const f32* i
   }
 }
 
-extern "C" __global__ void __launch_bounds__(threads) IN_CLUSTERS run(const Frame given) {
+extern "C" __global__ void __launch_bounds__(threads, 1) IN_CLUSTERS run(const Frame given) {
   const Frame& f = own_frame(given);
   extern __shared__ __align__(16) char memory[];
   SharedMemory& shared = *reinterpret_cast<SharedMemory*>(memory);
@@ -99,8 +99,8 @@ extern "C" __global__ void __launch_bounds__(threads) IN_CLUSTERS run(const Fram
   const auto has_cell = [&](int tile) { return has_row && first_unit + 32 * tile < units; };
   const int length = has_row ? *sequence.length : 0;
   for (int k = lane; warp < rows && k < padded_depth; k += 32) {
-    shared.hidden[0][k][warp] = load_pack<1>(sequence.first_states + k, has_row && k < units)[0];
-    shared.hidden[1][k][warp] = 0;
+    shared.hidden[0][warp][k] = load_pack<1>(sequence.first_states + k, has_row && k < units)[0];
+    shared.hidden[1][warp][k] = 0;
   }
   f32 state[tiles][state_count];
 #pragma unroll(tile_unroll)
@@ -125,15 +125,20 @@ extern "C" __global__ void __launch_bounds__(threads) IN_CLUSTERS run(const Fram
       }
 
       f32 sums[rows][gates] = {};
-#pragma unroll(holds_weights ? slice_depth : 8)
-      for (int i = 0; i < slice_depth; ++i) {
-        const Pack<f32, rows> hidden = shared.hidden[turn % 2][warp * slice_depth + i];
+#pragma unroll(holds_weights ? slice_depth : 4)
+      for (int first = 0; first < slice_depth; first += 4) {
+        Pack<f32, 4> hidden[rows];
 #pragma unroll
-        for (int gate = 0; gate < gates; ++gate) {
+        for (int row = 0; row < rows; ++row)
+          hidden[row] = load_pack<4>(&shared.hidden[turn % 2][row][warp * slice_depth + first]);
+#pragma unroll
+        for (int i = 0; i < 4 * gates; ++i) {
+          const int k = first + i / gates, gate = i % gates;
           const f32 factor =
-              holds_weights ? held[holds_weights ? tile : 0][holds_weights ? i : 0][gate] : slice_weight(tile, i, gate);
+              holds_weights ? held[holds_weights ? tile : 0][holds_weights ? k : 0][gate] : slice_weight(tile, k, gate);
 #pragma unroll
-          for (int row = 0; row < rows; ++row) sums[row][gate] = op::fma(hidden[row], factor, sums[row][gate]);
+          for (int row = 0; row < rows; ++row)
+            sums[row][gate] = op::fma(hidden[row][i / gates], factor, sums[row][gate]);
         }
       }
       if (tile > 0) __syncthreads();
@@ -147,7 +152,7 @@ extern "C" __global__ void __launch_bounds__(threads) IN_CLUSTERS run(const Fram
         for (int i = 0; i < slices * gates; ++i)
           recalled[i % gates] += shared.partial[i / gates][warp][i % gates][lane];
         if (step < length) advance(state[tile], recalled, input);
-        store_in_all_blocks(shared.hidden[1 - turn % 2][unit][warp], state[tile][0]);
+        store_in_all_blocks(shared.hidden[1 - turn % 2][warp][unit], state[tile][0]);
       }
       __syncwarp();
     }
