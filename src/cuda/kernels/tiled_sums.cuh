@@ -76,6 +76,14 @@ INLINE void multiply_on_cuda_cores(Sums& sums, const char* stage, int a, int b) 
 INLINE void mma(const Fragment& a, const u32 (&b)[2], f32* upper, f32* lower) {
   if constexpr (same<Element, f32>) {
     MMA_16_ROWS("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
+  } else if constexpr (same<Element, u8>) {
+    // E4M3. Its accumulators keep only 14 bits, so each instruction's sums are promoted to f32.
+    f32* const totals[2] = {upper, lower};
+    f32 partial[2][2] = {};
+    upper = partial[0], lower = partial[1];
+    MMA_16_ROWS("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
+#pragma unroll
+    for (int i = 0; i < 4; ++i) totals[i / 2][i % 2] += partial[i / 2][i % 2];
   } else if constexpr (same<Element, bf16>) {
     MMA_16_ROWS("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
   } else if constexpr (from_ampere) {
