@@ -27,8 +27,8 @@ Graph with_attentions_expanded(const Graph& graph, const Target& target, Obstacl
     const auto* attention = old.as<op::Attention>();
     if (attention == nullptr) return apply(old.op(), std::move(operands));
     if (!target.fuses_attention) obstacles.emplace(old.origin(), "it needs Ampere or a later GPU");
-    if (!has_half_operands(attention->arithmetic, target))
-      obstacles.emplace(old.origin(), "it needs both products in fp16 or bf16");
+    if (attention->arithmetic == Arithmetic::bf16 && !has_half_operands(attention->arithmetic, target))
+      obstacles.emplace(old.origin(), "bf16 is imitated beside layers in fp16");
     if (obstacles.contains(old.origin())) return expanded(old.op(), std::move(operands));
     return apply(old.op(), std::move(operands));
   });
@@ -40,7 +40,9 @@ Graph with_composites_expanded(const Graph& graph, const Target& target, Obstacl
   return rewrite(with_attentions_expanded(graph, target, obstacles), [&](const Value& old, std::vector<Value> x) {
     const auto* norm = old.as<op::Normalize>();
     if (Value whole = norm != nullptr && target.has_softmax ? as_softmax_of_rows(*norm, x[0]) : Value()) return whole;
-    const bool is_taken = old.as<op::Attention>() != nullptr || (old.as<op::Map>() != nullptr && target.has_gelu);
+    const auto* map = old.as<op::Map>();
+    const bool is_taken =
+        old.as<op::Attention>() != nullptr || (map != nullptr && is_gelu(map->function) && target.has_gelu);
     return is_taken ? apply(old.op(), std::move(x)) : expanded(old.op(), std::move(x));
   });
 }

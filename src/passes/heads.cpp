@@ -5,6 +5,7 @@
 #include "passes/fuse/grouping.hpp"
 #include "passes/int8/byte_values.hpp"
 #include "passes/passes.hpp"
+#include "plan/heads.hpp"
 
 namespace anybatch {
 namespace {
@@ -95,16 +96,16 @@ Graph with_shared_heads_in_place(const Graph& graph) {
 
 Graph with_aligned_heads(const Graph& graph, const Target& target) {
   if (!target.fuses_attention) return graph;
-  const auto aligned = [&](Size head) {
-    return head.is_free() || head > kernel::widest_attention_head ? head
-                                                                  : round_up(head, ceil_div(target.row_alignment, 2));
+  const auto aligned = [&](Size head, const Value& product) {
+    const int64_t element_bytes = has_half_operands(*arithmetic_in(product.op()), target) ? 2 : 4;
+    return head.is_free() || head > widest_head ? head : round_up(head, ceil_div(target.row_alignment, element_bytes));
   };
   const fusion::Analysis analysis(graph);
   ValueSet scores;
   ValueSet mixes;
   for (const Value& value : analysis.order) {
     const Value product = value.as<op::Attention>() != nullptr ? analysis.scores_product(value) : Value();
-    if (!product || !has_half_operands(*arithmetic_in(product.op()), target)) continue;
+    if (!product || *arithmetic_in(product.op()) != *arithmetic_in(value.op())) continue;
     scores.insert(product);
     mixes.insert(value);
   }
@@ -112,14 +113,12 @@ Graph with_aligned_heads(const Graph& graph, const Target& target) {
   HeadPadder padder;
   return rewrite(graph, [&](const Value& old, std::vector<Value> operands) {
     const int last = old.rank() - 1;
-    if (const Size head = scores.contains(old) ? operands[0].dim(last) : Size(); !identical(aligned(head), head)) {
-      operands = {padder.padded(operands[0], last, aligned(head)), padder.padded(operands[1], last - 1, aligned(head))};
-    }
-    if (const Size head = mixes.contains(old) ? old.dim(last) : Size(); !identical(aligned(head), head)) {
-      const Value wider = apply(old.op(), {operands[0], padder.padded(operands[1], last, aligned(head))});
-      return slice(wider, last, 0, head);
-    }
-    return apply(old.op(), std::move(operands));
+    const Size head = scores.contains(old) ? operands[0].dim(last) : mixes.contains(old) ? old.dim(last) : Size();
+    const Size width = identical(head, 0) ? head : aligned(head, old);
+    if (identical(width, head)) return apply(old.op(), std::move(operands));
+    if (scores.contains(old))
+      return apply(old.op(), {padder.padded(operands[0], last, width), padder.padded(operands[1], last - 1, width)});
+    return slice(apply(old.op(), {operands[0], padder.padded(operands[1], last, width)}), last, 0, head);
   });
 }
 

@@ -1,5 +1,7 @@
 // A few queries over many keys, as in a decoder's step, would keep one block busy for each head. So runs of keys are
 // attended to side by side and then merged. The runs start at fixed positions, so no length changes the order of a sum.
+#include <algorithm>
+#include <bit>
 #include <limits>
 
 #include "passes/passes.hpp"
@@ -9,12 +11,24 @@ namespace {
 
 constexpr int64_t most_queries = 16;
 constexpr int64_t fewest_keys = 512;
-constexpr int64_t keys_per_split = 128;
+constexpr int64_t shortest_run = 128;
+/// A warp takes several times as long over keys of 32 bits. So those are split until all heads together have this many
+/// queries, in runs that lengthen with that number.
+constexpr int64_t most_rows_of_32_bits = 4096;
+constexpr int64_t rows_for_each_key = 8;
 
-bool is_worth_splitting(const kernel::Attention& attention) {
+/// 0 if it is not worth splitting.
+int64_t run_length(const kernel::Attention& attention) {
   const Sizes& loops = attention.mix.epilogue.loops;
   const Size queries = loops[loops.size() - 2];
-  return !queries.is_free() && queries <= most_queries && tends_to_exceed(attention.mix.depth, fewest_keys - 1);
+  if (queries.is_free() || !tends_to_exceed(attention.mix.depth, fewest_keys - 1)) return 0;
+  if (queries <= most_queries) return shortest_run;
+  const Size rows = element_count(Sizes(loops.begin(), loops.end() - 1));
+  const bool has_32_bits = attention.mix.arithmetic == Arithmetic::f32 || attention.mix.arithmetic == Arithmetic::tf32;
+  if (!has_32_bits || rows.is_free() || rows > most_rows_of_32_bits) return 0;
+  const auto whole = static_cast<int64_t>(std::bit_ceil(static_cast<std::uint64_t>(rows.number())));
+  const int64_t length = std::max(shortest_run, whole / rows_for_each_key);
+  return tends_to_exceed(attention.mix.depth, length) ? length : 0;
 }
 
 /// The steps that give the softmax's mix from the runs' `states`, whose last two loops are the columns and the runs.
@@ -79,7 +93,8 @@ LoopNest merging_nest(const kernel::Attention& attention, const Access& states, 
 Plan with_attention_split(Plan plan) {
   for (Kernel& kernel : std::exchange(plan.kernels, {})) {
     auto* attention = std::get_if<kernel::Attention>(&kernel.work);
-    if (attention == nullptr || !is_worth_splitting(*attention)) {
+    const int64_t keys_per_split = attention != nullptr ? run_length(*attention) : 0;
+    if (keys_per_split == 0) {
       plan.kernels.push_back(std::move(kernel));
       continue;
     }

@@ -77,8 +77,9 @@ ATTENTION = """g (float[1,2,40,{0}] q, float[1,2,40,{0}] k, float[1,2,40,{0}] v)
     [
         (64, "fp16", "sm_80", None),
         (64, "fp16", "sm_75", "it needs Ampere or a later GPU"),
-        (64, "tf32", "sm_80", "it needs both products in fp16 or bf16"),
-        (256, "fp16", "sm_80", "it takes heads of a fixed size up to 128"),
+        (256, "tf32", "sm_80", None),
+        (250, "fp32", "sm_86", None),
+        (264, "fp16", "sm_80", "it takes heads of a fixed size up to 256"),
     ],
 )
 def test_an_attention_that_is_not_fused_says_why(head, precision, target, reason):

@@ -14,6 +14,12 @@ constexpr double wgmma_cost_of_a_row = 0.8;
 /// With heads up to this size, a thread of the wgmma kernel needs at most 128 registers, so an SM holds 16 warps.
 constexpr int64_t widest_head_at_full_occupancy = 64;
 constexpr int64_t warps_at_full_occupancy = 16;
+/// Up to this size, a thread has registers for its queries. Wider heads also leave none for more rows or more warps.
+constexpr int64_t widest_held_head = 128;
+constexpr int64_t most_warps_for_wide_heads = 8;
+/// Tiles of keys are halved, down to one step of mma.sync, until they fit beside this many queries.
+constexpr int64_t usual_queries = 128;
+constexpr int64_t fewest_tile_keys = 16;
 
 struct BlockShape {
   int64_t warps;
@@ -34,7 +40,29 @@ constexpr auto block_shapes = std::to_array<BlockShape>({{4, 1, true, true},
                                                          {2, 1, false, false},
                                                          {7, 1, false, false}});
 
-int64_t row_bytes(int64_t length) { return 2 * round_up(length, 16); }
+/// The rows that pass through shared memory.
+struct Head {
+  DType element;
+  int64_t depth;
+  int64_t width;
+
+  int64_t size() const { return std::max(depth, width); }
+  int64_t row_bytes(int64_t length) const { return static_cast<int64_t>(size_of(element)) * round_up(length, 16); }
+  /// Keys and values have a double buffer.
+  int64_t shared_bytes(int64_t queries, int64_t keys) const {
+    return queries * row_bytes(depth) + 2 * keys * (row_bytes(depth) + row_bytes(width));
+  }
+  bool fits(int64_t queries, int64_t keys, const Gpu& gpu) const {
+    return shared_bytes(queries, keys) < gpu.shared_bytes_per_sm - reserved_shared_bytes;
+  }
+
+  /// The softmax rescales after each tile, so all variants must have the same. In f32 a whole one is no faster.
+  int64_t tile_keys(const Gpu& gpu) const {
+    int64_t keys = is_half(element) ? attention_tile : attention_tile / 2;
+    while (keys > fewest_tile_keys && !fits(usual_queries, keys, gpu)) keys /= 2;
+    return keys;
+  }
+};
 
 /// Prints the type Mask, `load_masks` for adjacent keys, and `score`.
 void print_scores(Printer& out, const LoopNest& scores, const EpilogueLayout& layout) {
@@ -75,6 +103,7 @@ void print_scores(Printer& out, const LoopNest& scores, const EpilogueLayout& la
 /// Prints `tile_kind`, whose row and column count tiles.
 void print_tile_kinds(Printer& out, const std::optional<Access>& kinds, const EpilogueLayout& layout) {
   out.constants({{"has_tile_kinds", kinds ? 1 : 0},
+                 {"mask_tile", attention_tile},
                  {"mixed_tile", static_cast<int>(TileKind::mixed)},
                  {"uniform_tile", static_cast<int>(TileKind::uniform)},
                  {"hidden_tile", static_cast<int>(TileKind::hidden)}});
@@ -87,17 +116,20 @@ void print_tile_kinds(Printer& out, const std::optional<Access>& kinds, const Ep
   }
 }
 
-bool suits(const BlockShape& shape, const kernel::Attention& kernel, const Gpu& gpu) {
+bool suits(const BlockShape& shape, const kernel::Attention& kernel, const Head& head, const Gpu& gpu) {
   const Sizes& loops = kernel.mix.epilogue.loops;
-  const bool has_wgmma = gpu.tier == Tier::wgmma && kernel.keys_per_split == 0;
-  if (shape.uses_wgmma && !has_wgmma) return false;
-  if (loops[loops.size() - 2].is_free() && (!shape.suits_any_length || shape.uses_wgmma != has_wgmma)) return false;
+  // wgmma transposes only 16-bit values.
+  const bool has_wgmma = gpu.tier == Tier::wgmma && kernel.keys_per_split == 0 && is_half(head.element);
+  if ((shape.uses_wgmma && !has_wgmma) || !head.fits(shape.rows(), head.tile_keys(gpu), gpu)) return false;
+  const bool has_choice = head.fits(attention_tile, head.tile_keys(gpu), gpu);
+  if (loops[loops.size() - 2].is_free() && has_choice && (!shape.suits_any_length || shape.uses_wgmma != has_wgmma))
+    return false;
   // Tiles are skipped by whole warps, and by blocks that start where a tile does or lie within one.
   const bool fits_tiles =
       shape.row_blocks == 1 && (shape.rows() % attention_tile == 0 || shape.rows() < attention_tile);
   if (kernel.tile_kinds && !fits_tiles) return false;
-  const int64_t head = std::max(kernel.scores.depth, loops.back());
-  return shape.row_blocks * head <= kernel::widest_attention_head;  // Or the accumulators would not fit in registers.
+  return shape.row_blocks * head.size() <= widest_held_head ||
+         (shape.row_blocks == 1 && shape.warps <= most_warps_for_wide_heads);
 }
 
 }  // namespace
@@ -109,16 +141,19 @@ Candidates attention(const kernel::Attention& kernel, const Setting& setting) {
   const Size queries = loops[leading];
   const Size keys = kernel.mix.depth;
   const Size splits = kernel.keys_per_split > 0 ? ceil_div(keys, kernel.keys_per_split) : Size(1);
-  const int64_t depth = kernel.scores.depth;
-  const int64_t width = loops.back();
-  const DType element = element_type(kernel.mix.arithmetic);
+  const Head head{element_type(kernel.mix.arithmetic), kernel.scores.depth, loops.back()};
+  const auto& [element, depth, width] = head;
+  const int64_t tile_keys = head.tile_keys(setting.gpu);
+  const bool holds_queries = is_half(element) && head.size() <= widest_held_head;
 
   Printer common(setting);
   const EpilogueLayout layout = matmul_layout(common, loops);
   print_epilogue(common, kernel.mix.epilogue, layout, element);
   common.constants({{"depth", depth},
                     {"width", width},
-                    {"tile_keys", attention_tile},
+                    {"tile_keys", tile_keys},
+                    {"holds_queries", holds_queries ? 1 : 0},
+                    {"keeps_f32", kernel.mix.arithmetic == Arithmetic::f32 ? 1 : 0},
                     {"zero_for_nan", kernel.zero_for_nan ? 1 : 0},
                     {"keys_per_split", kernel.keys_per_split},
                     {"split_statistics", kernel::split_statistics}});
@@ -139,36 +174,40 @@ Candidates attention(const kernel::Attention& kernel, const Setting& setting) {
 
   Candidates candidates;
   for (const BlockShape& shape : block_shapes) {
-    if (!suits(shape, kernel, setting.gpu)) continue;
+    if (!suits(shape, kernel, head, setting.gpu)) continue;
     const auto blocks = [=](const Arguments& at) {
       return at.size(matrices) * at.size(splits) * ceil_div(at.size(queries), shape.rows());
     };
-    const bool fills_sm = shape.uses_wgmma && std::max(depth, width) <= widest_head_at_full_occupancy;
+    // Unless it is told the occupancy, ptxas saves registers by waiting for each TF32 product in turn.
+    int64_t blocks_per_sm = is_half(element) ? 0 : 1;
+    if (shape.uses_wgmma && head.size() <= widest_head_at_full_occupancy)
+      blocks_per_sm = warps_at_full_occupancy / shape.warps;
     Printer out = common;
     out.constants({{"warps", shape.warps},
                    {"row_blocks", shape.row_blocks},
                    {"summed_columns", shape.uses_wgmma ? width : round_up(width, 16)},
-                   {"blocks_per_sm", fills_sm ? warps_at_full_occupancy / shape.warps : 0}});
+                   {"blocks_per_sm", blocks_per_sm}});
     if (shape.uses_wgmma) {
       out.include("hopper.cuh");
-      wgmma::print_multiply(out, "multiply_keys", {element, attention_tile, true});
+      wgmma::print_multiply(out, "multiply_keys", {element, tile_keys, holds_queries});
       wgmma::print_multiply(out, "multiply_values", {element, width, true, true});
     }
-    out.include(shape.uses_wgmma ? "attention_wgmma.cuh" : "attention_mma.cuh");
+    out.include(shape.uses_wgmma   ? "attention_wgmma.cuh"
+                : is_half(element) ? "attention_mma.cuh"
+                                   : "attention_tf32.cuh");
     out.include("attention.cuh");
     Variant variant = out.finish(
         fmt::format("attention {} {}x{}", shape.uses_wgmma ? "wgmma" : "mma", shape.warps, 16 * shape.row_blocks),
         [blocks, threads = 32 * shape.warps](const Arguments& at) {
           return Launch{at.head.batch * blocks(at), threads};
         });
-    variant.shared_bytes = shape.rows() * row_bytes(depth) + 2 * attention_tile * (row_bytes(depth) + row_bytes(width));
+    variant.shared_bytes = head.shared_bytes(shape.rows(), tile_keys);
     variant.cost = [=, sms = setting.gpu.sm_count](int64_t batch) {
       const auto rows = static_cast<double>(shape.rows());
       const double each = shape.uses_wgmma ? rows * wgmma_cost_of_a_row : rows + overhead_in_rows;
       return static_cast<double>(ceil_div(batch * blocks({}), sms)) * each;
     };
-    if (variant.shared_bytes < setting.gpu.shared_bytes_per_sm - reserved_shared_bytes)
-      candidates.variants.push_back(std::move(variant));
+    candidates.variants.push_back(std::move(variant));
   }
   return candidates;
 }

@@ -20,7 +20,7 @@ struct Work {
   INLINE ValueTile value_tile(int side) const { return {key_tile(side).start + KeyTile::bytes}; }
 
   INLINE int kind(const Frame& f, int query, int key) const {
-    return skips ? tile_kind(f, matrix, min(query, query_count - 1) / tile_keys, key / tile_keys) : mixed_tile;
+    return skips ? tile_kind(f, matrix, min(query, query_count - 1) / mask_tile, key / mask_tile) : mixed_tile;
   }
 
   /// The first tile from `key` on that any of the block's queries sees.
@@ -28,7 +28,7 @@ struct Work {
     for (; skips && key < end; key += tile_keys) {
       bool is_hidden = true;
 #pragma unroll
-      for (int query = 0; query < tile_queries; query += tile_keys)
+      for (int query = 0; query < tile_queries; query += mask_tile)
         is_hidden &= kind(f, first_query + query, key) == hidden_tile;
       if (!is_hidden) break;
     }
@@ -92,7 +92,7 @@ extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm) run(const F
             query_count,
             static_cast<u32>(__cvta_generic_to_shared(memory)),
             has_tile_kinds};
-  const Tile<tile_queries, depth> query_tile{work.key_tile(2).start};
+  const QueryTile query_tile{work.key_tile(2).start};
   release_next_kernel();
   await_previous_kernel();
   query_tile.fetch(queries_of(f, matrix), first_query);
@@ -104,12 +104,7 @@ extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm) run(const F
     const int key = work.next_tile(f, work.start);
     work.fetch(key, 0);
     await_tiles();
-    Queries queries;
-#pragma unroll
-    for (int i = 0; i < row_blocks * depth_steps; ++i) {
-      query_tile.load_square<false>(queries[i / depth_steps][i % depth_steps],
-                                    warp_number() * row_blocks + i / depth_steps, i % depth_steps);
-    }
+    const Queries queries(query_tile);
     QueryBlock blocks[row_blocks];
     attend_to_all(f, work, key, blocks, queries);
 

@@ -1,4 +1,4 @@
-// Attention's two products by mma.sync, in which each warp works alone.
+// Attention's two products of 16-bit operands by mma.sync, in which each warp works alone.
 #pragma once
 
 #include "attention_softmax.cuh"
@@ -6,12 +6,6 @@
 constexpr int warps_in_step = 1;
 
 INLINE void publish_tiles() {}
-
-/// Loads keys as the B operand: both halves of K for 8 keys, then for the next 8.
-INLINE void load_keys(Fragment& words, KeyTile keys, int key_step, int depth_step) {
-  const u32 lane = threadIdx.x % 32;
-  load_fragment(words, keys.address(lane / 16 * 8 + lane % 8, 2 * key_step, 32 * depth_step + lane / 8 % 2 * 16));
-}
 
 /// 16 rows by the 16 columns whose accumulators start at `sums`.
 INLINE void multiply(f32* sums, const Fragment& a, const Fragment& b) {
@@ -23,14 +17,17 @@ template <bool is_whole>
 INLINE void attend(const Frame& f, QueryBlock (&blocks)[row_blocks], const Queries& queries, const Turn& turn) {
   Scores scores[row_blocks] = {};
 #pragma unroll
-  for (int key = 0; key < key_steps; ++key) {
-    if (!is_whole && 16 * key >= turn.count) continue;
+  for (int step = 0; step < depth_steps; ++step) {
+    Fragment rows[row_blocks];
 #pragma unroll
-    for (int step = 0; step < depth_steps; ++step) {
+    for (int i = 0; i < row_blocks; ++i) queries.get(rows[i], i, step);
+#pragma unroll
+    for (int key = 0; key < key_steps; ++key) {
+      if (!is_whole && 16 * key >= turn.count) continue;
       Fragment keys;
       load_keys(keys, turn.keys, key, step);
 #pragma unroll
-      for (int i = 0; i < row_blocks; ++i) multiply(scores[i].all + 8 * key, queries[i][step], keys);
+      for (int i = 0; i < row_blocks; ++i) multiply(scores[i].all + 8 * key, rows[i], keys);
     }
   }
 #pragma unroll

@@ -1,17 +1,20 @@
-// What both forms of attention share: the tiles in shared memory, and the online softmax in registers.
+// What all forms of attention share: the tiles in shared memory, and the online softmax in registers.
 #pragma once
 
 #include "shared_memory.cuh"
 
 constexpr int threads = 32 * warps;
 constexpr int tile_queries = 16 * row_blocks * warps;
-constexpr int depth_steps = ceil_div(depth, 16), width_steps = ceil_div(width, 16), key_steps = tile_keys / 16;
+constexpr int element_bytes = sizeof(Element);
+/// A step is 32 bytes of the depth, or 16 columns or keys.
+constexpr int depth_steps = ceil_div(depth * element_bytes, 32);
+constexpr int width_steps = ceil_div(width, 16), key_steps = tile_keys / 16;
 
 /// `count` rows of `length` elements in shared memory. They are cut into swizzled panels, which is how wgmma reads
 /// them, and which spares ldmatrix any bank conflict.
 template <int count, int length>
 struct Tile {
-  static constexpr int row_bytes = ceil_div(length, 16) * 32;
+  static constexpr int row_bytes = ceil_div(length, 16) * 16 * element_bytes;
   static constexpr int panel_row_bytes = row_bytes % 128 == 0 ? 128 : row_bytes % 64 == 0 ? 64 : 32;
   static constexpr int panel_bytes = count * panel_row_bytes, bytes = count * row_bytes;
   u32 start;
@@ -29,13 +32,14 @@ struct Tile {
     for (u32 done = 0; done < count * pieces; done += threads) {
       if (done + threads > count * pieces && done + threadIdx.x >= count * pieces) break;
       const u32 i = done % (8 * pieces) + threadIdx.x;
-      const int block = done / (8 * pieces), row = first + 8 * block + i / pieces, column = i % pieces * 8;
+      const int block = done / (8 * pieces), row = first + 8 * block + i / pieces;
+      const int byte = i % pieces * 16, column = i % pieces * (16 / element_bytes);
       const bool exists = row < rows.count && column < length;
-      start_copy(address(i / pieces, block, 2 * column), rows.first + (exists ? row * rows.step + column : 0), exists);
+      start_copy(address(i / pieces, block, byte), rows.first + (exists ? row * rows.step + column : 0), exists);
     }
   }
 
-  /// The 16 x 16 elements that start at (16 * row_step, 16 * column_step).
+  /// The 16 rows of 32 bytes that start at row 16 * row_step and byte 32 * column_step.
   template <bool transposed>
   INLINE void load_square(Fragment& words, int row_step, int column_step) const {
     load_fragment<transposed>(words, address(threadIdx.x % 16, 2 * row_step, 32 * column_step + (threadIdx.x & 16)));
@@ -43,6 +47,35 @@ struct Tile {
 };
 using KeyTile = Tile<tile_keys, depth>;
 using ValueTile = Tile<tile_keys, width>;
+using QueryTile = Tile<tile_queries, depth>;
+
+/// Loads keys as the B operand of mma.sync: both halves of K for 8 keys, then for the next 8.
+INLINE void load_keys(Fragment& words, KeyTile keys, int key_step, int depth_step) {
+  const u32 lane = threadIdx.x % 32;
+  load_fragment(words, keys.address(lane / 16 * 8 + lane % 8, 2 * key_step, 32 * depth_step + lane / 8 % 2 * 16));
+}
+
+/// A warp's queries, as A operands. Unless it `holds_queries` in registers, they are read anew for each tile of keys.
+struct Queries {
+  QueryTile tile;
+  int first_block;
+  Fragment held[row_blocks][holds_queries ? depth_steps : 1];
+
+  INLINE explicit Queries(QueryTile tile) : tile(tile), first_block(warp_number() * row_blocks) {
+#pragma unroll
+    for (int i = 0; holds_queries && i < row_blocks * depth_steps; ++i)
+      tile.load_square<false>(held[i / depth_steps][i % depth_steps], first_block + i / depth_steps, i % depth_steps);
+  }
+
+  INLINE void get(Fragment& words, int block, int step) const {
+    if constexpr (holds_queries) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) words[i] = held[block][step][i];
+    } else {
+      tile.load_square<false>(words, first_block + block, step);
+    }
+  }
+};
 
 /// A tile of keys as one thread meets it.
 struct Turn {
@@ -69,11 +102,12 @@ struct Accumulators {
 using Scores = Accumulators<tile_keys>;
 
 /// The first GEMM's accumulators have the layout of the second's A operand.
+template <class Half = Element>
 INLINE void round_weights(Fragment& words, const Scores& weights, int key_step) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const f32 pair[2] = {weights.all[8 * key_step + 2 * i], weights.all[8 * key_step + 2 * i + 1]};
-    words[i] = bit_cast<u32>(narrow_pack<Element>(pair));
+    words[i] = bit_cast<u32>(narrow_pack<Half>(pair));
   }
 }
 
@@ -89,6 +123,22 @@ template <class Join>
 INLINE f32 across_row(f32 x, Join join) {
   x = join(x, __shfl_xor_sync(~0U, x, 1));
   return join(x, __shfl_xor_sync(~0U, x, 2));
+}
+
+/// Trades pairs among the four threads that hold a row, so that each has n adjacent columns.
+template <int n>
+INLINE void gather_columns(f32 (&x)[n]) {
+#pragma unroll
+  for (int bit = 1; bit <= n / 4; ++bit) {
+    const bool is_later = threadIdx.x & bit;
+#pragma unroll
+    for (int i = 0; i < n; ++i) {
+      if (i & 2 * bit) continue;
+      const f32 got = __shfl_xor_sync(~0U, is_later ? x[i] : x[i + 2 * bit], bit);
+      x[i] = is_later ? got : x[i];
+      x[i + 2 * bit] = is_later ? x[i + 2 * bit] : got;
+    }
+  }
 }
 
 /// Turns products into scores, for the 16 queries from the thread's `row` on.
@@ -153,15 +203,18 @@ struct QueryBlock {
   INLINE void store(const Frame& f, Offset matrix, Offset row, int half, bool is_wanted) const {
     const f32 whole = across_row(total[half], [](f32 a, f32 b) { return a + b; });
     const f32 factor = 1 / whole;
-    if (!is_wanted) return;
+    // Pairs of narrow results would fill only a part of each sector of memory.
+    constexpr int n = sizeof(Stored) < 4 && width % 32 == 0 ? 8 : 2;
     OverflowWatch watch;
 #pragma unroll
-    for (int i = 0; i < width / 4; i += 2) {
-      const int column = sums.column(i);
-      f32 mixed[2];
+    for (int i = 0; i < width / 4; i += n) {
+      const int column = 4 * i + threadIdx.x % 4 * n;
+      f32 mixed[n];
 #pragma unroll
-      for (int j = 0; j < 2; ++j) mixed[j] = zero_for_nan && !(whole > 0) ? 0 : sums.at(half, i + j) * factor;
-      store_results(f, matrix, row, column, width, epilogue<2>(f, mixed, matrix, row, column, width), watch);
+      for (int j = 0; j < n; ++j) mixed[j] = zero_for_nan && !(whole > 0) ? 0 : sums.at(half, i + j) * factor;
+      gather_columns(mixed);
+      if (is_wanted)
+        store_results(f, matrix, row, column, width, epilogue<n>(f, mixed, matrix, row, column, width), watch);
     }
     report_overflow(f, watch, matrix, row);
   }
@@ -177,5 +230,3 @@ struct QueryBlock {
     if (threadIdx.x % 4 == 0) store_pack(state + width, Pack<f32, 2>{{largest[half], whole}});
   }
 };
-
-using Queries = Fragment[row_blocks][depth_steps];

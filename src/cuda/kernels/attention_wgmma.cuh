@@ -1,5 +1,5 @@
-// Attention's two products by wgmma, with the queries and the weights in registers. While one warpgroup of an SM waits
-// for its products, the others work on their softmax. The generator prints multiply_keys and multiply_values.
+// Attention's two products by wgmma, with the weights in registers. While one warpgroup of an SM waits for its
+// products, the others work on their softmax. The generator prints multiply_keys and multiply_values.
 #pragma once
 
 #include "attention_softmax.cuh"
@@ -10,6 +10,17 @@ static_assert(row_blocks == 1);
 /// wgmma reads shared memory through the same proxy as TMA.
 INLINE void publish_tiles() { fence_for_tma(); }
 
+/// The A operand for one step: registers, or the descriptor of the warpgroup's rows.
+template <bool is_held = holds_queries>
+INLINE decltype(auto) query_operand(const Queries& queries, int step) {
+  if constexpr (is_held) {
+    return (queries.held[0][step]);
+  } else {
+    const u32 first_row = queries.tile.address(0, queries.first_block / 4 * 8, 0);
+    return matrix_descriptor<QueryTile::panel_row_bytes>(first_row) + QueryTile{}.address(0, 0, 32 * step) / 16;
+  }
+}
+
 template <bool is_whole>
 INLINE void attend(const Frame& f, QueryBlock (&blocks)[row_blocks], const Queries& queries, const Turn& turn) {
   const u64 keys = matrix_descriptor<KeyTile::panel_row_bytes>(turn.keys.start);
@@ -18,7 +29,7 @@ INLINE void attend(const Frame& f, QueryBlock (&blocks)[row_blocks], const Queri
   begin_multiplies();
 #pragma unroll
   for (int step = 0; step < depth_steps; ++step)
-    multiply_keys(scores.all, queries[0][step], keys + KeyTile{}.address(0, 0, 32 * step) / 16, step > 0);
+    multiply_keys(scores.all, query_operand(queries, step), keys + KeyTile{}.address(0, 0, 32 * step) / 16, step > 0);
   commit_multiplies();
   await_multiplies<0>();
   pin(scores.all);

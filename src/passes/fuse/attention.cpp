@@ -3,29 +3,30 @@
 #include <algorithm>
 
 #include "passes/passes.hpp"
+#include "plan/heads.hpp"
 
 namespace anybatch::fusion {
 namespace {
 
-constexpr int64_t f16_per_16_bytes = 8;
-
 /// Why a kernel cannot run. Empty if it can.
 std::string obstacle_to(const kernel::Attention& attention, const Plan& plan, const std::vector<bool>& narrow) {
   const auto& [scores, mix] = std::tie(attention.scores, attention.mix);
-  if (scores.arithmetic != mix.arithmetic) return "it needs both products in fp16 or bf16";
+  if (scores.arithmetic != mix.arithmetic) return "it needs both products in one precision";
   Sizes loops = mix.epilogue.loops;
   const Size width = std::exchange(loops.back(), mix.depth);
   if (!identical(loops, scores.epilogue.loops)) return "it needs the same heads in both products";
-  if (scores.depth.is_free() || width.is_free() || std::max(scores.depth, width) > kernel::widest_attention_head)
-    return fmt::format("it takes heads of a fixed size up to {}", kernel::widest_attention_head);
+  if (scores.depth.is_free() || width.is_free() || std::max(scores.depth, width) > widest_head)
+    return fmt::format("it takes heads of a fixed size up to {}", widest_head);
 
+  const bool takes_halves = mix.arithmetic == Arithmetic::f16 || mix.arithmetic == Arithmetic::bf16;
+  const int64_t in_16_bytes = takes_halves ? 8 : 4;
   const auto has_rows = [&](const Access& access, std::size_t along, Size length) {
     const Buffer& buffer = plan.buffers[access.buffer];
     Sizes on_grid = access.at.strides;
     const Size step = std::exchange(on_grid[along], length);
     on_grid.insert(on_grid.end(), {access.at.offset, buffer.sample_stride()});
-    return narrow[access.buffer] && identical(step, 1) &&
-           std::ranges::all_of(on_grid, [](Size number) { return known_divisor(number) % f16_per_16_bytes == 0; });
+    return narrow[access.buffer] == takes_halves && identical(step, 1) &&
+           std::ranges::all_of(on_grid, [&](Size number) { return known_divisor(number) % in_16_bytes == 0; });
   };
   const std::size_t last = loops.size() - 1;
   const bool is_aligned = has_rows(scores.a, last, scores.depth) && has_rows(scores.b, last - 1, scores.depth) &&
