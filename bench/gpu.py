@@ -27,11 +27,12 @@ from gpu_peers import PEERS, SECONDS, dtype_for, milliseconds, peak_rates
 
 ROWS = [f"resnet50:{precision}" for precision in ("fp16", "int8", "tf32", "fp32")]
 ROWS += [f"{name}:fp16" for name in MODELS if name != "resnet50"]
-ELEMENT_BYTES = {"int8": 1, "fp16": 2, "tf32": 4, "fp32": 4}
+ROWS += [f"{name}:{precision}" for name in ("vit_b_16", "bert_base") for precision in ("int8", "fp8")]
+ELEMENT_BYTES = {"int8": 1, "fp8": 1, "fp16": 2, "tf32": 4, "fp32": 4}
 
 
 def peer_mode(precision: str) -> str:
-    return "fp16" if precision == "int8" else precision
+    return "fp16" if ELEMENT_BYTES[precision] == 1 else precision
 
 
 @torch.no_grad()
@@ -65,8 +66,8 @@ def export(name: str, folder: Path) -> list[Product]:
 
 
 def build(model: Path, precision: str, batches: list[int]) -> Path:
-    # Random weights have no accuracy to guard, so every layer is left in INT8.
-    options = {"calib": model.with_suffix(".npy"), "min_similarity": 0} if precision == "int8" else {}
+    # Random weights have no accuracy to guard, so every layer is left in 8 bits.
+    options = {"calib": model.with_suffix(".npy"), "min_similarity": 0} if ELEMENT_BYTES[precision] == 1 else {}
     path = model.with_suffix(f".{precision}.engine")
     start = time.perf_counter()
     engine = anybatch.build(model, device="cuda", precision=precision, tune_batch=batches, **options)

@@ -99,4 +99,4 @@ def peak_rates() -> tuple[dict[str, float], float]:
         matrix = torch.randn(size, size, device="cuda", dtype=dtype_for(mode)).relu()
         rates[mode] = size**3 / milliseconds(lambda matrix=matrix: matrix @ matrix.T)
     block = torch.zeros(2**30, device="cuda", dtype=torch.uint8)
-    return rates | {"int8": 2 * rates["fp16"]}, 2 * len(block) / milliseconds(block.clone)
+    return rates | {"int8": 2 * rates["fp16"], "fp8": 2 * rates["fp16"]}, 2 * len(block) / milliseconds(block.clone)

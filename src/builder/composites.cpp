@@ -45,6 +45,14 @@ Value expansion_of_gelu(ScalarOp function, const Value& x) {
   return x * 0.5 * (curve + 1);
 }
 
+Value expansion_of_nearest_e4m3(const Value& unclamped) {
+  constexpr double subnormal_step = smallest_normal_e4m3 / 8;
+  const Value x = clamp(unclamped, -largest_e4m3, largest_e4m3);
+  const Value spread = x * (0x1p20 + 1);  // Veltkamp's splitting, which keeps 4 of f32's 24 bits.
+  return where(less(abs(x), like(x, smallest_normal_e4m3)), round(x * (1 / subnormal_step)) * subnormal_step,
+               spread - (spread - x));
+}
+
 Value normalized(op::Normalize op, const Value& x) {
   std::ranges::sort(op.axes);
   std::erase_if(op.axes, [&](int axis) { return x.dim(axis) == 1; });
@@ -78,6 +86,7 @@ Value expanded(const Op& op, std::vector<Value> operands) {
     return expansion_of(*attention, operands[0], operands[1]);
   const auto* map = std::get_if<op::Map>(&op);
   if (map != nullptr && is_gelu(map->function)) return expansion_of_gelu(map->function, operands[0]);
+  if (map != nullptr && map->function == ScalarOp::nearest_e4m3) return expansion_of_nearest_e4m3(operands[0]);
   return apply(op, std::move(operands));
 }
 

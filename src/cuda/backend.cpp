@@ -20,7 +20,7 @@ class CudaBackend final : public Backend {
 
   std::string device_name() const override { return fmt::format("cuda:{} ({})", ordinal_, resources_->device.name()); }
   std::string device_kind() const override { return resources_->device.name(); }
-  Target target() const override { return target_for(resources_->gpu().tier); }
+  Target target() const override { return target_for(resources_->gpu()); }
   void require_compiler() const override { resources_->compiler.require_nvrtc(); }
   KernelCache cache() const override { return resources_->store.kept(); }
   std::shared_ptr<GpuMemory> gpu_memory() const override { return memory_; }

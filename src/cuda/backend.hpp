@@ -21,6 +21,13 @@ constexpr Target target_for(Tier tier) {
           .multiplies_bf16 = tier >= Tier::mma};
 }
 
+/// Ada's tensor cores were the first with FP8, which is no tier's own.
+constexpr Target target_for(const Gpu& gpu) {
+  Target target = target_for(gpu.tier);
+  target.multiplies_fp8 = gpu.architecture >= 89;
+  return target;
+}
+
 /// Throws a `device` Error that says why if GPU number `ordinal` cannot be used.
 std::unique_ptr<Backend> make_backend(int ordinal, BackendSettings settings);
 

@@ -52,7 +52,7 @@ Explanation explain(const Engine& engine, std::optional<int> architecture) {
     explained.passes.push_back({std::string(pass), text});
   };
   state.with_own_threads([&] {
-    const Target target = gpu ? cuda::target_for(gpu->tier) : state.backend().target();
+    const Target target = gpu ? cuda::target_for(*gpu) : state.backend().target();
     const onnx::Counting counting = counting_for(gpu || state.backend().gpu_memory() != nullptr);
     Signature signature = rule.signature(*rule.example);
     SizeTrace trace;

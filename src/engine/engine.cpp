@@ -52,8 +52,10 @@ BackendSettings settings_for(const Options& options, const BatchRule& rule) {
 
 /// These precisions give their numbers on every device, so that accuracy can be measured anywhere.
 void warn_if_imitated(const PrecisionPlan& precisions, const Backend& backend, const Listener& listener) {
-  if (precisions.uses(Precision::fp8)) {
-    listener.warning("fp8 is imitated, which shows its accuracy but will not be faster than fp16; for speed use int8");
+  if (precisions.uses(Precision::fp8) && !backend.target().multiplies_fp8) {
+    listener.warning(fmt::format(
+        "fp8 is imitated on {}, which shows its accuracy but will not be faster than fp16; for speed use int8",
+        backend.device_name()));
   }
   if (precisions.uses(Precision::bf16) && !backend.target().multiplies_bf16) {
     listener.warning(fmt::format("bf16 is imitated on {}, which shows its accuracy but will not be faster than {}",

@@ -160,7 +160,8 @@ Type type_of(const op::Conv& op, Operands operands) {
   const Type& image = operands[0];
   const Type& weights = operands[1];
   const bool integer = is_byte(image.dtype) && weights.dtype == DType::i8;
-  ensure(integer || (image.dtype == DType::f32 && weights.dtype == DType::f32), "conv takes f32 or 8-bit operands");
+  const bool is_real = image.dtype == weights.dtype && (image.dtype == DType::f32 || image.dtype == DType::u8);
+  ensure(integer || is_real, "conv takes f32 or 8-bit operands");
   return {integer ? DType::i32 : DType::f32, convolved_shape(op, image.shape, weights.shape)};
 }
 

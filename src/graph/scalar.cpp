@@ -17,6 +17,8 @@ bool takes(ScalarOp op, DType dtype) {
   if (op >= floor && op <= atanh) return is_float(dtype);
   switch (op) {
     case fma: return is_float(dtype);
+    case nearest_e4m3:
+    case e4m3_code: return dtype == DType::f32;
     case bit_not:
     case bit_and:
     case bit_or:
@@ -70,19 +72,20 @@ double exact_gelu(ScalarOp op, double x) {
 }
 
 int arity(ScalarOp op) {
+  if (op >= ScalarOp::nearest_e4m3) return 1;
   if (op >= ScalarOp::fma) return 3;
   return op >= ScalarOp::add ? 2 : 1;
 }
 
 std::string_view name_of(ScalarOp op) {
   static constexpr std::array names{
-      "cast",  "saturate", "neg",        "abs",        "floor",  "ceil",    "round",      "sqrt",
-      "exp",   "log",      "sigmoid",    "tanh",       "erf",    "gelu",    "gelu_tanh",  "sin",
-      "cos",   "tan",      "asin",       "acos",       "atan",   "sinh",    "cosh",       "asinh",
-      "acosh", "atanh",    "bit_not",    "add",        "sub",    "mul",     "div",        "rem",
-      "pow",   "min",      "max",        "bit_and",    "bit_or", "bit_xor", "shift_left", "shift_right",
-      "equal", "less",     "less_equal", "wrap_index", "fma",    "select"};
-  static_assert(names.size() == static_cast<std::size_t>(ScalarOp::select) + 1);
+      "cast",  "saturate", "neg",        "abs",        "floor",  "ceil",    "round",        "sqrt",
+      "exp",   "log",      "sigmoid",    "tanh",       "erf",    "gelu",    "gelu_tanh",    "sin",
+      "cos",   "tan",      "asin",       "acos",       "atan",   "sinh",    "cosh",         "asinh",
+      "acosh", "atanh",    "bit_not",    "add",        "sub",    "mul",     "div",          "rem",
+      "pow",   "min",      "max",        "bit_and",    "bit_or", "bit_xor", "shift_left",   "shift_right",
+      "equal", "less",     "less_equal", "wrap_index", "fma",    "select",  "nearest_e4m3", "e4m3_code"};
+  static_assert(names.size() == static_cast<std::size_t>(ScalarOp::e4m3_code) + 1);
   return names.at(static_cast<std::size_t>(op));
 }
 
@@ -103,6 +106,7 @@ DType result_type(ScalarOp op, std::span<const DType> operands) {
   if (!takes(op, dtype)) {
     throw Error(ErrorKind::bad_model, fmt::format("'{}' is not defined for {}", name_of(op), name_of(dtype)));
   }
+  if (op == ScalarOp::e4m3_code) return DType::u8;
   return op >= ScalarOp::equal && op <= ScalarOp::less_equal ? DType::boolean : dtype;
 }
 

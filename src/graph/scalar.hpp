@@ -62,9 +62,14 @@ enum class ScalarOp : std::uint8_t {
   // Three operands.
   fma,     ///< a * b + c.
   select,  ///< (boolean, if true, if false).
+  // FP8, of one f32 operand.
+  nearest_e4m3,  ///< A composite operator: the nearest E4M3 number, with ties to even, and saturating.
+  e4m3_code,     ///< That number's byte, as u8. Only a Target that `multiplies_fp8` is given it.
 };
 
 constexpr bool is_gelu(ScalarOp op) { return op == ScalarOp::gelu || op == ScalarOp::gelu_tanh; }
+constexpr double largest_e4m3 = 448;
+constexpr double smallest_normal_e4m3 = 0x1p-6;
 constexpr double gelu_tanh_cubic = 0.044715;
 /// Either form, in f64.
 double exact_gelu(ScalarOp op, double x);

@@ -114,6 +114,7 @@ Value narrowed(const Value& x, const NarrowType& type, bool saturates, std::stri
   }
   if (type.code == float8_e8m0) return to_power_of_two(x, type, saturates, round_mode);
   const Value real = cast(x, std::max(x.dtype(), DType::f32));
+  if (type.code == float8_e4m3 && saturates && real.dtype() == DType::f32) return map(ScalarOp::nearest_e4m3, {real});
   const Value step = power_below(abs(real), 1 - type.bias, type.largest) * std::ldexp(1.0, -type.fraction_bits);
   Value nearest = round(real / step) * step;
   if (!type.has_negative_zero) nearest = where(equal(nearest, like(real, 0)), like(real, 0), nearest);

@@ -69,7 +69,9 @@ Graph with_aligned_channels(const Graph& graph, const Target& target) {
   return rewrite(with_aligned_filters(graph, target), [&](const Value& old, std::vector<Value> operands) {
     const auto* conv = old.as<op::Conv>();
     if (conv == nullptr || conv->groups > 1 || is_coded(operands[1])) return apply(old.op(), std::move(operands));
-    const int64_t element_bytes = old.dtype() == DType::i32 ? 1 : has_half_operands(conv->arithmetic, target) ? 2 : 4;
+    const int64_t element_bytes = is_byte(operands[0].dtype())                  ? 1
+                                  : has_half_operands(conv->arithmetic, target) ? 2
+                                                                                : 4;
     const bool on_tensor_cores = element_bytes < 4 || conv->arithmetic == Arithmetic::tf32;
     const int64_t multiple = ceil_div(target.row_alignment, element_bytes);
     const Size channels = operands[0].dim(3);

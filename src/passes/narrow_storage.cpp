@@ -75,10 +75,19 @@ bool takes_statistics(const LoopNest& nest) {
   });
 }
 
+/// Whether a nest only scales a buffer and rounds it to FP8, and so needs no more of its bits than an f16 product does.
+bool only_encodes(const LoopNest& nest) {
+  const auto scales = [](const Step& step) { return step.operands.empty() || is_op(step, ScalarOp::mul); };
+  const auto loads = [](const Step& step) { return std::holds_alternative<step::Load>(step.action); };
+  return is_op(nest.steps.back(), ScalarOp::e4m3_code) && std::ranges::count_if(nest.steps, loads) == 1 &&
+         std::all_of(nest.steps.begin(), nest.steps.end() - 1, scales);
+}
+
 /// What the readers of a buffer ask of it.
 struct Demand {
   bool is_half_operand = false;
   bool is_exact_operand = false;
+  bool is_encoded = false;
   bool feeds_statistics = false;
   bool reaches_half_product = false;
 };
@@ -91,6 +100,7 @@ std::vector<Demand> demands_on_buffers(const Plan& plan, Arithmetic format) {
     for (const int buffer : buffers_read(kernel)) {
       demands[buffer].feeds_statistics |= nest != nullptr && takes_statistics(*nest);
       demands[buffer].reaches_half_product |= demands[buffer_written(kernel)].reaches_half_product;
+      demands[buffer].is_encoded |= std::holds_alternative<LoopNest>(kernel.work) && only_encodes(*nest);
     }
     const bool takes_halves = float_arithmetic(kernel) == format;
     for (const int buffer : operand_buffers(kernel)) {
@@ -136,8 +146,9 @@ std::vector<bool> narrow_buffers(const Plan& plan) {
                                       : nest != nullptr && (pools_narrow_values(*nest, narrow) ||
                                                             averages_into_concat(*nest, plan, narrow));
     if (!fits || format == Arithmetic::bf16) has_wide_writer[written] = true;
-    narrow[written] = demand.is_half_operand ||
-                      (!has_wide_writer[written] && demand.reaches_half_product && !demand.feeds_statistics);
+    narrow[written] =
+        demand.is_half_operand || ((!has_wide_writer[written] || (demand.is_encoded && format == Arithmetic::f16)) &&
+                                   demand.reaches_half_product && !demand.feeds_statistics);
   }
   return narrow;
 }

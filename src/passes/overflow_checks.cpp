@@ -101,7 +101,7 @@ Plan with_overflow_checks(Plan plan, const std::vector<bool>& narrow) {
     LoopNest* nest = nest_of(kernel);
     Bounds result = nest != nullptr ? result_of(*nest, stored) : Bounds{};
     // An operand that stays f32 for another reader is rounded as the product loads it.
-    const bool is_rounded = narrow[written] || !readers[written].empty();
+    const bool is_rounded = narrow[written] || (!readers[written].empty() && is_float(plan.buffers[written].dtype));
     if (nest != nullptr && is_rounded && !result.within(-largest_f16, largest_f16)) {
       nest->overflow_check = static_cast<int>(plan.checks.size());
       Check& check = plan.checks.emplace_back(Check{readers[written]});

@@ -42,6 +42,9 @@ Graph with_arithmetic(const Graph& graph, const ArithmeticChoice& choice);
 /// Computes only the rows that are read, as where a classifier takes one token of its last layer.
 Graph with_unread_rows_dropped(const Graph& graph);
 
+/// Has each convolution whose operands are scaled E4M3 numbers multiply their codes, if the target can.
+Graph with_fp8_products(const Graph& graph, const Target& target);
+
 /// Expands the composite operators that the target has no kernel for, and the attentions that have `obstacles`, to
 /// which it adds the target's own.
 Graph with_composites_expanded(const Graph& graph, const Target& target, Obstacles& obstacles);
@@ -67,7 +70,7 @@ Graph with_small_groups_widened(const Graph& graph, const Target& target);
 /// Does a reduction in two stages where one would leave most of a GPU, or of each vector, idle.
 Graph with_reductions_staged(const Graph& graph, const Target& target);
 
-/// Merges 16-bit products of the same input into one GEMM along N, such as an attention's queries, keys and values.
+/// Merges products of one 8-bit or 16-bit input into one GEMM along N, such as an attention's queries, keys and values.
 Graph with_siblings_joined(const Graph& graph);
 
 /// Merges two 1x1 convolutions that are added, such as a residual block's last and its shortcut, into one GEMM along K.

@@ -40,6 +40,7 @@ Plan make_plan(const Graph& graph, const ArithmeticChoice& arithmetic, const Tar
   Target target = device;
   if (target.stores_half && multiplies_f16(result)) target.multiplies_bf16 = false;  // A plan stores one 16-bit type.
   result = observed(observe, "unread_rows", with_unread_rows_dropped(result));
+  result = observed(observe, "fp8_products", with_fp8_products(result, target));
   Obstacles obstacles;
   result = observed(observe, "expansion", with_composites_expanded(result, target, obstacles));
   result = observed(observe, "bf16", with_bf16_imitated(result, target));

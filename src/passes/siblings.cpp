@@ -11,30 +11,44 @@ namespace {
 /// Each part of a joined f16 result must be 16-byte aligned.
 constexpr int64_t column_multiple = 8;
 
-/// A 1x1 convolution, perhaps with a bias, whose result goes straight to matrix products.
+/// A 1x1 convolution, perhaps with a bias, whose result goes straight to matrix products. One of bytes has scales too.
 struct Projection {
   Value conv;
+  Value scales;
   Value bias;
   Value end;
 };
 
 std::optional<Projection> as_projection(const Value& conv, const ValueMap<std::vector<Value>>& users) {
   const auto* op = conv.as<op::Conv>();
-  if (op == nullptr || (op->arithmetic != Arithmetic::f16 && op->arithmetic != Arithmetic::bf16) ||
+  if (op == nullptr) return std::nullopt;
+  const bool has_bytes = is_byte(conv.operand(0).dtype());
+  if ((!has_bytes && op->arithmetic != Arithmetic::f16 && op->arithmetic != Arithmetic::bf16) ||
       conv.dim(3) % column_multiple != 0 || conv.operand(1).size() != conv.dim(3) * conv.operand(0).dim(3) ||
       !identical(conv.size() / conv.dim(3), conv.operand(0).size() / conv.operand(0).dim(3)) ||
       op->groups * op->stride[0] * op->stride[1] > 1 || is_coded(conv.operand(1))) {
     return std::nullopt;
   }
-  Projection projection{conv, full(DType::f32, {conv.dim(3)}, 0), conv};
-  for (Value value = conv; users.at(value).size() == 1;) {
+  Projection projection{conv, {}, full(DType::f32, {conv.dim(3)}, 0), conv};
+  const auto is_by_channel = [&](const Value& x) {
+    return x.constant() != nullptr && x.size() == conv.dim(3) && x.dim(-1) == conv.dim(3);
+  };
+  if (has_bytes) {
+    const auto only_user = [&](const Value& x) { return users.at(x).size() == 1 ? users.at(x).front() : x; };
+    const Value sums = only_user(conv).is(ScalarOp::cast) ? only_user(conv) : conv;
+    const Value scaled = only_user(sums);
+    if (!scaled.is(ScalarOp::fma) || !is_by_channel(scaled.operand(1)) || !is_by_channel(scaled.operand(2)))
+      return std::nullopt;
+    projection = {conv, reshape(scaled.operand(1), {conv.dim(3)}), reshape(scaled.operand(2), {conv.dim(3)}), scaled};
+  }
+  for (Value value = projection.end; users.at(value).size() == 1;) {
     const Value user = users.at(value).front();
     if (is_product(user) && user.as<op::Conv>() == nullptr) return projection;
     if (user.is(ScalarOp::add) && projection.end == conv && without_reshapes(value) == conv &&
         identical(value.dim(-1), conv.dim(3))) {
       const Value& bias = user.operand(user.operand(0) == value ? 1 : 0);
-      if (bias.constant() == nullptr || bias.size() != conv.dim(3) || bias.dim(-1) != conv.dim(3)) break;
-      projection = {conv, reshape(bias, {conv.dim(3)}), user};
+      if (!is_by_channel(bias)) break;
+      projection = {conv, {}, reshape(bias, {conv.dim(3)}), user};
     } else if (user.as<op::View>() == nullptr) {
       break;
     }
@@ -45,12 +59,17 @@ std::optional<Projection> as_projection(const Value& conv, const ValueMap<std::v
 
 Value joined(const std::vector<Projection>& siblings, const Value& image) {
   std::vector<Value> weights;
+  std::vector<Value> scales;
   std::vector<Value> biases;
   for (const Projection& sibling : siblings) {
     weights.push_back(sibling.conv.operand(1));
+    scales.push_back(sibling.scales);
     biases.push_back(sibling.bias);
   }
-  return apply(siblings.front().conv.op(), {image, concat(weights, 0)}) + concat(biases, 0);
+  const Value sums = apply(siblings.front().conv.op(), {image, concat(weights, 0)});
+  if (!scales.front()) return sums + concat(biases, 0);
+  sums.label({}, siblings.front().conv.origin());
+  return map(ScalarOp::fma, {cast(sums, DType::f32), concat(scales, 0), concat(biases, 0)});
 }
 
 }  // namespace

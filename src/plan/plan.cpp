@@ -124,8 +124,9 @@ std::string summary_of(const Kernel& kernel) {
 std::string precision_of(const Plan& plan, const Kernel& kernel) {
   static constexpr std::array names{"fp32", "tf32", "fp16", "bf16"};
   if (!kernel.imitates.empty()) return kernel.imitates;
+  const auto* conv = std::get_if<kernel::Conv>(&kernel.work);
+  if (conv != nullptr && is_byte(conv->weights.dtype())) return conv->weights.dtype() == DType::i8 ? "int8" : "fp8";
   if (const auto arithmetic = float_arithmetic(kernel)) return names.at(static_cast<std::size_t>(*arithmetic));
-  if (std::holds_alternative<kernel::Conv>(kernel.work)) return "int8";
   return std::string(name_of(plan.buffers[buffer_written(kernel)].dtype));
 }
 

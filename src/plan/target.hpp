@@ -36,6 +36,8 @@ struct Target {
   bool has_gelu = false;
   /// Whether it has a kernel for the softmax of f32 rows, and for its logarithm.
   bool has_softmax = false;
+  /// Whether it takes ScalarOp::e4m3_code, and an ungrouped convolution of such codes.
+  bool multiplies_fp8 = false;
 };
 
 }  // namespace anybatch

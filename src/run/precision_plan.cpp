@@ -20,7 +20,8 @@ void note_imitations(const PrecisionPlan& precisions, Plan& plan) {
     const std::optional<Arithmetic> used = float_arithmetic(kernel);
     const auto* conv = std::get_if<kernel::Conv>(&kernel.work);
     const bool is_fp8 = wanted == Precision::fp8 && used == Arithmetic::f16 && conv != nullptr &&
-                        conv->geometry.groups == 1 && !precisions.calibration.ranges.empty();
+                        conv->geometry.groups == 1 && conv->weights.dtype() == DType::f32 &&
+                        !precisions.calibration.ranges.empty();
     if (is_fp8 || (wanted == Precision::bf16 && used == Arithmetic::tf32)) kernel.imitates = to_string(wanted);
   }
 }

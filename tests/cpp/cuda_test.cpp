@@ -64,7 +64,7 @@ void expect_to_fit(const Variant& variant, const Gpu& gpu, int64_t static_bytes 
 
 /// Compiles one variant from each set of candidates, another for each kernel, so that all kinds are met at little cost.
 void expect_to_compile(const Graph& graph, Arithmetic arithmetic, int architecture, bool sizes_vary) {
-  const Plan plan = samples::plan_of(graph, arithmetic, target_for(best_tier(architecture)));
+  const Plan plan = samples::plan_of(graph, arithmetic, target_for(typical_gpu(architecture)));
   const Setting setting(plan, typical_gpu(architecture), sizes_vary);
   const Compiler compiler(architecture, any_version, false);
   parallel_for(std::ssize(plan.kernels), [&](int64_t i) {
@@ -113,19 +113,25 @@ TEST(CudaSourceTiers, ServeEveryLengthAndPackAllButAWindowThatUsesTma) {
   }
 }
 
+void expect_all_to_fit(const Plan& plan, const Gpu& gpu) {
+  const Setting setting(plan, gpu, false);
+  for (std::size_t i = 0; i < plan.kernels.size(); ++i) {
+    const std::vector<Candidates> all = candidates_for(i, setting);
+    EXPECT_FALSE(all.front().variants.empty());
+    for (const Candidates& candidates : all) {
+      for (const Variant& variant : candidates.variants) expect_to_fit(variant, gpu);
+    }
+  }
+}
+
 TEST_P(CudaSource, EveryVariantFitsEachCard) {
   for (const Card& card : known_cards()) {
     SCOPED_TRACE(card.name);
     const Gpu gpu = card.gpu();
-    const Plan plan = samples::plan_of(graph, Arithmetic::f16, target_for(gpu.tier));
-    const Setting setting(plan, gpu, false);
-    for (std::size_t i = 0; i < plan.kernels.size(); ++i) {
-      const std::vector<Candidates> all = candidates_for(i, setting);
-      EXPECT_FALSE(all.front().variants.empty());
-      for (const Candidates& candidates : all) {
-        for (const Variant& variant : candidates.variants) expect_to_fit(variant, gpu);
-      }
-    }
+    const Plan plan = samples::plan_of(graph, Arithmetic::f16, target_for(gpu));
+    expect_all_to_fit(plan, gpu);
+    if (GetParam().name.ends_with("attention"))
+      expect_all_to_fit(samples::plan_of(graph, Arithmetic::f32, target_for(gpu)), gpu);
   }
 }
 
@@ -218,6 +224,11 @@ TEST(CudaSourceTiers, CompileBf16ForHopperAndAmpere) {
   expect_to_compile(samples::named("bottlenecks"), Arithmetic::bf16, 90, false);
   expect_to_compile(samples::named("masked_attention"), Arithmetic::bf16, 90, false);
   expect_to_compile(samples::named("coded_weights"), Arithmetic::bf16, 80, false);
+}
+
+TEST(CudaSourceTiers, CompileFp8AndF32AttentionForAda) {
+  expect_to_compile(samples::named("fp8_convolutions"), Arithmetic::f16, 89, false);
+  expect_to_compile(samples::named("wide_attention"), Arithmetic::f32, 89, false);
 }
 
 TEST(CudaSourceTiers, CompileTf32ForHopper) {
@@ -392,7 +403,7 @@ TEST_P(OnGpu, EveryVariantThatTheTunerMayChooseGivesTheSameBits) {
     const Switch imitated("ANYBATCH_CUDA_CARD", card);
     if (!can_imitate()) continue;
     const Gpu gpu = card_named(card).gpu();
-    const Plan plan = samples::plan_of(graph, arithmetic, target_for(gpu.tier));
+    const Plan plan = samples::plan_of(graph, arithmetic, target_for(gpu));
     const Setting setting(plan, gpu, false);
     std::vector<std::unique_ptr<Backend>> backends;  // One for each number that a variant has.
     for (std::size_t kernel = 0; kernel < plan.kernels.size(); ++kernel) {

@@ -242,6 +242,43 @@ Graph masked_attention() {
   return b.graph;
 }
 
+/// Heads too wide for the queries to stay in registers, and in f32 for whole tiles of keys. The first is causal.
+Graph wide_attention() {
+  constexpr int64_t length = 135;
+  Builder b;
+  const Value x = b.in({1, length, 16});
+  const auto projected = [&](int64_t width) { return matmul(x, b.weights({16, width}) / 4); };
+  const auto scores = [&](int64_t depth) {
+    const Value queries = projected(depth);
+    return matmul(queries, permute(projected(depth), {0, 2, 1})) / 16;
+  };
+  const Value keys = cast(iota(length), f32);
+  const Value mask = where(less(reshape(keys, {length, 1}), keys), scalar(f32, -HUGE_VAL), scalar(f32, 0));
+  const Value weights = softmax(scores(256) + mask, 2);
+  b.out(matmul(weights, projected(256)));
+  const Value shares = softmax(scores(160), 2);
+  b.out(matmul(shares, projected(200)));
+  return b.graph;
+}
+
+/// The first layer sums small whole numbers, so its codes are the same on any device. The others' sums have only FP8's
+/// 14 bits. An offset brings those within f32's tolerance, and still shows any change in their order.
+Graph fp8_convolutions() {
+  Builder b;
+  const auto e4m3 = [](const Value& x) { return map(ScalarOp::nearest_e4m3, {x}); };
+  const auto whole = [](const Value& x) { return map(ScalarOp::round, {x}); };
+  const auto layer = [&](const Value& x, int64_t filters, int64_t size, int64_t stride = 1) {
+    const op::Conv geometry{{stride, stride}, {1, 1}, {size / 2, size / 2}, {size / 2, size / 2}};
+    return conv(x, e4m3(whole(b.weights({filters, size, size, x.dim(3)}) * 2)), geometry);
+  };
+  const Value image = e4m3(whole(b.in({1, 9, 11, 20}) * 3));
+  const Value wide = e4m3(relu(layer(image, 272, 1)) / 64);
+  b.out(layer(wide, 48, 3) / 32 + 64);  // Promoted, with a halo too.
+  b.out(layer(e4m3(b.in({1, 1, 37, 2500}) * 3), 200, 1) / 256 + 64);
+  b.out(layer(wide, 24, 1, 9) / 8 + 64);  // Too long a stride for TMA.
+  return b.graph;
+}
+
 Graph reductions() {
   Builder b;
   b.out(softmax(b.in({3, 1000}), 1));
@@ -339,6 +376,8 @@ const std::vector<Sample>& all() {
                                            {"integer_bottlenecks", [] { return bottlenecks(u8); }},
                                            {"attention", attention, true},
                                            {"masked_attention", masked_attention, true},
+                                           {"wide_attention", wide_attention, true},
+                                           {"fp8_convolutions", fp8_convolutions},
                                            {"reductions", reductions},
                                            {"moves_and_orders", moves_and_orders},
                                            {"suppressions", suppressions},

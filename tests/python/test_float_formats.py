@@ -23,6 +23,11 @@ def rounded(x, dtype):
     return x.astype(dtype).astype(np.float64)
 
 
+def sum_tolerance(device):
+    """FP8's tensor cores cut each term off 13 bits below the largest."""
+    return 2**-11 if multiplies_fp8(device) else 1e-4
+
+
 def linear(w=W):
     return parse_model(f"g (float[N,5,{len(w)}] x) => (float[N,5,{w.shape[1]}] y) {{ y = MatMul(x, w) }}", w=w)
 
@@ -136,7 +141,7 @@ def test_fp8_scales_each_filter_and_corrects_its_bias(device):
     codes = rounded(w / scales, E4M3)
     expected = rounded(x / step, E4M3) @ codes * step + calib.mean((0, 1)) @ (w / scales - codes)
     engine = anybatch.build(linear(w), device=device, precision="fp8", calib=calib, min_similarity=0)
-    assert relative_error(engine.run(x)["y"] / scales, expected) < 1e-4
+    assert relative_error(engine.run(x)["y"] / scales, expected) < sum_tolerance(device)
 
 
 def test_fp8_scales_by_the_sample_where_calibration_saw_only_zeros(device):
@@ -147,6 +152,31 @@ def test_fp8_scales_by_the_sample_where_calibration_saw_only_zeros(device):
     step = np.maximum(r.max((1, 2), keepdims=True) / 448, 1e-30)
     expected = rounded(r / step, E4M3) @ rounded(W / scales, E4M3)
     assert relative_error(engine.run(x)["y"] / step / scales, expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype"), [("fp32", "float"), ("tf32", "float"), ("bf16", "float"), ("fp16", "float16")]
+)
+def test_a_models_own_fp8_scales_reach_the_tensor_cores_unless_it_is_fp32(precision, dtype, device):
+    """No filter fills its scale. Positive terms would add up the errors of a long sum that was not promoted."""
+    real = np.float16 if dtype == "float16" else np.float32
+    codes = rounded(np.abs(weights(24, 16384, seed=1).T) * 2000, E4M3)
+    x = real(np.abs(random_array(3, 5, 16384)))
+    model = parse_model(
+        f"""g ({dtype}[N,5,16384] x) => ({dtype}[N,5,24] y) {{
+            q = QuantizeLinear<output_dtype = 17>(x, step) d = DequantizeLinear(q, step)
+            w = DequantizeLinear(codes, scales) [layer] y = MatMul(d, w) }}""",
+        21,
+        step=real(1 / 64),
+        codes=codes.astype(E4M3),
+        scales=(scales := real(np.linspace(1e-3, 5e-3, 24))),
+    )
+    engine = anybatch.build(model, device=device, precision=precision)
+    is_fp8 = multiplies_fp8(device) and precision != "fp32"
+    assert (precisions(engine)["layer"] == "fp8") == is_fp8
+    error = relative_error(engine.run(x)["y"], rounded(x * 64, E4M3) / 64 @ (codes * scales))
+    assert error < (1e-5 if precision == "fp32" else 5e-3)
+    assert_batch_rule(engine, x, batches=(2,))
 
 
 def test_a_network_in_fp8(device, tmp_path):
@@ -176,16 +206,22 @@ def test_fp8_takes_a_loud_channel_but_the_guard_raises_a_deafening_one(device):
         assert cosines(engine.run(X)["y"], ort_per_sample(model, X)["y"]).min() > 0.99
 
 
-def multiplies_bf16(device):
-    if device == "cpu":
-        return "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+def compute_capability():
     query = ["nvidia-smi", "--id=0", "--query-gpu=compute_cap", "--format=csv,noheader"]
-    return float(subprocess.run(query, check=True, capture_output=True).stdout) >= 8
+    return float(subprocess.run(query, check=True, capture_output=True).stdout)
+
+
+def multiplies_bf16(device):
+    return "avx512_bf16" in Path("/proc/cpuinfo").read_text() if device == "cpu" else compute_capability() >= 8
+
+
+def multiplies_fp8(device):
+    return device != "cpu" and compute_capability() >= 8.9
 
 
 @pytest.mark.parametrize("options", [{"precision": "bf16"}, {"precision": "fp8", "calib": CALIB}], ids=["bf16", "fp8"])
 def test_an_imitation_says_so(options, device, tmp_path):
-    is_real = options["precision"] == "bf16" and multiplies_bf16(device)
+    is_real = multiplies_bf16(device) if options["precision"] == "bf16" else multiplies_fp8(device)
     for make in (
         lambda: anybatch.build(network(), device=device, **options),
         lambda: anybatch.load(tmp_path / "e", device=device),

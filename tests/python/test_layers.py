@@ -92,6 +92,7 @@ LAYERS = {
         g=np.full((32, 1, 1), 1e-6, np.float32),
     ),
     "heads of 36": attention(4, 4, 36, "attention map conv"),
+    "heads of 200": attention(2, 2, 200, "attention conv"),
     "grouped queries": attention(6, 2, 32, "attention conv"),
     "dense block": between_convolutions(
         """c1 = Conv(a, w1) j1 = Concat<axis = 1>(a, c1) m1 = Mul(j1, g1) r1 = Relu(m1)
@@ -183,9 +184,9 @@ def kinds_of_kernels(plan):
     return [kind + "32" * precision.endswith("32") for kind, precision in lines]
 
 
-def explained_for_h100(model, folder):
+def explained_for_h100(model, folder, precision="fp16", *more_flags):
     onnx.save(model, folder / "m.onnx")
-    flags = "--plan", "--json", "--precision", "fp16", "--target", "sm_90"
+    flags = "--plan", "--json", "--precision", precision, "--target", "sm_90", *more_flags
     return json.loads(run_command("inspect", folder / "m.onnx", *flags).stdout)
 
 
@@ -204,6 +205,66 @@ def test_the_plan_for_an_h100(name, tmp_path):
     paths = {"conv": "wgmma", "grouped": "mma", "depthwise": "depthwise"}
     for variant in explained["variants"]:
         assert variant["name"].startswith(paths.get(kinds[variant["first"]], ""))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32"])
+@pytest.mark.parametrize(("heads", "shared_heads", "width"), [(6, 2, 64), (2, 2, 30), (1, 1, 256)])
+def test_attention_of_32_bits_stores_no_scores(precision, heads, shared_heads, width, tmp_path):
+    model = attention(heads, shared_heads, width, "").model(free=True)
+    plan = explained_for_h100(model, tmp_path, precision)["plan"]
+    assert len(re.findall(rf"^kernel \d+: attention .*, {precision}, of", plan, re.MULTILINE)) == 1
+    assert not re.search(r"^kernel \d+: (matmul|reduce)", plan, re.MULTILINE), plan
+
+
+@pytest.mark.parametrize(("width", "is_causal"), [(64, 0), (30, 1), (256, 1)])
+def test_attention_in_fp32_is_as_accurate_as_numpys(width, is_causal, device):
+    """Values of one sign show a bias in the sums, and sharp scores any error in them."""
+    shape = 2, 2, 700, width
+    q, k, v = 3 * random_array(*shape), random_array(*shape, seed=1), random_array(*shape, seed=2) + 3
+    inputs = ", ".join(f"float[batch,2,700,{width}] {name}" for name in "qkv")
+    model = parse_model(f"g ({inputs}) => (y) {{ y = Attention<is_causal = {is_causal}>(q, k, v) }}", 23)
+
+    def attend(real):
+        scores = real(q) @ real(k).swapaxes(2, 3) / real(width**0.5)
+        weights = np.exp(scores - scores.max()) * (np.tri(700, dtype=real) if is_causal else 1)
+        return weights / weights.sum(3, keepdims=True) @ real(v)
+
+    y = anybatch.build(model, device=device).run({"q": q, "k": k, "v": v})["y"]
+    exact = attend(np.float64)
+    assert relative_error(y, exact) < 3 * relative_error(attend(np.float32), exact)
+
+
+def encoder():
+    text = """g (float[batch,70,64] x) => (y) {
+        n = LayerNormalization(x, g) q = MatMul(n, wq) k = MatMul(n, wk) v = MatMul(n, wv)
+        a = Attention<q_num_heads = 2, kv_num_heads = 2>(q, k, v) o = MatMul(a, wo) r = Add(o, x)
+        m = LayerNormalization(r, g) u = MatMul(m, wu) h = Gelu(u) d = MatMul(h, wd) y = Add(d, m) }"""
+    weights = {f"w{name}": random_array(64, 64, seed=i) / 8 for i, name in enumerate("qkvoud")}
+    return parse_model(text, 23, g=random_array(64), **weights)
+
+
+@pytest.mark.parametrize(("precision", "encodes"), [("int8", ""), ("fp8", "map ")])
+def test_an_encoder_in_8_bits_quantizes_in_the_kernel_before(precision, encodes, tmp_path):
+    """FP8 is too coarse for a shortcut, so a norm that feeds one is stored in FP16 and rounded apart."""
+    np.save(tmp_path / "x.npy", random_array(4, 70, 64))
+    flags = "--calib", tmp_path / "x.npy", "--min-similarity", "0", "--device", "cpu"
+    explained = explained_for_h100(encoder(), tmp_path, precision, *flags)
+    kernels = re.findall(r"^kernel \d+: (\w+) .*, (\w+), of", explained["plan"], re.MULTILINE)
+    assert [kind for kind, _ in kernels] == f"reduce conv attention conv reduce {encodes}conv conv".split()
+    assert {used for kind, used in kernels if kind == "conv"} == {precision}
+    assert "float32" not in {used for _, used in kernels}
+    instruction = "e4m3.e4m3" if precision == "fp8" else "8.s8"
+    assert all(instruction in each["source"] for each in explained["variants"] if kernels[each["first"]][0] == "conv")
+
+
+@pytest.mark.usefixtures("either_passes")
+@pytest.mark.filterwarnings("ignore:.* is imitated")
+@pytest.mark.parametrize(("precision", "tolerance"), [("int8", 0.04), ("fp8", 0.08)])
+def test_an_encoder_in_8_bits_is_near_onnx_runtime(precision, tolerance, device):
+    x = random_array(32, 70, 64)
+    engine = anybatch.build(encoder(), device=device, precision=precision, calib=x, min_similarity=0)
+    assert relative_error(engine.run(x)["y"], ort_per_sample(encoder(), x)["y"]) < tolerance
+    assert_batch_rule(engine, x, batches=(3,))
 
 
 @pytest.mark.parametrize(("length", "is_causal", "count"), [(300, 1, 1), ("n", 1, 1), (100, 1, 0), (300, 0, 0)])

@@ -152,7 +152,8 @@ std::string Printer::expression(const Step& step, const Counters& counters) {
   const ScalarOp op = std::get<ScalarOp>(step.action);
   std::string arguments;
   for (const int operand : step.operands) arguments += fmt::format("{}s{}", arguments.empty() ? "" : ", ", operand);
-  if ((op == ScalarOp::erf || op == ScalarOp::sigmoid) && step.dtype == DType::f32 && has_f16_accuracy_)
+  if ((op == ScalarOp::erf || op == ScalarOp::sigmoid || op == ScalarOp::round) && step.dtype == DType::f32 &&
+      has_f16_accuracy_)
     return fmt::format("op::rough_{}({})", name_of(op), arguments);
   if (op == ScalarOp::wrap_index) return fmt::format("indices.wrap_index({})", arguments);
   const bool converts = op == ScalarOp::cast || op == ScalarOp::saturate;

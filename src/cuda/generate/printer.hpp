@@ -66,7 +66,7 @@ class Printer {
   /// Prints `const T s<i> = ...;` for each step that `result` needs.
   void print_steps(const LoopNest& nest, int result, const Counters& counters, const KnownSteps& known);
 
-  /// Allows approximate erf and sigmoid from here on, for a GEMM whose operands and results both have 16 bits.
+  /// Allows approximate erf, sigmoid and round from here on, for a GEMM whose operands and results have 8 or 16 bits.
   void set_f16_accuracy(bool allowed) { has_f16_accuracy_ = allowed; }
 
   /// The kernel as printed so far. `shape` supplies each launch's grid and tensor maps; the frame is added here.

@@ -27,7 +27,7 @@ DType element_type(Arithmetic arithmetic) {
 }
 
 DType element_type(const kernel::Conv& conv, const Plan& plan) {
-  if (conv.weights.dtype() == DType::i8) return plan.buffers[conv.input.buffer].dtype;
+  if (is_byte(conv.weights.dtype())) return plan.buffers[conv.input.buffer].dtype;
   return element_type(conv.geometry.arithmetic);
 }
 
@@ -39,8 +39,10 @@ int64_t depth_of(const kernel::Conv& conv) { return element_count(without_axis(c
 
 Tensor pack_weights(const Tensor& weights, DType dtype, const std::vector<int64_t>& filters,
                     const std::vector<int64_t>& source) {
-  Tensor packed(is_byte(dtype) ? DType::i8 : dtype, {std::ssize(filters), std::ssize(source)});
-  if (is_byte(dtype)) {
+  Tensor packed(is_byte(dtype) ? weights.dtype() : dtype, {std::ssize(filters), std::ssize(source)});
+  if (packed.dtype() == DType::u8) {
+    fill_rows<std::uint8_t, std::uint8_t>(packed, weights, filters, source, std::identity{});
+  } else if (packed.dtype() == DType::i8) {
     fill_rows<std::int8_t, std::int8_t>(packed, weights, filters, source, std::identity{});
   } else if (dtype == DType::f16) {
     fill_rows<Float16, float>(packed, weights, filters, source, to_f16);
@@ -136,11 +138,18 @@ KnownSteps sums_in(const LoopNest& epilogue) {
 
 void print_epilogue(Printer& out, const LoopNest& epilogue, const EpilogueLayout& layout, DType element,
                     std::string_view more_parameters, KnownSteps known) {
-  known.merge(sums_in(epilogue));
-  out.set_f16_accuracy(is_half(element) && is_half(epilogue.steps.back().dtype));
-  const int result = step_to_store(epilogue);
+  const KnownSteps sums = sums_in(epilogue);
+  known.insert(sums.begin(), sums.end());
+  const Step& last = epilogue.steps.back();
+  const bool encodes = last.action == decltype(Step::action)(ScalarOp::e4m3_code);
+  const bool quantizes = encodes || last.action == decltype(Step::action)(ScalarOp::saturate);
+  // A prologue has no sums, and must round as it does in a kernel of its own.
+  out.set_f16_accuracy(!sums.empty() && size_of(element) <= 2 &&
+                       (is_half(last.dtype) || (quantizes && is_byte(last.dtype))));
+  const int result = encodes ? last.operands[0] : step_to_store(epilogue);
+  const bool has_integers = sums.empty() ? is_byte(element) : epilogue.steps[sums.begin()->first].dtype == DType::i32;
   out.line("using Element = {};\nusing Sum = {};\nusing Stored = {};", stored_name(element),
-           is_byte(element) ? "i32" : "f32", stored_name(epilogue.steps.back().dtype));
+           has_integers ? "i32" : "f32", stored_name(last.dtype));
   out.constants({{"result_alignment", column_alignment(out, epilogue.store, layout.columns)},
                  {"checks_overflow", epilogue.overflow_check ? 1 : 0}});
   out.include("results.cuh");
@@ -172,7 +181,8 @@ void print_epilogue(Printer& out, const LoopNest& epilogue, const EpilogueLayout
   out.line("  {} results[n];", register_name(epilogue.steps[result].dtype));
   out.line("#pragma unroll\n  for (int i = 0; i < n; ++i) {{\n  const Sum sum = sums[i];");
   out.print_steps(epilogue, result, of_lane, known);
-  out.line("  results[i] = s{};\n  }}\n  return narrow_pack<Stored>(results);\n}}", result);
+  out.line("  results[i] = s{};\n  }}\n  return {}(results);\n}}", result,
+           encodes ? "op::e4m3_codes" : "narrow_pack<Stored>");
 }
 
 }  // namespace anybatch::cuda

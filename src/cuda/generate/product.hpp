@@ -10,6 +10,9 @@ namespace anybatch::cuda {
 DType element_type(Arithmetic arithmetic);
 DType element_type(const kernel::Conv& conv, const Plan& plan);
 
+/// Whether both operands are E4M3 codes, which are held as u8 and summed in f32.
+inline bool is_fp8(const kernel::Conv& conv) { return conv.weights.dtype() == DType::u8; }
+
 /// [k, r, s, c / groups]. Lazy weights are made, and not kept.
 Tensor weights_of(const kernel::Conv& conv);
 /// The GEMM's K.

@@ -26,6 +26,29 @@ INLINE To saturate(f32 x) {
   return narrow<To>(x);
 }
 
+#if __CUDA_ARCH__ >= 890
+/// Two to an instruction.
+template <int n>
+INLINE Pack<u8, n> e4m3_codes(const f32 (&x)[n]) {
+  static_assert(n == 0 || __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204, "FP8 needs NVRTC 12.4 or later");
+  Pack<u32, ceil_div(n, 4)> words;
+#pragma unroll
+  for (int i = 0; i < n; i += 4) {
+    asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; "
+        "mov.b32 %0, {low, high};}"
+        : "=r"(words[i / 4])
+        : "f"(x[i]), "f"(x[(i + 1) % n]), "f"(x[(i + 2) % n]), "f"(x[(i + 3) % n]));
+  }
+  return bit_cast<Pack<u8, n>>(words);
+}
+
+template <class T>
+INLINE u8 e4m3_code(T x) {
+  const T one[1] = {x};
+  return e4m3_codes(one)[0];
+}
+#endif
+
 #define FROM_LIBRARY(name, function)                  \
   INLINE f32 name(f32 x) { return ::function##f(x); } \
   INLINE f64 name(f64 x) { return ::function(x); }
@@ -59,8 +82,8 @@ INLINE f32 sigmoid(f32 x) {
 }
 INLINE f64 sigmoid(f64 x) { return 1.0 / (1.0 + ::exp(-x)); }
 
-/// For results that are rounded to f16: one SFU instruction in place of two, since SiLU is bound by the SFU. On an H100
-/// it is within 4e-6.
+/// For results that are rounded to 16 bits or fewer: one SFU instruction in place of two, since SiLU is bound by the
+/// SFU. On an H100 it is within 4e-6.
 INLINE f32 rough_sigmoid(f32 x) {
 #if __CUDA_ARCH__ >= 750
   asm("tanh.approx.f32 %0, %1;" : "=f"(x) : "f"(0.5F * x));
@@ -70,7 +93,7 @@ INLINE f32 rough_sigmoid(f32 x) {
 #endif
 }
 
-/// For results that are rounded to f16: a third of the instructions, and within 1e-6. The polynomial is a minimax fit
+/// For the same: a third of the instructions, and within 1e-6. The polynomial is a minimax fit
 /// of log2(1 - erf(t)), and decreases for all t, so it needs no clamp.
 INLINE f32 rough_erf(f32 x) {
   const f32 t = ::fabsf(x);
@@ -79,6 +102,9 @@ INLINE f32 rough_erf(f32 x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
   return ::copysignf(1.0F - power, x);
 }
+
+/// For the same: two additions in place of the SFU. It is exact below 2^22, but for the sign of a zero.
+INLINE f32 rough_round(f32 x) { return x + 0x1.8p23F - 0x1.8p23F; }
 
 /// Integers are computed unsigned, where overflow wraps.
 template <class T>

@@ -2,7 +2,7 @@
 // consumer warpgroups drain it.
 //
 // Every variant accumulates along K in one order, with no split-K: 128-byte chunk of channels, then filter tap, then
-// channel, 32 bytes a step. That is why neither the tile nor the batch changes a bit.
+// channel, 32 bytes a step. FP8 is promoted at fixed depths. That is why neither the tile nor the batch changes a bit.
 #pragma once
 
 #include "wgmma_epilogue.cuh"
@@ -71,8 +71,8 @@ INLINE void produce(const Maps& maps, const Shared& shared, const Rows& rows) {
 struct Stage {
   u32 image;    ///< From its warpgroup's first row on.
   u64 weights;  ///< A matrix descriptor.
-  int step;
-  u32 row;  ///< The warp's first, along the whole of M.
+  int step;     ///< Since the accumulators were cleared.
+  u32 row;      ///< The warp's first, along the whole of M.
 };
 
 #ifdef HAS_PROLOGUE
@@ -105,21 +105,38 @@ INLINE void multiply_tile(const Frame& f, const Shared& shared, const Rows& rows
   Ring ring{turn * steps % stages, turn * steps / stages % 2};
   u32 stage_in_use = 0;
   if (teams > 1) shared.turn()[team].wait(turn / teams % 2 ^ (team == 0));
+  const auto accumulate = [&](Sums(&into)[row_blocks], int first, int end) {
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step, ring.advance()) {
-    shared.filled()[ring.stage].wait(ring.parity);
-    const u32 weights = weights_of(shared, step, ring.stage);
-    multiply_stage(f, rows, sums,
-                   {shared.image(ring.stage) + Rows::warpgroup_row(warp) * chunk_bytes,
-                    matrix_descriptor<chunk_bytes>(weights), step, rows.first_row(Rows::tile(turn), warp)});
-    if (steps > 1) {
-      await_multiplies<1>();
-      if (step > 0 && is_leader()) shared.drained()[stage_in_use].arrive();
+    for (int step = first; step < end; ++step, ring.advance()) {
+      shared.filled()[ring.stage].wait(ring.parity);
+      const u32 weights = weights_of(shared, step, ring.stage);
+      multiply_stage(f, rows, into,
+                     {shared.image(ring.stage) + Rows::warpgroup_row(warp) * chunk_bytes,
+                      matrix_descriptor<chunk_bytes>(weights), step - first, rows.first_row(Rows::tile(turn), warp)});
+      if (steps > 1) {
+        await_multiplies<1>();
+        if (step > first && is_leader()) shared.drained()[stage_in_use].arrive();
+      }
+      stage_in_use = ring.stage;
     }
-    stage_in_use = ring.stage;
+    if (teams > 1 && end == steps && is_leader()) shared.turn()[team + 1 == teams ? 0 : team + 1].arrive();
+    await_multiplies<0>();
+    pin(into);
+    if (is_leader()) shared.drained()[stage_in_use].arrive();
+  };
+
+  if constexpr (promotion_period == 0) {
+    accumulate(sums, 0, steps);
+  } else {
+    constexpr int period = promotion_period / step_taps, count = tile_columns / 2;
+    Sums partial[row_blocks];
+#pragma unroll
+    for (int i = 0; i < row_blocks * count; ++i) sums[i / count][i % count] = 0;
+#pragma unroll 1
+    for (int first = 0; first < steps; first += period) {
+      accumulate(partial, first, min(first + period, steps));
+#pragma unroll
+      for (int i = 0; i < row_blocks * count; ++i) sums[i / count][i % count] += partial[i / count][i % count];
+    }
   }
-  if (teams > 1 && is_leader()) shared.turn()[team + 1 == teams ? 0 : team + 1].arrive();
-  await_multiplies<0>();
-  pin(sums);
-  if (is_leader()) shared.drained()[stage_in_use].arrive();
 }

@@ -104,6 +104,11 @@ Compute float_compute(ScalarOp op) {
     case ScalarOp::erf: return each([](T x) { return std::erf(x); });
     case ScalarOp::gelu: return each([](T x) { return static_cast<T>(exact_gelu(ScalarOp::gelu, x)); });
     case ScalarOp::gelu_tanh: return each([](T x) { return static_cast<T>(exact_gelu(ScalarOp::gelu_tanh, x)); });
+    case ScalarOp::nearest_e4m3:
+      return each([](T x) {
+        const T step = std::ldexp(T{1}, std::ilogb(std::clamp<T>(std::abs(x), smallest_normal_e4m3, largest_e4m3)));
+        return std::clamp<T>(std::nearbyint(x / step * 8) * step / 8, -largest_e4m3, largest_e4m3);
+      });
     case ScalarOp::sin: return each([](T x) { return std::sin(x); });
     case ScalarOp::cos: return each([](T x) { return std::cos(x); });
     case ScalarOp::tan: return each([](T x) { return std::tan(x); });

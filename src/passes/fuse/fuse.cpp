@@ -134,7 +134,7 @@ class Attempt {
   Columns conv_input(const Value& conv) {
     const Value& image = conv.operand(0);
     const Sizes loops{image.size() / image.dim(3), image.dim(3)};
-    const bool is_half = takes_halves(conv);
+    const bool is_half = takes_halves(conv) && !is_byte(image.dtype());
     const bool is_narrow = is_half || is_byte(image.dtype());
     const int64_t multiple =
         is_narrow && conv.as<op::Conv>()->groups == 1 ? ceil_div(target_.row_alignment, is_half ? 2 : 1) : 1;

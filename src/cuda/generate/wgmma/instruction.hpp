@@ -10,6 +10,7 @@ struct Instruction {
   int64_t columns;
   bool a_in_registers;
   bool b_is_transposed = false;  ///< Whether the rows of B run along N, which only 16-bit types allow.
+  bool is_fp8 = false;           ///< Whether bytes are E4M3 codes.
 };
 
 /// Prints it as `function(sums, a, b, adds)`, since it names each accumulator register.

@@ -14,6 +14,8 @@ constexpr int64_t most_chained_columns = 256;
 // The limits of TMA's im2col mode.
 constexpr int64_t most_im2col_stride = 8;
 constexpr int64_t most_im2col_offset = 127;
+/// The terms in an FP8 accumulator. Nine times as many are no faster, and err by 0.7% where all have one sign.
+constexpr int64_t longest_fp8_sum = 128;
 
 /// Whether they are numbers, and multiples of 16 bytes.
 bool is_tma_aligned(std::initializer_list<Size> elements, DType dtype) {
@@ -131,6 +133,8 @@ std::optional<Layer> layer_of(const kernel::Conv& conv, const Setting& setting) 
   const int64_t pixel_bytes = layer.conv.image[3] * bytes_of(element);
   layer.chunk_bytes = pixel_bytes <= 32 ? 32 : pixel_bytes <= 64 ? 64 : 128;
   layer.chunks = ceil_div(pixel_bytes, layer.chunk_bytes);
+  if (is_fp8(conv) && layer.chunks * layer.taps() * layer.chunk_bytes > longest_fp8_sum)
+    layer.promotion_period = longest_fp8_sum / layer.chunk_bytes;
 
   const auto is_staged = [&](const Access& access, DType dtype) {
     return size_of(dtype) <= 2 && size_of(dtype) == size_of(layer.stored) &&
@@ -162,7 +166,8 @@ std::optional<Layer> fed_by(const LoopNest& nest, Layer layer, const Setting& se
   layer.borrowed = as_borrowed(nest, layer, setting.plan);
   if (layer.borrowed) return layer;
 
-  layer.prologue = layer.element == DType::f32 ? std::nullopt : as_prologue(nest, layer, setting.plan);
+  layer.prologue =
+      layer.element == DType::f32 || is_fp8(layer.conv) ? std::nullopt : as_prologue(nest, layer, setting.plan);
   if (!layer.prologue) return std::nullopt;
   const Access& operand = std::get<step::Load>(nest.steps[layer.prologue->operand].action).from;
   input = {operand.buffer, operand.at.offset, operand.at.strides[0]};
@@ -177,8 +182,8 @@ bool can_chain(const Layer& layer, const Layer& next) {
                             next.conv.image[3] == layer.columns();
   // A layer whose K needs padding is not chained, so that fused and unfused kernels add the same terms.
   const bool fills_chunks = next.chunks * next.chunk_bytes == layer.columns() * bytes_of(layer.stored);
-  return reads_result && layer.staged_result && next.is_pointwise && fills_chunks &&
-         next.columns() <= std::min(layer.columns(), most_chained_columns) &&
+  return reads_result && !is_fp8(layer.conv) && !is_fp8(next.conv) && layer.staged_result && next.is_pointwise &&
+         fills_chunks && next.columns() <= std::min(layer.columns(), most_chained_columns) &&
          std::ranges::count(buffers_read({next.conv.epilogue}), result.buffer) == 0;
 }
 

@@ -31,6 +31,9 @@ struct Layer {
   /// The bytes of K in one shared-memory stage: the whole pixel if it is short, else 128.
   int64_t chunk_bytes;
   int64_t chunks;
+  /// FP8's accumulators keep only 14 bits. So after this many chunks of one tap each they are *promoted*: added to f32
+  /// totals, and cleared. 0 if K is too short for that, and for other types.
+  int64_t promotion_period = 0;
   /// Whether the result is stored through shared memory, by TMA.
   bool staged_result;
   std::optional<int> staged_residual;  ///< The epilogue's load that TMA brings to shared memory.

@@ -37,6 +37,7 @@ void print_layer(Printer& out, const Layer& layer, std::string_view name) {
   out.constants({{"columns", layer.columns()},
                  {"chunk_bytes", layer.chunk_bytes},
                  {"chunks", layer.chunks},
+                 {"promotion_period", layer.promotion_period},
                  {"pointwise", layer.is_pointwise ? 1 : 0},
                  {"borrowed_start", layer.borrowed ? layer.borrowed->start : 0},
                  {"borrowed_end", layer.borrowed ? layer.borrowed->end : 0},
@@ -90,7 +91,7 @@ void print_tiling(Printer& out, const Layer& layer, const Tiling& tiling, std::s
                  {"barriers_offset", tiling.barriers_offset}});
   for (const bool from_registers : {false, true}) {
     if (!from_registers || layer.element != DType::f32)
-      print_multiply(out, "multiply", {layer.element, tiling.columns, from_registers});
+      print_multiply(out, "multiply", {layer.element, tiling.columns, from_registers, false, is_fp8(layer.conv)});
   }
   out.include(header);
   out.line("}}");

@@ -211,8 +211,9 @@ std::optional<Chain> fit(const Layer& layer, Layer next, const Tiling& shape, in
 /// The narrowest tile: one fragment of results, 32 bytes wide, or 16 columns of wider results.
 int64_t fewest_columns(const Layer& layer) { return size_of(layer.stored) == 1 ? 32 : 16; }
 
-/// The accumulators that a thread has registers for at this occupancy, beside all else that a chain keeps.
-int64_t most_chained_sums(const Tiling& shape) {
+/// The accumulators that a thread has registers for at this occupancy, beside all else that a chain or a promotion
+/// keeps.
+int64_t most_sums(const Tiling& shape) {
   return shape.warpgroups() * shape.blocks_per_sm > 3         ? 64
          : shape.warpgroups() == 3 || shape.blocks_per_sm > 1 ? 128
                                                               : 192;
@@ -228,6 +229,10 @@ std::vector<Tiling> tilings_with(const Layer& layer, int64_t halo_lines, const G
     if (layer.prologue && shape.row_blocks * (layer.chunk_bytes + 2 * shape.columns) > most_prologue_register_bytes)
       continue;
     shape.halo_lines = halo_lines;
+    shape.promotes = layer.promotion_period > 0;
+    if (shape.promotes &&
+        (shape.summed_columns() / 2 > most_sums(shape) || layer.promotion_period % taps_of_a_step(layer, shape) != 0))
+      continue;
     const std::optional<Tiling> tiling = fit(layer, shape, gpu);
     // A lone warpgroup gains from an occupancy of one block only if it needs the shared memory.
     const bool wastes_sm = tiling && shape.warpgroups() * shape.blocks_per_sm == 1 &&
@@ -272,8 +277,7 @@ std::vector<Chain> chains_of(const Layer& layer, const Layer& next, const Gpu& g
   std::vector<Chain> chains;
   for (Tiling shape : chain_shapes) {
     shape.chained_columns = round_up(next.columns(), fewest_columns(next));
-    if (layer.columns() % shape.columns != 0 || (shape.columns + shape.chained_columns) / 2 > most_chained_sums(shape))
-      continue;
+    if (layer.columns() % shape.columns != 0 || shape.summed_columns() / 2 > most_sums(shape)) continue;
     std::optional<Chain> chain = fit(layer, next, shape, 2, gpu);
     if (!chain || chain->tiling.stages < wanted_chain_stages) chain = fit(layer, next, shape, 1, gpu);
     if (chain) chains.push_back(std::move(*chain));

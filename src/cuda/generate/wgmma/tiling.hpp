@@ -19,6 +19,8 @@ struct Tiling {
   int64_t blocks_per_sm;
   int64_t chained_columns = 0;  ///< The next layer's N, which the same threads accumulate. 0 for none.
 
+  bool promotes = false;  ///< Whether each accumulator has an f32 total beside it.
+
   /// With a halo, a tile's pixels are loaded once for several filter taps. The padded images are then one flat array
   /// with rows of this many pixels, where the padding after a row or image is also that before the next. 0 for none.
   int64_t halo_pitch = 0;
@@ -40,9 +42,11 @@ struct Tiling {
 
   int64_t rows() const { return wgmma_rows * row_blocks * team_size; }
   int64_t warpgroups() const { return team_size * teams; }
+  /// The columns of 64 rows for which a warpgroup holds sums.
+  int64_t summed_columns() const { return row_blocks * columns * (promotes ? 2 : 1) + chained_columns; }
   /// Many accumulators need the producer's spare registers, and setmaxnreg frees those only for a whole warpgroup.
   bool moves_registers() const {
-    return warpgroups() > 1 && blocks_per_sm == 1 && row_blocks * columns + chained_columns >= register_hungry_columns;
+    return warpgroups() > 1 && blocks_per_sm == 1 && summed_columns() >= register_hungry_columns;
   }
   /// The consumers, and a producer warp for each layer, or a whole warpgroup if it gives up its registers.
   int64_t threads() const { return 128 * warpgroups() + (moves_registers() ? 128 : chained_columns > 0 ? 64 : 32); }
