@@ -121,10 +121,19 @@ bool takes_statistics(const LoopNest& nest) {
   });
 }
 
+/// Whether a nest only scales a buffer and rounds it to FP8, and so needs no more of its bits than an f16 product does.
+bool only_encodes(const LoopNest& nest) {
+  const auto scales = [](const Step& step) { return step.operands.empty() || is_op(step, ScalarOp::mul); };
+  const auto loads = [](const Step& step) { return std::holds_alternative<step::Load>(step.action); };
+  return is_op(nest.steps.back(), ScalarOp::e4m3_code) && std::ranges::count_if(nest.steps, loads) == 1 &&
+         std::all_of(nest.steps.begin(), nest.steps.end() - 1, scales);
+}
+
 /// What the readers of a buffer ask of it.
 struct Demand {
   bool is_half_operand = false;
   bool is_exact_operand = false;
+  bool is_encoded = false;
   bool feeds_statistics = false;
   bool is_residual = false;  ///< An epilogue reads it, or a kernel whose result feeds statistics too.
   bool needs_digits = false;
@@ -139,6 +148,7 @@ std::vector<Demand> demands_on_buffers(const Plan& plan, Arithmetic format) {
     for (const int buffer : buffers_read(kernel)) {
       demands[buffer].feeds_statistics |= nest != nullptr && takes_statistics(*nest);
       demands[buffer].reaches_half_product |= demands[buffer_written(kernel)].reaches_half_product;
+      demands[buffer].is_encoded |= std::holds_alternative<LoopNest>(kernel.work) && only_encodes(*nest);
     }
     for (const Step& step : nest != nullptr ? std::span(nest->steps) : std::span<const Step>()) {
       const auto* load = std::get_if<step::Load>(&step.action);
@@ -197,7 +207,7 @@ std::vector<bool> narrow_buffers(const Plan& plan) {
     const bool suits_readers =
         !demand.feeds_statistics || (conv != nullptr && !demand.is_residual && !demand.needs_digits &&
                                      !has_constant_above(largest_bias_before_norm, conv->epilogue, plan));
-    if (!fits || !suits_readers || format == Arithmetic::bf16) has_wide_writer[written] = true;
+    if (!(fits || demand.is_encoded) || !suits_readers || format == Arithmetic::bf16) has_wide_writer[written] = true;
     narrow[written] = demand.is_half_operand || (!has_wide_writer[written] && demand.reaches_half_product);
   }
   return narrow;
