@@ -1,7 +1,8 @@
-"""Times detectors that have host steps on the CPU, beside ONNX Runtime: python bench/detectors.py MODEL.onnx...
+"""Times detectors on the CPU, beside ONNX Runtime: python bench/detectors.py MODEL.onnx...
 
 `./dev test --full` leaves such models in build/exports. The runtimes take turns of a few pictures. Each picture is new,
 so sizes that depend on the data are new too. The figures are medians; the last is of each turn's first picture.
+On one core, as under `taskset`, they are CPU time, which other programs do not disturb.
 """
 
 import os
@@ -14,7 +15,7 @@ import onnx
 
 from cpu import Inputs, start_anybatch, start_peers
 
-TURNS = 6
+TURNS = 4
 PICTURES_A_TURN = 5
 
 
@@ -27,12 +28,13 @@ def picture(info: onnx.ValueInfoProto, seed: int) -> Inputs:
 def compare(file: Path) -> None:
     model, threads = onnx.load(file), len(os.sched_getaffinity(0))
     runs = [start_anybatch(model), start_peers(model, threads, openvino=False)["ONNX Runtime"]]
+    clock = time.process_time if threads == 1 else time.perf_counter
     seconds = np.zeros((TURNS, len(runs), PICTURES_A_TURN))
     for turn, side, i in np.ndindex(seconds.shape):
         inputs = picture(model.graph.input[0], turn * PICTURES_A_TURN + i)
-        start = time.perf_counter()
+        start = clock()
         runs[side](inputs)
-        seconds[turn, side, i] = time.perf_counter() - start
+        seconds[turn, side, i] = clock() - start
     ours, theirs = 1000 * np.median(seconds[1:], axis=(0, 2))
     our_first, their_first = np.median(seconds[1:, :, 0], axis=0)
     cells = f"{ours:.0f} | {theirs:.0f} | {theirs / ours:.2f}x | {their_first / our_first:.2f}x"

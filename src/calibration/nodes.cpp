@@ -7,6 +7,7 @@
 
 #include "base/error.hpp"
 #include "base/text.hpp"
+#include "onnx/operators.hpp"
 
 namespace anybatch::engine {
 namespace {
@@ -47,6 +48,22 @@ std::vector<std::string> parts_of(const std::string& name, const std::map<std::s
   return joins ? producer->second->inputs : std::vector<std::string>();
 }
 
+void add_layers_within(const onnx::Node& node, std::vector<std::string>& names) {
+  for (const auto& [attribute, body] : node.bodies) {
+    for (const onnx::Node& inner : body->nodes) {
+      if (inner.op->is(onnx::Trait::multiplies)) names.push_back(inner.name);
+      add_layers_within(inner, names);
+    }
+  }
+}
+
+/// For each node of the main graph, the convolutions and products in its bodies.
+std::map<std::string, std::vector<std::string>> inner_layers(const onnx::Model& model) {
+  std::map<std::string, std::vector<std::string>> layers;
+  for (const onnx::Node& node : model.linked()->main.nodes) add_layers_within(node, layers[node.name]);
+  return layers;
+}
+
 }  // namespace
 
 bool is_quantized(const onnx::Model& model) { return std::ranges::any_of(model.outline(), &Node::is_quantized); }
@@ -54,14 +71,19 @@ bool is_quantized(const onnx::Model& model) { return std::ranges::any_of(model.o
 std::map<std::string, Precision> pinned_layers(const onnx::Model& model, const Options& options) {
   std::vector<Node> layers = model.outline();
   std::erase_if(layers, std::not_fn(&Node::multiplies));
+  const auto inner = inner_layers(model);
   std::map<std::string, Precision> pins;
   for (const auto& pin : options.layer_precision) {
     const auto fits = [&](const std::string& name) { return matches(pin.first, name); };
     bool used = false;
     for (const Node& node : layers) {
-      if (!fits(node.origin) && std::ranges::none_of(node.outputs, fits)) continue;
-      pins[node.origin] = pin.second;
-      used = true;
+      const bool fits_whole = fits(node.origin) || std::ranges::any_of(node.outputs, fits);
+      if (fits_whole) pins[node.origin] = pin.second;
+      used |= fits_whole;
+      for (const std::string& layer : inner.at(node.origin)) {
+        if (fits_whole || fits(layer)) pins[layer] = pin.second;
+        used |= fits(layer);
+      }
     }
     if (used) continue;
     throw Error(ErrorKind::bad_option,
@@ -100,6 +122,7 @@ Checkpoints checkpoints_of(const onnx::Model& model) {
     chosen.erase("");
   }
 
+  const auto inner = inner_layers(model);
   Checkpoints found;
   Names checked;
   for (; !pending.empty(); pending.pop_front()) {
@@ -113,6 +136,7 @@ Checkpoints checkpoints_of(const onnx::Model& model) {
       checked.insert(node.inputs.begin(), node.inputs.end());
     } else if (node.multiplies) {
       found.unchecked_layers.push_back(node.origin);
+      std::ranges::copy(inner.at(node.origin), std::back_inserter(found.unchecked_layers));
     }
   }
   return found;

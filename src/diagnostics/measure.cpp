@@ -81,14 +81,13 @@ std::vector<LayerTime> time_layers(const Engine& engine, const Inputs& inputs) {
   std::vector<LayerTime> times;
   with_first_stage(state, inputs, [&](const Calls& calls, const CompiledStage& first, const Bindings& bindings) {
     std::vector<double> seconds = first.executable->time_kernels(bindings);
-    // All that follows the first stage counts as its host step.
+    // All that follows the first stage counts as one step.
     if (first.stage.rest) {
       const double whole = time_whole_runs(state, calls, 1).front();
       seconds.push_back(std::max(whole - std::reduce(seconds.begin(), seconds.end()), 0.0));
     }
-    for (LayerInfo& layer : describe_layers(first, bindings.batch)) {
-      times.push_back({std::move(layer), seconds.at(times.size())});
-    }
+    std::vector<LayerInfo> layers = describe_layers(first, bindings.batch);
+    for (const double time : seconds) times.push_back({std::move(layers.at(times.size())), time});
   });
   return times;
 }

@@ -11,6 +11,7 @@
 #include "batching/destination.hpp"
 #include "batching/feed.hpp"
 #include "calibration/calibrated_inputs.hpp"
+#include "onnx/stages/body.hpp"
 #include "run/device.hpp"
 
 namespace anybatch::engine {
@@ -38,6 +39,40 @@ Batch on_host(Batch batch) {
   return batch;
 }
 
+/// The node at which the host takes over, and each loop that a call has come to, with its plan or why it has none.
+std::vector<LayerInfo> describe_host_step(const CompiledStage& compiled, int64_t calls) {
+  const auto nestings = compiled.nestings.by_node();
+  const std::string& first = compiled.stage.first_deferred;
+  std::vector<LayerInfo> layers;
+  for (const std::string& node : onnx::deferred_nodes(compiled.stage)) {
+    const auto found = nestings.find(node);
+    if (found == nestings.end()) {
+      if (std::ranges::count(layers, "host", &LayerInfo::kernel) > 0) continue;
+      layers.push_back(
+          {{layers.empty() && !nestings.contains(first) ? first : node}, "data-dependent steps", "", "host"});
+    } else if (const auto& [body, refusal] = found->second; !body) {
+      layers.push_back({{node}, "no nested plan: " + refusal, "", "host"});
+    } else {
+      layers.push_back({{node}, "nested plan", "", "nested"});
+      for (LayerInfo& layer : describe_layers(*body, calls)) {
+        layer.operation = "nested " + layer.operation;
+        layers.push_back(std::move(layer));
+      }
+    }
+  }
+  return layers;
+}
+
+/// A stage's needs, with those of its nested plans.
+void add_bytes(const CompiledStage& compiled, int64_t samples_per_call, Report& report) {
+  const PlanSummary plan = compiled.summary();
+  report.weight_bytes += plan.weight_bytes;
+  report.bytes_per_sample += ceil_div(plan.bytes_per_call, samples_per_call);
+  for (const auto& [node, nesting] : compiled.nestings.by_node()) {
+    if (nesting.body) add_bytes(*nesting.body, samples_per_call, report);
+  }
+}
+
 }  // namespace
 
 int threads_of(const Options& options) { return options.threads > 0 ? options.threads : available_threads(); }
@@ -46,8 +81,7 @@ std::vector<LayerInfo> describe_layers(const CompiledStage& compiled, int64_t ca
   std::vector<LayerInfo> layers = compiled.summary().layers;
   const std::vector<std::string> kernels = compiled.executable->kernel_names(calls);
   for (std::size_t i = 0; i < layers.size(); ++i) layers[i].kernel = kernels.at(i);
-  if (compiled.stage.rest)
-    layers.push_back({.nodes = {compiled.stage.first_deferred}, .operation = "data-dependent steps", .kernel = "host"});
+  std::ranges::move(describe_host_step(compiled, calls), std::back_inserter(layers));
   return layers;
 }
 
@@ -82,7 +116,13 @@ EngineState::EngineState(Blueprint blueprint, const BatchRule& rule, std::shared
 
 void EngineState::compile(const CallShapes& shapes, const Listener& listener) const {
   if (std::ranges::any_of(rule().inputs, &InputRule::joins_plan_key)) return;
-  runner_.stages().first(rule().signature(shapes), listener);
+  const Signature signature = rule().signature(shapes);
+  runner_.stages().first(signature, listener);
+  if (!blueprint_.model.options().callables.empty()) return;  // The user's code is not for made-up samples.
+  with_own_threads([&] {
+    // The rows of the samples that stay in a loop are gathered by the kernel that gathers images.
+    if (runner_.rehearse(signature, {gpu_.get()}, listener) && gpu_) gpu_->prepare_to_resample(listener);
+  });
 }
 
 void EngineState::with_own_threads(const std::function<void()>& work) const { with_threads(threads_, work); }
@@ -172,9 +212,7 @@ Report EngineState::report() const {
       layer.multiply_adds /= rule().samples_per_call();
       report.layers.push_back(std::move(layer));
     }
-    const PlanSummary plan = stage->summary();
-    report.weight_bytes += plan.weight_bytes;
-    report.bytes_per_sample += ceil_div(plan.bytes_per_call, rule().samples_per_call());
+    add_bytes(*stage, rule().samples_per_call(), report);
     if (stage->traced && report.sizes.empty()) report.sizes = stage->traced->sizes;
   }
   report.calibration = blueprint_.calibration;

@@ -7,6 +7,7 @@
 #include "base/system/mapped_file.hpp"
 #include "builder/size_arithmetic.hpp"
 #include "onnx/limits.hpp"
+#include "onnx/ops/control.hpp"
 
 namespace anybatch::onnx {
 namespace {
@@ -130,8 +131,7 @@ void Frame::refresh(const Node& node) {
 }
 
 Operands Frame::run(const Block& body, const Operands& arguments, int64_t trip) {
-  if (trip > 0 && ++trips_ >= max_trips)
-    throw unsupported("loops passed the limit of {} trips for one sample", max_trips);
+  if (trip > 0 && ++trips_ >= max_trips) throw too_many_trips();
   if (arguments.size() != body.inputs.size()) {
     throw invalid("its body takes {} inputs, but is given {}", body.inputs.size(), arguments.size());
   }
@@ -139,9 +139,10 @@ Operands Frame::run(const Block& body, const Operands& arguments, int64_t trip) 
   const bool was_repeating = std::exchange(repeating_, repeating_ || trip > 0);
   try {
     for (const Node& node : body.nodes) refresh(node);
-  } catch (const NeedsValue&) {
+  } catch (NeedsValue& need) {
     repeating_ = was_repeating;
-    throw NeedsValue();  // Drops the output types, which are those of the inner node.
+    need.outputs.clear();  // They are those of the inner node.
+    throw;
   }
   repeating_ = was_repeating;
   Operands results;

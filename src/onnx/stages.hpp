@@ -12,7 +12,7 @@
 //   Stage stage = lower(model, inputs);
 //   outputs = run stage.graph, for a whole batch;
 //   while (stage.rest) {
-//     HostStep step = run_host_step(stage, one sample's inputs, its outputs);
+//     HostStep step = what a HostRun gives for one sample's inputs and outputs;
 //     if (!step.rest) break;
 //     stage = lower(step);  // Once for all the samples that have its pattern and counts.
 //     outputs = run stage.graph on step.next_inputs;
@@ -21,7 +21,7 @@
 // Lowering defers each node that needs the value of a tensor that is not constant (NonZero, an If on a run-time
 // condition, a Reshape by a computed shape), and all that depends on it. A model with no such node is one stage.
 // With `Counting::on_device`, the first stage keeps most such nodes, as extents/ tells, and gives its outputs at their
-// bounds.
+// bounds. A host step hands its loops back, to be run as nested plans: stages/body.hpp.
 // Each result, that is each output of the model and each tap, comes from exactly one stage or host step.
 // All of this may be called from many threads at once.
 namespace anybatch {
@@ -38,8 +38,8 @@ struct StageInput {
   std::optional<Tensor> value;
 };
 
-/// Where sizes that depend on the data are found.
-enum class Counting : std::uint8_t { on_host, on_device };
+/// Where sizes that depend on the data are found. `where_cheaper` is on the device, unless dead rows could cost much.
+enum class Counting : std::uint8_t { on_host, on_device, where_cheaper };
 
 /// The nodes that are still to run, and where their operands come from.
 struct Remainder;
@@ -58,10 +58,17 @@ struct Stage {
   std::string first_deferred;
   std::size_t deferred_count = 0;
   /// For each input and then each output of the graph, whether the host step reads it. Others may stay on the device:
-  /// feature maps are only passed on to the stage that pools their regions.
+  /// they are only passed on, to a nested plan or to the stage that pools their regions.
   std::vector<bool> is_read_on_host;
   /// For each input and axis whose size was free until a node needed it as a number, that node.
   std::map<std::pair<std::size_t, std::size_t>, std::string> pinned_by;
+  /// Whether a plan for each size would be one for each length of a loop, or for each of its trips.
+  bool must_keep_sizes_free = false;
+
+  /// Of a nested plan: how many of the first results the next trip reads, so that they stay on the device.
+  std::size_t carried = 0;
+  /// Why a body gets no nested plan, if it gets none. Nothing else is set then.
+  std::string refusal;
 
   /// Whether the last output is a vector of counts. If its first element is 0, or an index is out of range, nothing
   /// that the sample gave is of use: it must go through the stages of `Counting::on_host`.
@@ -90,10 +97,6 @@ struct HostStep {
   std::string pattern;
   Shape counts;
 };
-
-/// Runs for one sample, on the calling thread's arena, all that `stage` deferred, up to the next heavy work.
-/// `inputs` and `outputs` are that sample's tensors for all those of the stage's graph.
-HostStep run_host_step(const Stage& stage, std::span<const Tensor> inputs, std::span<const Tensor> outputs);
 
 /// The stage after a host step that has a `rest`. Its graph takes `next_inputs`, none of them shared. With a `trace`,
 /// each count is a symbol of that.

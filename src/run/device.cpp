@@ -53,7 +53,8 @@ std::unique_ptr<Backend> open_device(const std::string& device, const BackendSet
 
 onnx::Counting counting_for(bool is_gpu) {
   const char* given = std::getenv("ANYBATCH_COUNTING");
-  const std::string_view chosen = given != nullptr ? given : is_gpu ? "device" : "host";
+  if (given == nullptr) return is_gpu ? onnx::Counting::on_device : onnx::Counting::where_cheaper;
+  const std::string_view chosen = given;
   if (chosen == "host" || chosen == "device")
     return chosen == "host" ? onnx::Counting::on_host : onnx::Counting::on_device;
   throw Error(ErrorKind::bad_option, fmt::format("ANYBATCH_COUNTING: cannot read '{}'", chosen),

@@ -12,8 +12,8 @@ namespace anybatch::engine {
 std::unique_ptr<Backend> open_device(const std::string& device, const BackendSettings& settings,
                                      const Listener& listener);
 
-/// A GPU keeps sizes that depend on the data. The CPU is faster where it does no work for dead rows, and has no copies
-/// to save. ANYBATCH_COUNTING, as `host` or `device`, overrides both.
+/// A GPU keeps sizes that depend on the data. The CPU has no copies to save, so it keeps them only where dead rows
+/// cost little. ANYBATCH_COUNTING, as `host` or `device`, overrides both.
 onnx::Counting counting_for(bool is_gpu);
 
 }  // namespace anybatch::engine

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.hpp"
+#include "base/rows.hpp"
 
 namespace anybatch::engine {
 
@@ -31,6 +32,16 @@ Tensor GpuAccess::moved_to(Memory where, const Tensor& tensor) const {
   Tensor moved = allocate(tensor.dtype(), tensor.shape(), where);
   copy(tensor, moved);
   return moved;
+}
+
+Tensor GpuAccess::stacked(std::span<const Tensor> tensors) const {
+  if (tensors.size() == 1 || tensors.front().size() == 0 || std::ranges::none_of(tensors, is_on_gpu))
+    return stack(tensors);
+  std::vector<Tensor> rows;
+  for (const Tensor& tensor : tensors) rows.push_back(moved_to(Memory::gpu, tensor));
+  Tensor all = allocate(rows.front().dtype(), with_axis(rows.front().shape(), 0, std::ssize(rows)), Memory::gpu);
+  memory->gather(all.mutable_bytes(), rows, stream);
+  return all;
 }
 
 }  // namespace anybatch::engine

@@ -17,6 +17,8 @@ struct GpuAccess {
   void copy(const TensorView& from, Tensor to) const;
   /// The tensor itself if it is there already.
   Tensor moved_to(Memory where, const Tensor& tensor) const;
+  /// Tensors of one type and shape as the rows of one, which is on the GPU if any of them is.
+  Tensor stacked(std::span<const Tensor> tensors) const;
 };
 
 inline bool is_on_gpu(const TensorView& tensor) { return tensor.memory() == Memory::gpu; }

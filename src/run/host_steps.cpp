@@ -1,21 +1,52 @@
 #include "run/host_steps.hpp"
 
 #include <algorithm>
+#include <numeric>
+#include <utility>
 
 #include "base/error.hpp"
 #include "base/rows.hpp"
 #include "base/system/threads.hpp"
+#include "onnx/stages/host_step.hpp"
 
 namespace anybatch::engine {
 namespace {
 
-Tensor stacked(std::span<const Tensor> tensors, const GpuAccess& gpu) {
-  if (tensors.size() == 1 || std::ranges::none_of(tensors, is_on_gpu)) return stack(tensors);
-  std::vector<Tensor> rows;
-  for (const Tensor& tensor : tensors) rows.push_back(gpu.moved_to(Memory::gpu, tensor));
-  Tensor all = gpu.allocate(rows.front().dtype(), with_axis(rows.front().shape(), 0, std::ssize(rows)), Memory::gpu);
-  gpu.memory->gather(all.mutable_bytes(), rows, gpu.stream);
-  return all;
+/// Each host step that waits for a loop holds a frame of the whole model.
+constexpr std::size_t most_steps_at_once = 1024;
+
+/// Runs the steps in parallel, and the loops that they come to together. `tensors` has, for each, its stage's inputs
+/// and then its outputs.
+void take_steps(std::span<TakenStep> steps, std::span<const std::vector<Tensor>> tensors, const LoopRunner& run_loops) {
+  std::vector<std::unique_ptr<onnx::HostRun>> runs(steps.size());
+  std::vector<onnx::NestedCall*> loops(steps.size());
+  const auto advance = [&](std::size_t i) {
+    const Staged& after = *steps[i].after;
+    const std::span own(tensors[i]);
+    const std::size_t inputs = after.group->inputs.size();
+    try {
+      if (!runs[i])
+        runs[i] = std::make_unique<onnx::HostRun>(after.compiled->stage, own.first(inputs), own.subspan(inputs));
+      loops[i] = runs[i]->advance();
+      if (loops[i] == nullptr) steps[i].step = std::exchange(runs[i], nullptr)->finish();
+    } catch (const IndexError& error) {
+      throw IndexError(error.node, steps[i].call);
+    } catch (const Error& error) {
+      throw error.within(fmt::format("sample {}", steps[i].call));
+    }
+  };
+  std::vector<std::size_t> unfinished(steps.size());
+  std::iota(unfinished.begin(), unfinished.end(), 0);
+  while (true) {
+    parallel_for(std::ssize(unfinished), [&](int64_t i) { advance(unfinished[i]); });
+    std::erase_if(unfinished, [&](std::size_t i) { return loops[i] == nullptr; });
+    std::vector<Looper> loopers;
+    loopers.reserve(unfinished.size());
+    for (const std::size_t i : unfinished) loopers.push_back({steps[i].call, loops[i], steps[i].after->compiled.get()});
+    if (loopers.empty() || !run_loops(loopers)) return;
+    for (const std::size_t i : unfinished)
+      runs[i]->fetch([&](const Tensor& tensor) { return steps[i].after->group->gpu.moved_to(Memory::host, tensor); });
+  }
 }
 
 Group group_of(std::span<const TakenStep* const> members) {
@@ -25,7 +56,7 @@ Group group_of(std::span<const TakenStep* const> members) {
     std::vector<Tensor> tensors;
     for (const TakenStep* member : members) tensors.push_back(member->step.next_inputs[i]);
     group.signature.push_back({{tensors.front().dtype(), tensors.front().shape()}});
-    group.inputs.push_back(stacked(tensors, group.gpu));
+    group.inputs.push_back(group.gpu.stacked(tensors));
   }
   return group;
 }
@@ -51,9 +82,9 @@ Tensor output_of_call(const Staged& staged, std::size_t output, int64_t call) {
   return with_shape(whole, shape);
 }
 
-std::vector<TakenStep> run_host_steps(std::span<const Staged> staged) {
+std::vector<TakenStep> run_host_steps(std::span<const Staged> staged, const LoopRunner& run_loops) {
   std::vector<TakenStep> steps;
-  std::vector<std::vector<Tensor>> tensors;  // For each step, its stage's inputs and then its outputs.
+  std::vector<std::vector<Tensor>> tensors;
   for (const Staged& each : staged) {
     const Group& group = *each.group;
     std::vector<Tensor> inputs = group.inputs;
@@ -69,18 +100,10 @@ std::vector<TakenStep> run_host_steps(std::span<const Staged> staged) {
       for (std::size_t i = 0; i < each.outputs.size(); ++i) own.push_back(output_of_call(each, i, call));
     }
   }
-  parallel_for(std::ssize(steps), [&](int64_t i) {
-    const Staged& after = *steps[i].after;
-    const std::span own(tensors[i]);
-    const std::size_t inputs = after.group->inputs.size();
-    try {
-      steps[i].step = onnx::run_host_step(after.compiled->stage, own.first(inputs), own.subspan(inputs));
-    } catch (const IndexError& error) {
-      throw IndexError(error.node, steps[i].call);
-    } catch (const Error& error) {
-      throw error.within(fmt::format("sample {}", steps[i].call));
-    }
-  });
+  for (std::size_t first = 0; first < steps.size(); first += most_steps_at_once) {
+    const std::size_t count = std::min(most_steps_at_once, steps.size() - first);
+    take_steps(std::span(steps).subspan(first, count), std::span(tensors).subspan(first, count), run_loops);
+  }
   std::ranges::sort(steps, {}, &TakenStep::call);
   return steps;
 }

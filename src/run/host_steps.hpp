@@ -1,6 +1,7 @@
 #pragma once
 
 #include "run/calls.hpp"
+#include "run/nested_plans.hpp"
 #include "run/stage_cache.hpp"
 
 namespace anybatch::engine {
@@ -24,9 +25,12 @@ struct TakenStep {
   onnx::HostStep step;
 };
 
+/// Runs the loops that some host steps have come to. False if the steps are not to go on.
+using LoopRunner = std::function<bool(std::span<const Looper>)>;
+
 /// The host steps of all their calls that are of use, run in parallel, in the order of the calls. They refer to
 /// `staged`.
-std::vector<TakenStep> run_host_steps(std::span<const Staged> staged);
+std::vector<TakenStep> run_host_steps(std::span<const Staged> staged, const LoopRunner& run_loops);
 
 /// What the unfinished steps hand to their next stages: a group for each, and the first of its steps.
 std::pair<std::vector<Group>, std::vector<const TakenStep*>> next_groups(std::span<const TakenStep> steps);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <ranges>
 #include <utility>
 
 #include "base/error.hpp"
@@ -21,13 +22,17 @@ int64_t bytes_of(const Type& type) { return element_count(type.shape) * static_c
 /// An output that is cut along its first axis is cut before it is copied, if it has more bytes than this for one call.
 constexpr int64_t most_bytes_copied_whole = int64_t{1} << 20;
 
-/// Whether the stage's output number `i` is left on the group's GPU: to be passed on to a later stage, or to be cut.
+/// A rehearsal takes enough trips for a state that grows from nothing to get its plan for all sizes.
+constexpr int64_t trips_rehearsed = 4;
+
+/// Whether the stage's output number `i` is left on the group's GPU: for a later stage or trip, or to be cut.
 bool stays_on_gpu(const CompiledStage& compiled, const Group& group, std::size_t i) {
   const onnx::Stage& stage = compiled.stage;
   if (group.gpu.memory == nullptr || i >= compiled.outputs.size()) return false;
-  const auto cuts_rows = [&](const onnx::Stage::Cut& cut) { return cut.output == i && cut.axis == 0; };
-  if (std::ranges::any_of(stage.cuts, cuts_rows)) return bytes_of(compiled.outputs[i]) > most_bytes_copied_whole;
-  return stage.rest && i >= stage.results.size() && !stage.is_read_on_host[group.inputs.size() + i];
+  const auto cut = std::ranges::find(stage.cuts, i, &onnx::Stage::Cut::output);  // The one on its outermost axis.
+  if (cut != stage.cuts.end()) return cut->axis == 0 && bytes_of(compiled.outputs[i]) > most_bytes_copied_whole;
+  if (stage.rest && stage.is_read_on_host[group.inputs.size() + i]) return false;
+  return i < stage.results.size() ? i < stage.carried && bytes_of(compiled.outputs[i]) > 0 : stage.rest != nullptr;
 }
 
 /// For one call.
@@ -126,13 +131,23 @@ void execute(const CompiledStage& compiled, const Group& group, std::span<Tensor
   }
 }
 
-/// One use of a runner, which carries groups from stage to stage and collects what they give.
+/// One use of a runner.
+struct Shared {
+  const StageCache& stages;
+  const Listener& listener;
+  const Watcher& watcher;
+  bool is_rehearsal = false;
+  Failures failures;
+  std::unordered_map<int64_t, int64_t> repeats;
+};
+
+/// Carries groups from stage to stage and collects what they give. Each trip of a loop has one of its own.
 class Traversal {
  public:
   using Source = StageCache::Source;
 
-  Traversal(const StageCache& stages, const Listener& listener, const Watcher& watcher)
-      : stages_(stages), listener_(listener), watcher_(watcher) {}
+  explicit Traversal(Shared& shared)
+      : shared_(shared), stages_(shared.stages), listener_(shared.listener), failures_(shared.failures) {}
 
   /// Groups whose sizes one plan serves are packed, a stride at a time. A group that fills a stride runs by itself.
   void run(std::span<const Group> groups, const std::function<Source(std::size_t)>& source_of) {
@@ -153,7 +168,7 @@ class Traversal {
       Waiting& pack = waiting[compiled->family()];
       pack.calls += job.calls();
       pack.bytes_handed_over += bytes;
-      const bool is_first_stage = !pack.jobs.emplace_back(std::move(job)).source.key.parent;
+      const bool is_first_stage = pack.jobs.emplace_back(std::move(job)).source.key.kind == StageCache::Kind::first;
       if (pack.calls < compiled->traced->stride && pack.bytes_handed_over < most_bytes_handed_over) continue;
       pace(compiled->traced->stride, pack.calls, [&] { run_packed(pack.jobs); });
       done += std::exchange(pack, {}).calls;
@@ -168,7 +183,6 @@ class Traversal {
   }
 
   Results take_results() { return std::move(results_); }
-  Failures take_failures() { return std::move(failures_); }
 
  private:
   void run_alone(const Job& job) {
@@ -226,12 +240,16 @@ class Traversal {
     hand_over({&staged, 1});
   }
 
-  /// Runs calls again from their inputs, through the stages that assume nothing.
+  /// Runs calls again from their inputs, through the stages that assume nothing, or from the start of their loop.
   void count_on_host(const Group& group) {
+    if (is_trip_) {
+      strays_.insert(strays_.end(), group.calls.begin(), group.calls.end());
+      return;
+    }
     run({&group, 1}, [&](std::size_t) { return stages_.first_source(group.signature, onnx::Counting::on_host); });
   }
 
-  /// The results of a stage that gives counts, which differ in size from call to call.
+  /// The results of a stage that gives counts, if they differ in size from call to call, or in their use.
   void keep_each_call(const Staged& staged) {
     const std::vector<std::string>& names = staged.compiled->stage.results;
     for (int64_t call = 0; call < std::ssize(staged.group->calls); ++call) {
@@ -250,16 +268,22 @@ class Traversal {
   void hand_over(std::span<Staged> staged) {
     for (Staged& each : staged) {
       auto& [compiled, group, outputs] = each;
-      if (compiled->stage.gives_counts) keep_each_call(each);
-      for (std::size_t i = 0; !compiled->stage.gives_counts && i < compiled->stage.results.size(); ++i)
+      const bool calls_differ =
+          !compiled->stage.cuts.empty() || !std::ranges::all_of(std::views::iota(int64_t{0}, std::ssize(group->calls)),
+                                                                [&](int64_t call) { return is_of_use(each, call); });
+      if (calls_differ) keep_each_call(each);
+      for (std::size_t i = 0; !calls_differ && i < compiled->stage.results.size(); ++i)
         keep(compiled->stage.results[i], {group->calls, outputs[i]});
       for (std::size_t i = 0; i < compiled->watched.size(); ++i)
-        watcher_(compiled->watched[i].first, outputs[compiled->outputs.size() + i]);
+        shared_.watcher(compiled->watched[i].first, outputs[compiled->outputs.size() + i]);
       outputs.resize(compiled->outputs.size());
     }
     if (staged.empty() || !staged.front().compiled->stage.rest) return;
 
-    const std::vector<TakenStep> steps = run_host_steps(staged);
+    const std::vector<TakenStep> steps = run_host_steps(staged, [&](std::span<const Looper> loopers) {
+      run_loops(loopers, staged.front().group->gpu);
+      return is_trip_ || !shared_.is_rehearsal;
+    });
     for (const TakenStep& each : steps) {
       // Copied, because a host step may give a constant of the model or the caller's own input.
       for (const auto& [name, tensor] : each.step.results)
@@ -268,6 +292,17 @@ class Traversal {
     const auto next = next_groups(steps);
     run(next.first,
         [&](std::size_t i) { return StageCache::next_source(*next.second[i]->after->compiled, next.second[i]->step); });
+  }
+
+  void run_loops(std::span<const Looper> loopers, const GpuAccess& gpu) const {
+    const auto run_trip = [&](std::span<const Group> groups, std::span<const Source> sources) {
+      Traversal trip(shared_);
+      trip.is_trip_ = true;
+      trip.run(groups, [&](std::size_t i) { return sources[i]; });
+      return TripResults{trip.take_results(), std::move(trip.strays_)};
+    };
+    run_nested_plans(loopers, {stages_, listener_, gpu, run_trip, shared_.repeats,
+                               shared_.is_rehearsal ? trips_rehearsed : INT64_MAX});
   }
 
   /// In strides of a second or so, between which the listener may cancel.
@@ -329,11 +364,13 @@ class Traversal {
     if (!listed_twice) pieces.push_back(std::move(piece));
   }
 
+  Shared& shared_;
   const StageCache& stages_;
   const Listener& listener_;
-  const Watcher& watcher_;
+  Failures& failures_;
   Results results_;
-  Failures failures_;
+  bool is_trip_ = false;
+  std::vector<int64_t> strays_;
 };
 
 }  // namespace
@@ -347,10 +384,27 @@ Bindings bind(int64_t count, std::span<const Tensor> inputs, std::span<Tensor> o
 
 Results Runner::run(std::span<const Group> groups, const Listener& listener, const Watcher& watcher,
                     Failures* failures) const {
-  Traversal traversal(stages_, listener, watcher);
+  Shared shared{stages_, listener, watcher};
+  Traversal traversal(shared);
   traversal.run(groups, [&](std::size_t i) { return stages_.first_source(groups[i].signature); });
-  if (failures != nullptr) *failures = traversal.take_failures();
+  if (failures != nullptr) *failures = std::move(shared.failures);
   return traversal.take_results();
+}
+
+bool Runner::rehearse(std::span<const onnx::StageInput> signature, const GpuAccess& gpu,
+                      const Listener& listener) const {
+  if (!onnx::leads_to_loop(stages_.first(signature, listener)->stage)) return false;
+  Group group{{0}, {signature.begin(), signature.end()}, {}, gpu};
+  for (const onnx::StageInput& input : signature)
+    group.inputs.push_back(Tensor::zeros(input.type.dtype, with_axis(input.type.shape, 0, 1)));
+  const Watcher nobody;
+  Shared shared{stages_, listener, nobody, true};
+  try {
+    Traversal(shared).run({&group, 1}, [&](std::size_t) { return stages_.first_source(signature); });
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::internal) throw;  // Any other may be the fault of the zeros.
+  }
+  return true;
 }
 
 }  // namespace anybatch::engine

@@ -30,6 +30,10 @@ class Runner {
   Results run(std::span<const Group> groups, const Listener& listener, const Watcher& watcher = {},
               Failures* failures = nullptr) const;
 
+  /// If the first stage leads to a loop, takes a call of zeros through a few trips of that, which compiles its body.
+  /// False if it does not.
+  bool rehearse(std::span<const onnx::StageInput> signature, const GpuAccess& gpu, const Listener& listener) const;
+
   const StageCache& stages() const { return stages_; }
 
  private:

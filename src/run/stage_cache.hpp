@@ -3,6 +3,7 @@
 #include <atomic>
 #include <functional>
 #include <list>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -10,6 +11,10 @@
 
 #include "anybatch/report.hpp"
 #include "run/traces.hpp"
+
+namespace anybatch::onnx {
+struct Trip;
+}
 
 namespace anybatch::engine {
 
@@ -20,13 +25,32 @@ struct PlanSummary {
   int64_t bytes_per_call = 0;
 };
 
+struct CompiledStage;
+
+/// For reports: what became of the loops in a host step. Thread-safe.
+class Nestings {
+ public:
+  struct Nesting {
+    std::shared_ptr<const CompiledStage> body;  ///< Of its first trip. Null if the host runs it.
+    std::string refusal;
+  };
+
+  /// The first note on a node stands, until there is a refusal.
+  void note(const std::string& node, const Nesting& nesting);
+  std::map<std::string, Nesting> by_node() const;
+
+ private:
+  mutable std::mutex mutex_;
+  std::map<std::string, Nesting> by_node_;
+};
+
 /// A stage of the model, compiled for one set of input types.
 struct CompiledStage {
   int64_t id = 0;     ///< Greater for a younger one.
   onnx::Stage stage;  ///< Without its graph.
   std::vector<Type> outputs;
   std::vector<std::pair<std::string, Type>> watched;
-  std::unique_ptr<Executable> executable;
+  std::unique_ptr<Executable> executable;  ///< Null if the stage has a refusal.
   std::shared_ptr<const std::vector<Check>> checks;
   /// Made on demand, since at a new size it would take longer than all the rest.
   std::function<PlanSummary()> summary;
@@ -34,6 +58,7 @@ struct CompiledStage {
   std::shared_ptr<const TracedStage> traced;
   /// The most calls to execute at once. It grows for as long as they prove quick.
   mutable std::atomic<int64_t> stride = 32;
+  mutable Nestings nestings;
 
   const Family* family() const { return traced ? traced->family.get() : nullptr; }
   /// The outputs, then the watched values.
@@ -58,9 +83,12 @@ class StageCache {
     onnx::Counting counting = onnx::Counting::on_host;
   };
 
+  /// Stages push out only those of their own kind, so that neither counts nor trips cost a model its backbone.
+  enum class Kind : std::uint8_t { first, later, body, growing_body };
+
   /// Tells a stage from all others.
   struct Key {
-    std::optional<int64_t> parent;  ///< The id of the stage before it.
+    Kind kind = Kind::first;
     std::string inputs;
     bool is_wider = false;
 
@@ -72,6 +100,7 @@ class StageCache {
     Key key;
     std::function<onnx::Stage()> lower;
     std::function<Traceable()> traceable;  ///< Null if its sizes are fixed.
+    std::optional<int64_t> parent;         ///< Of a later stage, the id of the one before it.
   };
 
   explicit StageCache(Setup setup);
@@ -81,6 +110,8 @@ class StageCache {
   Source first_source(std::span<const onnx::StageInput> signature, std::optional<onnx::Counting> counting = {}) const;
   /// The stage that follows a host step of `parent`. It refers to `step`.
   static Source next_source(const CompiledStage& parent, const onnx::HostStep& step);
+  /// A nested plan. It `grows` if its sizes have changed since the first trip.
+  Source body_source(const onnx::Trip& trip, bool grows) const;
   std::shared_ptr<const CompiledStage> get(const Source& source, const Listener& listener) const;
   std::shared_ptr<const CompiledStage> first(std::span<const onnx::StageInput> signature,
                                              const Listener& listener) const {
@@ -99,7 +130,7 @@ class StageCache {
   struct Entry;
 
   /// Adds an entry that is yet to be compiled if there is none, and drops the least recently used.
-  std::shared_ptr<Entry> entry_for(const Key& key) const;
+  std::shared_ptr<Entry> entry_for(const Source& source) const;
   void compile(const Source& source, CompiledStage& compiled, const Listener& listener) const;
 
   Setup setup_;

@@ -56,7 +56,7 @@ std::string describe_sizes(const onnx::Model& model, std::span<const onnx::Stage
 }  // namespace
 
 std::string key_of(std::span<const onnx::StageInput> signature, onnx::Counting counting) {
-  std::string key = counting == onnx::Counting::on_device ? "#" : "";
+  std::string key = counting == onnx::Counting::on_host ? "" : "#";
   for (const onnx::StageInput& input : signature) {
     key += to_string(input.type) + (input.shared ? "s" : "") + (input.value ? "=" : ";");
     if (input.value)
@@ -84,7 +84,7 @@ Traceable traceable(const onnx::Model& model, std::span<const onnx::StageInput> 
   });
   const auto lower = [&model, signature, taps, counting](SizeTrace* trace) {
     return trace != nullptr ? onnx::lower(model, with_symbols(model, signature, *trace), taps, counting)
-                            : onnx::lower(model, signature, taps, counting);
+                            : onnx::lower(model, signature, taps);  // Any form defers the same nodes at first.
   };
   return {key_of(pattern, counting), std::move(symbols), lower,
           [&model, signature](const onnx::Stage& stage) { return describe_sizes(model, signature, stage); }};
@@ -147,13 +147,15 @@ std::optional<Plan> TraceCache::plan_for(const Traceable& source, TracedStage& t
   // A plan for one size can fold all that follows from that size.
   if (std::ranges::none_of(stage.graph.inputs, [](const Value& input) { return is_free(input.shape()); }))
     return std::nullopt;
-  if (stage.deferred_count > 0 && stage.deferred_count > source.lower(nullptr).deferred_count) {
+  if (!stage.must_keep_sizes_free && stage.deferred_count > 0 &&
+      stage.deferred_count > source.lower(nullptr).deferred_count) {
     traced.sizes = fmt::format("each size has its own plan, since node '{}' needs a value", stage.first_deferred);
     return std::nullopt;
   }
 
   StagePlan planned = planner_(stage.graph, backend_.target());
   traced.sizes = source.describe(stage);
+  for (const Value& input : stage.graph.inputs) traced.inputs.push_back(input.type());
   for (const Value& output : stage.graph.outputs) traced.outputs.push_back(output.type());
   stage.graph = {};
   traced.stage = std::move(stage);

@@ -35,6 +35,7 @@ struct TracedStage {
   /// Null if each of those sizes needs a plan of its own. Then only `sizes` is set below.
   std::unique_ptr<Family> family;
   onnx::Stage stage;  ///< Without its graph.
+  std::vector<Type> inputs;
   std::vector<Type> outputs;
   std::vector<std::pair<std::string, Type>> watched;
   int64_t weight_bytes = 0;
@@ -73,7 +74,7 @@ class TraceCache {
   mutable std::atomic<int64_t> families_ = 0;
 };
 
-/// Tells signatures apart, and the two first stages of one.
+/// Tells signatures apart, and the forms of the first stage of one.
 std::string key_of(std::span<const onnx::StageInput> signature, onnx::Counting counting = onnx::Counting::on_host);
 
 }  // namespace anybatch::engine

@@ -465,3 +465,20 @@ def test_masks_are_resized_to_their_boxes_and_pasted_as_torchvision_does(transfo
     engine = build(model, device)
     assert_matches(engine, model, samples)
     assert_stayed_on_device(engine)
+
+
+@pytest.mark.parametrize(("columns", "on_host"), [(4, []), (4096, ["select"])])
+def test_cpu_counts_on_the_host_if_dead_rows_could_cost_much(columns, on_host, monkeypatch):
+    monkeypatch.delenv("ANYBATCH_COUNTING")
+    model = parse_model(
+        f"""g (float[100, 64] x) => (float[n, {columns}] y) {{
+          hidden = MatMul(x, w) top = ReduceMax <axes = [1], keepdims = 0> (x) kept = Greater(top, bar)
+          [select] rows = Compress <axis = 0> (hidden, kept) y = MatMul(rows, v)
+        }}""",
+        w=random_array(64, 64) / 8,
+        v=random_array(64, columns) / 8,
+        bar=np.float32(2.5),
+    )
+    engine = build(model, "cpu")
+    assert_matches(engine, model, [{"x": random_array(100, 64, seed=i)} for i in range(3)])
+    assert host_nodes(engine) == on_host

@@ -54,8 +54,9 @@ def test_free_sizes_follow_shapes_and_later_stages_are_named():
     onnx.save(parse_model("g (float[1,N] x) => (int64[2,M] y) { r = Relu(x) y = NonZero(r) }"), "m.onnx")
     plan = explained("--shapes", "x:1x37")
     assert "N x float32" in plan["plan"]
-    assert plan["has_later_stages"]
-    assert not explained("--shapes", "x:1x37", "--target", "sm_90")["has_later_stages"]
+    assert not plan["has_later_stages"]
+    assert explained("--shapes", "x:1x370000")["has_later_stages"]  # Too many rows for a CPU to carry if all are dead.
+    assert not explained("--shapes", "x:1x370000", "--target", "sm_90")["has_later_stages"]
 
 
 def test_a_target_that_is_none_is_refused():

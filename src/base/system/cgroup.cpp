@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
 #include <fstream>
 #include <limits>
 #include <sstream>
@@ -127,8 +128,14 @@ std::optional<int64_t> Cgroup::free_memory() const {
 
 int64_t free_memory() {
   static const Cgroup container;
-  const int64_t bytes = free_on_machine();
-  return std::min(bytes, container.free_memory().value_or(bytes));
+  // Reading the files takes longer than a small plan runs, and a loop whose state grows asks on every trip.
+  thread_local std::chrono::steady_clock::time_point stale_at;
+  thread_local int64_t bytes = 0;
+  if (std::chrono::steady_clock::now() < stale_at) return bytes;
+  bytes = free_on_machine();
+  bytes = std::min(bytes, container.free_memory().value_or(bytes));
+  stale_at = std::chrono::steady_clock::now() + std::chrono::milliseconds(10);
+  return bytes;
 }
 
 }  // namespace anybatch

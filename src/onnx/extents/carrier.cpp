@@ -6,12 +6,24 @@
 #include "graph/affine.hpp"
 #include "onnx/extents/rewrites.hpp"
 #include "onnx/extents/rules/rules.hpp"
+#include "onnx/extents/trips.hpp"
 
 namespace anybatch::onnx {
 namespace {
 
 /// An output is copied to the host with all its positions, unless only its outermost axis is cut.
 constexpr int64_t largest_output = int64_t{1} << 22;
+
+// What a CPU takes, in multiply-adds: for an element of any other operator, and to lower a node in a host step.
+constexpr int64_t element_cost = 8;
+constexpr int64_t host_node_cost = int64_t{1} << 17;
+
+Size cost_of(const Value& value) {
+  if (value.is_constant() || value.as<op::View>() != nullptr || value.operands().empty()) return 0;
+  if (is_product(value)) return value.size() * depth_of(value);
+  const bool reads_more = is_ordered(value.op()) || value.as<op::Reduce>() != nullptr;
+  return (reads_more ? value.operand(0) : value).size() * element_cost;
+}
 
 }  // namespace
 
@@ -84,6 +96,7 @@ Operands Carrier::carried(const NodeContext& node) {
     }
   }
   if (rule == nullptr) throw NeedsValue();
+  ruled_.insert(node.node().name);
   return rule({node, *this, extents_});
 }
 
@@ -121,6 +134,16 @@ bool Carrier::finish(Stage& stage) {
 
   graph = with_top_k_staged(with_siblings_batched(extents_.positions().resolved(graph)));
   return true;
+}
+
+bool Carrier::is_cheap(const Graph& graph) const {
+  Size at_bounds = 0;
+  Size certain = 0;
+  for (const Value& value : topological_order(graph)) {
+    const bool packs_output = value.origin().empty();
+    (packs_output || ruled_.contains(value.origin()) ? at_bounds : certain) += cost_of(value);
+  }
+  return at_bounds * 2 <= certain + 2 * host_node_cost * std::ssize(ruled_);
 }
 
 }  // namespace anybatch::onnx

@@ -24,6 +24,10 @@ struct Pooled {
 /// A tensor with extents lies in its slot as a *handle*, a view that only this class can see through.
 class Carrier {
  public:
+  /// In a loop's body, lowering both branches of an If is worth it even if they have products.
+  explicit Carrier(bool is_in_body) : is_in_body_(is_in_body) {}
+
+  bool is_in_body() const { return is_in_body_; }
   /// Throws NeedsValue if the node must run on the host.
   Operands lower(const NodeContext& node);
 
@@ -38,11 +42,15 @@ class Carrier {
   /// Replaces the handles among the stage's outputs by packed tensors, and adds the counts that they are to be cut to.
   /// False if they are too large to be worth it.
   bool finish(Stage& stage);
+  /// Whether the finished graph would cost a CPU little more than host steps, even if no row were live.
+  bool is_cheap(const Graph& graph) const;
 
  private:
   Operands carried(const NodeContext& node);
 
+  bool is_in_body_;
   Extents extents_;
+  std::unordered_set<std::string_view> ruled_;  ///< The nodes that went by a rule.
   ValueMap<Counted> handles_;
   ValueMap<Pooled> pooled_;
   Size largest_weighed_ = 0;

@@ -66,7 +66,7 @@ Value masked(const Counted& x, const Axes& axes, const Value& fill) {
   return live ? where(live, x.value, fill) : x.value;
 }
 
-Value without_repeats(const Value& x) {
+Value unbroadcast(const Value& x) {
   Value own = x;
   const auto* view = x.as<op::View>();
   for (int axis = 0; view != nullptr && axis < x.rank(); ++axis) {
@@ -209,7 +209,7 @@ Value Extents::positions_of(const Counted& indices, const Axis& axis) {
   };
   if (Value known = positions_.behind(indices.value, is_of_axis)) return known;
 
-  Value at = cast(without_repeats(indices.value), DType::i64);
+  Value at = cast(unbroadcast(indices.value), DType::i64);
   Value size = axis.count().value();
   if (const Value is_checked = both(live_in(indices.layout()), is_taken)) {
     at = where(is_checked, at, like(at, 0));

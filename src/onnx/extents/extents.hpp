@@ -66,7 +66,7 @@ Value masked(const Counted& x, const Axes& axes, const Value& fill);
 /// x cut to `size` along `axis`, or padded with zeros.
 Value resized(const Value& x, int axis, Size size);
 /// The tensor that x is a broadcast of, so that work on it is not repeated along those axes.
-Value without_repeats(const Value& x);
+Value unbroadcast(const Value& x);
 /// a AND b, where a null value is true.
 Value both(const Value& a, const Value& b);
 Value negated(const Value& x);

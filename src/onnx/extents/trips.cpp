@@ -11,12 +11,6 @@ namespace {
 constexpr int64_t most_elements = int64_t{1} << 28;
 constexpr int64_t most_multiply_adds = int64_t{1} << 36;
 
-/// The multiply-adds for each element of a product.
-Size depth_of(const Value& value) {
-  if (value.as<op::Conv>() != nullptr) return size_between(value.operand(1), 1, 4);
-  return value.as<op::MatMul>() != nullptr ? value.operand(0).dim(-1) : Size();
-}
-
 template <class Vector, class T>
 Vector with_first(Vector vector, T first) {
   vector.insert(vector.begin(), first);
@@ -90,6 +84,11 @@ class Widener {
 };
 
 }  // namespace
+
+Size depth_of(const Value& value) {
+  if (value.as<op::Conv>() != nullptr) return size_between(value.operand(1), 1, 4);
+  return is_product(value) ? value.operand(0).dim(-1) : Size();
+}
 
 Value for_all_trips(const Value& old, std::vector<Value> operands, Size trips) {
   return std::visit(Widener(old, std::move(operands), trips), old.op());

@@ -14,6 +14,9 @@ std::vector<Value> for_all_trips(const std::vector<Value>& values, const Value& 
 /// The operator of `old` for all trips. Those of its `operands` that differ between trips have a new first axis.
 Value for_all_trips(const Value& old, std::vector<Value> operands, Size trips);
 
+/// The multiply-adds for each element of a product, and 0 for any other value.
+Size depth_of(const Value& value);
+
 /// Whether any of `value` is computed from `trip`.
 bool depends_on(const Value& value, const Value& trip);
 

@@ -1,5 +1,8 @@
+#include "onnx/ops/control.hpp"
+
 #include <algorithm>
 
+#include "builder/size_arithmetic.hpp"
 #include "onnx/ops/common.hpp"
 
 namespace anybatch::onnx {
@@ -35,13 +38,12 @@ class Trips {
     state = std::move(results);
   }
 
-  /// Collected output i, with the trips along `axis`. With no trip, the body's declaration gives its type.
-  Value stacked(std::size_t i, int64_t axis) const {
-    if (count > 0) return stack(collected[i], checked_axis(axis, collected[i].front().rank() + 1));
+  /// Collected output i, with the trips along its first axis. With no trip, the body's declaration gives its type.
+  Value stacked(std::size_t i) const {
+    if (count > 0) return stack(collected[i], 0);
     const ValueInfoProto& declared = body_.declared_outputs[state.size() + i];
-    Shape shape;
+    Shape shape{0};
     for (const Dim& dim : declared.dims.value_or(std::vector<Dim>())) shape.push_back(dim.size.value_or(0));
-    shape.insert(shape.begin() + checked_axis(axis, static_cast<int>(shape.size()) + 1), 0);
     return full(declared.type_code == 0 ? DType::f32 : dtype_from_code(declared.type_code), shape, 0);
   }
 
@@ -54,53 +56,44 @@ class Trips {
   const Block& body_;
 };
 
-const Block& taken_branch(const NodeContext& node) {
-  return node.body(known_truth(node.input(0)) ? "then_branch" : "else_branch");
-}
-
-Operands lower_if(const NodeContext& node) { return node.run(taken_branch(node), {}); }
-
-/// The sizes within a branch are not known before it runs, so any convolution or product makes it heavy.
-double branch_work(const NodeContext& node) {
-  const auto may_be_heavy = [](const Node& inner) { return inner.op->work != nullptr && inner.bodies.empty(); };
-  return std::ranges::any_of(taken_branch(node).nodes, may_be_heavy) ? infinity : 0;
+Operands lower_if(const NodeContext& node) {
+  return node.run(node.body(known_truth(node.input(0)) ? "then_branch" : "else_branch"), {});
 }
 
 Operands lower_loop(const NodeContext& node) {
+  if (has_free_limit(node)) throw FreeLength();
   const int64_t limit = node.has_input(0) ? node.known_integer(0) : INT64_MAX;
   Operands start = operands_between(node, 2, node.input_count());
   start.insert(start.begin(), node.has_input(1) ? node.input(1) : scalar(DType::boolean, 1));
   Trips trips(node, std::move(start));
-  // The trip number and the condition are scalars, but tf2onnx declares and uses them as vectors.
-  const auto as_declared = [&inputs = node.body("body").declared_inputs](int i, const Value& x) {
-    return reshape(x, inputs.at(i).dims && !inputs[i].dims->empty() ? Shape{1} : Shape{});
-  };
   while (trips.count < limit && known_truth(trips.state.front().tensor)) {
     Operands arguments = trips.state;
-    arguments.insert(arguments.begin(), as_declared(0, integers({trips.count})));
-    arguments[1] = as_declared(1, arguments[1].tensor);
+    arguments.insert(arguments.begin(), as_declared(node.body("body"), 0, integers({trips.count})));
+    arguments[1] = as_declared(node.body("body"), 1, arguments[1].tensor);
     trips.run(arguments);
   }
   Operands results(trips.state.begin() + 1, trips.state.end());
-  for (std::size_t i = 0; i < trips.collected.size(); ++i) results.emplace_back(trips.stacked(i, 0));
+  for (std::size_t i = 0; i < trips.collected.size(); ++i) results.emplace_back(trips.stacked(i));
   return results;
+}
+
+int64_t scan_setting(const NodeContext& scan, std::string_view name, std::size_t i) {
+  return scan.has(name) ? scan.integers(name).at(i) : 0;
 }
 
 Operands scan(const NodeContext& node, Operands operands) {
   const auto scanned_count = static_cast<std::size_t>(node.count("num_scan_inputs"));
   require(scanned_count <= operands.size(), "num_scan_inputs is more than the inputs");
-  const auto setting = [&](std::string_view name, std::size_t i) {
-    return node.has(name) ? node.integers(name).at(i) : 0;
-  };
   std::vector<Value> scanned;
   for (std::size_t i = 0; i < scanned_count; ++i) {
     const Value& x = operands[operands.size() - scanned_count + i].tensor;
     require(static_cast<bool>(x), "only tensors can be scanned");
-    const Value moved = move_axis(x, checked_axis(setting("scan_input_axes", i), x.rank()), 0);
-    const bool backwards = setting(node.opset() >= 9 ? "scan_input_directions" : "directions", i) != 0;
-    scanned.push_back(backwards ? reversed(moved, 0) : moved);
+    const auto [axis, is_backwards] = scan_input_path(node, i, x.rank());
+    const Value moved = move_axis(x, axis, 0);
+    scanned.push_back(is_backwards ? reversed(moved, 0) : moved);
     require(moved.dim(0) == scanned.front().dim(0), "the scanned inputs differ in length");
   }
+  if (scanned.front().dim(0).is_free() && node.opset() >= 9) throw FreeLength();
   operands.resize(operands.size() - scanned_count);
   Trips trips(node, std::move(operands));
   while (trips.count < scanned.front().dim(0)) {
@@ -109,10 +102,7 @@ Operands scan(const NodeContext& node, Operands operands) {
     trips.run(arguments);
   }
   Operands results = trips.state;
-  for (std::size_t i = 0; i < trips.collected.size(); ++i) {
-    if (setting("scan_output_directions", i) != 0) std::ranges::reverse(trips.collected[i]);
-    results.emplace_back(trips.stacked(i, setting("scan_output_axes", i)));
-  }
+  for (std::size_t i = 0; i < trips.collected.size(); ++i) results.emplace_back(scan_output(node, i, trips.stacked(i)));
   return results;
 }
 
@@ -160,7 +150,13 @@ int64_t position(const NodeContext& node, int i, int64_t last) {
   return given < 0 ? given + size : given;
 }
 
+// A nested plan is given a sequence as one tensor, with the elements along its first axis.
+Value lower_sequence_length(const NodeContext& node) {
+  return size_as(DType::i64, node.operand(0).tensor ? node.input(0).dim(0) : Size(node.sequence(0).size()));
+}
+
 Value lower_sequence_at(const NodeContext& node) {
+  if (const Value& all = node.operand(0).tensor) return gather(all, wrap_indices(node.scalar_input(1), all.dim(0)), 0);
   return node.sequence(0).at(position(node, 1, std::ssize(node.sequence(0)) - 1));
 }
 
@@ -189,7 +185,11 @@ Operands lower_split_to_sequence(const NodeContext& node) {
   if (node.has_input(1) && node.input(1).rank() > 0) return sequence_of(split(x, axis, node.known_integers(1)));
   const int64_t length = node.has_input(1) ? node.known_integer(1) : 1;
   require(length > 0, "the length of a part must be positive");
-  const bool keeps_axis = node.has_input(1) || node.flag("keepdims", true);
+  // Single rows are for a loop to go through, and this one will not be unrolled.
+  if (length == 1 && x.dim(axis).is_free()) throw FreeLength();
+  if (length == 1 && x.dim(axis) > max_unrolled_trips) node.need_all_values();
+  // ONNX ignores keepdims beside a length, but PyTorch writes unbind so, and ONNX Runtime heeds it.
+  const bool keeps_axis = length > 1 || node.flag("keepdims", true);
   std::vector<Value> parts;
   for (int64_t first = 0; first < x.dim(axis); first += length) {
     parts.push_back(keeps_axis ? slice(x, axis, first, std::min<Size>(length, x.dim(axis) - first))
@@ -205,12 +205,32 @@ Operands lower_optional_get(const NodeContext& node) {
 
 }  // namespace
 
+bool has_free_limit(const NodeContext& loop) {
+  const std::optional<Sizes> limit = loop.has_input(0) ? sizes_in(loop.input(0)) : std::nullopt;
+  return limit && is_free(*limit);
+}
+
+Value as_declared(const Block& body, int i, const Value& x) {
+  const auto& dims = body.declared_inputs.at(i).dims;
+  return reshape(x, dims && !dims->empty() ? Shape{1} : Shape{});
+}
+
+ScanPath scan_input_path(const NodeContext& scan, std::size_t i, int rank) {
+  return {checked_axis(scan_setting(scan, "scan_input_axes", i), rank),
+          scan_setting(scan, scan.opset() >= 9 ? "scan_input_directions" : "directions", i) != 0};
+}
+
+Value scan_output(const NodeContext& scan, std::size_t i, const Value& x) {
+  const int axis = checked_axis(scan_setting(scan, "scan_output_axes", i), x.rank());
+  return move_axis(scan_setting(scan, "scan_output_directions", i) != 0 ? reversed(x, 0) : x, 0, axis);
+}
+
 Operators control_operators() {
   using N = const NodeContext&;
   constexpr Trait none = Trait::none;
   return {
       {"ConcatFromSequence", lower_concat_from_sequence, "axis new_axis"},
-      {"If", lower_if, "else_branch then_branch", none, {0}, branch_work},
+      {"If", lower_if, "else_branch then_branch", none, {0}},
       {"Loop", lower_loop, "body", none, {0, 1}},
       {"Optional", +[](N n) { return Operands{n.has_input(0) ? n.operand(0) : Operand()}; }, "type"},
       {"OptionalGetElement", lower_optional_get},
@@ -222,7 +242,7 @@ Operators control_operators() {
       {"SequenceEmpty", +[](N /*node*/) { return sequence_of({}); }, "dtype"},
       {"SequenceErase", lower_sequence_erase, "", none, {1}},
       {"SequenceInsert", lower_sequence_insert, "", none, {2}},
-      {"SequenceLength", +[](N n) { return scalar(DType::i64, static_cast<double>(n.sequence(0).size())); }},
+      {"SequenceLength", lower_sequence_length},
       {"SequenceMap", lower_sequence_map, "body"},
       {"SplitToSequence", lower_split_to_sequence, "axis keepdims", none, {1}},
   };

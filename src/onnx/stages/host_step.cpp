@@ -1,8 +1,6 @@
+#include "onnx/stages/host_step.hpp"
+
 #include <fmt/format.h>
-
-#include <map>
-
-#include "onnx/stages/remainder.hpp"
 
 namespace anybatch::onnx {
 namespace {
@@ -90,41 +88,73 @@ class Parametrizer {
 
 }  // namespace
 
-HostStep run_host_step(const Stage& stage, std::span<const Tensor> inputs, std::span<const Tensor> outputs) {
-  const Remainder& todo = *stage.rest;
-  ValueMap<Tensor> arguments;
-  for (std::size_t i = 0; i < todo.parameters.size(); ++i) {
-    const std::size_t source = todo.sources[i];
+HostRun::HostRun(const Stage& stage, std::span<const Tensor> inputs, std::span<const Tensor> outputs)
+    : todo_(*stage.rest), sweep_(todo_) {
+  ValueMap<std::size_t> sources;
+  for (std::size_t i = 0; i < todo_.parameters.size(); ++i) sources[todo_.parameters[i]] = todo_.sources[i];
+  const auto argument = [&](const Value& parameter) {
+    const std::size_t source = sources.at(parameter);
     ensure(source < inputs.size() + outputs.size(), "a host step is given all of its stage's tensors");
-    arguments[todo.parameters[i]] = source < inputs.size() ? inputs[source] : outputs[source - inputs.size()];
-  }
-  Sweep sweep(todo);
-  std::map<Slot, Tensor> passed_on;
-  const auto bind = [&](const Value& value) { return value.is_constant() ? value : constant(arguments.at(value)); };
-  for (const auto& [slot, operand] : todo.live) {
-    if (std::ranges::count(todo.passed_on, slot) > 0) {
-      passed_on[slot] = arguments.at(operand.tensor);
+    return source < inputs.size() ? inputs[source] : outputs[source - inputs.size()];
+  };
+  const auto bind = [&](const Value& value) { return value.is_constant() ? value : constant(argument(value)); };
+  for (const auto& [slot, operand] : todo_.live) {
+    if (std::ranges::count(todo_.passed_on, slot) > 0) {
+      passed_on_[slot] = argument(operand.tensor);
     } else if (!is_constant(operand)) {
-      sweep.frame()[slot] = with_tensors(operand, bind);
+      sweep_.frame()[slot] = with_tensors(operand, bind);
     }
+    const auto cuts_it = [&, &tensor = operand.tensor](const Stage::Cut& cut) {
+      return sources.contains(tensor) && sources.at(tensor) == inputs.size() + cut.output;
+    };
+    if (operand.tensor && std::ranges::any_of(stage.cuts, cuts_it)) cut_.push_back(slot);
   }
+}
 
-  for (const Remainder::Task& task : todo.tasks) {
+NestedCall* HostRun::advance() {
+  Frame& frame = sweep_.frame();
+  for (; next_ < todo_.tasks.size(); ++next_) {
+    const Remainder::Task& task = todo_.tasks[next_];
     const Node& node = *task.node;
     const bool can_run =
-        sweep.can_run(node) && std::ranges::none_of(node.reads, [&](Slot slot) { return passed_on.contains(slot); });
-    if (can_run && (task.needs_host || sweep.frame().work_of(node) < heavy_work)) {
-      sweep.frame().run(node);
-      sweep.finish(node);
+        sweep_.can_run(node) && std::ranges::none_of(node.reads, [&](Slot slot) { return passed_on_.contains(slot); });
+    if (can_run && can_nest(node)) {
+      if (!nested_) return &nested_.emplace(nested_call(node, frame, todo_, cut_));
+      nested_->trips > 0 ? assign_outputs(*nested_, frame) : frame.run(node);
+      nested_.reset();
+    } else if (can_run && (task.needs_host || todo_.is_body || frame.work_of(node) < heavy_work)) {
+      frame.run(node);
     } else {
-      sweep.put_off(task);
+      sweep_.put_off(task);
+      continue;
+    }
+    sweep_.finish(node);
+  }
+  return nullptr;
+}
+
+void HostRun::fetch(const std::function<Tensor(const Tensor&)>& to_host) {
+  const NestedCall& call = nested_.value();
+  std::vector<Slot> slots;
+  if (call.trips == 0) {
+    slots = call.node->reads;
+  } else {
+    for (const auto& [input, output] : call.first.body->unchanged) {
+      if (sweep_.is_read(output)) slots.push_back(input);
     }
   }
+  for (const Slot slot : slots) {
+    Operand& operand = sweep_.frame()[slot];
+    if (operand.tensor && !operand.tensor.lazy() && known(operand.tensor).memory() == Memory::gpu)
+      operand = constant(to_host(known(operand.tensor)));
+  }
+}
 
+HostStep HostRun::finish() {
   HostStep step;
   const std::shared_ptr<Remainder> rest =
-      sweep.rest([&](const std::string& name, const Value& value) { step.results.emplace_back(name, known(value)); });
-  if (rest) Parametrizer(todo, passed_on, *rest, step).run();
+      sweep_.rest([&](const std::string& name, const Value& value) { step.results.emplace_back(name, known(value)); });
+  if (rest) Parametrizer(todo_, passed_on_, *rest, step).run();
   step.rest = rest;
   return step;
 }

@@ -7,6 +7,8 @@
 #include "base/sizes/trace.hpp"
 #include "builder/size_arithmetic.hpp"
 #include "onnx/extents/carrier.hpp"
+#include "onnx/ops/control.hpp"
+#include "onnx/stages/body.hpp"
 #include "onnx/stages/remainder.hpp"
 
 namespace anybatch::onnx {
@@ -55,6 +57,7 @@ void lower_tasks(const Remainder& todo, Sweep& sweep, Stage& stage) {
       frame.run(node);
       pins.after(node, stage);
     } catch (const NeedsValue& need) {
+      stage.must_keep_sizes_free |= dynamic_cast<const FreeLength*>(&need) != nullptr;
       for (std::size_t i = 0; i < std::min(need.outputs.size(), node.outputs.size()); ++i) {
         if (node.outputs[i] != no_slot) frame[node.outputs[i]] = input(need.outputs[i]);
       }
@@ -84,8 +87,15 @@ bool is_only_pooled(const Remainder& rest, Slot slot) {
   });
 }
 
-Stage lower_stage(const Remainder& todo, Frame::Lowering lowering = {}) {
-  Sweep sweep(todo, std::move(lowering));
+/// Whether only nested plans read a slot, and only as data.
+bool is_only_nested(const Remainder& rest, Slot slot) {
+  return !rest.linked->slots[slot].decides_shape && !rest.sizes.contains(slot) &&
+         std::ranges::all_of(rest.tasks, [&](const Remainder::Task& task) {
+           return std::ranges::count(task.node->reads, slot) == 0 || can_nest(*task.node);
+         });
+}
+
+Stage swept(const Remainder& todo, Sweep& sweep) {
   for (const Slot slot : todo.passed_on) sweep.frame()[slot] = permute(sweep.frame()[slot].tensor, {0, 3, 1, 2});
   Stage stage{{todo.parameters, {}}};
   lower_tasks(todo, sweep, stage);
@@ -116,12 +126,15 @@ Stage lower_stage(const Remainder& todo, Frame::Lowering lowering = {}) {
   for (auto& [slot, operand] : rest->live) {
     if (is_constant(operand)) continue;
     const std::size_t first = rest->sources.size();
-    const bool is_passed_on = operand.tensor && operand.tensor.rank() == 4 && is_only_pooled(*rest, slot);
+    if (const auto sizes = operand.tensor ? sizes_in(operand.tensor) : std::nullopt) rest->sizes[slot] = *sizes;
+    const bool is_passed_on =
+        !todo.is_body && operand.tensor && operand.tensor.rank() == 4 && is_only_pooled(*rest, slot);
+    const bool is_read = !is_passed_on && !(operand.tensor && is_only_nested(*rest, slot));
     if (is_passed_on) rest->passed_on.push_back(slot);
     operand =
         is_passed_on ? Operand(hand_over(permute(operand.tensor, {0, 2, 3, 1}))) : with_tensors(operand, hand_over);
     stage.is_read_on_host.resize(graph.inputs.size() + graph.outputs.size());
-    for (std::size_t i = first; !is_passed_on && i < rest->sources.size(); ++i)
+    for (std::size_t i = first; is_read && i < rest->sources.size(); ++i)
       stage.is_read_on_host[rest->sources[i]] = true;
   }
   stage.is_read_on_host.resize(graph.inputs.size() + graph.outputs.size());
@@ -137,32 +150,22 @@ bool has_heavy_work(const Remainder& rest) {
 }
 
 /// The stage that keeps extents on the device, if it leaves less to the host than `plain` does. A later stage is
-/// traced for the host's counts, so where one is needed anyway, the host finds them all.
-Stage with_extents(const Remainder& todo, Stage plain) {
-  Carrier carrier;
-  Stage stage = lower_stage(todo, [&](const NodeContext& node) { return carrier.lower(node); });
+/// traced for the host's counts, so where one is needed anyway, the host finds them all. `todo` is what `plain`
+/// has not lowered.
+Stage with_extents(const Remainder& todo, Stage plain, Counting counting) {
+  Carrier carrier(todo.is_body);
+  Sweep sweep(todo, [&](const NodeContext& node) { return carrier.lower(node); });
+  Stage stage = swept(todo, sweep);
   if (stage.rest && (stage.deferred_count >= plain.deferred_count || has_heavy_work(*stage.rest))) {
     plain.first_deferred = stage.first_deferred;
     return plain;
   }
-  if (!carrier.finish(stage)) return plain;
+  if (!carrier.finish(stage) || (counting == Counting::where_cheaper && !carrier.is_cheap(stage.graph))) return plain;
   if (!stage.rest) stage.first_deferred = plain.first_deferred;
   stage.deferred_count = plain.deferred_count;
+  stage.pinned_by.merge(plain.pinned_by);
+  stage.must_keep_sizes_free = plain.must_keep_sizes_free;
   return stage;
-}
-
-/// The nodes that the results depend on.
-std::vector<Remainder::Task> tasks_for(const Remainder& todo) {
-  std::vector<bool> needed(todo.linked->slots.size());
-  for (const auto& [name, slot] : todo.results) needed[slot] = true;
-  std::vector<Remainder::Task> tasks;
-  for (const Node& node : std::views::reverse(todo.linked->main.nodes)) {
-    if (std::ranges::none_of(node.outputs, [&](Slot slot) { return slot != no_slot && needed[slot]; })) continue;
-    for (const Slot slot : node.reads) needed[slot] = true;
-    tasks.push_back({&node});
-  }
-  std::ranges::reverse(tasks);
-  return tasks;
 }
 
 /// What a host step left, with a symbol for each of its counts.
@@ -193,6 +196,26 @@ Remainder with_symbols(Remainder rest, const Shape& counts, SizeTrace& trace) {
 
 }  // namespace
 
+std::vector<Remainder::Task> tasks_for(const Remainder& todo, const Block& block) {
+  std::vector<bool> needed(todo.linked->slots.size());
+  for (const auto& [name, slot] : todo.results) needed[slot] = true;
+  std::vector<Remainder::Task> tasks;
+  for (const Node& node : std::views::reverse(block.nodes)) {
+    if (std::ranges::none_of(node.outputs, [&](Slot slot) { return slot != no_slot && needed[slot]; })) continue;
+    for (const Slot slot : node.reads) needed[slot] = true;
+    tasks.push_back({&node});
+  }
+  std::ranges::reverse(tasks);
+  return tasks;
+}
+
+Stage lower_stage(const Remainder& todo, Counting counting) {
+  Sweep sweep(todo);
+  Stage plain = swept(todo, sweep);
+  if (counting == Counting::on_host || !plain.rest) return plain;
+  return with_extents(sweep.unfinished(), std::move(plain), counting);
+}
+
 Stage lower(const Model& model, std::span<const StageInput> inputs, std::span<const std::string> taps,
             Counting counting) {
   const LinkedModel& linked = *model.linked();
@@ -219,13 +242,12 @@ Stage lower(const Model& model, std::span<const StageInput> inputs, std::span<co
     }
     if (listed.insert(tap).second) todo.results.emplace_back(tap, linked.named.at(tap));
   }
-  todo.tasks = tasks_for(todo);
-  Stage stage = lower_stage(todo);
-  return counting == Counting::on_device && stage.rest ? with_extents(todo, std::move(stage)) : stage;
+  todo.tasks = tasks_for(todo, linked.main);
+  return lower_stage(todo, counting);
 }
 
 Stage lower(const HostStep& step, SizeTrace* trace) {
-  return lower_stage(trace != nullptr ? with_symbols(*step.rest, step.counts, *trace) : *step.rest);
+  return lower_stage(trace != nullptr ? with_symbols(*step.rest, step.counts, *trace) : *step.rest, Counting::on_host);
 }
 
 }  // namespace anybatch::onnx

@@ -24,11 +24,20 @@ struct Remainder {
   std::vector<std::size_t> sources;
   /// The live slots that hold feature maps which the host only passes on. Their parameters are channels-last.
   std::vector<Slot> passed_on;
+  /// After a stage, the live slots that hold nothing but sizes, some of them free.
+  std::map<Slot, Sizes> sizes;
+  /// In a nested plan a host step finishes all that is left. A result may be a sequence there, whose elements are given
+  /// in order, as "NAME.000000" and so on.
+  bool is_body = false;
   /// After a stage: tells it from what any other lowering left.
   std::uint64_t id = 0;
   /// After a host step, where each of its counts is: along an axis of a parameter, or an element of a constant.
   std::vector<std::pair<Value, int64_t>> counts;
 };
+
+/// The nodes of `block` that the results depend on.
+std::vector<Remainder::Task> tasks_for(const Remainder& todo, const Block& block);
+Stage lower_stage(const Remainder& todo, Counting counting);
 
 inline bool is_constant(const Operand& operand) {
   const auto constant = [](const Value& value) { return value.is_constant(); };
@@ -63,6 +72,7 @@ class Sweep {
 
   Frame& frame() { return frame_; }
   bool is_ready(Slot slot) const { return ready_[slot]; }
+  bool is_read(Slot slot) const { return slot != no_slot && readers_[slot] > 0; }
   bool can_run(const Node& node) const {
     return std::ranges::all_of(node.reads, [&](Slot slot) { return is_ready(slot); });
   }
@@ -80,14 +90,21 @@ class Sweep {
 
   /// Hands each finished result to `deliver`, and gives what is left, if anything is.
   std::shared_ptr<Remainder> rest(const std::function<void(const std::string&, const Value&)>& deliver) {
-    auto rest = std::make_shared<Remainder>(Remainder{before_.linked, std::move(tasks_)});
+    auto rest = std::make_shared<Remainder>(Remainder{before_.linked, tasks_});
+    rest->is_body = before_.is_body;
     for (const auto& [name, slot] : before_.results) {
       if (!is_ready(slot)) {
         rest->results.emplace_back(name, slot);
         continue;
       }
-      if (!frame_[slot].tensor) throw unsupported("output '{}' is not a tensor, and only those are supported", name);
-      deliver(name, frame_[slot].tensor);
+      const Operand& result = frame_[slot];
+      if (result.tensor) {
+        deliver(name, result.tensor);
+      } else if (!before_.is_body) {
+        throw unsupported("output '{}' is not a tensor, and only those are supported", name);
+      }
+      for (std::size_t i = 0; result.sequence && i < result.sequence->size(); ++i)
+        deliver(fmt::format("{}.{:06}", name, i), (*result.sequence)[i]);
     }
     if (rest->results.empty()) return nullptr;
     std::vector<bool> unlisted = ready_;
@@ -98,6 +115,16 @@ class Sweep {
       }
     }
     return rest;
+  }
+
+  /// What another sweep starts from, to try the tasks that were put off in another way.
+  Remainder unfinished() {
+    Remainder again{before_.linked, tasks_, before_.results, {}, before_.parameters};
+    again.is_body = before_.is_body;
+    for (Slot slot = 0; slot < std::ssize(ready_); ++slot) {
+      if (is_ready(slot) && is_read(slot)) again.live.emplace_back(slot, frame_[slot]);
+    }
+    return again;
   }
 
  private:

@@ -4,6 +4,7 @@
 #include "onnx/extents/open_axes.hpp"
 #include "onnx/extents/rules/rules.hpp"
 #include "onnx/extents/trips.hpp"
+#include "onnx/ops/control.hpp"
 
 namespace anybatch::onnx {
 namespace {
@@ -61,13 +62,8 @@ Counted stacked(const Site& site, std::vector<Counted> parts, const Axis& taken)
   return {all.value, joined({taken}, all.layout(1, all.rank()))};
 }
 
-/// The trip number and the condition are scalars, but tf2onnx declares and uses them as vectors.
 Operands arguments_of(const Block& body, const Value& number, const Operands& state) {
-  Operands arguments{number, scalar(DType::boolean, 1)};
-  for (const int i : {0, 1}) {
-    const auto& dims = body.declared_inputs.at(i).dims;
-    if (dims && !dims->empty()) arguments[i] = reshape(arguments[i].tensor, {1});
-  }
+  Operands arguments{as_declared(body, 0, number), as_declared(body, 1, scalar(DType::boolean, 1))};
   arguments.insert(arguments.end(), state.begin(), state.end());
   return arguments;
 }
@@ -184,7 +180,7 @@ Operands carry_if(const Site& site) {
   };
   if (condition.is_constant()) return branch(known_truth(condition));
   // A model has such a branch to save its work.
-  if (multiplies(site.node.node())) throw NeedsValue();
+  if (multiplies(site.node.node()) && !site.carrier.is_in_body()) throw NeedsValue();
   Operands results = branch(true);
   const Operands others = branch(false);
   for (std::size_t i = 0; i < results.size(); ++i) results[i] = either(site, condition, results[i], others.at(i));
@@ -200,9 +196,11 @@ Operands carry_loop(const Site& site) {
           "the body has too few outputs");
   if (has_independent_trips(node)) {
     const Amount trips = site.amounts(0).at(0);
-    if (trips.is_within(INT32_MAX) && (!trips.known() || trips.known() > Size(max_unrolled_trips)))
+    if (trips.is_within(INT32_MAX) &&
+        (!trips.known() || trips.known()->is_free() || trips.known() > Size(max_unrolled_trips)))
       return mapped_loop(site, trips);
   }
+  if (has_free_limit(node)) throw NeedsValue();
   Operands state(node.operands().begin() + 2, node.operands().end());
   std::vector<std::vector<Counted>> collected(body.outputs.size() - 1 - state.size());
   std::vector<Value> taken;
@@ -233,7 +231,10 @@ Operands carry_loop(const Site& site) {
   return state;
 }
 
-Operands carry_handles(const Site& site) { return site.node.lowered_with(site.node.operands()); }
+Operands carry_handles(const Site& site) {
+  if (site.node.node().type == "SequenceAt") site.fixed(1);
+  return site.node.lowered_with(site.node.operands());
+}
 
 Operands carry_concat_from_sequence(const Site& site) {
   std::vector<Counted> parts;

@@ -40,7 +40,7 @@ Value scattered(const Site& site, const Value& data, const Value& positions, con
   const Size size = data.dim(axis);
   const Value live = live_in(layout);
   Value at = positions;
-  if (live) at = broadcast_to(where(live, without_repeats(at), size_as(DType::i64, size)), at.shape());
+  if (live) at = broadcast_to(where(live, unbroadcast(at), size_as(DType::i64, size)), at.shape());
   const Value padded = resized(data, axis, size + (live ? 1 : 0));
   return slice(site.lowered({padded, takes_tuples ? unsqueeze(at, at.rank()) : at, updates}).front().tensor, axis, 0,
                size);
