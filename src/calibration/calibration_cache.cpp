@@ -10,6 +10,7 @@
 #include "base/system/files.hpp"
 #include "base/text.hpp"
 #include "calibration/cache_file.hpp"
+#include "onnx/linked_model.hpp"
 #include "passes/pipeline.hpp"
 
 namespace anybatch::engine {
@@ -96,14 +97,13 @@ void check_names(const quant::Scales& scales, const std::filesystem::path& path,
   std::erase_if(missing, [&](const std::string& name) { return scales.contains(name); });
   // Unrelated models often share the names of their inputs and outputs, so a few matches prove nothing.
   std::set<std::string> tensors = needed;
-  for (const onnx::Declaration& input : model.inputs()) tensors.insert(input.name);
-  for (const onnx::NodeOutline& node : model.outline()) tensors.insert(node.outputs.begin(), node.outputs.end());
+  for (const onnx::SlotInfo& slot : model.linked()->slots) tensors.insert(slot.name);  // Of loops' bodies too.
   std::vector<std::string> strangers;
   std::size_t known = 0;
   for (const std::string& name : std::views::keys(scales)) {
     if (tensors.contains(name)) {
       ++known;
-    } else if (!name.starts_with("(Unnamed Layer")) {
+    } else if (!name.starts_with("(Unnamed Layer") && !name.ends_with("/inner")) {
       strangers.push_back(name);
     }
   }

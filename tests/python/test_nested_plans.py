@@ -312,10 +312,12 @@ def test_layer_in_a_body_can_be_pinned(pin):
 def test_body_is_calibrated_and_stored(device, tmp_path):
     text = until_full(LAYER).replace("1, 8]", "1, 64]")
     model, xs = model_of(text, w=random_array(64, 64) / 16, bar=np.float32(200)), random_array(40, 1, 64)
-    engine = build(model, device, precision="int8", calib=xs)
+    engine = build(model, device, precision="int8", calib=xs, save_calib_cache=tmp_path / "ranges.cache")
     assert {layer["precision"] for layer in engine.report["layers"] if layer["multiply_adds"]} == {"int8"}
     got = engine.run(xs)["y"]
     assert relative_error(got, np.stack([ort_session(model).run(["y"], {"x": x})[0] for x in xs])) < 0.03
+    cached = build(model, device, precision="int8", calib=tmp_path / "ranges.cache")
+    np.testing.assert_array_equal(cached.run(xs)["y"], got)
     engine.save(tmp_path / "model.engine")
     np.testing.assert_array_equal(anybatch.load(tmp_path / "model.engine", device=device).run(xs)["y"], got)
 
