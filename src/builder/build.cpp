@@ -6,18 +6,16 @@
 
 #include "base/error.hpp"
 #include "builder/composites.hpp"
+#include "builder/lazy_constants.hpp"
 #include "builder/size_arithmetic.hpp"
 #include "graph/affine.hpp"
-#include "graph/lazy_tensor.hpp"
 #include "interpreter/evaluate.hpp"
 
 namespace anybatch {
 namespace {
 
 Value fold(const Value& value) {
-  if (is_reshape(value) && value.operand(0).lazy()) {
-    return {op::Constant{{}, std::make_shared<const LazyTensor>(value.operand(0).lazy(), value.shape())}, {}};
-  }
+  if (Value lazy = folded_lazily(value)) return lazy;
   if (is_reshape(value)) return constant(value.operand(0).constant()->reshaped(value.shape()));
   if (is_composite(value.op())) return expanded(value.op(), value.operands());
   std::vector<Tensor> tensors;

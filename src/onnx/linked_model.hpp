@@ -20,8 +20,6 @@ struct Quantized {
   Value scale;
   Value zero;
   int axis = per_tensor;
-  int64_t block = 0;  ///< If it is not 0, they have the codes' rank, and one element for this many along `axis`.
-  int bits = 8;
 };
 
 /// What a slot holds: a tensor, a sequence, or neither for an empty optional.

@@ -19,7 +19,7 @@ constexpr auto narrow_types = std::to_array<NarrowType>({
     {20, 8, DType::f32, 2, 16, 57344, Overflow::nan, false},  // float8e5m2fnuz
     {21, 4, DType::u8},                                       // uint4
     {22, 4, DType::i8},                                       // int4
-    {23, 4, DType::f32, 1, 1, 6},                             // float4e2m1
+    {float4_e2m1, 4, DType::f32, 1, 1, 6},
     {float8_e8m0, 8, DType::f32, 0, 127, 0x1p127, Overflow::nan},
     {25, 2, DType::u8},  // uint2
     {26, 2, DType::i8},  // int2
@@ -77,24 +77,19 @@ Tensor unpacked(std::span<const std::byte> bytes, int bits, const Shape& shape) 
   return fields;
 }
 
-Tensor packed(const Tensor& fields, int bits) {
-  Tensor result = Tensor::zeros(DType::u8, {ceil_div(fields.size() * bits, 8)});
-  const std::span<std::byte> bytes = result.mutable_bytes();
-  std::size_t position = 0;
-  for (const std::byte field : fields.bytes()) {
-    bytes[position / 8] |= field << (position % 8);
-    position += bits;
-  }
-  return result;
+std::vector<float> values_of(const NarrowType& type) {
+  std::vector<float> values(1 << type.bits);
+  for (int code = 0; code < std::ssize(values); ++code) values[code] = static_cast<float>(value_of(type, code));
+  return values;
 }
 
 Tensor decoded(const NarrowType& type, std::span<const std::byte> bytes, const Shape& shape) {
   const Tensor codes = unpacked(bytes, type.bits, shape);
   Tensor values(type.held_as, shape);
   const auto look_up = [&]<class T>(std::span<T> results) {
-    std::vector<T> table(1 << type.bits);
-    for (int code = 0; code < std::ssize(table); ++code) table[code] = static_cast<T>(value_of(type, code));
-    std::ranges::transform(codes.values<std::uint8_t>(), results.begin(), [&](auto code) { return table[code]; });
+    const std::vector<float> table = values_of(type);
+    std::ranges::transform(codes.values<std::uint8_t>(), results.begin(),
+                           [&](auto code) { return static_cast<T>(table[code]); });
   };
   if (type.held_as == DType::f32) look_up(values.mutable_values<float>());
   if (type.held_as == DType::i8) look_up(values.mutable_values<std::int8_t>());

@@ -25,6 +25,7 @@ struct NarrowType {
 };
 
 constexpr std::int64_t float8_e4m3 = 17;
+constexpr std::int64_t float4_e2m1 = 23;
 /// The powers of two, with no sign and no zero.
 constexpr std::int64_t float8_e8m0 = 24;
 
@@ -33,8 +34,8 @@ const NarrowType* narrow_type(std::int64_t code);
 
 /// A u8 for each field of `bits` bits, which divides 8. A byte's low bits come first.
 Tensor unpacked(std::span<const std::byte> bytes, int bits, const Shape& shape);
-/// The reverse, as a vector.
-Tensor packed(const Tensor& fields, int bits);
+/// That of each code.
+std::vector<float> values_of(const NarrowType& type);
 /// The values that `bytes` hold as ONNX packs them.
 Tensor decoded(const NarrowType& type, std::span<const std::byte> bytes, const Shape& shape);
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/system/mapped_file.hpp"
+#include "builder/lazy_constants.hpp"
 #include "builder/size_arithmetic.hpp"
 #include "onnx/limits.hpp"
 
@@ -305,7 +306,7 @@ bool NodeContext::are_fixed(std::initializer_list<int> sources) const {
 }
 
 Value NodeContext::lazily(std::initializer_list<int> sources, const Type& type, std::function<Value()> make,
-                          std::optional<BlockCodes> codes) const {
+                          std::optional<StoredCodes> stored) const {
   const auto is_known = [&](int i) { return !has_input(i) || input(i).is_constant(); };
   if (!are_fixed(sources) || !std::ranges::all_of(sources, is_known) || element_count(type.shape) == 0) return make();
   return prepared(sources, [&]() -> Value {
@@ -318,10 +319,7 @@ Value NodeContext::lazily(std::initializer_list<int> sources, const Type& type, 
                            }});
     };
     const std::string name = fmt::format("{} of slot {}", owner_.name, node_.inputs[*sources.begin()]);
-    return {op::Constant{{},
-                         std::make_shared<const LazyTensor>(type.dtype, type.shape,
-                                                            LazyTensor::Recipe{name, make_tensor, codes})},
-            {}};
+    return lazy_constant(type, {name, make_tensor, std::move(stored)});
   });
 }
 

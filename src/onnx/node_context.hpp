@@ -134,7 +134,7 @@ class NodeContext {
   Value prepared(std::initializer_list<int> sources, const std::function<Value()>& prepare, int part = 0) const;
   /// The same for a node's one tensor of weights, as a lazy constant if it can be. `make` must own all that it reads.
   Value lazily(std::initializer_list<int> sources, const Type& type, std::function<Value()> make,
-               std::optional<BlockCodes> codes = {}) const;
+               std::optional<StoredCodes> stored = {}) const;
   /// Whether the model is so large that a second copy of its weights matters more than folding scales into them.
   bool is_large() const { return frame_.linked().files.size() >= large_file; }
 

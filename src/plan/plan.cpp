@@ -131,9 +131,8 @@ std::string precision_of(const Plan& plan, const Kernel& kernel) {
 
 int64_t weight_bytes(const Plan& plan) {
   const auto bytes_of = [](const LazyTensor& weights) {
-    const int64_t count = element_count(weights.shape());
     const std::optional<BlockCodes>& codes = weights.recipe().codes;
-    return codes ? count * codes->bits / 8 + count / codes->block * (codes->has_zeros ? 8 : 4) : count * 4;
+    return codes ? codes->bytes() : element_count(weights.shape()) * 4;
   };
   // By content, since each use of a tied weight may have folded into a copy of its own.
   std::set<std::pair<std::size_t, std::string_view>> seen;

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "builder/build.hpp"
-#include "graph/lazy_tensor.hpp"
+#include "builder/lazy_constants.hpp"
 
 namespace anybatch::samples {
 namespace {
@@ -31,25 +31,33 @@ struct Builder {
     const int64_t half = size / 2;
     return conv(x, filters, size, size, {{stride, stride}, {1, 1}, {half, half}, {half, half}, groups});
   }
-  /// A 1x1 convolution whose weights are quantized in blocks.
-  Value coded(const Value& x, int64_t filters, BlockCodes format) {
-    const int64_t depth = x.dim(3);
-    const Shape blocks{filters, depth / format.block};
-    const int middle = 1 << (format.bits - 1);
-    BlockCodes::Tensors parts{random_tensor(u8, {filters, depth * format.bits / 8}, ++seed),
-                              *(weights(blocks) / (middle * std::sqrt(depth))).constant(),
-                              *(weights(blocks) * (format.has_zeros ? 1 : 0) + middle).constant()};
-    Tensor values(f32, {filters, 1, 1, depth});
+  /// A convolution whose weights are quantized in blocks.
+  Value coded(const Value& x, int64_t filters, const CodeFormat& format, int64_t block, int64_t size = 1) {
+    const int64_t depth = size * size * x.dim(3);
+    const Shape blocks{filters, ceil_div(depth, block)};
+    const int count = 1 << format.bits;
+    const Value scales = format.scale_type == u8
+                             ? weights(blocks, u8)
+                             : cast(weights(blocks) / (count * std::sqrt(depth)), format.scale_type);
+    const Value zeros = format.zero_type ? cast(abs(weights(blocks)) * 2 + 1, *format.zero_type)
+                                         : full(f32, blocks, format.common_zero);
+    const CodeTensors parts{random_tensor(u8, {ceil_div(filters * depth * format.bits, 8)}, ++seed), *scales.constant(),
+                            *zeros.constant()};
+    const Tensor real_scales = *cast(scales, f32).constant();
+    const Tensor real_zeros = *cast(zeros, f32).constant();
+    Tensor values(f32, {filters, size, size, depth / size / size});
     for (int64_t i = 0; i < values.size(); ++i) {
-      const int code =
-          parts.codes.values<std::uint8_t>()[i * format.bits / 8] >> (i * format.bits % 8) & (2 * middle - 1);
-      values.mutable_values<float>()[i] = (static_cast<float>(code) - parts.zeros.values<float>()[i / format.block]) *
-                                          parts.scales.values<float>()[i / format.block];
+      const int64_t at = i / depth * blocks[1] + i % depth / block;
+      const int code = parts.codes.values<std::uint8_t>()[i * format.bits / 8] >> (i * format.bits % 8) & (count - 1);
+      const float value = format.values.empty() ? static_cast<float>(code) : format.values[code];
+      const float scale = real_scales.values<float>()[at];
+      values.mutable_values<float>()[i] = (value - real_zeros.values<float>()[at]) *
+                                          (format.scale_type == u8 ? format.scale_values[std::lround(scale)] : scale);
     }
-    format.make = [parts] { return parts; };
-    const LazyTensor::Recipe recipe{std::to_string(seed), [values] { return values; }, format};
+    const StoredCodes stored{format, {{filters, depth, 1, blocks[1]}, {depth, 1, block, 1}}, [parts] { return parts; }};
     return anybatch::conv(
-        x, Value(op::Constant{{}, std::make_shared<const LazyTensor>(f32, values.shape(), recipe)}, {}), {});
+        x, lazy_constant({f32, values.shape()}, {std::to_string(seed), [values] { return values; }, stored}),
+        {.pad_before = {size / 2, size / 2}, .pad_after = {size / 2, size / 2}});
   }
   /// A convolution as ONNX has it, channels first.
   Value planar(const Value& x, int64_t filters, int64_t size, int64_t stride = 1) {
@@ -136,10 +144,29 @@ Graph grouped_convolutions() {
 /// Each width of code, with and without zero points, and with a K that fills part of a step or several bursts.
 Graph coded_weights() {
   Builder b;
-  const Value x = silu(b.coded(b.in({1, 1, 5, 96}), 1216, {.bits = 4, .block = 32}));
-  const Value y = b.coded(x, 48, {.bits = 4, .block = 64, .has_zeros = true});
-  b.out(b.coded(y, 37, {.bits = 2, .block = 16}));
-  b.out(b.coded(y, 70, {.bits = 8, .block = 8, .has_zeros = true}));
+  const Value x = silu(b.coded(b.in({1, 1, 5, 96}), 1216, {.bits = 4, .common_zero = 8}, 32));
+  const Value y = b.coded(x, 48, {.bits = 4, .zero_type = f32}, 64);
+  b.out(b.coded(y, 37, {.bits = 2, .scale_type = bf16, .common_zero = 2}, 16));
+  b.out(b.coded(y, 70, {.bits = 8, .zero_type = u8}, 8));
+  return b.graph;
+}
+
+/// Codes with a table, with scales that are codes too, and 8-bit floats under a window and with a K that ends in a
+/// word.
+Graph coded_floats() {
+  CodeFormat table{.bits = 4, .scale_type = u8};
+  CodeFormat e4m3{.bits = 8, .fraction_bits = 3, .exponent_bias = 7, .scale_type = f16};
+  for (int code = 0; code < 256; ++code) {
+    if (code < 16) table.values.push_back(std::sin(static_cast<float>(code + 1)));
+    table.scale_values.push_back(static_cast<float>(code + 1) / 2048);
+    const int exponent = code / 8 % 16;
+    const float size = std::ldexp(static_cast<float>(code % 8 + (exponent > 0 ? 8 : 0)), std::max(exponent, 1) - 10);
+    e4m3.values.push_back(code < 128 ? size : -size);
+  }
+  Builder b;
+  const Value x = b.coded(b.in({1, 3, 5, 400}), 40, table, 16);
+  b.out(b.coded(b.coded(x, 27, e4m3, 384, 3), 20, e4m3, 32));
+  b.out(b.coded(x, 50, e4m3, 32));
   return b.graph;
 }
 
@@ -333,6 +360,7 @@ const std::vector<Sample>& all() {
                                            {"depthwise_convolutions", depthwise_convolutions, true},
                                            {"grouped_convolutions", grouped_convolutions, true},
                                            {"coded_weights", coded_weights, true},
+                                           {"coded_floats", coded_floats, true},
                                            {"joined_branches", joined_branches, true},
                                            {"integer_convolutions", integer_convolutions, true},
                                            {"bottlenecks", [] { return bottlenecks(f32); }, true},

@@ -269,7 +269,7 @@ class GemmConv final : public Routine {
     const auto next_input =
         has_weights ? last.conv->input_after(*last.range, last.patch) : std::span<const std::byte>();
     for (const Panel& panel : panels) {
-      if (coded_ && rows.size() <= CodedWeights::most_rows) {
+      if (coded_ && source_.segments.size() == 1 && coded_->multiplies(rows.size())) {
         finish(parts, 0, panel.first, coded_->multiply(*weights_, panel, rows));
         continue;
       }

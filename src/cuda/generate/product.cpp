@@ -31,9 +31,7 @@ DType element_type(const kernel::Conv& conv, const Plan& plan) {
   return element_type(conv.geometry.arithmetic);
 }
 
-Tensor weights_of(const kernel::Conv& conv) {
-  return conv.lazy_weights ? conv.lazy_weights->recipe().make().reshaped(conv.lazy_weights->shape()) : conv.weights;
-}
+Tensor weights_of(const kernel::Conv& conv) { return conv.lazy_weights ? conv.lazy_weights->made() : conv.weights; }
 
 int64_t depth_of(const kernel::Conv& conv) { return element_count(without_axis(conv.weights.shape(), 0)); }
 

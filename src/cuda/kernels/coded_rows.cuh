@@ -1,4 +1,4 @@
-// The GEMM of a few rows with 4-bit weights, as in a decoder's step. Its time goes to the weights, so those never pass
+// The GEMM of a few rows with coded weights, as in a decoder's step. Its time goes to the weights, so those never pass
 // through shared memory: a thread widens the codes that mma.sync wants of it, and has many more in flight meanwhile.
 //
 // A block takes 16 rows, and each warp `column_blocks` times 8 columns, along K in the order of the tiled GEMM.
@@ -7,10 +7,10 @@
 #include "shared_memory.cuh"
 
 constexpr int threads = 32 * warps;
-constexpr int run_depth = 32, stage_depth = runs * run_depth;
+constexpr int stage_depth = runs * run_depth, run_steps = run_depth / 16;
 constexpr int row_bytes = 2 * stage_depth + 16;  ///< Padded against bank conflicts.
 
-/// 32 weights of one filter. The four threads of a column load the same, and take a byte of each word.
+/// The four threads of a column load the same, and take two codes of every eight.
 using Run = Codes<run_depth>;
 
 using Runs = Run[runs][column_blocks];
@@ -67,14 +67,16 @@ extern "C" __global__ void __launch_bounds__(threads) run(const Frame given) {
     if ((turn + 1) * stage_depth < sizes.depth)
       fetch_rows(f, stage(turn % 2 ^ 1), first_row, (turn + 1) * stage_depth, sizes);
 #pragma unroll
-    for (int step = 0; step < 2 * runs; ++step) {
+    for (int step = 0; step < runs * run_steps; ++step) {
       Fragment a;
       load_fragment(a, stage(turn % 2) + lane % 16 * row_bytes + lane / 16 * 16 + 32 * step);
 #pragma unroll
       for (int i = 0; i < column_blocks; ++i) {
-        const PairWidener pair(now[step / 2][i]);
-        const auto& words = now[step / 2][i].words;
-        multiply_16x8<f16>(sums[i], a, pair(words[step % 2 * 2], lane % 4), pair(words[step % 2 * 2 + 1], lane % 4));
+        const Run& codes = now[step / run_steps][i];
+        const Widener widener(codes);
+        const u32* const words = codes.words.lane + step % run_steps * code_bits / 2;
+        multiply_16x8<f16>(sums[i], a, widener.halves(words, lane % 4),
+                           widener.halves(words + code_bits / 4, lane % 4));
       }
     }
   }

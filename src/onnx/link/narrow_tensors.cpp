@@ -31,6 +31,10 @@ class NarrowTensors {
       });
       const int64_t code = settle(node);
       for (const Slot slot : node.outputs) set(slot, code);
+      if (!node.callable && node.outputs.size() > 1) {  // These also give their scales.
+        if (node.type == "TRT_FP4DynamicQuantize") set(node.outputs[1], float8_e4m3);
+        if (node.type == "TRT_MXFP8DynamicQuantize") set(node.outputs[1], float8_e8m0);
+      }
     }
   }
 
@@ -52,12 +56,15 @@ class NarrowTensors {
     static const Types moves{"Concat", "Expand", "Flatten", "Gather", "Identity",  "Reshape",
                              "Slice",  "Split",  "Squeeze", "Tile",   "Transpose", "Unsqueeze"};
     static const Types reads_values{"IsInf", "IsNaN", "Shape", "Size", "TRT_FP8DequantizeLinear"};
+    static const Types dequantizes{"DequantizeLinear", "GatherBlockQuantized", "TRT_MXFP8DequantizeLinear"};
     if (node.callable || reads_values.contains(node.type)) return 0;
     if (moves.contains(node.type)) return of_input(node, 0);
     if (node.type == "Cast") return target_of(node, "to", 0);
     if (node.type == "CastLike") return target_of(node, "to", of_input(node, 1));
     if (node.type == "QuantizeLinear") return target_of(node, "output_dtype", of_input(node, 2));
-    if (node.type == "DequantizeLinear" || node.type == "GatherBlockQuantized") {
+    if (node.type == "TRT_FP4DynamicQuantize") return float4_e2m1;
+    if (node.type == "TRT_MXFP8DynamicQuantize") return float8_e4m3;
+    if (dequantizes.contains(node.type)) {
       target_of(node, "data_type", of_input(node, 0));
       return 0;
     }

@@ -1,5 +1,5 @@
-#include "onnx/narrow_types.hpp"
-#include "onnx/ops/common.hpp"
+#include "onnx/ops/quantized.hpp"
+#include "onnx/ops/stored_weights.hpp"
 
 // Weights of a few bits with a scale for each block of them, as ONNX Runtime and ModelOpt write them.
 namespace anybatch::onnx {
@@ -7,20 +7,13 @@ namespace {
 
 Value real(const Value& x) { return cast(x, DType::f32); }
 
+/// In a type that kernels take.
+Value kept_scales(const Value& scales) { return is_half(scales.dtype()) ? scales : real(scales); }
+
 int bits_of(const NodeContext& node) {
   const int64_t bits = node.integer("bits", 4);
   if (bits != 2 && bits != 4 && bits != 8) throw unsupported("bits={} is not supported", bits);
   return static_cast<int>(bits);
-}
-
-/// Each byte of the last axis as its fields, the lowest first.
-Value fields_of(const Value& bytes, int bits) {
-  require(bytes.dtype() == DType::u8 && bytes.rank() > 0, "packed codes must be uint8");
-  const Sizes shape = joined({sizes(bytes, 0, bytes.rank() - 1), {bytes.dim(-1) * (8 / bits)}});
-  if (bytes.constant() != nullptr) return constant(unpacked(bytes.constant()->bytes(), bits, shape));
-  const Value shifts = cast(iota(8 / bits) * static_cast<double>(bits), DType::u8);
-  const Value shifted = map(ScalarOp::shift_right, {unsqueeze(bytes, bytes.rank()), shifts});
-  return reshape(shifted & like(bytes, (1 << bits) - 1), shape);
 }
 
 double work_of_product(const NodeContext& node) {
@@ -57,11 +50,15 @@ struct FewBits {
     return (flat(codes) - gather(zeros(), block_of_feature, 1)) * gather(real(scales), block_of_feature, 1);
   }
 
-  std::optional<BlockCodes> codes() const {
-    if (block_of_feature || depth % block != 0) return std::nullopt;
-    return BlockCodes{bits, block, given_zeros != Value(), [*this] {
-                        return BlockCodes::Tensors{known(bytes), known(real(scales)), known(zeros())};
-                      }};
+  std::optional<StoredCodes> codes() const {
+    if (block_of_feature) return std::nullopt;
+    CodeFormat format{.bits = bits, .scale_type = kept_scales(scales).dtype(), .common_zero = 1 << (bits - 1)};
+    if (given_zeros) format.zero_type = given_zeros.dtype() == DType::u8 ? DType::u8 : DType::f32;
+    const auto make = [*this, zero_type = format.zero_type] {
+      return CodeTensors{known(bytes), known(kept_scales(scales)),
+                         zero_type ? known(cast(zeros(), *zero_type)) : Tensor()};
+    };
+    return StoredCodes{format, {{filters, blocks * block, 1, blocks}, {depth, 1, block, 1}}, make};
   }
 
   int bits;
@@ -103,16 +100,30 @@ Value codebook(int64_t kind) {
 
 /// The blocks run on from one row of the weights into the next, and a byte's high half comes first.
 Value lower_matmul_bnb4(const NodeContext& node) {
-  const auto dequantized = [&] {
-    const int64_t count = element_count(Shape{node.count("N"), node.count("K")});
-    const Value halves = reversed(fields_of(reshape(node.input(1), {node.input(1).size(), 1}), 4), 1);
+  const Shape shape{node.count("N"), node.count("K")};
+  const int64_t count = element_count(shape);
+  const int64_t block = node.count("block_size");
+  const Value values = codebook(node.integer("quant_type"));
+  const Value bytes = reshape(node.input(1), {node.input(1).size(), 1});
+  const Value scales = kept_scales(node.input_of_rank(2, 1));
+  require(bytes.dtype() == DType::u8 && bytes.size() >= ceil_div(count, 2) && scales.size() >= ceil_div(count, block),
+          "it needs uint8 codes and scales for N times K weights");
+  const auto dequantize = [=] {
+    const Value halves = reversed(fields_of(bytes, 4), 1);
     const Value codes = cast(slice(reshape(halves, {halves.size()}), 0, 0, count), DType::i64);
-    const Value scales = slice(repeat(real(node.input_of_rank(2, 1)), 0, node.count("block_size")), 0, 0, count);
-    const Value weights =
-        reshape(gather(codebook(node.integer("quant_type")), codes, 0) * scales, {node.count("N"), node.count("K")});
-    return node.flag("transB", true) ? weights : transposed(weights);
+    return reshape(gather(values, codes, 0) * gather(real(scales), iota(count) / static_cast<double>(block), 0), shape);
   };
-  return cast(linear(widened(node.input(0)), node.prepared({1, 2}, dequantized)), node.input(0).dtype());
+  const std::span<const float> table = known(values).values<float>();
+  const StoredCodes stored{.format = {.values = {table.begin(), table.end()}, .scale_type = scales.dtype()},
+                           .axes = {{count, 1, block, 1}},
+                           .make =
+                               [=] {
+                                 return CodeTensors{known(bytes), known(scales)};
+                               },
+                           .has_high_bits_first = true};
+  const Value weights = node.lazily({1, 2}, {DType::f32, shape}, dequantize, stored);
+  const Value y = linear(widened(node.input(0)), node.flag("transB", true) ? weights : transposed(weights));
+  return cast(y, node.input(0).dtype());
 }
 
 /// Only the rows that are asked for are unpacked and scaled. An index that is out of range gives zeros.
@@ -130,17 +141,16 @@ Value lower_gather_blocks(const NodeContext& node) {
   const Value counted = where(is_negative(given), given + data.dim(axis), given);
   const Value inside = less_equal(like(counted, 0), counted) & less(counted, size_as(DType::i64, data.dim(axis)));
   const Value indices = wrap_indices(where(inside, counted, like(given, 0)), data.dim(axis));
-  const auto unpacked_rows = [&](const Value& x, const Value& at) {
-    const Value rows = gather(x, at, axis);
-    return real(bits < 8 && x.dtype() == DType::u8 ? fields_of(rows, bits) : rows);
+  const auto unpacked_rows = [&](const Value& rows) {
+    return real(bits < 8 && rows.dtype() == DType::u8 ? fields_of(rows, bits) : rows);
   };
-  const Value codes = unpacked_rows(data, indices);
+  const Value codes = unpacked_rows(gather_from_table(node, indices, axis));
   const int blocked_now = blocked > axis ? blocked + indices.rank() - 1 : blocked;
   const auto for_each_code = [&](const Value& parameter) {
     const Value at = parameter.dim(axis) == 1 ? indices * 0.0
                      : axis == blocked        ? indices / static_cast<double>(block)
                                               : indices;
-    Value rows = unpacked_rows(parameter, wrap_indices(at, parameter.dim(axis)));
+    Value rows = unpacked_rows(gather(parameter, wrap_indices(at, parameter.dim(axis)), axis));
     if (axis != blocked) rows = repeat(rows, blocked_now, block);
     for (int i = 0; i < rows.rank(); ++i) {
       if (rows.dim(i) > codes.dim(i)) rows = slice(rows, i, 0, codes.dim(i));
@@ -175,13 +185,100 @@ Value lower_fp8_dequantize(const NodeContext& node) {
   return node.as("DequantizeLinear", {node.operand(0), node.operand(1)});
 }
 
+/// Quantizes a tensor in blocks, each by a scale that suits its own largest magnitude.
+class DynamicBlocks {
+ public:
+  DynamicBlocks(const NodeContext& node, int64_t usual_block)
+      : x_(real(node.input(0))), axis_(node.axis(x_.rank(), -1)) {
+    const int64_t block = node.count("block_size", usual_block);
+    require(x_.dim(axis_) % block == 0, "the blocks must fill the axis");
+    const Sizes both{x_.dim(axis_) / block, block};
+    blocks_ = reshape(x_, joined({sizes(x_, 0, axis_), both, sizes(x_, axis_ + 1, x_.rank())}));
+  }
+
+  /// NVFP4: E2M1 codes, and E4M3 scales that stand for themselves times `factor`.
+  std::pair<Value, Value> in_fp4(const Value& factor) const {
+    const NarrowType& type = *narrow_type(float4_e2m1);
+    const Value scales = narrowed(largest() / type.largest / factor, *narrow_type(float8_e4m3), true);
+    return {codes(type, scales * factor), pick(scales, axis_ + 1, 0)};
+  }
+
+  /// MXFP8: E4M3 codes, and the least powers of two that keep them in range.
+  std::pair<Value, Value> in_fp8() const {
+    const NarrowType& type = *narrow_type(float8_e4m3);
+    const Value scales = narrowed(largest() / type.largest, *narrow_type(float8_e8m0), true, "up");
+    return {codes(type, scales), pick(scales, axis_ + 1, 0)};
+  }
+
+  Value product_of(const Value& codes, const Value& scales) const {
+    return reshape(reshape(codes, blocks_.shape()) * unsqueeze(scales, axis_ + 1), x_.shape());
+  }
+
+ private:
+  Value largest() const { return reduce(ReduceOp::max, abs(blocks_), {axis_ + 1}); }
+  Value codes(const NarrowType& type, const Value& scales) const {
+    const Value steps = where(equal(scales, like(scales, 0)), like(scales, 0), blocks_ / scales);
+    return reshape(narrowed(steps, type, true), x_.shape());
+  }
+
+  Value x_;
+  int axis_;
+  Value blocks_;
+};
+
+void require_type(const NodeContext& node, std::string_view attribute, int64_t code) {
+  if (node.integer(attribute, code) != code) throw unsupported("its {} must be {}", attribute, name_of_code(code));
+}
+
+Operands lower_fp4_dynamic_quantize(const NodeContext& node) {
+  require_type(node, "scale_type", float8_e4m3);
+  const auto [codes, scales] = DynamicBlocks(node, 16).in_fp4(real(node.scalar_input(1)));
+  return {codes, scales};
+}
+
+/// Until ModelOpt's exporter packs them, weights are floats. The largest block takes the largest scale.
+Value lower_fp4_round_trip(const NodeContext& node) {
+  const Value& x = node.input(0);
+  const Value largest = reshape(reduce(ReduceOp::max, abs(real(x)), axis_range(0, x.rank())), {});
+  const Value share = largest / narrow_type(float4_e2m1)->largest / narrow_type(float8_e4m3)->largest;
+  const Value factor = where(equal(share, like(share, 0)), like(share, 1), share);
+  const DynamicBlocks blocks(node, 16);
+  const auto [codes, scales] = blocks.in_fp4(factor);
+  return cast(blocks.product_of(codes, scales * factor), x.dtype());
+}
+
+Operands lower_mxfp8_dynamic_quantize(const NodeContext& node) {
+  require_type(node, "output_dtype", float8_e4m3);
+  const auto [codes, scales] = DynamicBlocks(node, 32).in_fp8();
+  return {codes, scales};
+}
+
+/// Weights are floats until ModelOpt's exporter packs them, and their scales' exponents are then plain bytes.
+Value lower_mxfp8_dequantize(const NodeContext& node) {
+  if (!node.has("data_type")) {  // The linker sets that for the narrow types.
+    require(is_float(node.input(0).dtype()) && is_all(node.input(1), 1), "its input must be 8-bit floats");
+    const DynamicBlocks blocks(node, 32);
+    const auto [codes, scales] = blocks.in_fp8();
+    return cast(blocks.product_of(codes, scales), dtype_from_code(node.integer("output_dtype", 1)));
+  }
+  Value scales = node.input(1);
+  if (scales.dtype() == DType::u8) {
+    scales = narrow_constant(*narrow_type(float8_e8m0), known(scales), scales.shape(), "scales of " + node.node().name);
+  }
+  return dequantized(node, node.input(0), scales, node.integer("axis", -1), node.count("block_size", 32)).tensor;
+}
+
 }  // namespace
 
 Operators block_quantized_operators() {
   constexpr Trait plugin = Trait::any_domain | Trait::quantized;
   return {
+      {"TRT_FP4DynamicQuantize", lower_fp4_dynamic_quantize, "axis block_size scale_type", plugin},
+      {"TRT_FP4QDQ", lower_fp4_round_trip, "block_size", plugin},
       {"TRT_FP8DequantizeLinear", lower_fp8_dequantize, "axis", plugin},
       {"TRT_FP8QuantizeLinear", lower_fp8_quantize, "axis", plugin},
+      {"TRT_MXFP8DequantizeLinear", lower_mxfp8_dequantize, "axis block_size output_dtype", plugin},
+      {"TRT_MXFP8DynamicQuantize", lower_mxfp8_dynamic_quantize, "axis block_size output_dtype", plugin},
       {"com.microsoft:GatherBlockQuantized", lower_gather_blocks, "bits block_size gather_axis quantize_axis"},
       {"com.microsoft:MatMulBnb4",
        lower_matmul_bnb4,

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "builder/lazy_constants.hpp"
 #include "onnx/narrow_types.hpp"
 #include "onnx/ops/common.hpp"
 
@@ -145,7 +146,7 @@ Value lower_shrink(const NodeContext& node) {
 
 Value converted(const NodeContext& node, DType dtype) {
   const NarrowType* narrow = narrow_type(node.integer("to", 0));
-  if (narrow == nullptr) return cast(node.input(0), dtype);
+  if (narrow == nullptr) return cast_keeping_codes(node.input(0), dtype);
   return narrowed(node.input(0), *narrow, node.flag("saturate", true),
                   node.choice("round_mode", {"up", "down", "nearest"}));
 }

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "builder/size_arithmetic.hpp"
-#include "onnx/ops/common.hpp"
+#include "onnx/ops/stored_weights.hpp"
 
 namespace anybatch::onnx {
 namespace {
@@ -14,7 +14,7 @@ Value lower_gather(const NodeContext& node) {
   const int axis = node.axis(x.rank(), 0);
   const Value indices = wrap_indices(node.input(1), x.dim(axis));
   const std::optional<Sizes> only = indices.size() == 1 ? sizes_in(indices) : std::nullopt;
-  if (!only) return gather(x, indices, axis);
+  if (!only || stored_codes(x) != nullptr) return gather_from_table(node, indices, axis);
   return reshape(slice(x, axis, only->front(), 1),
                  joined({sizes(x, 0, axis), indices.shape(), sizes(x, axis + 1, x.rank())}));
 }

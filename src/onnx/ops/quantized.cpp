@@ -1,7 +1,7 @@
 #include "onnx/ops/quantized.hpp"
 
-#include "onnx/narrow_types.hpp"
 #include "onnx/ops/pooling.hpp"
+#include "onnx/ops/stored_weights.hpp"
 #include "onnx/ops/windows.hpp"
 
 namespace anybatch::onnx {
@@ -55,33 +55,8 @@ Value lower_quantize(const NodeContext& node) {
   return narrowed(is_all(zero, 0) ? steps : steps + real(zero), *narrow, node.flag("saturate", true));
 }
 
-bool is_matrix_in_blocks(const Quantized& x) {
-  if (x.block <= 0 || x.codes.rank() != 2 || x.axis == Quantized::per_tensor) return false;
-  Sizes blocks = x.codes.shape();
-  blocks[x.axis] = (blocks[x.axis] - 1) / x.block + 1;
-  return x.scale.shape() == blocks && (x.zero.shape() == blocks || x.zero.size() == 1);
-}
-
 Operands lower_dequantize(const NodeContext& node) {
-  const Value& codes = node.input(0);
-  const Value& scale = node.input(1);
-  const Value zero = zero_point(node, 2, codes.dtype());
-  const int64_t axis = node.integer("axis", 1);
-  const int64_t block = node.integer("block_size", 0);
-  const int64_t asked = node.integer("output_dtype", 0);
-  const DType dtype = asked == 0 ? scale.dtype() : dtype_from_code(asked);
-  const auto values = [=] {
-    return cast(dequantize(codes, spread(scale, codes, axis, block), spread(zero, codes, axis, block)), dtype);
-  };
-  if (!is_byte(codes.dtype()) || zero.dtype() != codes.dtype()) return {values()};
-  const bool per_tensor = scale.size() == 1 && zero.size() == 1;
-  const NarrowType* narrow = narrow_type(node.integer("data_type", 0));
-  const Quantized parts{codes, scale,
-                        zero,  per_tensor ? Quantized::per_tensor : checked_axis(axis, codes.rank()),
-                        block, narrow != nullptr ? narrow->bits : 8};
-  Operand result = is_matrix_in_blocks(parts) ? node.lazily({0, 1, 2}, {dtype, codes.shape()}, values) : values();
-  if (block == 0 || result.tensor.lazy()) result.quantized = std::make_shared<const Quantized>(parts);
-  return {result};
+  return {dequantized(node, node.input(0), node.input(1), node.integer("axis", 1), node.integer("block_size", 0))};
 }
 
 Operands lower_dynamic_quantize(const NodeContext& node) {
@@ -274,8 +249,8 @@ bool suits_integers(const NodeContext& node, int weight_axis) {
   const auto& x = node.operand(0).quantized;
   const auto& w = node.operand(1).quantized;
   // Weights that are not constant have no integer kernel, and neither does an empty product.
-  return x && w && x->block == 0 && w->block == 0 && w->codes.constant() != nullptr && x->codes.size() > 0 &&
-         x->axis == Quantized::per_tensor && (w->axis == Quantized::per_tensor || w->axis == weight_axis);
+  return x && w && w->codes.is_constant() && x->codes.size() > 0 && x->axis == Quantized::per_tensor &&
+         (w->axis == Quantized::per_tensor || w->axis == weight_axis);
 }
 
 }  // namespace
@@ -297,24 +272,23 @@ std::optional<Value> product_of_dequantized(const NodeContext& node) {
   return cast(matrix_products(node, a, b, 1, 1).scaled(product_scales(a, b), bias), node.input(0).dtype());
 }
 
-std::optional<BlockCodes> block_codes_of(const Operand& matrix, int depth_axis) {
-  if (!matrix.quantized) return std::nullopt;
-  const Quantized& x = *matrix.quantized;
-  if (x.block == 0 || x.axis != depth_axis || x.codes.dim(x.axis) % x.block != 0 || x.block * x.bits % 32 != 0) {
-    return std::nullopt;
-  }
-  const int middle = 1 << (x.bits - 1);
-  const int raised_by = x.codes.dtype() == DType::i8 ? middle : 0;
-  const bool has_zeros = !is_all(x.zero, middle - raised_by);
-  const auto make = [=] {
-    const auto by_filter = [&](const Value& v) { return depth_axis == 0 ? transposed(v) : v; };
-    const Value zeros =
-        real(x.zero.size() == 1 ? broadcast_to(reshape(x.zero, {}), x.scale.shape()) : x.zero) + raised_by;
-    const Value codes = cast(x.codes, DType::u8) + raised_by;  // It wraps, which makes signed codes unsigned.
-    return BlockCodes::Tensors{packed(known(by_filter(codes)), x.bits), known(by_filter(real(x.scale))),
-                               known(by_filter(zeros))};
+Operand dequantized(const NodeContext& node, const Value& codes, const Value& scale, int64_t axis, int64_t block) {
+  const Value zero = zero_point(node, 2, codes.dtype());
+  const int64_t asked = node.integer("output_dtype", 0);
+  const DType dtype = asked == 0 ? scale.dtype() : dtype_from_code(asked);
+  const auto values = [=] {
+    const auto fitted = [&](const Value& parameter) { return spread(made(parameter), codes, axis, block); };
+    return cast(dequantize(made(codes), fitted(scale), fitted(zero)), dtype);
   };
-  return BlockCodes{x.bits, x.block, has_zeros, make};
+  const bool per_tensor = scale.size() == 1 && zero.size() == 1;
+  const Quantized parts{codes, scale, zero, per_tensor ? Quantized::per_tensor : checked_axis(axis, codes.rank())};
+  // Widened, plain 8-bit integers suit the fastest kernels and take folded scales.
+  const bool stays_small = is_float(dtype) && (codes.lazy() || block != 0 || node.is_large());
+  const std::optional<StoredCodes> stored = stays_small ? dequantized_codes(parts, block) : std::nullopt;
+  Operand result = stored ? node.lazily({0, 1, 2}, {dtype, codes.shape()}, values, stored) : values();
+  if (block == 0 && is_byte(codes.dtype()) && zero.dtype() == codes.dtype())
+    result.quantized = std::make_shared<const Quantized>(parts);
+  return result;
 }
 
 Operators quantized_operators() {

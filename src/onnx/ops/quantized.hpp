@@ -10,7 +10,7 @@ std::optional<Value> convolution_of_dequantized(const NodeContext& node);
 /// For MatMul, and for Gemm with neither factor nor a transposed A.
 std::optional<Value> product_of_dequantized(const NodeContext& node);
 
-/// The codes of a matrix that was dequantized in blocks along `depth_axis`, if kernels can take them as they are.
-std::optional<BlockCodes> block_codes_of(const Operand& matrix, int depth_axis);
+/// What DequantizeLinear gives for these operands, which follow from the node's first inputs.
+Operand dequantized(const NodeContext& node, const Value& codes, const Value& scale, int64_t axis, int64_t block);
 
 }  // namespace anybatch::onnx

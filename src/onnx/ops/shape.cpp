@@ -3,7 +3,7 @@
 
 #include "builder/size_arithmetic.hpp"
 #include "onnx/limits.hpp"
-#include "onnx/ops/common.hpp"
+#include "onnx/ops/stored_weights.hpp"
 
 namespace anybatch::onnx {
 namespace {
@@ -17,11 +17,21 @@ Sizes bounded(Sizes amounts) {
   return amounts;
 }
 
+Value tensor_constant(const NodeContext& node) {
+  const AttributeValue value = node.attribute("value");
+  const auto* tensor = std::get_if<TensorProto>(&value);
+  const NarrowType* narrow = tensor != nullptr ? narrow_type(tensor->type_code) : nullptr;
+  if (narrow == nullptr || !node.wants_output(0)) return constant(node.tensor("value"));
+  const std::span bytes = std::as_bytes(std::span(tensor->data.view));
+  return narrow_constant(*narrow, Tensor({DType::u8, {std::ssize(bytes)}, bytes}, tensor->data.owner), tensor->shape,
+                         fmt::format("slot {}", node.node().outputs[0]));
+}
+
 Value lower_constant(const NodeContext& node) {
   if (node.has("value_float")) return scalar(DType::f32, node.real("value_float"));
   if (node.has("value_int")) return reshape(integers({node.integer("value_int")}), {});
   if (node.has("value_ints")) return integers(node.integers("value_ints"));
-  if (!node.has("value_floats")) return constant(node.tensor("value"));
+  if (!node.has("value_floats")) return tensor_constant(node);
   const std::vector<double> values = node.reals("value_floats");
   return numbers(DType::f32, values, {std::ssize(values)});
 }

@@ -10,13 +10,13 @@ namespace anybatch::cuda {
 const BlockCodes* codes_of(const kernel::Conv& conv);
 
 /// Prints the GEMM's `b_column`.
-void print_coded_columns(Printer& out, const kernel::Conv& conv, const BlockCodes& format);
+void print_coded_columns(Printer& out, const BlockCodes& format);
 
 /// Those of kernels/coded_rows.cuh, if it takes the layer. `common` has the epilogue and the operands, and the rows of
 /// A suit cp.async.
 std::vector<Variant> variants_for_few_rows(const Printer& common, const kernel::Conv& conv, const BlockCodes& format);
 
-/// The scales, any zeros, and the codes, each as [block][filter], so that a warp's loads are adjacent.
+/// Any tables, the scales, any zeros and the codes. The filters alternate in each, so that a warp's loads are adjacent.
 Tensor pack_codes(const BlockCodes& format);
 
 }  // namespace anybatch::cuda

@@ -241,7 +241,7 @@ Candidates tiled_product(const kernel::Conv& conv, const Setting& setting) {
   out.line("  return WindowRow<{}, Filter, {}>::of({} + ({} + group * {}), extent_of(f), pixel);\n}}",
            stored_name(source), whole_pieces, out.pointer(conv.input.buffer), conv.input.first, channels);
   if (codes != nullptr) {
-    print_coded_columns(out, conv, *codes);
+    print_coded_columns(out, *codes);
     Candidates candidates{variants(out, product), [codes] { return pack_codes(*codes); }};
     if (product.suits_cp_async)
       std::ranges::move(variants_for_few_rows(out, conv, *codes), std::back_inserter(candidates.variants));
