@@ -34,6 +34,21 @@ def test_mapped_weights_give_the_right_values(path, precision, tolerance, device
     assert_batch_rule(engine, X, batches=(2, 7))
 
 
+def test_mapped_pointwise_filters_and_8_bit_weights(device, tmp_path):
+    text = """m (float[batch, 8, 5, 64] x) => (float[batch, 200, 5, 40] y) <float scale = {0.01}> {
+        a = Conv(x, w)
+        v = DequantizeLinear(codes, scale)
+        y = MatMul(a, v)
+    }"""
+    x, w, codes = random_array(3, 8, 5, 64), WEIGHTS["w"].T, np.int8(random_array(64, 40, seed=3) * 20)
+    model = parse_model(text, w=w[..., None, None], codes=codes)
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="weights")
+    os.truncate(tmp_path / "weights", 512 << 20)
+    engine = anybatch.build(tmp_path / "m.onnx", device=device)
+    np.testing.assert_allclose(engine.run(x)["y"], np.einsum("kc,nchw->nkhw", w, x) @ (codes * 0.01), atol=1e-3)
+    assert engine.report["weight_bytes"] == w.nbytes + codes.nbytes + 40 * 4
+
+
 def test_a_mapped_engine_can_be_saved_over_itself(path):
     file = path.with_suffix(".engine")
     anybatch.build(path).save(file)

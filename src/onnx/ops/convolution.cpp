@@ -13,7 +13,12 @@ Value lower_conv(const NodeContext& node) {
   if (const std::optional<Value> integer = convolution_of_dequantized(node)) return *integer;
   const Value& x = node.input(0);
   const Geometry geometry = geometry_of(node, sizes(x, 2, x.rank()), kernel_of(node, node.input(1)));
-  const Value weights = node.prepared({1}, [&] { return widened(channels_last(node.input(1))); });
+  const Value& w = node.input(1);
+  const auto filters = [w] { return widened(channels_last(w)); };
+  const Type pointwise{DType::f32, joined({{w.dim(0)}, Sizes(geometry.rank(), 1), {w.dim(1)}})};
+  const bool is_matrix = element_count(geometry.kernel()) == 1 && widened(like(w, 0)).dtype() == DType::f32;
+  const Value weights =
+      is_matrix && node.is_large() && !w.lazy() ? node.lazily({1}, pointwise, filters) : node.prepared({1}, filters);
   const Value y = convolve(channels_last(widened(x)), weights, geometry, node.count("group", 1));
   return channels_first(cast(with_bias(node, y), x.dtype()));
 }
