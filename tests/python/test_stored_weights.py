@@ -204,13 +204,36 @@ def test_modelopt_mxfp8(is_packed, device):
     check(model_of(nodes, x, constants), x, device, through_mxfp8(x) @ weights.T)
 
 
+def microsoft_model(op, x, constants, **settings):
+    node = make_node(op, ["x", *constants], ["y"], domain="com.microsoft", **settings)
+    return make_model([node], {"x": x}, constants, ["y"])
+
+
+@pytest.mark.parametrize("block", [16, 4])
+def test_onnx_runtimes_fp4_product(block, device):
+    x, weights, scale, bias = floats(2, 64), codes(FP4, 20, 64), codes(E4M3, 20, 64 // block), floats(20)
+    halves = weights.view(np.uint8)
+    constants = {"codes": halves[:, ::2] | halves[:, 1::2] << 4, "s8": scale.view(np.uint8), "s32": np.float32(2**-9)}
+    constants |= {"unused": np.float32(3), "bias": bias}
+    expected = x @ (np.float32(weights) * np.repeat(np.float32(scale), block, 1) / 512).T + bias
+    model = microsoft_model("MatMulBlockQuantizedFp4Weight", x, constants, block_size=block)
+    check(model, x, device, expected, spare=0 if block == 16 else np.inf)
+
+
+@pytest.mark.parametrize("rounds", [False, True])
+def test_onnx_runtimes_fp8_product(rounds, device):
+    x, constants = floats(2, 200), {"codes": codes(E4M3, 20, 200), "scale": scales(E4M3, 20, 2)}
+    weights = np.float32(constants["codes"]) * np.repeat(constants["scale"], 128, 1)[:, :200]
+    expected = (np.float32((x * 8).astype(E4M3)) / 8 if rounds else x) @ weights.T
+    constants |= {"step": np.float32(1 / 8)} if rounds else {}
+    check(microsoft_model("MatMulBlockQuantizedFp8Weight", x, constants), x, device, expected)
+
+
 @pytest.mark.parametrize("kind", [0, 1])
 def test_bitsandbytes(kind, device):
     x = floats(1, 128)
-    operands = x, RNG.integers(0, 256, 70 * 64, np.uint8), np.abs(floats(140))
-    node = make_node("MatMulBnb4", ["x", "codes", "scale"], ["y"], domain="com.microsoft", K=128, N=70)
-    node.attribute.extend(onnx.helper.make_attribute(*each) for each in {"block_size": 64, "quant_type": kind}.items())
-    model = make_model([node], {"x": x}, {"codes": operands[1], "scale": operands[2]}, ["y"])
+    constants = {"codes": RNG.integers(0, 256, 70 * 64, np.uint8), "scale": np.abs(floats(140))}
+    model = microsoft_model("MatMulBnb4", x, constants, K=128, N=70, block_size=64, quant_type=kind)
     check(model, x, device, *ort_session(model).run(None, {"x": x}))
 
 
@@ -273,7 +296,10 @@ def test_gather_block_quantized(device):
     ],
 )
 def test_weights_that_no_kernel_unpacks_are_widened(shape, scale, settings, product, device):
-    nodes = [make_node("DequantizeLinear", ["codes", "scale"], ["w"], **settings), make_node(product, ["x", "w"], ["y"])]
+    nodes = [
+        make_node("DequantizeLinear", ["codes", "scale"], ["w"], **settings),
+        make_node(product, ["x", "w"], ["y"]),
+    ]
     x = floats(1, 3, 5, 32)
     check(model_of(nodes, x, {"codes": codes(E4M3, *shape), "scale": scales(E4M3, *scale)}), x, device, spare=np.inf)
 

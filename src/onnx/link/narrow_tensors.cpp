@@ -55,7 +55,8 @@ class NarrowTensors {
   int64_t settle(Node& node) const {
     static const Types moves{"Concat", "Expand", "Flatten", "Gather", "Identity",  "Reshape",
                              "Slice",  "Split",  "Squeeze", "Tile",   "Transpose", "Unsqueeze"};
-    static const Types reads_values{"IsInf", "IsNaN", "Shape", "Size", "TRT_FP8DequantizeLinear"};
+    static const Types reads_values{"IsInf", "IsNaN", "MatMulBlockQuantizedFp8Weight",
+                                    "Shape", "Size",  "TRT_FP8DequantizeLinear"};
     static const Types dequantizes{"DequantizeLinear", "GatherBlockQuantized", "TRT_MXFP8DequantizeLinear"};
     if (node.callable || reads_values.contains(node.type)) return 0;
     if (moves.contains(node.type)) return of_input(node, 0);

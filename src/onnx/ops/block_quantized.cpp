@@ -20,6 +20,16 @@ double work_of_product(const NodeContext& node) {
   return static_cast<double>(node.input(0).size()) * static_cast<double>(node.count("N"));
 }
 
+double work_of_filters(const NodeContext& node) {
+  return static_cast<double>(node.input(0).size()) * static_cast<double>(node.input_of_rank(1, 2).dim(0));
+}
+
+/// In the type of the first input. The bias is input `bias`, if that is given.
+Value product_with_bias(const NodeContext& node, const Value& x, const Value& filters, int bias) {
+  const Value y = linear(widened(x), widened(filters));
+  return cast(node.has_input(bias) ? y + widened(node.input(bias)) : y, node.input(0).dtype());
+}
+
 /// The weights of a MatMulNBits.
 struct FewBits {
   explicit FewBits(const NodeContext& node)
@@ -79,8 +89,43 @@ Value lower_matmul_n_bits(const NodeContext& node) {
   const Value filters = node.lazily(
       {1, 2, 3, 4}, {DType::f32, {weights.filters, weights.depth}}, [weights] { return weights.values(); },
       weights.codes());
-  const Value y = linear(widened(node.input(0)), filters);
-  return cast(node.has_input(5) ? y + widened(node.input(5)) : y, node.input(0).dtype());
+  return product_with_bias(node, node.input(0), filters, 5);
+}
+
+Value lower_matmul_fp8(const NodeContext& node) {
+  const Value filters = node.as("DequantizeLinear", {node.input_of_rank(1, 2), node.input_of_rank(2, 2)},
+                                {{"axis", int64_t{1}}, {"block_size", node.count("block_size", 128)}});
+  if (!node.has_input(3)) return product_with_bias(node, node.input(0), filters, 4);
+  const Value scale = real(node.scalar_input(3));
+  const Value rounded = narrowed(real(node.input(0)) / scale, *narrow_type(float8_e4m3), true) * scale;
+  return product_with_bias(node, rounded, filters, 4);
+}
+
+/// NVFP4 whose codes and scales are given as plain bytes. Input 4 is for kernels that round the other operand too.
+Value lower_matmul_fp4(const NodeContext& node) {
+  const Value bytes = node.input_of_rank(1, 2);
+  const Value scale_codes = node.input(2);
+  const int64_t filters = bytes.dim(0);
+  const int64_t depth = 2 * bytes.dim(1);
+  const int64_t block = node.count("block_size", 16);
+  const int64_t blocks = ceil_div(depth, block);
+  require(bytes.dtype() == DType::u8 && scale_codes.type() == Type{DType::u8, {filters, blocks}},
+          "the codes and the scales must be uint8, with a scale for each block");
+  const Value values = vector_of(values_of(*narrow_type(float4_e2m1)));
+  const Value scale_values = vector_of(values_of(*narrow_type(float8_e4m3))) * real(node.scalar_input(3));
+  const auto dequantize = [=] {
+    const Value scales = gather(scale_values, cast(scale_codes, DType::i64), 0);
+    return gather(values, cast(fields_of(bytes, 4), DType::i64), 0) *
+           gather(scales, iota(depth) / static_cast<double>(block), 1);
+  };
+  const StoredCodes stored{
+      .format = {.values = known_floats(values), .scale_type = DType::u8, .scale_values = known_floats(scale_values)},
+      .axes = {{filters, depth, 1, blocks}, {depth, 1, block, 1}},
+      .make = [=] {
+        return CodeTensors{known(bytes), known(scale_codes)};
+      }};
+  return product_with_bias(node, node.input(0),
+                           node.lazily({1, 2, 3}, {DType::f32, {filters, depth}}, dequantize, stored), 5);
 }
 
 /// The two codebooks of bitsandbytes: 4-bit floats, and the quantiles of a normal distribution.
@@ -113,8 +158,7 @@ Value lower_matmul_bnb4(const NodeContext& node) {
     const Value codes = cast(slice(reshape(halves, {halves.size()}), 0, 0, count), DType::i64);
     return reshape(gather(values, codes, 0) * gather(real(scales), iota(count) / static_cast<double>(block), 0), shape);
   };
-  const std::span<const float> table = known(values).values<float>();
-  const StoredCodes stored{.format = {.values = {table.begin(), table.end()}, .scale_type = scales.dtype()},
+  const StoredCodes stored{.format = {.values = known_floats(values), .scale_type = scales.dtype()},
                            .axes = {{count, 1, block, 1}},
                            .make =
                                [=] {
@@ -280,6 +324,18 @@ Operators block_quantized_operators() {
       {"TRT_MXFP8DequantizeLinear", lower_mxfp8_dequantize, "axis block_size output_dtype", plugin},
       {"TRT_MXFP8DynamicQuantize", lower_mxfp8_dynamic_quantize, "axis block_size output_dtype", plugin},
       {"com.microsoft:GatherBlockQuantized", lower_gather_blocks, "bits block_size gather_axis quantize_axis"},
+      {"com.microsoft:MatMulBlockQuantizedFp4Weight",
+       lower_matmul_fp4,
+       "block_size",
+       Trait::multiplies,
+       {},
+       work_of_filters},
+      {"com.microsoft:MatMulBlockQuantizedFp8Weight",
+       lower_matmul_fp8,
+       "block_size",
+       Trait::multiplies,
+       {},
+       work_of_filters},
       {"com.microsoft:MatMulBnb4",
        lower_matmul_bnb4,
        "K N block_size quant_type training_mode transB",

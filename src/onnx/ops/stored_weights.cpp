@@ -10,10 +10,6 @@ namespace {
 
 Value real(const Value& x) { return cast(x, DType::f32); }
 
-Value vector_of(const std::vector<float>& values) {
-  return numbers(DType::f32, {values.begin(), values.end()}, {std::ssize(values)});
-}
-
 /// Integers whose zero is 0, with no scale yet.
 StoredCodes unscaled(const Tensor& bytes, int bits, bool is_signed, int64_t count) {
   return {.format = {.bits = bits, .common_zero = is_signed ? 1 << (bits - 1) : 0},
@@ -74,13 +70,21 @@ std::function<Tensor()> take_scales(CodeFormat& format, const Value& scale) {
     return [scale] { return known(made(scale)); };
   }
   const Value factor = real(reshape(constant(stored->make().scales), {}));
-  const Tensor table = known(real(cast(vector_of(stored->format.values) * factor, scale.dtype())));
   format.scale_type = DType::u8;
-  format.scale_values.assign(table.values<float>().begin(), table.values<float>().end());
+  format.scale_values = known_floats(cast(vector_of(stored->format.values) * factor, scale.dtype()));
   return [make = stored->make] { return make().codes; };
 }
 
 }  // namespace
+
+Value vector_of(const std::vector<float>& values) {
+  return numbers(DType::f32, {values.begin(), values.end()}, {std::ssize(values)});
+}
+
+std::vector<float> known_floats(const Value& x) {
+  const std::vector<double> values = known_reals(x);
+  return {values.begin(), values.end()};
+}
 
 Value narrow_constant(const NarrowType& type, const Tensor& bytes, const Shape& shape, std::string name) {
   const auto make = [&type, bytes, shape] {

@@ -7,6 +7,10 @@
 // How lowerings make and read constants that stay in the few bits that they were stored in.
 namespace anybatch::onnx {
 
+// A CodeFormat's tables as constants, and back.
+Value vector_of(const std::vector<float>& values);
+std::vector<float> known_floats(const Value& x);
+
 /// `bytes` as the values of a narrow type. `name` stands for them among a model's constants.
 Value narrow_constant(const NarrowType& type, const Tensor& bytes, const Shape& shape, std::string name);
 
