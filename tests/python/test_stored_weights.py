@@ -1,4 +1,4 @@
-"""Weights of a few bits stay as small as they were stored, and give what ONNX's reference or ml_dtypes makes of them."""
+"""Weights of a few bits stay as small as they were stored, and agree with ONNX's reference and ml_dtypes."""
 
 import ml_dtypes
 import numpy as np

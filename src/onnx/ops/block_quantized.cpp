@@ -103,8 +103,8 @@ Value lower_matmul_fp8(const NodeContext& node) {
 
 /// NVFP4 whose codes and scales are given as plain bytes. Input 4 is for kernels that round the other operand too.
 Value lower_matmul_fp4(const NodeContext& node) {
-  const Value bytes = node.input_of_rank(1, 2);
-  const Value scale_codes = node.input(2);
+  const Value& bytes = node.input_of_rank(1, 2);
+  const Value& scale_codes = node.input(2);
   const int64_t filters = bytes.dim(0);
   const int64_t depth = 2 * bytes.dim(1);
   const int64_t block = node.count("block_size", 16);

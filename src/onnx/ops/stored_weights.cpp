@@ -115,7 +115,7 @@ std::optional<StoredCodes> dequantized_codes(const Quantized& x, int64_t block) 
   const int raised_by = format.common_zero;
   const Value zeros = real(made(x.zero));
   const std::optional<Literal> zero = uniform_value(zeros);
-  if (!is_byte(x.codes.dtype()) && !(zero && zero->real == 0)) return std::nullopt;
+  if (!is_byte(x.codes.dtype()) && (!zero || zero->real != 0)) return std::nullopt;
   if (!is_all(equal(zeros, clamp(zeros, -raised_by, (1 << format.bits) - 1 - raised_by)), 1)) return std::nullopt;
   const bool is_common = zero.has_value();
   if (is_common) format.common_zero += static_cast<int>(zero->real);
