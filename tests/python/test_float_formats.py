@@ -41,7 +41,9 @@ def test_bf16_rounds_both_operands_and_adds_in_fp32(device):
         (18, 3, {"dilations": [2, 2]}),
         (36, 1, {"group": 2}),
         (6, 3, {"group": 2}),
+        (44, 3, {"pads": [1] * 4, "group": 2}),
         (130, 3, {"pads": [1] * 4}),
+        (700, 5, {"pads": [2] * 4}),
     ],
 )
 def test_a_convolution_in_bf16(channels, taps, settings, device):

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.hpp"
+#include "cpu/routines/amx_gemm.hpp"
 #include "cpu/routines/coded_weights.hpp"
 #include "cpu/routines/epilogue.hpp"
 #include "cpu/routines/gemm.hpp"
@@ -132,6 +133,8 @@ class GemmConv final : public Routine {
         feed_(feed_for(layer_.dtype, conv, store)),
         source_(layer_, feed_),
         gemm_(feed_.word, layer_.filters, layer_.groups, source_.segments),
+        amx_(AmxGemm::of(gemm_, feed_.word, source_.segments, layer_.filters / layer_.groups,
+                         layer_.group_channels() * feed_.element_size)),
         epilogue_(plan, conv.epilogue),
         coded_(feed_.word == Word::one_float && conv.lazy_weights && conv.lazy_weights->recipe().codes
                    ? std::optional<CodedWeights>(std::in_place, gemm_, *conv.lazy_weights->recipe().codes)
@@ -177,6 +180,7 @@ class GemmConv final : public Routine {
   }
 
   std::string name() const override {
+    if (amx_) return "gemm amx bf16";
     constexpr std::array kinds{"", " i16", " vnni", " pairs", " bf16"};
     return "gemm " + gemm_.tile_name() + (coded_ ? " codes" : kinds.at(static_cast<std::size_t>(feed_.word)));
   }
@@ -213,6 +217,7 @@ class GemmConv final : public Routine {
     if (feed_.word == Word::two_bf16) {
       std::vector<std::byte> words(weights.bytes().size() / 2);
       narrow_to_bf16(weights.bytes().data(), std::ssize(weights.bytes()), words.data());
+      if (amx_) return amx_->pack(words.data());
       gemm_.pack(words.data(), gemm_.depth(), packed.data());
       return packed;
     }
@@ -262,6 +267,11 @@ class GemmConv final : public Routine {
 
   /// Multiplies the pixels of all the parts, as the rows of one A, by some panels.
   void multiply(std::span<const Part> parts, std::span<const Panel> panels, bool has_weights) const {
+    if (amx_) {
+      return amx_->multiply(rows_of(parts), panels, *weights_, [&](int64_t row, int64_t column, const SumTile& tile) {
+        finish(parts, row, column, tile);
+      });
+    }
     const std::span rows = rows_of(parts);
     const Part& last = parts.back();
     const int64_t group_bytes = layer_.group_channels() * feed_.element_size;
@@ -384,6 +394,7 @@ class GemmConv final : public Routine {
   Feed feed_;
   Source source_;
   Gemm gemm_;
+  std::optional<AmxGemm> amx_;
   Epilogue epilogue_;
   std::optional<CodedWeights> coded_;
   std::shared_ptr<const Memory> weights_;
