@@ -55,6 +55,35 @@ std::vector<bool> varies_along(const LoopNest& nest, int first, int last) {
   return varies;
 }
 
+std::vector<int> steps_needed(const LoopNest& nest, int result, const std::function<bool(int)>& known) {
+  std::vector<bool> needed(result + 1, false);
+  needed[result] = true;
+  std::vector<int> steps;
+  for (int i = result; i >= 0; --i) {
+    if (!needed[i]) continue;
+    steps.push_back(i);
+    for (const int operand : nest.steps[i].operands) needed[operand] = needed[operand] || !known(i);
+  }
+  return {steps.rbegin(), steps.rend()};
+}
+
+LoopNest without_unused_steps(LoopNest nest) {
+  std::vector<int> numbers(nest.steps.size());
+  std::vector<Step> used;
+  for (const int i : steps_needed(nest, static_cast<int>(nest.steps.size()) - 1, [](int) { return false; })) {
+    numbers[i] = static_cast<int>(used.size());
+    for (int& operand : used.emplace_back(std::move(nest.steps[i])).operands) operand = numbers[operand];
+  }
+  nest.steps = std::move(used);
+  return nest;
+}
+
+std::vector<Affine*> affines_of(Step& step) {
+  std::vector<Affine*> affines;
+  collect_affines(step, affines);
+  return affines;
+}
+
 LoopNest with_fewest_loops(LoopNest nest) {
   std::vector<Affine*> affines{&nest.store.at};
   for (Step& step : nest.steps) collect_affines(step, affines);

@@ -105,6 +105,13 @@ std::vector<bool> varies_along(const LoopNest& nest, int first, int last);
 /// keeps at least one outer loop, and one inner loop if it had any.
 LoopNest with_fewest_loops(LoopNest nest);
 
+/// The steps that `result` needs, itself included and in order, without those that only `known` ones need.
+std::vector<int> steps_needed(const LoopNest& nest, int result, const std::function<bool(int)>& known);
+LoopNest without_unused_steps(LoopNest nest);
+
+/// The positions of a step's load and of its bounds.
+std::vector<Affine*> affines_of(Step& step);
+
 void for_each_size(Affine& affine, const SizeVisitor& visit);
 void for_each_size(LoopNest& nest, const SizeVisitor& visit);
 

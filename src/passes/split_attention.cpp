@@ -70,14 +70,7 @@ LoopNest merging_nest(const kernel::Attention& attention, const Access& states, 
   std::vector<int> numbers;
   for (Step step : epilogue) {
     for (int& operand : step.operands) operand = numbers[operand];
-    const auto extend = [](std::vector<Bound>& bounds) {
-      for (Bound& bound : bounds) bound.position.strides.emplace_back(0);
-    };
-    if (auto* inside = std::get_if<step::Inside>(&step.action)) extend(inside->bounds);
-    if (auto* load = std::get_if<step::Load>(&step.action)) {
-      load->from.at.strides.emplace_back(0);
-      extend(load->guards);
-    }
+    for (Affine* at : affines_of(step)) at->strides.emplace_back(0);
     const bool is_sum = std::holds_alternative<step::Accumulator>(step.action);
     numbers.push_back(is_sum ? mixed : static_cast<int>(nest.steps.size()));
     if (!is_sum) nest.steps.push_back(std::move(step));

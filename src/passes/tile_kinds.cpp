@@ -32,10 +32,10 @@ class KindWriter {
  public:
   explicit KindWriter(const LoopNest& scores) : scores_(scores), rank_(scores.loops.size()), varies_(rank_) {
     for (Step step : scores.steps) {
-      for_each_affine(step, [&](const Affine& at) {
+      for (const Affine* at : affines_of(step)) {
         for (std::size_t loop = 0; loop < rank_; ++loop)
-          varies_[loop] = varies_[loop] || !identical(at.strides[loop], 0);
-      });
+          varies_[loop] = varies_[loop] || !identical(at->strides[loop], 0);
+      }
     }
   }
 
@@ -80,17 +80,6 @@ class KindWriter {
   }
 
  private:
-  template <class Visit>
-  static void for_each_affine(Step& step, Visit visit) {
-    std::vector<Bound>* bounds = nullptr;
-    if (auto* inside = std::get_if<step::Inside>(&step.action)) bounds = &inside->bounds;
-    if (auto* load = std::get_if<step::Load>(&step.action)) {
-      visit(load->from.at);
-      bounds = &load->guards;
-    }
-    for (std::size_t i = 0; bounds != nullptr && i < bounds->size(); ++i) visit((*bounds)[i].position);
-  }
-
   /// From the loops of the scores to those of the nest. Unless it `moves`, it stays at each tile's first score.
   void tile(Affine& at, bool moves) const {
     for (const std::size_t loop : {rank_ - 2, rank_ - 1}) {
@@ -124,7 +113,7 @@ class KindWriter {
     std::vector<int> numbers;
     for (Step step : scores_.steps) {
       for (int& operand : step.operands) operand = numbers[operand];
-      for_each_affine(step, [&](Affine& at) { tile(at, moves); });
+      for (Affine* at : affines_of(step)) tile(*at, moves);
       if (auto* load = std::get_if<step::Load>(&step.action); load != nullptr && moves)
         std::ranges::copy(edges(), std::back_inserter(load->guards));
       if (std::holds_alternative<step::Accumulator>(step.action)) step.action = literal(DType::f32, product);
@@ -138,21 +127,6 @@ class KindWriter {
   std::vector<bool> varies_;  ///< For each loop of the scores, whether the mask does.
   std::vector<Step> steps_;
 };
-
-LoopNest without_unused_steps(LoopNest nest) {
-  std::vector<bool> is_used(nest.steps.size(), false);
-  is_used.back() = true;
-  for (std::size_t i = is_used.size(); i-- > 0;) {
-    for (const int operand : nest.steps[i].operands) is_used[operand] = is_used[operand] || is_used[i];
-  }
-  std::vector<int> numbers;
-  for (Step& step : std::exchange(nest.steps, {})) {
-    for (int& operand : step.operands) operand = numbers[operand];
-    if (is_used[numbers.size()]) nest.steps.push_back(std::move(step));
-    numbers.push_back(static_cast<int>(nest.steps.size()) - 1);
-  }
-  return nest;
-}
 
 std::optional<LoopNest> nest_of_kinds(const kernel::Attention& attention) {
   const LoopNest& scores = attention.scores.epilogue;

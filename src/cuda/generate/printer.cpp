@@ -18,15 +18,7 @@ std::string_view stored_name(DType dtype) {
 std::string_view register_name(DType dtype) { return stored_name(is_half(dtype) ? DType::f32 : dtype); }
 
 std::vector<int> steps_needed(const LoopNest& nest, int result, const KnownSteps& known) {
-  std::vector<bool> needed(result + 1, false);
-  needed[result] = true;
-  std::vector<int> steps;
-  for (int i = result; i >= 0; --i) {
-    if (!needed[i]) continue;
-    steps.push_back(i);
-    for (const int operand : nest.steps[i].operands) needed[operand] = needed[operand] || !known.contains(i);
-  }
-  return {steps.rbegin(), steps.rend()};
+  return anybatch::steps_needed(nest, result, [&](int i) { return known.contains(i); });
 }
 
 int step_to_store(const LoopNest& nest) {
