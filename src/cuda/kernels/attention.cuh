@@ -58,22 +58,15 @@ INLINE void attend_to_all(const Frame& f, const Work& work, int key, QueryBlock 
   const auto turn_at = [&](int side, int count) {
     return Turn{work.key_tile(side), work.value_tile(side), work.matrix, row, work.query_count - 1, key, count};
   };
-  // The mask of a uniform tile is loaded a turn ahead, since it is not in L1.
-  Mask corner[1] = {};
-  const auto load_corner = [&](int at) {
-    if (work.skips && at < work.end) load_masks(f, corner, work.matrix, op::min<Offset>(row, work.query_count - 1), at);
-  };
-  load_corner(key);
   int side = 0;
 #pragma unroll 1
   for (; key + tile_keys <= work.end; side ^= 1) {
     const int kind = work.kind(f, work.own_query, key);
     Turn turn = turn_at(side, tile_keys);
     turn.is_uniform = kind == uniform_tile;
-    turn.mask[0] = corner[0];
+    if (turn.is_uniform) load_masks(f, turn.mask, work.matrix, op::min(row, turn.last_row), key);
     const int next = work.next_tile(f, key + tile_keys);
     work.fetch(next, side ^ 1);
-    load_corner(next);
     if (has_queries && kind != hidden_tile) attend<true>(f, blocks, queries, turn);
     if (next < work.end) await_tiles();
     key = next;
