@@ -88,6 +88,7 @@ Launcher::Launcher(const Layout& layout, Workspace& workspace, bool is_awaited)
     : layout_(layout), tuned_(layout.tuned()), workspace_(workspace), is_awaited_(is_awaited) {
   if (!tuned_.schedules.empty()) schedule_ = &tuned_.schedule_for(layout.work);
   if (tuned_.report) workspace.reserve_checks(layout.samples);
+  if (tuned_.has_crews) workspace.reserve_crew_memory();
 
   std::vector<Address> next = tuned_.constants;
   for (std::size_t i = 0; i < next.size(); ++i) {
@@ -125,7 +126,10 @@ Arguments Launcher::arguments(const Job& job, std::size_t part) const {
                .buffers = buffers_[part],
                .weights = std::span(tuned_.weights).subspan(job.kernel),
                .report = address_of(workspace_.report().data()) + word,
-               .is_awaited = is_awaited_};
+               .is_awaited = is_awaited_,
+               .crew_memory = workspace_.crew_memory().address(),
+               .samples_before = samples_before_[part],
+               .all_samples = layout_.samples};
   if (!is_awaited_ && tuned_.report) {
     at.report = address_of(tuned_.report->late_words.bytes().data());
     at.first_sample = samples.bindings->first_sample + samples.first;

@@ -56,6 +56,7 @@ struct TunedPlan {
   /// The multiply-adds of its products with weights, which are what the schedules differ in.
   Size work = 0;
   std::optional<CheckReport> report;
+  bool has_crews = false;  ///< Whether any kernel may need the workspace's memory for them.
 
   std::set<std::shared_ptr<const DeviceMemory>> held;  ///< The constants and the packed weights, tied ones once.
   std::vector<Address> constants;                      ///< For each buffer, or 0.

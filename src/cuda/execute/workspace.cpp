@@ -35,6 +35,11 @@ bool Workspace::reserve_launch_tables(int64_t bytes) {
   return true;
 }
 
+void Workspace::reserve_crew_memory() {
+  if (crew_memory_.size() == 0)
+    crew_memory_ = DeviceMemory(device_, device_.gpu().sm_count * (meeting_bytes + 2 * mailbox_bytes));
+}
+
 void Workspace::reserve_checks(int64_t samples) {
   if (samples <= std::ssize(report())) return;
   const auto bytes =

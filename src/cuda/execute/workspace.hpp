@@ -36,6 +36,10 @@ class Workspace {
   const DeviceMemory& launch_tables() const { return launch_tables_; }
   bool reserve_launch_tables(int64_t bytes);
 
+  /// Through which the blocks of one launch work together. Its meeting places are 0 between launches.
+  const DeviceMemory& crew_memory() const { return crew_memory_; }
+  void reserve_crew_memory();
+
   /// Makes room for the checks: a word for each sample on the GPU, and another on the host. Both are 0 between runs.
   void reserve_checks(int64_t samples);
   const DeviceMemory& failed_checks() const { return failed_checks_; }
@@ -59,6 +63,7 @@ class Workspace {
   DeviceMemory memory_;
   PinnedMemory staging_;
   DeviceMemory launch_tables_;
+  DeviceMemory crew_memory_;
   DeviceMemory failed_checks_;
   PinnedMemory report_;
   PinnedMemory alarm_;

@@ -30,6 +30,10 @@ Tier best_tier(int architecture);
 /// The driver keeps this much of an SM's shared memory for each block.
 constexpr int64_t reserved_shared_bytes = 1024;
 
+/// A workspace has this much for each SM, for the crews of kernels/crew.cuh: a meeting place, and two mailboxes.
+constexpr int64_t meeting_bytes = 128;
+constexpr int64_t mailbox_bytes = 16384 + 128;
+
 /// A size at the example that its plan was traced for. Unlike a conversion it pins nothing, so it suits estimates.
 inline int64_t example_of(Size size) { return size.number(); }
 
@@ -46,6 +50,11 @@ struct Arguments {
   Address report = 0;
   bool is_awaited = false;
   int64_t first_sample = 0;
+
+  // For kernels that divide the SMs, and the workspace's memory for crews, among the samples of all sizes.
+  Address crew_memory = 0;
+  int64_t samples_before = 0;
+  int64_t all_samples = 1;
 
   int64_t size(Size size) const { return sizes != nullptr ? (*sizes)(size) : example_of(size); }
   /// The whole launch's count of something of which a sample has `each`.
