@@ -171,9 +171,11 @@ void Printer::print_steps(const LoopNest& nest, int result, const Counters& coun
 Variant Printer::finish(std::string name, std::function<Launch(const Arguments&)> shape, Packing at_worst) const {
   const Packing packing = follows_free_sizes_ ? at_worst : free_rows_ ? Packing::rows : Packing::samples;
   const std::size_t word_count = std::max<std::size_t>(words_.size(), 1);
-  std::string source = fmt::format("{}using Offset = {};\nconstexpr int frame_words = {};\n#include \"scalar.cuh\"\n{}",
-                                   packing == Packing::frames ? "#define TAKES_FRAMES\n" : "",
-                                   setting_->wide_offsets ? "long long" : "int", word_count, text_);
+  std::string source =
+      fmt::format("{}{}using Offset = {};\nconstexpr int frame_words = {};\n#include \"scalar.cuh\"\n{}",
+                  has_generic_pointers_ ? "#define GENERIC_POINTERS\n" : "",
+                  packing == Packing::frames ? "#define TAKES_FRAMES\n" : "",
+                  setting_->wide_offsets ? "long long" : "int", word_count, text_);
   auto launch = [words = words_, word_count, shape = std::move(shape)](const Arguments& at) {
     constexpr std::size_t head_words = sizeof(FrameHead) / sizeof(std::uint64_t);
     Launch launch = shape(at);

@@ -69,6 +69,9 @@ class Printer {
   /// Allows approximate erf and sigmoid from here on, for a GEMM whose operands and results both have 16 bits.
   void set_f16_accuracy(bool allowed) { has_f16_accuracy_ = allowed; }
 
+  /// Makes `global` a plain cast. If it marks any pointer at all, NVRTC 12 and 13 never finish some kernels that sort.
+  void use_generic_pointers() { has_generic_pointers_ = true; }
+
   /// The kernel as printed so far. `shape` supplies each launch's grid and tensor maps; the frame is added here.
   /// `at_worst` is how it is packed if it depends on free sizes by more than `total_rows` and `take_row`.
   Variant finish(std::string name, std::function<Launch(const Arguments&)> shape,
@@ -82,6 +85,7 @@ class Printer {
   const Setting* setting_;
   std::string text_;
   bool has_f16_accuracy_ = false;
+  bool has_generic_pointers_ = false;
   std::vector<Word> words_;
   std::map<int, std::string> pointers_;
   std::vector<std::pair<Size, std::string>> free_sizes_;

@@ -56,7 +56,11 @@ struct Frame : FrameHead {
 /// Tells the compiler that an address is in global memory, so that it avoids generic loads and stores.
 template <class T>
 INLINE T* global(u64 address) {
+#ifdef GENERIC_POINTERS
+  return reinterpret_cast<T*>(address);
+#else
   return static_cast<T*>(__cvta_global_to_generic(address));
+#endif
 }
 
 INLINE u32 block_of_launch(const Frame& f) { return f.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
