@@ -5,6 +5,7 @@
 #include "passes/passes.hpp"
 #include "plan/free_sizes.hpp"
 #include "plan/lifetimes.hpp"
+#include "plan/sorting.hpp"
 
 namespace anybatch {
 namespace {
@@ -61,6 +62,7 @@ Plan make_plan(const Graph& graph, const ArithmeticChoice& arithmetic, const Tar
   plan = observed(observe, "tile_kinds", with_tile_kinds(std::move(plan)));
   plan = observed(observe, "repeats", without_repeats(std::move(plan)));
   if (target.interprets_nests) plan = observed(observe, "unrolled_windows", with_windows_unrolled(std::move(plan)));
+  if (!target.interprets_nests) plan = with_room_to_sort(std::move(plan));
   if (!has_free_sizes(plan)) plan.arena_bytes = Lifetimes(plan, target.longest_joint).place(plan.buffers);
   return plan;
 }

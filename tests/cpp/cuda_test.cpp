@@ -10,6 +10,7 @@
 #include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/driver/compiler.hpp"
+#include "cuda/execute/branches.hpp"
 #include "cuda/generate/candidates.hpp"
 #include "cuda/generate/report.hpp"
 #include "cuda/generate/tensors/copies.hpp"
@@ -111,6 +112,39 @@ TEST(CudaSourceTiers, ServeEveryLengthAndPackAllButAWindowThatUsesTma) {
     }
     for (const int64_t length : {2, 41, 64, 5000}) EXPECT_TRUE(trace.at(Shape{length}).has_value()) << length;
   }
+}
+
+TEST(CudaSourceTiers, GiveALongListTheSmsThatTheBatchLeaves) {
+  const Value row = input({DType::f32, {1, 2'000'000}});
+  const Graph graph{{row}, {apply(op::TopK{100}, {row}), apply(op::TopK{2'000'000}, {row})}};
+  const Plan plan = samples::plan_of(graph, Arithmetic::f32, target);
+  const Setting setting(plan, card_named("h100").gpu(), false);
+  const std::vector<Address> nowhere(plan.buffers.size());
+  ASSERT_EQ(plan.kernels.size(), 2);
+  for (const std::size_t kernel : {0, 1}) {
+    const Variant variant = candidates_for(kernel, setting).front().variants.front();
+    for (const auto& [batch, blocks] : {std::pair{1, 132}, {5, 130}, {67, 67}, {500, 500}})
+      EXPECT_EQ(variant.launch({.head = {.batch = batch}, .buffers = nowhere, .all_samples = batch}).blocks, blocks);
+  }
+}
+
+TEST(CudaBranches, KeepKernelsWithCrewsInARow) {
+  Graph sorts;
+  Graph maps;
+  for (int i = 0; i < 4; ++i) {
+    const Value row = input({DType::f32, {1, 100'000}});
+    sorts.outputs.push_back(apply(op::TopK{100}, {sorts.inputs.emplace_back(row)}));
+    maps.outputs.push_back(maps.inputs.emplace_back(row) + 1);
+  }
+  EXPECT_FALSE(Branches::of(samples::plan_of(sorts, Arithmetic::f32, target)).has_value());
+  EXPECT_TRUE(Branches::of(samples::plan_of(maps, Arithmetic::f32, target)).has_value());
+}
+
+TEST(CudaSourceTiers, RefuseATopKWhosePositionsDoNotFitAKey) {
+  const Value row = input({DType::u8, {1, int64_t{1} << 32}});
+  const Graph graph{{row}, {apply(op::TopK{1}, {row})}};
+  EXPECT_THAT([&] { samples::plan_of(graph, Arithmetic::f32, target); },
+              testing::ThrowsMessage<Error>(testing::HasSubstr("at most 2^31 elements")));
 }
 
 TEST_P(CudaSource, EveryVariantFitsEachCard) {

@@ -276,7 +276,12 @@ Graph moves_and_orders() {
   b.out(apply(op::Scatter{}, {x, indices, b.in({11, 8})}));
   b.out(apply(op::Scatter{false, ReduceOp::sum}, {x, indices, b.in({11, 8})}));
   b.out(apply(op::Scan{ReduceOp::sum}, {b.in({300, 5}, i32)}));
+  const Value many_indices = wrap_indices(b.in({4500}, i32), 6);
+  b.out(apply(op::Scatter{}, {x, many_indices, b.in({4500, 8})}));
+  b.out(apply(op::Scatter{false, ReduceOp::max}, {b.in({6, 1}, i8), many_indices, b.in({4500, 1}, i8)}));
+  b.out(apply(op::Scan{ReduceOp::sum}, {b.in({2, 9000}, i32)}));
   b.out(apply(op::TopK{3}, {log(x)}));
+  b.out(apply(op::TopK{70}, {b.in({1, 20000})}));
   b.out(apply(op::TopK{1500, false}, {b.in({2, 5000}, f16)}));
   b.out(apply(op::TopK{300}, {b.in({1, 700}, i64)}));
   b.out(apply(op::TopK{1100}, {b.in({1, 9000}, i64)}));

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bitset>
 
+#include "plan/sorting.hpp"
+
 namespace anybatch::cuda {
 namespace {
 
@@ -44,10 +46,15 @@ std::optional<Branches> Branches::of(const Plan& plan) {
   std::vector<Set> needs(count);
   std::vector<Set> writers(plan.buffers.size());
   Set far_back;
+  Set with_crews;  // They take turns in the workspace's memory for crews.
   for (std::size_t i = 0; i < count; ++i) {
     if (i >= longest_overlap) far_back.set(i - longest_overlap);
     needs[i] = far_back;
     for (const int buffer : buffers_read(plan.kernels[i])) needs[i] |= writers[buffer];
+    if (may_have_crews(plan.kernels[i])) {
+      needs[i] |= with_crews;
+      with_crews.set(i);
+    }
     writers[buffer_written(plan.kernels[i])].set(i);
   }
 

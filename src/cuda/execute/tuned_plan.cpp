@@ -6,6 +6,7 @@
 
 #include "cuda/generate/report.hpp"
 #include "plan/free_sizes.hpp"
+#include "plan/sorting.hpp"
 
 namespace anybatch::cuda {
 
@@ -39,7 +40,7 @@ TunedPlan::TunedPlan(Plan planned, std::size_t longest_joint)
     for (const int operand : operand_buffers(plan.kernels[i])) reread.insert(operand);
     multiply_adds.push_back(anybatch::multiply_adds(plan.kernels[i]));
     if (std::holds_alternative<kernel::Conv>(plan.kernels[i].work)) work += multiply_adds.back();
-    has_crews |= std::holds_alternative<kernel::Ordered>(plan.kernels[i].work);
+    has_crews |= may_have_crews(plan.kernels[i]);
   }
 }
 

@@ -6,6 +6,13 @@
 namespace anybatch::cuda {
 namespace {
 
+Candidates ordered(const kernel::Ordered& kernel, const Setting& setting) {
+  if (std::holds_alternative<op::Recurrence>(kernel.op)) return recurrence(kernel, setting);
+  if (std::holds_alternative<op::TopK>(kernel.op)) return top_k(kernel, setting);
+  if (std::holds_alternative<op::Nms>(kernel.op)) return nms(kernel, setting);
+  return std::holds_alternative<op::Scan>(kernel.op) ? scan(kernel, setting) : scatter(kernel, setting);
+}
+
 Candidates candidates_alone(const Kernel& kernel, const Setting& setting) {
   const auto for_conv = [&](const kernel::Conv& conv) {
     std::optional<Candidates> candidates = depthwise(conv, setting);
@@ -16,11 +23,7 @@ Candidates candidates_alone(const Kernel& kernel, const Setting& setting) {
   return std::visit(Overloaded{for_conv, [&](const kernel::MatMul& matmul) { return tiled_product(matmul, setting); },
                                [&](const kernel::Attention& work) { return attention(work, setting); },
                                [&](const LoopNest& nest) { return loop_nest(nest, setting); },
-                               [&](const kernel::Ordered& work) {
-                                 if (std::holds_alternative<op::Recurrence>(work.op)) return recurrence(work, setting);
-                                 return std::holds_alternative<op::Nms>(work.op) ? nms(work, setting)
-                                                                                 : ordered(work, setting);
-                               }},
+                               [&](const kernel::Ordered& work) { return ordered(work, setting); }},
                     kernel.work);
 }
 

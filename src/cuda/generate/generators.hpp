@@ -9,7 +9,9 @@
 namespace anybatch::cuda {
 
 Candidates loop_nest(const LoopNest& nest, const Setting& setting);
-Candidates ordered(const kernel::Ordered& kernel, const Setting& setting);
+Candidates top_k(const kernel::Ordered& kernel, const Setting& setting);
+Candidates scatter(const kernel::Ordered& kernel, const Setting& setting);
+Candidates scan(const kernel::Ordered& kernel, const Setting& setting);
 Candidates nms(const kernel::Ordered& kernel, const Setting& setting);
 Candidates recurrence(const kernel::Ordered& kernel, const Setting& setting);
 Candidates tiled_product(const kernel::Conv& conv, const Setting& setting);

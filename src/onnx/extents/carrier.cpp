@@ -119,7 +119,7 @@ bool Carrier::finish(Stage& stage) {
   stage.gives_counts = true;
   if (stage.rest) stage.is_read_on_host.push_back(true);
 
-  graph = with_top_k_staged(with_siblings_batched(extents_.positions().resolved(graph)));
+  graph = with_siblings_batched(extents_.positions().resolved(graph));
   return true;
 }
 

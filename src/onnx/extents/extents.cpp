@@ -7,20 +7,6 @@
 #include "onnx/node_context.hpp"
 
 namespace anybatch::onnx {
-namespace {
-
-/// The inclusive running sums of a vector. A GPU gives each row of a scan to one thread, so the rows are short.
-Value running_sums(const Value& x) {
-  constexpr int64_t width = 64;
-  const Size size = x.size();
-  if (size <= width) return reshape(apply(op::Scan{ReduceOp::sum}, {reshape(x, {1, size})}), {size});
-  const Size rows = ceil_div(size, width);
-  const Value within = apply(op::Scan{ReduceOp::sum}, {reshape(resized(x, 0, rows * width), {rows, width})});
-  const Value totals = pick(within, 1, width - 1);
-  return slice(reshape(within + unsqueeze(running_sums(totals) - totals, 1), {rows * width}), 0, 0, size);
-}
-
-}  // namespace
 
 Counted::Counted(const Value& tensor, const Layout& layout) : value(tensor) {
   if (tensor.shape() != bounds_of(layout)) throw NeedsValue();
@@ -159,7 +145,8 @@ Axis Extents::common(const Axis& a, const Axis& b) {
 
 Value Extents::running_count(const Extent& extent) {
   Value& sums = running_counts_[&extent];
-  if (!sums) sums = running_sums(cast(extent.live, DType::i32));
+  if (!sums)
+    sums = reshape(apply(op::Scan{ReduceOp::sum}, {unsqueeze(cast(extent.live, DType::i32), 0)}), extent.live.shape());
   return sums;
 }
 

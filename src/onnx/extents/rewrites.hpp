@@ -9,7 +9,4 @@ namespace anybatch::onnx {
 /// are alike, on operands that are alike, become one with an axis for the classes.
 Graph with_siblings_batched(const Graph& graph);
 
-/// A GPU gives each row of a TopK to one block, so a long one is cut into chunks whose best are then merged.
-Graph with_top_k_staged(const Graph& graph);
-
 }  // namespace anybatch::onnx

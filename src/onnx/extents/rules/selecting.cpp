@@ -142,10 +142,8 @@ Operands carry_nms(const Site& site) {
   if (contests * size * 4 > largest_bounded_tensor) throw NeedsValue();
   const Value corners = broadcast_to(unsqueeze(nms_corners(site.node, boxes.value), 1), {images, classes, size, 4});
   const Value ranked = cast(masked(scores, {2}, like(scores.value, NAN)), DType::f32);
-  // A ceiling of NaN would have its box read first.
-  const Value ceilings = where(is_nan(ranked), like(ranked, -INFINITY), ranked);
   const Value found = apply(rule, {reshape(corners, {contests, size, 1, 4}), reshape(ranked, {contests, size, 1}),
-                                   reshape(ceilings, {contests, size})});
+                                   reshape(ranked, {contests, size})});
   Value live = less_equal(scalar(DType::i64, 0), found);
   if (!limit.known()) live = live & less(site.extents.positions().all(rule.limit), limit.value());
   const Axis survivors = site.extents.where_live(flat(live), contests == 1);
