@@ -98,12 +98,14 @@ Tiles::~Tiles() { asm volatile("tilerelease"); }
 
 [[gnu::target("avx512f")]] void fill_tiles(std::span<const std::byte* const> rows, int64_t row_offset,
                                            std::span<const Piece> pieces, std::byte* tiles) {
-  for (const std::byte* row : rows) {
-    for (const Piece& piece : pieces) {
-      const auto mask = static_cast<__mmask16>((1U << piece.words) - 1);
-      _mm512_mask_storeu_epi32(tiles + piece.to, mask, _mm512_maskz_loadu_epi32(mask, row + row_offset + piece.from));
+  for (const Piece& piece : pieces) {
+    const auto mask = static_cast<__mmask16>((1U << piece.words) - 1);
+    const int64_t from = row_offset + piece.from;
+    std::byte* to = tiles + piece.to;
+    for (const std::byte* row : rows) {
+      _mm512_mask_storeu_epi32(to, mask, _mm512_maskz_loadu_epi32(mask, row + from));
+      to += tile_row_bytes;
     }
-    tiles += tile_row_bytes;
   }
 }
 
