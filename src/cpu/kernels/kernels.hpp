@@ -120,25 +120,6 @@ struct GemmKernels {
 
 GemmKernels gemm_kernels(Word word);
 
-/// A panel of weights that are (code - zero) * scale, with a scale and a zero for each block along K.
-struct CodedPanel {
-  const std::uint32_t* codes =
-      nullptr;                    ///< [words, columns]. A word has a column's next few codes, the low bits first.
-  const float* scales = nullptr;  ///< [blocks, columns], like the zeros.
-  const float* zeros = nullptr;   ///< Null if each is the middle code.
-  int64_t block = 0;
-  int64_t blocks = 0;
-};
-
-/// For each width of panel, at [vectors - 1].
-struct CodeKernels {
-  int64_t lanes = 0;
-  std::array<void (*)(const CodedPanel&, float* weights), 4> widen{};
-  std::array<void (*)(const CodedPanel&, const float* row, float* sums), 4> multiply_row{};
-};
-
-CodeKernels code_kernels(int bits);
-
 // Depthwise convolution.
 
 /// Adjacent taps in one row of a filter. The microkernel slides them along an input row, and so loads each column once.

@@ -114,7 +114,7 @@ std::string_view obstacle_to(const kernel::Conv& conv, const Plan& plan) {
   const DType element = element_type(conv, plan);
   if (element == DType::f32 && conv.geometry.arithmetic != Arithmetic::tf32) return "tensor cores have no fp32";
   if (conv.geometry.groups > 1) return "it takes no groups";
-  if (codes_of(conv) != nullptr) return "the weights are quantized in blocks, which TMA cannot widen";
+  if (codes_of(conv) != nullptr) return "the weights are codes of a few bits, which TMA cannot widen";
   if (plan.buffers[conv.input.buffer].dtype != element)
     return "the input is stored in a wider type, which TMA cannot convert";
   if (!is_tma_aligned({conv.input.first, conv.input.pitch}, element))
