@@ -75,8 +75,8 @@ bool magnifies_errors(const LoopNest& nest) {
   return std::ranges::any_of(nest.steps, [&](const Step& step) {
     const auto* op = std::get_if<ScalarOp>(&step.action);
     if (op == nullptr || nest.steps[step.operands[0]].dtype != DType::f32) return false;
-    constexpr std::array smooth{add,  sub,  mul,     div,  min, max,  neg,      abs,
-                                less, sqrt, sigmoid, tanh, erf, gelu, gelu_tanh};
+    constexpr std::array smooth{add,  sub,     mul,  div, min,  max,       neg, abs,      less,
+                                sqrt, sigmoid, tanh, erf, gelu, gelu_tanh, fma, saturate, e4m3_code};
     return std::ranges::count(smooth, *op) == 0;
   });
 }
@@ -156,8 +156,9 @@ std::vector<Demand> demands_on_buffers(const Plan& plan, Arithmetic format) {
       const Demand& result = demands[buffer_written(kernel)];
       Demand& demand = demands[load->from.buffer];
       demand.is_residual |= !std::holds_alternative<LoopNest>(kernel.work) || result.feeds_statistics;
+      const bool is_rounded = result.is_half_operand || is_op(nest->steps.back(), ScalarOp::saturate);
       demand.needs_digits |=
-          magnifies_errors(*nest) || (!result.is_half_operand && (result.needs_digits || result.is_exact_operand));
+          magnifies_errors(*nest) || (!is_rounded && (result.needs_digits || result.is_exact_operand));
     }
     const bool takes_halves = float_arithmetic(kernel) == format;
     for (const int buffer : operand_buffers(kernel)) {
@@ -199,9 +200,11 @@ std::vector<bool> narrow_buffers(const Plan& plan) {
     if (buffer.role != Buffer::Role::scratch || buffer.dtype != DType::f32 || demand.is_exact_operand) continue;
     const auto* conv = std::get_if<kernel::Conv>(&kernel.work);
     const auto* nest = std::get_if<LoopNest>(&kernel.work);
+    // An integer product's result is rounded only for a norm, which would otherwise wait twice as long for memory.
+    const Arithmetic of_integers = demand.feeds_statistics ? Arithmetic::f16 : Arithmetic::f32;
     const bool fits =
         conv != nullptr
-            ? float_arithmetic(kernel) == format && is_tame(conv->epilogue, plan, narrow)
+            ? float_arithmetic(kernel).value_or(of_integers) == format && is_tame(conv->epilogue, plan, narrow)
             : nest != nullptr && (pools_narrow_values(*nest, narrow) || averages_into_concat(*nest, plan, narrow) ||
                                   (!demand.needs_digits && maps_narrow_values(*nest, plan, narrow)));
     const bool suits_readers =

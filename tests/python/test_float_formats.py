@@ -154,27 +154,36 @@ def test_fp8_scales_by_the_sample_where_calibration_saw_only_zeros(device):
     assert relative_error(engine.run(x)["y"] / step / scales, expected) < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("precision", "dtype"), [("fp32", "float"), ("tf32", "float"), ("bf16", "float"), ("fp16", "float16")]
-)
-def test_a_models_own_fp8_scales_reach_the_tensor_cores_unless_it_is_fp32(precision, dtype, device):
-    """No filter fills its scale. Positive terms would add up the errors of a long sum that was not promoted."""
+OWN_SCALES = [("fp32", "float"), ("tf32", "float"), ("bf16", "float"), ("fp16", "float16")]
+
+
+def with_own_scales(dtype):
+    """A long linear layer, and its weights. They are positive, and no filter fills its scale."""
     real = np.float16 if dtype == "float16" else np.float32
-    codes = rounded(np.abs(weights(24, 16384, seed=1).T) * 2000, E4M3)
-    x = real(np.abs(random_array(3, 5, 16384)))
-    model = parse_model(
-        f"""g ({dtype}[N,5,16384] x) => ({dtype}[N,5,24] y) {{
-            q = QuantizeLinear<output_dtype = 17>(x, step) d = DequantizeLinear(q, step)
-            w = DequantizeLinear(codes, scales) [layer] y = MatMul(d, w) }}""",
-        21,
-        step=real(1 / 64),
-        codes=codes.astype(E4M3),
-        scales=(scales := real(np.linspace(1e-3, 5e-3, 24))),
-    )
+    codes, scales = (np.abs(weights(24, 16384, seed=1).T) * 2000).astype(E4M3), real(np.linspace(1e-3, 5e-3, 24))
+    text = f"""g ({dtype}[N,5,16384] x) => ({dtype}[N,5,24] y) {{
+        q = QuantizeLinear<output_dtype = 17>(x, step) d = DequantizeLinear(q, step)
+        w = DequantizeLinear(codes, scales) [layer] y = MatMul(d, w) }}"""
+    return parse_model(text, 21, step=real(1 / 64), codes=codes, scales=scales), np.float64(codes) * scales
+
+
+@pytest.mark.parametrize(("precision", "dtype"), OWN_SCALES)
+def test_a_models_own_scales_take_fp8_kernels_unless_it_is_fp32(precision, dtype, tmp_path):
+    onnx.save(with_own_scales(dtype)[0], tmp_path / "m.onnx")
+    for target in ("sm_86", "sm_89", "sm_90"):
+        flags = "--plan", "--json", "--precision", precision, "--target", target
+        plan = json.loads(run_command("inspect", tmp_path / "m.onnx", *flags).stdout)["plan"]
+        assert (", fp8, of layer" in plan) == (precision != "fp32" and target != "sm_86")
+
+
+@pytest.mark.parametrize(("precision", "dtype"), OWN_SCALES)
+def test_a_long_sum_of_positive_fp8_terms_does_not_drift(precision, dtype, device):
+    """If it were never promoted to FP32, it would lose several percent on the tensor cores."""
+    model, w = with_own_scales(dtype)
+    x = np.abs(random_array(3, 5, 16384, dtype=np.float16 if dtype == "float16" else np.float32))
     engine = anybatch.build(model, device=device, precision=precision)
-    is_fp8 = multiplies_fp8(device) and precision != "fp32"
-    assert (precisions(engine)["layer"] == "fp8") == is_fp8
-    error = relative_error(engine.run(x)["y"], rounded(x * 64, E4M3) / 64 @ (codes * scales))
+    assert (precisions(engine)["layer"] == "fp8") == (multiplies_fp8(device) and precision != "fp32")
+    error = relative_error(engine.run(x)["y"], rounded(x * 64, E4M3) / 64 @ w)
     assert error < (1e-5 if precision == "fp32" else 5e-3)
     assert_batch_rule(engine, x, batches=(2,))
 
