@@ -147,7 +147,8 @@ struct MatMul {
 };
 
 /// (image [n, h, w, c], constant weights [k, r, s, c / groups]) to [n, p, q, k], padded with zeros.
-/// f32 x f32 gives f32; u8 or i8 x i8 gives an exact i32. Pairs are {vertical, horizontal}.
+/// f32 x f32 gives f32; u8 or i8 x i8 gives an exact i32; u8 x u8 are E4M3 codes, and give f32. Pairs are {vertical,
+/// horizontal}.
 struct Conv {
   std::array<int64_t, 2> stride{1, 1};
   std::array<int64_t, 2> dilation{1, 1};

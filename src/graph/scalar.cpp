@@ -72,20 +72,19 @@ double exact_gelu(ScalarOp op, double x) {
 }
 
 int arity(ScalarOp op) {
-  if (op >= ScalarOp::nearest_e4m3) return 1;
   if (op >= ScalarOp::fma) return 3;
   return op >= ScalarOp::add ? 2 : 1;
 }
 
 std::string_view name_of(ScalarOp op) {
   static constexpr std::array names{
-      "cast",  "saturate", "neg",        "abs",        "floor",  "ceil",    "round",        "sqrt",
-      "exp",   "log",      "sigmoid",    "tanh",       "erf",    "gelu",    "gelu_tanh",    "sin",
-      "cos",   "tan",      "asin",       "acos",       "atan",   "sinh",    "cosh",         "asinh",
-      "acosh", "atanh",    "bit_not",    "add",        "sub",    "mul",     "div",          "rem",
-      "pow",   "min",      "max",        "bit_and",    "bit_or", "bit_xor", "shift_left",   "shift_right",
-      "equal", "less",     "less_equal", "wrap_index", "fma",    "select",  "nearest_e4m3", "e4m3_code"};
-  static_assert(names.size() == static_cast<std::size_t>(ScalarOp::e4m3_code) + 1);
+      "cast",       "saturate",    "nearest_e4m3", "e4m3_code", "neg",        "abs",        "floor",  "ceil",
+      "round",      "sqrt",        "exp",          "log",       "sigmoid",    "tanh",       "erf",    "gelu",
+      "gelu_tanh",  "sin",         "cos",          "tan",       "asin",       "acos",       "atan",   "sinh",
+      "cosh",       "asinh",       "acosh",        "atanh",     "bit_not",    "add",        "sub",    "mul",
+      "div",        "rem",         "pow",          "min",       "max",        "bit_and",    "bit_or", "bit_xor",
+      "shift_left", "shift_right", "equal",        "less",      "less_equal", "wrap_index", "fma",    "select"};
+  static_assert(names.size() == static_cast<std::size_t>(ScalarOp::select) + 1);
   return names.at(static_cast<std::size_t>(op));
 }
 

@@ -16,6 +16,10 @@ enum class ScalarOp : std::uint8_t {
   // One operand.
   cast,      ///< To any type. A float goes to an integer by truncation, and anything but 0 is true.
   saturate,  ///< From f32 to an integer of 8 or 16 bits: the nearest, ties to even, clamped to the type. NaN gives 0.
+
+  nearest_e4m3,  ///< A composite operator: the E4M3 number nearest to an f32, with ties to even, and saturating.
+  e4m3_code,     ///< That number's byte, as u8. Only a Target that `multiplies_fp8` is given it.
+
   neg,
   abs,
   floor,
@@ -62,9 +66,6 @@ enum class ScalarOp : std::uint8_t {
   // Three operands.
   fma,     ///< a * b + c.
   select,  ///< (boolean, if true, if false).
-  // FP8, of one f32 operand.
-  nearest_e4m3,  ///< A composite operator: the nearest E4M3 number, with ties to even, and saturating.
-  e4m3_code,     ///< That number's byte, as u8. Only a Target that `multiplies_fp8` is given it.
 };
 
 constexpr bool is_gelu(ScalarOp op) { return op == ScalarOp::gelu || op == ScalarOp::gelu_tanh; }

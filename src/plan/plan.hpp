@@ -49,7 +49,7 @@ struct Conv {
   Sizes image;     ///< [n, h, w, c], read from `input` with a row for each pixel.
   Sizes result;    ///< [n, p, q, k].
   Columns input;   ///< Never shared.
-  Tensor weights;  ///< [k, r, s, c / groups]: f32, or i8 if the input is u8 or i8.
+  Tensor weights;  ///< [k, r, s, c / groups]: f32; or if the input is bytes, i8, or u8 for E4M3 codes.
   LoopNest epilogue;
   /// For a Target that takes them, f32 weights of an ungrouped 1x1 filter. `weights` then has a k of 0.
   std::shared_ptr<const LazyTensor> lazy_weights;
@@ -65,11 +65,11 @@ struct MatMul {
   LoopNest epilogue;
 };
 
-/// op::Attention in f16 or bf16, with the product that gives its scores, which are never stored. Only for a Target that
-/// asks for it.
+/// op::Attention, with the product that gives its scores, which are never stored. Only for a Target that asks for it.
 ///
-/// The two products have the same leading axes. The queries, keys and values have that type, with contiguous rows of at
-/// most `widest_attention_head` elements, 16-byte aligned at both ends. The store of `scores` and `mix.a` are unused.
+/// The two products have the same leading axes and arithmetic. The queries, keys and values have its type, in
+/// contiguous rows of at most plan/heads.hpp's `widest_head` elements, 16-byte aligned at both ends. The store of
+/// `scores` and `mix.a` are unused.
 /// A Target that `has_softmax` is given it in f32 instead, with any layout and size of head.
 struct Attention {
   MatMul scores;
@@ -82,7 +82,6 @@ struct Attention {
   /// The TileKind of plan/masks.hpp for each tile of scores, over the leading axes and the tiles' rows and columns.
   std::optional<Access> tile_kinds;
 };
-constexpr int64_t widest_attention_head = 128;
 /// The elements that follow each run's mix in the result of a split Attention. Only two are used.
 constexpr int64_t split_statistics = 8;
 
