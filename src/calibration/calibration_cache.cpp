@@ -58,9 +58,10 @@ void read_own_entries(const quant::Scales& entries, PrecisionPlan& precisions) {
     const std::string subject = name.substr(slash + 1);
     if (kind == "unsigned") {
       if (calibration.ranges.contains(subject)) calibration.ranges.at(subject).negative = false;
-    } else if (kind == "depth") {
+    } else if (kind == "depth" || kind == "smooth") {
       if (value > 1) throw damaged(name);
-      if (calibration.ranges.contains(subject)) calibration.ranges.at(subject).depth = value;
+      const auto range = calibration.ranges.find(subject);
+      if (range != calibration.ranges.end()) (kind == "depth" ? range->second.depth : range->second.smoothness) = value;
     } else if (kind == "limit") {
       calibration.input_limits[subject] = {-value, value};
     } else if (kind == "preprocess") {
@@ -145,6 +146,7 @@ void write_cache(const std::filesystem::path& path, const PrecisionPlan& precisi
     entries[name] = range.scale;
     if (!range.negative) entries[own_name("unsigned", name)] = 1;
     if (range.depth < 1) entries[own_name("depth", name)] = range.depth;
+    if (range.smoothness > 0) entries[own_name("smooth", name)] = range.smoothness;
   }
   for (const auto& [node, means] : calibration.input_means) {
     // A scale is never negative, so the sign goes into the name.

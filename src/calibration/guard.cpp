@@ -216,8 +216,9 @@ std::vector<Suspect> AccuracyGuard::suspects_among(std::span<const Layer> layers
     return error;
   };
   const double floor = error_of(accurate);
-  // A layer has overhead beyond its arithmetic, so the average layer's work is added to each.
-  std::vector<double> costs(layers.size(), work() / static_cast<double>(layers_.size()));
+  // A layer has overhead beyond its arithmetic, so a part of the average layer's work is added to each.
+  constexpr double overhead = 0.25;
+  std::vector<double> costs(layers.size(), overhead * work() / static_cast<double>(layers_.size()));
   for (std::size_t i = 0; i < layers.size(); ++i) costs[i] += layers[i].multiply_adds;
   int64_t trials = 0;
   std::vector<Suspect> suspects =

@@ -9,6 +9,7 @@
 #include "base/rows.hpp"
 #include "base/system/threads.hpp"
 #include "builder/build.hpp"
+#include "passes/int8/byte_values.hpp"
 
 namespace anybatch::engine {
 namespace {
@@ -122,8 +123,10 @@ Screening screen_samples(const SampleStore& samples, const BatchRule& rule, cons
 Observations observe(const TrialSetup& trial, const SampleStore& samples, const std::optional<ChannelShares>& shares) {
   std::map<std::string, Subject> subjects;
   const Runner runner = trial.runner({}, [&](const Graph& graph) { return values_to_observe(graph, subjects); });
+  // Each watched tensor is written out and read again, which is quickest while a run's are few enough to stay in cache.
+  const int64_t step = batch_limit(trial.rule, std::min<int64_t>(2 * current_threads(), samples_at_once));
   const auto run_all = [&](int64_t pass, const Watcher& watcher) {
-    samples.for_each(batch_limit(trial.rule, samples_at_once), [&](int64_t first, std::span<const SampleTensors> some) {
+    samples.for_each(step, [&](int64_t first, std::span<const SampleTensors> some) {
       runner.run(calls_of(trial.rule, some), trial.quiet(), watcher);
       trial.listener.progress("measuring ranges", pass * samples.size() + first + std::ssize(some), 2 * samples.size());
     });
@@ -131,17 +134,16 @@ Observations observe(const TrialSetup& trial, const SampleStore& samples, const 
 
   Observations seen;
   std::map<std::string, quant::Extremes> extremes;
+  std::map<std::string, quant::ColumnStatistics> channels;
   std::map<std::string, quant::ColumnMeans> means;
-  std::map<std::string, std::pair<quant::ColumnMagnitudes, Readers>> channels;
+  std::map<std::string, Readers> balanced;
   run_all(0, [&](const std::string& label, const Tensor& values) {
     const auto& [kind, name, readers] = subjects.at(label);
     if (kind == Subject::Kind::tensor) {
       if (!extremes.contains(name)) seen.running_order.push_back(name);
-      if (readers) {
-        auto& [magnitudes, all_readers] = channels[name];
-        magnitudes.add(values.values<float>(), values.shape().back());
-        all_readers = std::max(all_readers, *readers);
-      }
+      if (readers) balanced[name] = std::max(balanced[name], *readers);
+      for (int64_t i = 0; i < values.shape().front(); ++i)
+        channels[name].add(row(values, i).values<float>(), values.shape().size() > 1 ? values.shape().back() : 1);
       return accumulate(extremes[name], {}, values.values<float>());
     }
     for (int64_t i = 0; i < values.shape().front(); ++i) means[name].add(row(values, i).values<float>());
@@ -149,17 +151,18 @@ Observations observe(const TrialSetup& trial, const SampleStore& samples, const 
 
   for (const auto& [node, sums] : means) seen.input_means[node] = sums.means();
   for (const auto& [name, found] : extremes) seen.histograms.emplace(name, found);
-  for (const auto& [name, found] : channels) {
-    const auto& [magnitudes, readers] = found;
-    std::vector<float> own = magnitudes.shares(readers == Readers::depthwise ? quant::equalising : quant::smoothing);
+  for (const auto& [name, found] : channels) seen.smoothness[name] = found.smoothness();
+  for (const auto& [name, readers] : balanced) {
+    std::vector<float> own =
+        channels.at(name).shares(readers == Readers::depthwise ? quant::equalising : quant::smoothing);
     if (!own.empty()) seen.shares[name] = std::move(own);
   }
   if (shares) seen.shares = *shares;
   run_all(1, [&](const std::string& label, const Tensor& values) {
     const auto& [kind, name, readers] = subjects.at(label);
     if (kind != Subject::Kind::tensor) return;
-    const Tensor balanced = readers && seen.shares.contains(name) ? over_shares(values, seen.shares.at(name)) : values;
-    accumulate(seen.histograms.at(name), quant::Histogram(extremes.at(name)), balanced.values<float>());
+    const Tensor even = readers && seen.shares.contains(name) ? over_shares(values, seen.shares.at(name)) : values;
+    accumulate(seen.histograms.at(name), quant::Histogram(extremes.at(name)), even.values<float>());
   });
   return seen;
 }
@@ -175,6 +178,7 @@ Calibration Observations::calibration(CalibMethod method) const {
     const float depth = histogram->depth();
     *range = {limit / 127, histogram->extremes().depth > 0, depth > 0 && depth < limit ? depth / limit : 1};
   });
+  for (auto& [name, range] : chosen.ranges) range.smoothness = smoothness.at(name);
   return chosen;
 }
 

@@ -36,6 +36,7 @@ struct Observations {
   std::map<std::string, quant::Histogram> histograms;  ///< With each channel divided by its share.
   std::vector<std::string> running_order;              ///< Of the tensors that have histograms.
   std::map<std::string, std::vector<float>> input_means;
+  std::map<std::string, float> smoothness;  ///< As in `Range`.
 
   Calibration calibration(CalibMethod method) const;
 };

@@ -136,7 +136,7 @@ Json print_precisions(const PrecisionPlan& precisions) {
                {"preprocess", precisions.calibration.preprocess}};
   for (const auto& [node, precision] : precisions.layers) json["layers"][node] = to_string(precision);
   for (const auto& [name, range] : precisions.calibration.ranges)
-    json["ranges"][name] = {range.scale, range.negative, range.depth};
+    json["ranges"][name] = {range.scale, range.negative, range.depth, range.smoothness};
   for (const auto& [name, limits] : precisions.calibration.input_limits) {
     json["input_limits"][name] = {limits.lowest, limits.highest};
   }
@@ -149,8 +149,10 @@ PrecisionPlan parse_precisions(const Json& json, std::uint64_t version, const on
   for (const auto& [node, own] : json.at("layers").items()) precisions.layers[node] = precision_from(own);
   for (const auto& [name, range] : json.at("ranges").items()) {
     const float depth = version < 4 ? 1 : range.at(2).get<float>();
-    if (depth < 0 || depth > 1) throw damaged(fmt::format("the range of '{}' is impossible", name));
-    precisions.calibration.ranges[name] = {range.at(0).get<float>(), range.at(1).get<bool>(), depth};
+    const float smoothness = range.size() > 3 ? range.at(3).get<float>() : 0;
+    if (std::min(depth, smoothness) < 0 || std::max(depth, smoothness) > 1)
+      throw damaged(fmt::format("the range of '{}' is impossible", name));
+    precisions.calibration.ranges[name] = {range.at(0).get<float>(), range.at(1).get<bool>(), depth, smoothness};
   }
   json.at("input_means").get_to(precisions.calibration.input_means);
   if (json.contains("shares")) json.at("shares").get_to(precisions.calibration.shares);

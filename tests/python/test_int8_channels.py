@@ -21,6 +21,7 @@ def convolutions(between, filters, **attributes):
         first=random_array(16, 4, 1, 1, seed=1) * SIZES,
         bias=np.abs(random_array(16, seed=2)) * SIZES.ravel(),
         second=filters,
+        gains=random_array(16, 1, 1, 1, seed=5),
         low=np.float32(0),
         high=np.float32(6),
     )
@@ -35,6 +36,10 @@ MODELS = {
     "relu6": (convolutions("b = Clip(a, low, high)", depthwise(SIZES), group=16), (4, 8, 8)),
     "swish": (convolutions("s = Sigmoid(a) b = Mul(a, s)", depthwise(SIZES.repeat(2, 0)), group=16), (4, 8, 8)),
     "concat": (convolutions("r = Relu(a) b = Concat<axis = 1>(r, a)", depthwise(SIZES, SIZES), group=32), (4, 8, 8)),
+    "residual": (
+        convolutions("r = Relu(a) c = Conv<group = 16>(r, gains) b = Add(r, c)", depthwise(SIZES), group=16),
+        (4, 8, 8),
+    ),
     "outlier": (
         parse_model(
             """g (float[1, 24, 32] x) => (float[1, 24, 32] y) {
@@ -71,6 +76,28 @@ def test_unlike_channels(name, device, tmp_path):
     lines = (tmp_path / "c").read_text().splitlines(keepends=True)
     (tmp_path / "c").write_text("".join(line for line in lines if "~anybatch/share" not in line))
     assert relative_error(anybatch.build(model, calib=tmp_path / "c", **options).run(x)["y"], expected) > 0.1
+
+
+@pytest.mark.parametrize("smooth", [True, False])
+def test_the_errors_of_neighbouring_taps_cancel_on_a_smooth_picture(smooth, device, tmp_path):
+    """The pixels are codes already, so all the error is the weights'. On noise, the nearest weights are best."""
+    w = random_array(32, 4, 5, 5)
+    steps = np.abs(w).max((1, 2, 3), keepdims=True) / 127
+    model, nearest = (
+        parse_model("g (float[1, 4, 16, 16] x) => (float[1, 32, 12, 12] y) { y = Conv(x, w) }", w=own)
+        for own in (w, np.round(w / steps) * steps)
+    )
+    x = random_array(64, 4, 16, 16, seed=1) + smooth * 4 * random_array(64, 4, 1, 1, seed=2)
+    x = np.round(x / np.abs(x).max() * 127)
+    expected = ort_per_sample(model, x)["y"]
+    options = {"precision": "int8", "device": device}
+    engine = anybatch.build(model, calib=x, calib_method="minmax", save_calib_cache=tmp_path / "c", **options)
+    y = engine.run(x)["y"]
+    gain = relative_error(y, expected) / relative_error(ort_per_sample(nearest, x)["y"], expected)
+    assert gain < (0.5 if smooth else 1.02)
+    engine.save(tmp_path / "e")
+    for again in (anybatch.load(tmp_path / "e", device=device), anybatch.build(model, calib=tmp_path / "c", **options)):
+        np.testing.assert_array_equal(again.run(x)["y"], y)
 
 
 @pytest.mark.parametrize("pads", [0, 1])

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 namespace anybatch::quant {
 namespace {
@@ -67,16 +68,61 @@ void Histogram::merge(const Histogram& other) {
   depth_ = std::max(depth_, other.depth_);
 }
 
-void ColumnMagnitudes::add(std::span<const float> values, std::size_t columns) {
-  is_ragged_ = is_ragged_ || (!largest_.empty() && largest_.size() != columns);
-  largest_.resize(columns);
-  rows_ += columns == 0 ? 0 : values.size() / columns;
-  for (std::size_t first = 0; first < values.size(); first += columns) {
-    for (std::size_t i = 0; i < columns; ++i) largest_[i] = std::max(largest_[i], magnitude_bits(values[first + i]));
+void ColumnMeans::add(std::span<const float> row) {
+  constexpr double largest = 0x1p40;
+  sums_.resize(std::max(sums_.size(), row.size()));
+  for (std::size_t i = 0; i < row.size(); ++i) {
+    if (std::abs(row[i]) < largest) sums_[i] += static_cast<__int128>(std::ldexp(double{row[i]}, fraction_bits));
   }
+  ++rows_;
 }
 
-std::vector<float> ColumnMagnitudes::shares(const Balancing& how) const {
+std::vector<float> ColumnMeans::means() const {
+  std::vector<float> means;
+  means.reserve(sums_.size());
+  for (const __int128 sum : sums_) {
+    const __int128 mean = sum / rows_;
+    means.push_back(static_cast<float>(std::ldexp(static_cast<double>(mean), -fraction_bits)));
+  }
+  return means;
+}
+
+void ColumnStatistics::add(std::span<const float> values, std::size_t columns) {
+  if (values.empty()) return;
+  is_ragged_ = is_ragged_ || (!largest_.empty() && largest_.size() != columns);
+  largest_.resize(columns);
+  const std::size_t rows = values.size() / columns;
+  rows_ += rows;
+  // The sums are locals, so that the compiler sees that they overlap nothing.
+  constexpr std::size_t strip = 256;
+  std::array<std::vector<float>, 3> means;  // Of the values, their squares, and the squares of their jumps.
+  for (std::size_t first = 0; first < columns; first += strip) {
+    const std::size_t count = std::min(strip, columns - first);
+    std::array<std::int32_t, strip> largest{};
+    std::array<std::array<float, strip>, means.size()> sums{};
+    for (std::size_t row = 0; row < rows; ++row) {
+      const float* own = &values[row * columns + first];
+      const float* previous = row == 0 ? own : own - columns;
+      for (std::size_t i = 0; i < count; ++i) {
+        const std::int32_t bits = magnitude_bits(own[i]);
+        largest[i] = bits > largest[i] ? bits : largest[i];
+        sums[0][i] += own[i];
+        sums[1][i] += own[i] * own[i];
+        sums[2][i] += (own[i] - previous[i]) * (own[i] - previous[i]);
+      }
+    }
+    for (std::size_t i = 0; i < count; ++i) {
+      largest_[first + i] = std::max(largest_[first + i], largest[i]);
+      for (std::size_t k = 0; k < 2; ++k) means[k].push_back(sums[k][i] / static_cast<float>(rows));
+      if (rows > 1) means[2].push_back(sums[2][i] / static_cast<float>(rows - 1));
+    }
+  }
+  means_.add(means[0]);
+  squares_.add(means[1]);
+  if (rows > 1) jumps_.add(means[2]);
+}
+
+std::vector<float> ColumnStatistics::shares(const Balancing& how) const {
   // The largest of a few values, such as one pooled feature for each sample, says too little of the next.
   constexpr std::size_t fewest_rows = 512;
   // A column that was seen asleep may wake.
@@ -97,23 +143,14 @@ std::vector<float> ColumnMagnitudes::shares(const Balancing& how) const {
   return std::sqrt(static_cast<double>(shares.size()) / squares) > how.least_gain ? shares : std::vector<float>();
 }
 
-void ColumnMeans::add(std::span<const float> row) {
-  constexpr double largest = 0x1p40;
-  sums_.resize(std::max(sums_.size(), row.size()));
-  for (std::size_t i = 0; i < row.size(); ++i) {
-    if (std::abs(row[i]) < largest) sums_[i] += static_cast<__int128>(std::ldexp(double{row[i]}, fraction_bits));
-  }
-  ++rows_;
-}
-
-std::vector<float> ColumnMeans::means() const {
-  std::vector<float> means;
-  means.reserve(sums_.size());
-  for (const __int128 sum : sums_) {
-    const __int128 mean = sum / rows_;
-    means.push_back(static_cast<float>(std::ldexp(static_cast<double>(mean), -fraction_bits)));
-  }
-  return means;
+float ColumnStatistics::smoothness() const {
+  const std::vector<float> jumps = jumps_.means();
+  if (is_ragged_ || jumps.empty()) return 0;
+  const std::vector<float> squares = squares_.means();
+  double variance = std::accumulate(squares.begin(), squares.end(), 0.0);
+  for (const double mean : means_.means()) variance -= mean * mean;
+  const double unshared = std::accumulate(jumps.begin(), jumps.end(), 0.0) / 2;
+  return variance > unshared ? static_cast<float>(1 - unshared / variance) : 0;
 }
 
 }  // namespace anybatch::quant

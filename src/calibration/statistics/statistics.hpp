@@ -55,20 +55,6 @@ constexpr Balancing equalising{0.9F, 0, 1};
 /// Other filters pay for the spread with their weights' bits, so only outliers are moved into them, as in SmoothQuant.
 constexpr Balancing smoothing{0.7F, 0.9F, 2};
 
-/// The largest magnitude in each column of some rows.
-class ColumnMagnitudes {
- public:
-  /// `values` are whole rows.
-  void add(std::span<const float> values, std::size_t columns);
-  /// The share of the range for each column. Empty if there is nothing to gain, or if the rows had several widths.
-  std::vector<float> shares(const Balancing& how) const;
-
- private:
-  std::vector<std::int32_t> largest_;  ///< The bits of floats.
-  std::size_t rows_ = 0;
-  bool is_ragged_ = false;
-};
-
 /// The mean of each column of some rows.
 class ColumnMeans {
  public:
@@ -78,6 +64,26 @@ class ColumnMeans {
  private:
   std::vector<__int128> sums_;
   std::int64_t rows_ = 0;
+};
+
+/// The channels of a tensor, which are the columns of its rows.
+class ColumnStatistics {
+ public:
+  /// `values` are the rows of one sample.
+  void add(std::span<const float> values, std::size_t columns);
+
+  /// The share of the range for each column. Empty if there is nothing to gain, or if the rows had several widths.
+  std::vector<float> shares(const Balancing& how) const;
+  /// The correlation of each row with the next, or 0 if that is negative or unknown.
+  float smoothness() const;
+
+ private:
+  std::vector<std::int32_t> largest_;  ///< The bits of floats.
+  ColumnMeans means_;
+  ColumnMeans squares_;
+  ColumnMeans jumps_;  ///< The squares of the differences between neighbours.
+  std::size_t rows_ = 0;
+  bool is_ragged_ = false;
 };
 
 }  // namespace anybatch::quant

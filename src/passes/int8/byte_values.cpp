@@ -249,6 +249,23 @@ std::optional<float> calibrated_magnitude(const Value& image, const Calibration&
   return 127 * scale;
 }
 
+float smoothness_under(const Value& conv, const Calibration& calibration) {
+  const Route route = route_to(conv.operand(0));
+  const Value& weights = conv.operand(1);
+  // It was measured along the axis before the last. In a transposed picture that is still a side, but not in a
+  // sequence.
+  const bool is_plane = weights.dim(1) > 1 && weights.dim(2) > 1;
+  if (!is_plane && !std::ranges::all_of(route.movers, keeps_channels)) return 0;
+  float least = 1;
+  for (const Value& source : route.sources) {
+    const Range* range = range_of(source, calibration);
+    least = std::min(least, range != nullptr ? range->smoothness : 0);
+  }
+  float smoothness = least;  // No pow, whose last bit may differ between machines.
+  for (int64_t apart = std::ranges::max(conv.as<op::Conv>()->dilation); apart > 1; --apart) smoothness *= least;
+  return smoothness;
+}
+
 std::vector<float> input_means(const Value& conv, const Calibration& calibration) {
   const int64_t channels = conv.operand(0).dim(-1);
   const auto means = calibration.input_means.find(conv.origin());
@@ -301,18 +318,12 @@ ValueMap<Readers> values_to_balance(const Graph& graph) {
       for (const Value& source : route.sources) readers[source] = std::max(readers[source], own);
       if (!std::ranges::all_of(route.movers, keeps_channels)) unfit.insert(route.sources.begin(), route.sources.end());
     }
-    if (!is_residual_sum(value)) continue;
-    // The fastest epilogues add a residual with one scale, so what a convolution gives to such a sum keeps one.
-    for (const Value& term : value.operands()) {
-      for (const Value& source : route_to(term).sources) {
-        if (conv_of(without_clamps(source))) unfit.insert(source);
-      }
-    }
   }
   std::erase_if(readers, [&](const auto& entry) {
+    // The fastest epilogues add a residual with one scale, and between two dense convolutions, as in a ResNet, moving
+    // the spread to the weights gains no more than it loses. A depthwise filter gains enough to be worth either.
     const Value inner = without_clamps(entry.first);
-    // Between two dense convolutions, as in a ResNet, moving the spread to the weights gains no more than it loses.
-    return unfit.contains(entry.first) || is_residual_sum(inner) || (entry.second == Readers::any && conv_of(inner));
+    return unfit.contains(entry.first) || (entry.second == Readers::any && (conv_of(inner) || is_residual_sum(inner)));
   });
   return readers;
 }

@@ -29,6 +29,13 @@ struct ByteValues {
 ByteValues choose_byte_values(const Graph& graph, const Calibration& calibration,
                               const std::function<bool(const std::string& origin)>& wanted);
 
+/// The convolutions that read a value.
+enum class Readers : std::uint8_t { depthwise, any };
+/// Those of `values_to_range` whose channels may have shares.
+ValueMap<Readers> values_to_balance(const Graph& graph);
+
+/// The correlation of the pixels that neighbouring taps of a convolution read; 0 where the calibration cannot tell.
+float smoothness_under(const Value& conv, const Calibration& calibration);
 /// The largest that a convolution's image was seen to hold. Empty if that is unknown or 0.
 std::optional<float> calibrated_magnitude(const Value& image, const Calibration& calibration);
 /// Of each channel that a convolution reads; zeros where the calibration has none.

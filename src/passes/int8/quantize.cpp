@@ -21,10 +21,34 @@ struct IntegerConv {
   std::vector<float> offsets;
 };
 
+/// A filter's weights in units of `scale`. Each passes a part of its error on to the next taps of its channel, whose
+/// pixels are alike by `smoothness`, so that the errors cancel in the result. This is GPTQ for such a covariance.
+void round_filter(std::span<const float> filter, const Shape& shape, float scale, float smoothness,
+                  std::span<std::int8_t> rounded) {
+  const int64_t channels = shape[3];
+  if (std::ssize(filter) == channels) {
+    for (int64_t c = 0; c < channels; ++c) rounded[c] = static_cast<std::int8_t>(std::lrint(filter[c] / scale));
+    return;
+  }
+  const int64_t row = (shape[2] + 1) * channels;
+  std::vector<float> errors((shape[1] + 1) * row);  // With a border of zeros above and to the left.
+  for (int64_t tap = 0; tap < shape[1] * shape[2]; ++tap) {
+    const int64_t first = (tap / shape[2] + 1) * row + (tap % shape[2] + 1) * channels;
+    for (int64_t c = 0; c < channels; ++c) {
+      const int64_t at = first + c;
+      const float passed = errors[at - channels] + errors[at - row] - smoothness * errors[at - row - channels];
+      const float wanted = filter[tap * channels + c] / scale + smoothness * passed;
+      const auto code = static_cast<std::int8_t>(std::clamp(std::lrint(wanted), -127L, 127L));
+      rounded[tap * channels + c] = code;
+      errors[at] = wanted - static_cast<float>(code);
+    }
+  }
+}
+
 /// Rounding the weights shifts each channel's mean by the errors times the inputs' means. The offsets take that back,
 /// and what the zero point adds.
 IntegerConv integer_conv(const op::Conv& geometry, const Value& image, const ByteFormat& format, const Tensor& weights,
-                         std::span<const float> input_means) {
+                         std::span<const float> input_means, float smoothness) {
   const int64_t filters = weights.shape().front();
   const int64_t channels = weights.shape().back();
   const int64_t length = weights.size() / filters;
@@ -36,13 +60,13 @@ IntegerConv integer_conv(const op::Conv& geometry, const Value& image, const Byt
     float largest = 0;
     for (const float weight : filter) largest = std::max(largest, std::abs(weight));
     const float scale = std::max(largest / 127, std::numeric_limits<float>::min());
+    round_filter(filter, weights.shape(), scale, smoothness, rounded);
     const int64_t first_channel = k / (filters / geometry.groups) * channels;
     double shift = 0;
     int64_t total = 0;
     for (int64_t tap = 0; tap < length; tap += channels) {
       for (int64_t c = 0; c < channels; ++c) {
-        const auto byte = static_cast<std::int8_t>(std::lrint(filter[tap + c] / scale));
-        rounded[tap + c] = byte;
+        const std::int8_t byte = rounded[tap + c];
         total += byte;
         shift += (static_cast<float>(byte) * scale - filter[tap + c]) * input_means[first_channel + c];
       }
@@ -145,7 +169,7 @@ class Quantizer {
   void add_convolution(const Value& old) {
     const Value& image = old.operand(0);
     convolutions_[old] = integer_conv(*old.as<op::Conv>(), bytes_.at(image), chosen_.formats.at(image),
-                                      *weights_of(old).constant(), means_of(old));
+                                      *weights_of(old).constant(), means_of(old), smoothness_under(old, calibration_));
     convolutions_[old].sum.label("", old.origin());
   }
 
@@ -160,7 +184,7 @@ class Quantizer {
       for (const float mean : means_of(term.conv)) means.push_back(mean / step);
     }
     const Value image = side_by_side(terms, bytes_.at(a.conv.operand(0)), bytes_.at(b.conv.operand(0)));
-    const Value& sum = (convolutions_[old] = integer_conv({}, image, {}, *concat(weights, 3).constant(), means)).sum;
+    const Value& sum = (convolutions_[old] = integer_conv({}, image, {}, *concat(weights, 3).constant(), means, 0)).sum;
     sum.operand(0).label("", a.conv.origin());
     sum.label("", b.conv.origin());
   }
@@ -211,9 +235,11 @@ class Quantizer {
       return bound > use.highest - 0.5 ? inner : min(inner, scaled(use.by_channel, bound));
     }
     for (const int side : {1, 0}) {
-      if (!old.is(ScalarOp::add) || use.by_channel || !is_read_as_bytes(old.operand(side))) continue;
+      if (!old.is(ScalarOp::add) || !is_read_as_bytes(old.operand(side))) continue;
+      if (use.by_channel && old.operand(1 - side).shape() != old.shape()) continue;
       const Value& residual = old.operand(side);
-      return multiply_add(codes_of(residual), steps_of(residual, use), operand(old.operand(1 - side), {use.factor}));
+      return multiply_add(codes_of(residual), steps_of(residual, use),
+                          operand(old.operand(1 - side), {.factor = use.factor, .by_channel = use.by_channel}));
     }
     if (use.scales()) return real(old) * use.factors();
     std::vector<Value> operands;

@@ -16,6 +16,9 @@ struct Range {
   bool negative = true;  ///< False if it is known not to be.
   /// How far it reaches below zero, as a part of that magnitude. A shallow tensor, as after a SiLU, gets a zero point.
   float depth = 1;
+  /// The correlation of neighbouring pixels, from 0 to 1. The errors of a filter's taps cancel as far as those are
+  /// alike.
+  float smoothness = 0;
 };
 
 /// Past these, the values of an input are far outside its calibrated range.
@@ -46,10 +49,6 @@ using NamedValues = std::vector<std::pair<std::string, Value>>;
 
 /// The values of a simplified graph whose ranges `quantize` may ask for. Several may have one name.
 NamedValues values_to_range(const Graph& graph);
-/// The convolutions that read a value.
-enum class Readers : std::uint8_t { depthwise, any };
-/// Those of `values_to_range` whose channels may have shares.
-ValueMap<Readers> values_to_balance(const Graph& graph);
 /// The channel means that `quantize` may ask for, as further values computed from the graph's.
 NamedValues values_to_average(const Graph& graph);
 
