@@ -53,7 +53,8 @@ Graph with_composites_expanded(const Graph& graph, const Target& target, Obstacl
 Graph with_bf16_imitated(const Graph& graph, const Target& target);
 
 /// Builds a concat that extends an earlier one, as each of a DenseNet's does, from that one. They then share a buffer.
-/// One that only rearranges a tensor becomes elementwise work or a gather.
+/// One that only rearranges a tensor becomes elementwise work or a gather. Elementwise work on a concat of
+/// convolutions moves into their epilogues.
 Graph with_cheaper_concats(const Graph& graph);
 
 /// Has a product read the keys or values that several heads share where they lie, instead of a copy for each head.
@@ -77,7 +78,8 @@ Graph with_siblings_joined(const Graph& graph);
 /// Neither result is then stored.
 Graph with_shortcuts_joined(const Graph& graph);
 
-/// Pads the input channels of each convolution to the alignment that the target's loads need.
+/// Pads the input channels of each convolution to the alignment that the target's loads need, where it can by making
+/// the layers before it wider.
 Graph with_aligned_channels(const Graph& graph, const Target& target);
 
 /// Chooses the values that get a buffer, and writes one kernel for each with all else fused in. An attention
