@@ -23,11 +23,16 @@ def milliseconds(work: Callable[[], object]) -> float:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         work()
+    return median_milliseconds(graph.replay)
+
+
+def median_milliseconds(queue: Callable[[], object]) -> float:
+    """Of what `queue` puts on the current stream, again and again for SECONDS."""
 
     def median_of(replays: int) -> float:
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
         for mark in marks:
-            graph.replay()
+            queue()
             mark.record()
         torch.cuda.synchronize()
         return statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))

@@ -1,8 +1,8 @@
 """Times anybatch in FP16 beside torch.compile on many networks, at batch 1 and at a large batch, on one GPU.
 
-The method is that of bench/gpu.py. Each result is first checked against PyTorch's in FP32. Compiling the peer takes
-minutes for a network, so its times are kept in a file, by card and version. Needs PyTorch, torchvision, timm,
-transformers and onnxscript.
+The peer replays a CUDA graph, and anybatch takes calls from Python that are queued on a stream. Each result is first
+checked against PyTorch's in FP32. Compiling the peer takes minutes for a network, so its times are kept in a file, by
+card and version. Needs PyTorch, torchvision, timm, transformers and onnxscript.
 """
 
 import argparse
@@ -22,7 +22,7 @@ import torch
 
 import anybatch
 from gpu import own_milliseconds, print_row
-from gpu_peers import compiled, dtype_for, milliseconds
+from gpu_peers import compiled, dtype_for, median_milliseconds, milliseconds
 from network_zoo import NETWORKS, SET_ASIDE, STUDIED
 
 LARGEST_ERROR = 0.02
@@ -96,6 +96,13 @@ def build(name: str, folder: Path) -> tuple[float, float]:
     return seconds, float(np.linalg.norm(error) / np.linalg.norm(samples["y"]))
 
 
+def queued_milliseconds(engine: anybatch.Engine, x: torch.Tensor) -> float:
+    run = partial(engine.run, x.cuda(), stream=torch.cuda.current_stream().cuda_stream)
+    for _ in range(3):
+        run()
+    return median_milliseconds(run)
+
+
 def compare(arguments: argparse.Namespace, folder: Path) -> None:
     names = arguments.names
     peers = {} if arguments.alone else peer_times(names, arguments.again, arguments.peer_times)
@@ -109,7 +116,10 @@ def compare(arguments: argparse.Namespace, folder: Path) -> None:
     print_row(*["---"] * 6)
     ratios, wrong = {}, []
     for name, (seconds, error) in zip(names, builds, strict=True):
-        own = own_milliseconds(folder / f"{name}.engine", batches_of(name), profile=arguments.profile)
+        engine = anybatch.load(folder / f"{name}.engine")
+        own = [queued_milliseconds(engine, NETWORKS[name].inputs(batch)) for batch in batches_of(name)]
+        if arguments.profile:
+            own_milliseconds(folder / f"{name}.engine", batches_of(name), profile=True)
         cells = [f"{ms:.3f}" for ms in own]
         if not error <= LARGEST_ERROR:
             wrong.append(name)
