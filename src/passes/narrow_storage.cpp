@@ -24,6 +24,8 @@ bool is_tiny(double x) { return x != 0 && std::abs(x) < smallest_normal_f16; }
 
 /// A norm takes off what its input's elements have in common, so a larger bias would cost it too many digits.
 constexpr double largest_bias_before_norm = 16;
+/// Little is saved by rounding a buffer up to this size, such as the state of an unrolled recurrence.
+constexpr int64_t largest_state = 1 << 14;
 
 bool has_constant_above(double limit, const LoopNest& nest, const Plan& plan) {
   return std::ranges::any_of(nest.steps, [&](const Step& step) {
@@ -57,8 +59,6 @@ bool is_tame(const LoopNest& nest, const Plan& plan, const std::vector<bool>& na
 /// Whether a nest makes a feature map of f16 ones, as a resize does, a gate, or a norm whose statistics are known.
 bool maps_narrow_values(const LoopNest& nest, const Plan& plan, const std::vector<bool>& narrow) {
   constexpr int64_t least_repeats = 16;
-  constexpr int64_t largest_state = 1 << 14;  // Little is saved by rounding a smaller one, such as a recurrent layer's.
-  if (!tends_to_exceed(element_count(nest.loops), largest_state)) return false;
   const auto is_repeated = [&](const Buffer& buffer) {
     return tends_to_exceed(element_count(nest.loops), buffer.elements * least_repeats - 1);
   };
@@ -137,6 +137,7 @@ struct Demand {
   bool feeds_statistics = false;
   bool is_residual = false;  ///< An epilogue reads it, or a kernel whose result feeds statistics too.
   bool needs_digits = false;
+  bool is_score = false;  ///< An attention's scores take it in, so it may hold a mask.
   bool reaches_half_product = false;
 };
 
@@ -148,6 +149,7 @@ std::vector<Demand> demands_on_buffers(const Plan& plan, Arithmetic format) {
     for (const int buffer : buffers_read(kernel)) {
       demands[buffer].feeds_statistics |= nest != nullptr && takes_statistics(*nest);
       demands[buffer].reaches_half_product |= demands[buffer_written(kernel)].reaches_half_product;
+      demands[buffer].is_score |= std::holds_alternative<kernel::Attention>(kernel.work);
       demands[buffer].is_encoded |= std::holds_alternative<LoopNest>(kernel.work) && only_encodes(*nest);
     }
     for (const Step& step : nest != nullptr ? std::span(nest->steps) : std::span<const Step>()) {
@@ -167,6 +169,23 @@ std::vector<Demand> demands_on_buffers(const Plan& plan, Arithmetic format) {
     }
   }
   return demands;
+}
+
+/// Whether a kernel's results are no more exact than the format, and are likely to fit it.
+bool gives_narrow_results(const Kernel& kernel, Arithmetic format, const Demand& demand, const Plan& plan,
+                          const std::vector<bool>& narrow) {
+  if (const auto* conv = std::get_if<kernel::Conv>(&kernel.work)) {
+    // An integer product's result is rounded only for a norm, which would otherwise wait twice as long for memory.
+    const Arithmetic of_integers = demand.feeds_statistics ? Arithmetic::f16 : Arithmetic::f32;
+    return float_arithmetic(kernel).value_or(of_integers) == format && is_tame(conv->epilogue, plan, narrow);
+  }
+  const bool may_lose_digits = !demand.needs_digits && !demand.is_score &&
+                               tends_to_exceed(plan.buffers[buffer_written(kernel)].elements, largest_state);
+  if (const auto* matmul = std::get_if<kernel::MatMul>(&kernel.work))
+    return may_lose_digits && matmul->arithmetic == format && is_tame(matmul->epilogue, plan, narrow);
+  const auto* nest = std::get_if<LoopNest>(&kernel.work);
+  return nest != nullptr && (pools_narrow_values(*nest, narrow) || averages_into_concat(*nest, plan, narrow) ||
+                             (may_lose_digits && maps_narrow_values(*nest, plan, narrow)));
 }
 
 int append_cast(LoopNest& nest, DType dtype) {
@@ -199,14 +218,7 @@ std::vector<bool> narrow_buffers(const Plan& plan) {
     const Demand& demand = demands[written];
     if (buffer.role != Buffer::Role::scratch || buffer.dtype != DType::f32 || demand.is_exact_operand) continue;
     const auto* conv = std::get_if<kernel::Conv>(&kernel.work);
-    const auto* nest = std::get_if<LoopNest>(&kernel.work);
-    // An integer product's result is rounded only for a norm, which would otherwise wait twice as long for memory.
-    const Arithmetic of_integers = demand.feeds_statistics ? Arithmetic::f16 : Arithmetic::f32;
-    const bool fits =
-        conv != nullptr
-            ? float_arithmetic(kernel).value_or(of_integers) == format && is_tame(conv->epilogue, plan, narrow)
-            : nest != nullptr && (pools_narrow_values(*nest, narrow) || averages_into_concat(*nest, plan, narrow) ||
-                                  (!demand.needs_digits && maps_narrow_values(*nest, plan, narrow)));
+    const bool fits = gives_narrow_results(kernel, format, demand, plan, narrow);
     const bool suits_readers =
         !demand.feeds_statistics || (conv != nullptr && !demand.is_residual && !demand.needs_digits &&
                                      !has_constant_above(largest_bias_before_norm, conv->epilogue, plan));

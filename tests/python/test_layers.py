@@ -232,6 +232,14 @@ LAYERS = {
         dict.fromkeys(("wq", "wk", "wv"), (16, 16))
         | {"positions": (16, 48), "distances": np.arange(24)[None, :, None] - np.arange(24) + 24},
     ),
+    "gathered product": Layer(
+        """q = MatMul(x, wq) k = MatMul(x, wk) kt = Transpose<perm = [0, 2, 1]>(k) s = MatMul(q, kt)
+           g = Gather<axis = 2>(s, places) y = MatMul(g, wo)""",
+        (160, 16),
+        (),
+        "matmul map conv",
+        {"wq": (16, 16), "wk": (16, 16), "places": np.arange(24) * 5 % 160, "wo": (24, 8)},
+    ),
     "clipped LSTM": Layer(
         """t = Transpose<perm = [1, 0, 2]>(x)
            all = LSTM<hidden_size = 96, direction = "bidirectional", clip = 3.0>(t, w, r)
@@ -349,6 +357,10 @@ def test_layers_share_one_look_at_a_long_mask(length, is_causal, count, tmp_path
     explained = explained_for_h100(parse_model(text, 23, w=random_array(64, 64)), tmp_path)
     assert len(re.findall(r"^kernel \d+: reduce .*, uint8", explained["plan"], re.MULTILINE)) == count
     assert any(variant["name"].startswith("attention wgmma") for variant in explained["variants"])
+
+
+def test_a_large_product_of_computed_matrices_is_stored_in_16_bits(tmp_path):
+    assert "scratch, 25600 x float16" in explained_for_h100(LAYERS["gathered product"].model(), tmp_path)["plan"]
 
 
 @pytest.mark.parametrize(("width", "lines"), [(56, {"3"}), (600, {"1"})])
