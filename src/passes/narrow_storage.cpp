@@ -181,8 +181,6 @@ bool gives_narrow_results(const Kernel& kernel, Arithmetic format, const Demand&
   }
   const bool may_lose_digits = !demand.needs_digits && !demand.is_score &&
                                tends_to_exceed(plan.buffers[buffer_written(kernel)].elements, largest_state);
-  if (const auto* matmul = std::get_if<kernel::MatMul>(&kernel.work))
-    return may_lose_digits && matmul->arithmetic == format && is_tame(matmul->epilogue, plan, narrow);
   const auto* nest = std::get_if<LoopNest>(&kernel.work);
   return nest != nullptr && (pools_narrow_values(*nest, narrow) || averages_into_concat(*nest, plan, narrow) ||
                              (may_lose_digits && maps_narrow_values(*nest, plan, narrow)));

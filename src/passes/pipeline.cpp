@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "passes/passes.hpp"
+#include "passes/unrolled_recurrences.hpp"
 #include "plan/free_sizes.hpp"
 #include "plan/lifetimes.hpp"
 #include "plan/sorting.hpp"
@@ -36,7 +37,8 @@ Graph simplify(const Graph& graph, const PassObserver& observe) {
 
 Plan make_plan(const Graph& graph, const ArithmeticChoice& arithmetic, const Target& device,
                const PassObserver& observe) {
-  Graph result = observed(observe, "layer_scales", with_tiny_weights_scaled(graph, arithmetic));
+  Graph result = observed(observe, "unrolled_recurrences", with_recurrences_unrolled(graph, device));
+  result = observed(observe, "layer_scales", with_tiny_weights_scaled(result, arithmetic));
   result = observed(observe, "arithmetic", with_arithmetic(result, arithmetic));
   Target target = device;
   if (target.stores_half && multiplies_f16(result)) target.multiplies_bf16 = false;  // A plan stores one 16-bit type.

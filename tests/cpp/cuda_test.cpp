@@ -412,7 +412,7 @@ TEST_P(OnGpu, Bf16GivesWhatItsImitationDoesAndKeepsTheBatchRule) {
 
 /// Light enough for compute-sanitizer's racecheck.
 TEST_P(OnGpu, OneSampleGivesTheReference) {
-  const auto executable = compile(samples::plan_of(graph, Arithmetic::f16, make_backend(0, {})->target()));
+  const auto executable = compile(samples::plan_of(graph, arithmetics().front(), make_backend(0, {})->target()));
   samples::expect_close(samples::run(*executable, graph, 0, 1), samples::evaluate_each(graph, 0, 1),
                         samples::tolerance_of(arithmetics().front()));
 }

@@ -54,7 +54,8 @@ struct Builder {
       values.mutable_values<float>()[i] = (value - real_zeros.values<float>()[at]) *
                                           (format.scale_type == u8 ? format.scale_values[std::lround(scale)] : scale);
     }
-    const StoredCodes stored{format, {{filters, depth, 1, blocks[1]}, {depth, 1, block, 1}}, [parts] { return parts; }};
+    const StoredCodes stored{
+        format, {{filters, depth, 1, blocks[1]}, {depth, 1, block, 1}}, [own = parts] { return own; }};
     return anybatch::conv(
         x, lazy_constant({f32, values.shape()}, {std::to_string(seed), [values] { return values; }, stored}),
         {.pad_before = {size / 2, size / 2}, .pad_after = {size / 2, size / 2}});

@@ -232,14 +232,6 @@ LAYERS = {
         dict.fromkeys(("wq", "wk", "wv"), (16, 16))
         | {"positions": (16, 48), "distances": np.arange(24)[None, :, None] - np.arange(24) + 24},
     ),
-    "gathered product": Layer(
-        """q = MatMul(x, wq) k = MatMul(x, wk) kt = Transpose<perm = [0, 2, 1]>(k) s = MatMul(q, kt)
-           g = Gather<axis = 2>(s, places) y = MatMul(g, wo)""",
-        (160, 16),
-        (),
-        "matmul map conv",
-        {"wq": (16, 16), "wk": (16, 16), "places": np.arange(24) * 5 % 160, "wo": (24, 8)},
-    ),
     "clipped LSTM": Layer(
         """t = Transpose<perm = [1, 0, 2]>(x)
            all = LSTM<hidden_size = 96, direction = "bidirectional", clip = 3.0>(t, w, r)
@@ -290,10 +282,25 @@ def test_the_plan_for_an_h100(name, tmp_path):
 @pytest.mark.parametrize("precision", ["fp32", "tf32"])
 @pytest.mark.parametrize(("heads", "shared_heads", "width"), [(6, 2, 64), (2, 2, 30), (1, 1, 256)])
 def test_attention_of_32_bits_stores_no_scores(precision, heads, shared_heads, width, tmp_path):
-    model = attention(heads, shared_heads, width, "").model(free=True)
+    model = attention(heads, shared_heads, width, "").model(free=precision == "tf32")
     plan = explained_for_h100(model, tmp_path, precision)["plan"]
     assert len(re.findall(rf"^kernel \d+: attention .*, {precision}, of", plan, re.MULTILINE)) == 1
     assert not re.search(r"^kernel \d+: (matmul|reduce)", plan, re.MULTILINE), plan
+
+
+def test_attention_in_fp32_over_a_free_length_says_why_it_is_not_fused(tmp_path):
+    explained = explained_for_h100(attention(2, 2, 32, "").model(free=True), tmp_path, "fp32")
+    assert "in fp32 it needs a fixed number of keys" in [each["reason"] for each in explained["declined"]]
+
+
+def test_a_lone_token_is_normalized_by_the_team_that_any_length_has(tmp_path):
+    def teams(length):
+        text = f"g (int64[batch,{length}] x) => (y) {{ e = Gather(table, x) y = LayerNormalization(e, g) }}"
+        model = parse_model(text, table=random_array(50, 64), g=random_array(64, seed=1))
+        sources = [each["source"] for each in explained_for_h100(model, tmp_path, "fp32")["variants"]]
+        return {re.search(r"members = \d+;\s.*spacing = \d+", text)[0] for text in sources if "join_team" in text}
+
+    assert teams(1) == teams("n") == {"members = 8;\nconstexpr int spacing = 1"}  # Two packs of four floats each.
 
 
 @pytest.mark.parametrize(("width", "is_causal"), [(64, 0), (30, 1), (256, 1)])
@@ -357,10 +364,6 @@ def test_layers_share_one_look_at_a_long_mask(length, is_causal, count, tmp_path
     explained = explained_for_h100(parse_model(text, 23, w=random_array(64, 64)), tmp_path)
     assert len(re.findall(r"^kernel \d+: reduce .*, uint8", explained["plan"], re.MULTILINE)) == count
     assert any(variant["name"].startswith("attention wgmma") for variant in explained["variants"])
-
-
-def test_a_large_product_of_computed_matrices_is_stored_in_16_bits(tmp_path):
-    assert "scratch, 25600 x float16" in explained_for_h100(LAYERS["gathered product"].model(), tmp_path)["plan"]
 
 
 @pytest.mark.parametrize(("width", "lines"), [(56, {"3"}), (600, {"1"})])

@@ -29,6 +29,7 @@ def reader(hidden, steps="steps"):
     return parse_model(text, **dict(zip("wrb", weights_of("LSTM", 2, 6, hidden), strict=True)))
 
 
+@pytest.mark.usefixtures("either_passes")
 @pytest.mark.parametrize(
     ("op", "direction", "hidden", "steps"),
     [
@@ -37,6 +38,7 @@ def reader(hidden, steps="steps"):
         ("LSTM", "forward", 300, 520),
         ("GRU", "bidirectional", 100, 30),
         ("GRU", "forward", 5, 4),
+        ("GRU", "reverse", 200, 6),
         ("RNN", "reverse", 70, 11),
     ],
 )
@@ -64,10 +66,20 @@ def test_one_plan_serves_every_length(hidden, device):
     assert_batch_rule(engine, random_array(40, 12, 6), batches=(2, 13, 40))
 
 
-@pytest.mark.parametrize("steps", [80, 5000, "steps"])
-def test_a_layer_is_a_few_kernels_on_a_gpu(steps, tmp_path):
-    onnx.save(reader(256, steps), tmp_path / "m.onnx")
-    flags = "--plan", "--json", "--precision", "fp16", "--target", "sm_90"
-    plan = json.loads(run_command("inspect", tmp_path / "m.onnx", *flags).stdout)["plan"]
-    kinds = [line.split()[2] for line in plan.splitlines() if line.startswith("kernel")]
-    assert kinds == ["map", "conv", "recurrence", "map", "map"]
+def kinds_of_kernels(model, target, folder):
+    onnx.save(model, folder / "m.onnx")
+    flags = "--plan", "--json", "--precision", "fp16", "--target", target
+    plan = json.loads(run_command("inspect", folder / "m.onnx", *flags).stdout)["plan"]
+    return [line.split()[2] for line in plan.splitlines() if line.startswith("kernel")]
+
+
+@pytest.mark.parametrize(("steps", "target"), [(80, "sm_90"), (5000, "sm_90"), ("steps", "sm_90"), (5000, "sm_89")])
+def test_a_layer_is_a_few_kernels_on_a_gpu(steps, target, tmp_path):
+    assert kinds_of_kernels(reader(256, steps), target, tmp_path) == ["map", "conv", "recurrence", "map", "map"]
+
+
+def test_a_gpu_without_clusters_unrolls_a_short_layer_if_it_is_wide(tmp_path):
+    assert "recurrence" in kinds_of_kernels(reader(128, 10), "sm_89", tmp_path)
+    kinds = kinds_of_kernels(reader(256, 10), "sm_89", tmp_path)
+    assert "recurrence" not in kinds
+    assert len(kinds) < 40

@@ -204,15 +204,19 @@ strip::FusedCompute fused(F) {
 
 std::span<const strip::FusedCompute> fused_computes() {
   static const std::array all{
-      fused<4>([](auto x, auto top, auto a, auto b) HWY_ATTR { return choose(equal_or_nan(x, top), a, b); }),  // ArgMax
-      fused<5>([](auto x, auto mean, auto a, auto b, auto c) HWY_ATTR { return (x - mean) * a * b + c; }),
-      fused<3>([](auto x, auto zero, auto slope) HWY_ATTR { return choose(x < zero, x * slope, x); }),
-      fused<4>([](auto x, auto a, auto b, auto least) HWY_ATTR { return maximum(x * a + b, least); }),
-      fused<4>([](auto x, auto a, auto y, auto b) HWY_ATTR { return x * a + y * b; }),
-      fused<2>([](auto x, auto mean) HWY_ATTR { return (x - mean) * (x - mean); }),
-      fused<3>([](auto x, auto mean, auto a) HWY_ATTR { return (x - mean) * a; }),
-      fused<3>([](auto x, auto a, auto b) HWY_ATTR { return x * a + b; }),
-      fused<3>([](auto x, auto a, auto b) HWY_ATTR { return x * a * b; }),
+      fused<4>([](const auto& x, const auto& top, const auto& a, const auto& b)
+                   HWY_ATTR { return choose(equal_or_nan(x, top), a, b); }),  // ArgMax
+      fused<5>([](const auto& x, const auto& mean, const auto& a, const auto& b, const auto& c)
+                   HWY_ATTR { return (x - mean) * a * b + c; }),
+      fused<3>([](const auto& x, const auto& zero, const auto& slope)
+                   HWY_ATTR { return choose(x < zero, x * slope, x); }),
+      fused<4>([](const auto& x, const auto& a, const auto& b, const auto& least)
+                   HWY_ATTR { return maximum(x * a + b, least); }),
+      fused<4>([](const auto& x, const auto& a, const auto& y, const auto& b) HWY_ATTR { return x * a + y * b; }),
+      fused<2>([](const auto& x, const auto& mean) HWY_ATTR { return (x - mean) * (x - mean); }),
+      fused<3>([](const auto& x, const auto& mean, const auto& a) HWY_ATTR { return (x - mean) * a; }),
+      fused<3>([](const auto& x, const auto& a, const auto& b) HWY_ATTR { return x * a + b; }),
+      fused<3>([](const auto& x, const auto& a, const auto& b) HWY_ATTR { return x * a * b; }),
   };
   return all;
 }

@@ -60,10 +60,14 @@ std::vector<Traffic> traffic_of(const LoopNest& nest, const Plan& plan) {
 void choose_lanes(Division& division, const LoopNest& nest, const std::vector<Traffic>& traffic, bool is_long) {
   const int outer = nest.outer_loops();
   const auto depth = static_cast<int>(nest.loops.size());
-  // Along rows, each load of a warp is best contiguous. Otherwise fewer threads with more lanes do less indexing.
-  const auto [narrowest, widest] = std::ranges::minmax(traffic, {}, &Traffic::element_bytes);
-  int64_t wanted = std::min(pack_bytes / (division.along_rows && is_long ? widest : narrowest).element_bytes,
-                            is_long ? most_lanes_of_long_reduction : most_lanes);
+  int64_t bytes = std::ranges::min(traffic, {}, &Traffic::element_bytes).element_bytes;
+  // Each load of a warp along a long row is best contiguous. What is read once for the row, such as an index, has no
+  // say.
+  for (const Traffic& each : traffic) {
+    if (division.along_rows && is_long && identical(each.at->strides.back(), 1))
+      bytes = std::max(bytes, each.element_bytes);
+  }
+  int64_t wanted = std::min(pack_bytes / bytes, is_long ? most_lanes_of_long_reduction : most_lanes);
   for (int loop = (division.along_rows ? depth : outer) - 1; loop >= (division.along_rows ? outer : 0); --loop) {
     division.lanes[loop] = std::gcd(known_divisor(nest.loops[loop]), wanted);
     wanted /= division.lanes[loop];
@@ -78,7 +82,9 @@ void choose_lanes(Division& division, const LoopNest& nest, const std::vector<Tr
 void choose_teams_along_rows(Division& division, const Traffic* transposed) {
   const Size packs = division.inner_packs;
   const bool is_huge = tends_to_reach(packs, packs.is_free() ? huge_free_row_packs : huge_row_packs);
-  // Neighbouring rows in one warp share the sectors of a transposed access.
+  // Neighbouring rows in one warp share the sectors of a transposed access. That changes the order of the sum, so it is
+  // not for a free number of rows, whose first must have the bits that it has alone.
+  if (division.outer_packs.is_free()) transposed = nullptr;
   if (transposed != nullptr)
     division.spacing = power_of_two_in(division.outer_packs, 1, sector / transposed->element_bytes);
   const bool takes_a_warp = packs.is_free() && !is_huge && tends_to_reach(division.outer_packs, plenty_of_rows);
