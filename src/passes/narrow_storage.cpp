@@ -24,8 +24,15 @@ bool is_tiny(double x) { return x != 0 && std::abs(x) < smallest_normal_f16; }
 
 /// A norm takes off what its input's elements have in common, so a larger bias would cost it too many digits.
 constexpr double largest_bias_before_norm = 16;
-/// Little is saved by rounding a buffer up to this size, such as the state of an unrolled recurrence.
-constexpr int64_t largest_state = 1 << 14;
+
+/// Little is saved by rounding a small buffer, such as the state of an unrolled recurrence. A free length counts as 1,
+/// so that a lone token is rounded as a padded one is, but the pixels of a picture are many.
+bool is_large(Size elements) {
+  constexpr int64_t largest_state = 1 << 14;
+  constexpr int64_t longest_sequence = 1 << 20;
+  const int64_t each = known_divisor(elements);
+  return each > largest_state || tends_to_exceed(elements, each * longest_sequence);
+}
 
 bool has_constant_above(double limit, const LoopNest& nest, const Plan& plan) {
   return std::ranges::any_of(nest.steps, [&](const Step& step) {
@@ -179,8 +186,8 @@ bool gives_narrow_results(const Kernel& kernel, Arithmetic format, const Demand&
     const Arithmetic of_integers = demand.feeds_statistics ? Arithmetic::f16 : Arithmetic::f32;
     return float_arithmetic(kernel).value_or(of_integers) == format && is_tame(conv->epilogue, plan, narrow);
   }
-  const bool may_lose_digits = !demand.needs_digits && !demand.is_score &&
-                               tends_to_exceed(plan.buffers[buffer_written(kernel)].elements, largest_state);
+  const bool may_lose_digits =
+      !demand.needs_digits && !demand.is_score && is_large(plan.buffers[buffer_written(kernel)].elements);
   const auto* nest = std::get_if<LoopNest>(&kernel.work);
   return nest != nullptr && (pools_narrow_values(*nest, narrow) || averages_into_concat(*nest, plan, narrow) ||
                              (may_lose_digits && maps_narrow_values(*nest, plan, narrow)));
