@@ -19,7 +19,7 @@ using Json = nlohmann::json;
 static_assert(std::endian::native == std::endian::little, "engine files are little-endian");
 
 constexpr std::string_view magic = "ANYBATCH";
-constexpr std::uint64_t format_version = 4;
+constexpr std::uint64_t format_version = 5;
 constexpr int64_t blob_alignment = 64;
 
 struct Header {

@@ -53,7 +53,7 @@ def test_a_loaded_engine_is_the_saved_one(options, ignore_cached_kernels, device
 
 def test_the_file_holds_the_model_as_it_was_given(saved):
     magic, version, _, size, manifest = struct.unpack_from("<8sQQQQ", saved)
-    assert (magic, version, size) == (b"ANYBATCH", 4, len(saved))
+    assert (magic, version, size) == (b"ANYBATCH", 5, len(saved))
     offset, length = json.loads(saved[manifest:])["model"]
     assert saved[offset : offset + length] == model().SerializeToString()
 
@@ -95,8 +95,8 @@ def test_any_damage_is_refused(saved):
 
 
 def test_a_newer_format_is_refused_by_name(saved):
-    with pytest.raises(anybatch.Error, match=r"format version 5.*\n.*upgrade"):
-        anybatch.load(saved[:8] + struct.pack("<Q", 5) + saved[16:])
+    with pytest.raises(anybatch.Error, match=r"format version 6.*\n.*upgrade"):
+        anybatch.load(saved[:8] + struct.pack("<Q", 6) + saved[16:])
 
 
 @pytest.mark.parametrize("options", [{"precision": "fp16"}, {"calib": X}, {"batch_axis": "new"}])
@@ -122,7 +122,7 @@ def released(version, precision, **options):
         return anybatch.load(ENGINES / f"version-{version}-{precision}.engine", **options)
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("int8", 0.03)])
 def test_files_of_every_format_open(version, precision, tolerance, device):
     engine = released(version, precision, device=device)
@@ -130,7 +130,7 @@ def test_files_of_every_format_open(version, precision, tolerance, device):
     assert relative_error(engine.run(X[:2])["y"], ort_session(model()).run(None, {"x": X[:2]})[0]) < tolerance
 
 
-@pytest.mark.parametrize(("version", "measure"), [(1, "cosine"), *((v, "centred_cosine") for v in (2, 3, 4))])
+@pytest.mark.parametrize(("version", "measure"), [(1, "cosine"), *((v, "centred_cosine") for v in (2, 3, 4, 5))])
 def test_files_of_every_format_keep_their_calibration(version, measure):
     engine = released(version, "int8")
     (similarity,) = engine.report["calibration"]["similarity"]
