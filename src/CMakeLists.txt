@@ -30,6 +30,10 @@ add_layer(plan)
 add_layer(onnx)
 add_layer(passes)
 add_layer(cpu HOT LINKS PkgConfig::hwy)
+# Their hundreds of unrolled tiles take many minutes to compile with every check, so only their addresses are watched.
+set_source_files_properties(cpu/kernels/depthwise.cpp cpu/kernels/finish.cpp cpu/kernels/gemm.cpp PROPERTIES
+                            SKIP_PRECOMPILE_HEADERS ON
+                            COMPILE_OPTIONS $<$<CONFIG:Sanitize>:-fno-sanitize=undefined,fuzzer-no-link>)
 add_layer(cuda LINKS ${CMAKE_DL_LIBS})
 add_layer(data HOT LINKS JPEG::JPEG PNG::PNG ZLIB::ZLIB PkgConfig::exif PkgConfig::minizip PkgConfig::stb
           PkgConfig::tiff PkgConfig::webp)
