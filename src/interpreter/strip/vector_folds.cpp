@@ -29,6 +29,8 @@ HWY_INLINE T combined_lanes(Vector<T> v) {
   if constexpr (Op == ReduceOp::sum) return hn::GetLane(hn::SumOfLanes(Tag<T>(), v));
   if constexpr (std::is_same_v<T, float>) {
     if (!hn::AllFalse(floats, hn::IsNaN(v))) return std::numeric_limits<float>::quiet_NaN();
+    // Highway's portable code starts from the finite extremes, and would give those for lanes that are all infinite.
+    if (std::isinf(hn::GetLane(v)) && hn::AllTrue(floats, v == splat(hn::GetLane(v)))) return hn::GetLane(v);
   }
   return hn::GetLane(Op == ReduceOp::min ? hn::MinOfLanes(Tag<T>(), v) : hn::MaxOfLanes(Tag<T>(), v));
 }
