@@ -13,6 +13,8 @@ constexpr Target within_reach(Target target) {
   target.stores_half = false;
   target.fuses_attention = false;
   target.multiplies_bf16 = false;
+  target.has_small_groups = false;
+  target.rereads_recurrent_weights = true;
   target.longest_joint = 1;
   return target;
 }

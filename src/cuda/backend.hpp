@@ -13,10 +13,14 @@ constexpr Target target_for(Tier tier) {
   return {.stores_half = true,
           .row_alignment = 16,
           .fuses_attention = tier >= Tier::mma,
+          .has_small_groups = tier >= Tier::mma,
+          .rereads_recurrent_weights = tier != Tier::wgmma,
           .longest_joint = tier == Tier::wgmma ? 3U : 1U,
           .joins_products = true,
           .needs_fixed_columns = true,
           .rows_at_once = 256,
+          .has_many_threads = true,
+          .sorts_in_arena = true,
           .takes_lazy_weights = true,
           .multiplies_bf16 = tier >= Tier::mma};
 }

@@ -66,9 +66,8 @@ Graph with_aligned_filters(const Graph& graph, const Target& target) {
 
 /// The input channels that the tensor cores need for a convolution, or 0 if they do not run it.
 int64_t width_on_tensor_cores(const Value& value, const Target& target) {
-  const op::Conv& conv = *value.as<op::Conv>();
-  const int64_t bytes = is_byte(value.operand(0).dtype()) ? 1 : has_half_operands(conv.arithmetic, target) ? 2 : 4;
-  if (conv.groups > 1 || is_coded(value.operand(1)) || (bytes == 4 && conv.arithmetic != Arithmetic::tf32)) return 0;
+  const int64_t bytes = tensor_core_bytes(value, target);
+  if (bytes == 0 || value.as<op::Conv>()->groups > 1 || is_coded(value.operand(1))) return 0;
   return round_up(value.operand(1).dim(3), ceil_div(target.row_alignment, bytes));
 }
 
@@ -79,11 +78,9 @@ Graph with_aligned_channels(const Graph& graph, const Target& target) {
   return rewrite(with_aligned_filters(wide, target), [&](const Value& old, std::vector<Value> operands) {
     const auto* conv = old.as<op::Conv>();
     if (conv == nullptr || conv->groups > 1 || is_coded(operands[1])) return apply(old.op(), std::move(operands));
-    const int64_t element_bytes = is_byte(operands[0].dtype())                  ? 1
-                                  : has_half_operands(conv->arithmetic, target) ? 2
-                                                                                : 4;
-    const bool on_tensor_cores = element_bytes < 4 || conv->arithmetic == Arithmetic::tf32;
-    const int64_t multiple = ceil_div(target.row_alignment, element_bytes);
+    const int64_t bytes = tensor_core_bytes(old, target);
+    const bool on_tensor_cores = bytes > 0;
+    const int64_t multiple = ceil_div(target.row_alignment, on_tensor_cores ? bytes : 4);
     const Size channels = operands[0].dim(3);
     // Padding costs a copy and arithmetic on zeros, so it pays only where loads dominate the work.
     if (!on_tensor_cores && channels != multiple - 1) return apply(old.op(), std::move(operands));

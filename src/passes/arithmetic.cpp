@@ -30,6 +30,12 @@ bool suits_bf16(const Value& product) {
 
 }  // namespace
 
+int64_t tensor_core_bytes(const Value& conv, const Target& target) {
+  const Arithmetic arithmetic = conv.as<op::Conv>()->arithmetic;
+  if (is_byte(conv.operand(0).dtype())) return 1;
+  return has_half_operands(arithmetic, target) ? 2 : arithmetic == Arithmetic::tf32 ? 4 : 0;
+}
+
 Graph with_arithmetic(const Graph& graph, const ArithmeticChoice& choice) {
   return rewrite(graph, [&](const Value& old, std::vector<Value> operands) {
     Op op = old.op();

@@ -30,9 +30,6 @@ Graph with_attentions_expanded(const Graph& graph, const Target& target, Obstacl
     if (!target.fuses_attention) obstacles.emplace(old.origin(), "it needs Ampere or a later GPU");
     if (attention->arithmetic == Arithmetic::bf16 && !has_half_operands(attention->arithmetic, target))
       obstacles.emplace(old.origin(), "bf16 is imitated beside layers in fp16");
-    // The kernel loses the last bit of a value, where a text of one token, which needs no softmax, would keep it.
-    if (attention->arithmetic == Arithmetic::f32 && operands[0].dim(-1).is_free())
-      obstacles.emplace(old.origin(), "in fp32 it needs a fixed number of keys");
     if (obstacles.contains(old.origin())) return expanded(old.op(), std::move(operands));
     return apply(old.op(), std::move(operands));
   });

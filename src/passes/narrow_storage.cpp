@@ -186,11 +186,14 @@ bool gives_narrow_results(const Kernel& kernel, Arithmetic format, const Demand&
     const Arithmetic of_integers = demand.feeds_statistics ? Arithmetic::f16 : Arithmetic::f32;
     return float_arithmetic(kernel).value_or(of_integers) == format && is_tame(conv->epilogue, plan, narrow);
   }
-  const bool may_lose_digits =
-      !demand.needs_digits && !demand.is_score && is_large(plan.buffers[buffer_written(kernel)].elements);
+  const bool may_lose_digits = !demand.needs_digits && is_large(plan.buffers[buffer_written(kernel)].elements);
+  // A product among an attention's biases is as large as the scores. Others are often long sums, which overflow.
+  if (const auto* matmul = std::get_if<kernel::MatMul>(&kernel.work))
+    return demand.is_score && matmul->arithmetic == format && may_lose_digits &&
+           is_tame(matmul->epilogue, plan, narrow);
   const auto* nest = std::get_if<LoopNest>(&kernel.work);
   return nest != nullptr && (pools_narrow_values(*nest, narrow) || averages_into_concat(*nest, plan, narrow) ||
-                             (may_lose_digits && maps_narrow_values(*nest, plan, narrow)));
+                             (may_lose_digits && !demand.is_score && maps_narrow_values(*nest, plan, narrow)));
 }
 
 int append_cast(LoopNest& nest, DType dtype) {

@@ -12,6 +12,9 @@ inline bool has_half_operands(Arithmetic arithmetic, const Target& target) {
          (arithmetic == Arithmetic::bf16 && target.multiplies_bf16 && target.stores_half);
 }
 
+/// The size of a convolution's operands as the tensor cores take them, or 0 if they do not run it.
+int64_t tensor_core_bytes(const Value& conv, const Target& target);
+
 /// Turns each softmax, norm, GELU and attention that the model spells out into its composite operator.
 Graph with_composites_recognised(const Graph& graph);
 
@@ -68,6 +71,9 @@ Graph with_aligned_heads(const Graph& graph, const Target& target);
 /// upright.
 Graph with_small_groups_widened(const Graph& graph, const Target& target);
 
+/// Split-K: does a product with a long K and few results as one product for each run of K, and their sum.
+Graph with_long_products_split(const Graph& graph);
+
 /// Does a reduction in two stages where one would leave most of a GPU, or of each vector, idle.
 Graph with_reductions_staged(const Graph& graph, const Target& target);
 
@@ -96,6 +102,9 @@ Plan with_overflow_checks(Plan plan, const std::vector<bool>& narrow);
 
 /// Writes out the sum over each small window of a pool, so that its kernel has no reduction.
 Plan with_windows_unrolled(Plan plan);
+
+/// Shrinks the constant indices by which an attention gathers its biases, as far as they repeat.
+Plan with_small_index_tables(Plan plan);
 
 /// Splits the keys of a kernel::Attention that has few queries and many keys, and adds a kernel that merges the runs.
 Plan with_attention_split(Plan plan);

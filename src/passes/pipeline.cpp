@@ -50,6 +50,7 @@ Plan make_plan(const Graph& graph, const ArithmeticChoice& arithmetic, const Tar
   result = observed(observe, "concats", with_cheaper_concats(result));
   result = observed(observe, "heads", with_aligned_heads(with_shared_heads_in_place(result), target));
   result = observed(observe, "small_groups", with_small_groups_widened(result, target));
+  if (target.has_many_threads) result = observed(observe, "split_products", with_long_products_split(result));
   result = observed(observe, "staged_reductions", with_reductions_staged(result, target));
   if (target.joins_products) {
     result = observed(observe, "siblings", with_siblings_joined(result));
@@ -60,12 +61,13 @@ Plan make_plan(const Graph& graph, const ArithmeticChoice& arithmetic, const Tar
   plan.expanded_attentions.merge(obstacles);
   // After fusion, so that what stays in registers is never rounded.
   plan = observed(observe, "narrow_storage", with_narrow_storage(std::move(plan), target));
+  plan = observed(observe, "index_tables", with_small_index_tables(std::move(plan)));
   plan = observed(observe, "split_attention", with_attention_split(std::move(plan)));
   if (target.has_softmax) plan = observed(observe, "joined_attention", with_attention_joined(std::move(plan)));
   plan = observed(observe, "tile_kinds", with_tile_kinds(std::move(plan)));
   plan = observed(observe, "repeats", without_repeats(std::move(plan)));
   if (target.interprets_nests) plan = observed(observe, "unrolled_windows", with_windows_unrolled(std::move(plan)));
-  if (!target.interprets_nests) plan = with_room_to_sort(std::move(plan));
+  if (target.sorts_in_arena) plan = with_room_to_sort(std::move(plan));
   if (!has_free_sizes(plan)) plan.arena_bytes = Lifetimes(plan, target.longest_joint).place(plan.buffers);
   return plan;
 }

@@ -31,13 +31,13 @@ ValueSet mixed_values(const Graph& graph) {
 /// How many groups should become one on the tensor cores.
 int64_t groups_to_merge(const Value& conv, const Target& target) {
   const op::Conv& geometry = *conv.as<op::Conv>();
-  const int64_t element_bytes = conv.dtype() == DType::i32 ? 1 : has_half_operands(geometry.arithmetic, target) ? 2 : 4;
-  if (element_bytes == 4 && geometry.arithmetic != Arithmetic::tf32) return 1;
+  const int64_t element_bytes = tensor_core_bytes(conv, target);
+  if (element_bytes == 0) return 1;
   const int64_t channels = conv.operand(1).dim(3);
   const int64_t filters = conv.dim(3) / geometry.groups;
-  // The GPUs that fuse attention also have a kernel for small groups, which needs less merging.
+  // A kernel for small groups needs less merging.
   const bool has_own_kernel =
-      element_bytes == 2 && target.fuses_attention && conv.operand(1).size() > channels * conv.dim(3);
+      element_bytes == 2 && target.has_small_groups && conv.operand(1).size() > channels * conv.dim(3);
   const int64_t columns = has_own_kernel ? mma_columns : tile_columns;
   const int64_t depth_bytes = has_own_kernel ? target.row_alignment : tile_depth_bytes;
   std::optional<int64_t> second_best;

@@ -35,15 +35,8 @@ constexpr int64_t most_terms_of_small_reduction = 1024;
 
 /// [outer, length, ...] to [outer, chunks, ...].
 Value reduced_in_chunks(ReduceOp function, const Value& x, int64_t chunk) {
-  const Size length = x.dim(1);
-  // A free length gets a spare chunk, since a single one would be a case with a plan of its own.
-  const Size chunks = ceil_div(length, chunk) + (length.is_free() ? 1 : 0);
-  Sizes after(x.rank(), 0);
-  after[1] = chunks * chunk - length;
-  const Value padded = pad(x, Sizes(x.rank(), 0), after, identity(function, x.dtype()));
-  const Sizes rest = sizes(x, 2, x.rank());
-  const Value partial = reduce(function, reshape(padded, joined({{x.dim(0), chunks, chunk}, rest})), {2});
-  return reshape(partial, joined({{x.dim(0), chunks}, rest}));
+  const Value partial = reduce(function, in_chunks(x, 1, chunk, identity(function, x.dtype())), {2});
+  return reshape(partial, joined({sizes(partial, 0, 2), sizes(x, 2, x.rank())}));
 }
 
 /// The first stage of a reduction takes the outermost run of adjacent axes.
@@ -59,7 +52,7 @@ struct FirstStage {
     shape = joined({{size_between(x, 0, first), length}, sizes(x, last, x.rank())});
 
     limits = last == x.rank() ? along_rows : across_rows;
-    if (last < x.rank() && !target.interprets_nests && !length.is_free()) {
+    if (last < x.rank() && target.has_many_threads && !length.is_free()) {
       const int64_t root = int64_t{1} << std::bit_width(static_cast<std::uint64_t>(length.number())) / 2;
       limits = {longest_whole_on_gpu, std::clamp(root, limits.chunk, longest_chunk_on_gpu)};
     }
@@ -97,29 +90,47 @@ Value in_stages(const op::Reduce& op, const Value& x, const Target& target) {
 /// `length` times those from the mean, so few digits cancel.
 class Chunks {
  public:
-  Chunks(const Value& rows, int64_t length)
-      : shape_(joined({{rows.dim(0), rows.dim(1) / length}, sizes(rows, 2, rows.rank())})),
-        share_(1 / static_cast<double>(length)) {
+  Chunks(const Value& rows, int64_t length) : all_(rows.dim(1)), length_(length) {
+    const Literal zero = literal(rows.dtype(), 0);
+    const Value cut = in_chunks(rows, 1, length, zero);
+    shape_ = joined({sizes(cut, 0, 2), sizes(rows, 2, rows.rank())});
     const Size width = size_between(rows, 2, rows.rank());
     const Value twice =
-        broadcast_to(reshape(rows, {shape_[0], shape_[1], 1, length, width}), {shape_[0], shape_[1], 2, length, width});
+        broadcast_to(reshape(cut, {shape_[0], shape_[1], 1, length, width}), {shape_[0], shape_[1], 2, length, width});
     firsts_ = slice(twice, 3, 0, 1);
-    const Value distance = twice - firsts_;
+    Value distance = twice - firsts_;
+    if (!are_full()) {
+      const Value exists = in_chunks(broadcast_to(like(rows, 1), {all_}), 0, length, zero);
+      distance = distance * reshape(exists, {shape_[1], 1, length, 1});
+    }
     sums_ = sum(where(cast(along(iota(2), 2, 5), DType::boolean), distance * distance, twice), {3});
   }
 
-  /// A new value each time, so that each kernel computes it instead of loading it.
-  Value means() const { return part(sums_, 0) * share_; }
-  Value variances() const {
-    const Value shift = means() - part(firsts_, 0);
-    return max(part(sums_, 1) * share_ - shift * shift, 0);
+  // A new value each time, so that each kernel computes it instead of loading it.
+  Value sums() const { return part(sums_, 0); }
+  /// Of the squares of the elements' distances from `centre`.
+  Value squares_from(const Value& centre) const {
+    const Value counts = this->counts();
+    const Value means = sums() * (1 / max(counts, 1));
+    const Value shift = means - part(firsts_, 0);
+    const Value apart = means - centre;
+    return max(part(sums_, 1) - counts * shift * shift, 0) + counts * apart * apart;
   }
 
  private:
+  bool are_full() const { return identical(shape_[1] * length_, all_); }
   Value part(const Value& both, int which) const { return reshape(slice(both, 2, which, 1), shape_); }
 
+  Value counts() const {
+    const auto length = static_cast<double>(length_);
+    if (are_full()) return like(sums_, length);
+    const Value left = size_as(DType::i64, all_) - iota(shape_[1]) * length;
+    return along(cast(clamp(left, 0, length), sums_.dtype()), 1, static_cast<int>(shape_.size()));
+  }
+
+  Size all_;
+  int64_t length_;
   Sizes shape_;
-  double share_;
   Value firsts_;
   Value sums_;
 };
@@ -139,19 +150,34 @@ Value for_whole_runs(const Value& x, const Sizes& shape, ValueMap<Value>& made) 
 
 }  // namespace
 
-Value standardized_in_stages(const op::Normalize& op, const Value& x, const Target& target) {
-  if (op.kind != op::Normalize::Kind::standard || target.interprets_nests) return {};
-  const FirstStage stage(op.axes, x, target);
-  if (!stage.is_cut || stage.shape[1].is_free()) return {};
-  const int64_t length = stage.shape[1];
-  int64_t chunk = std::min(stage.limits.chunk, longest_chunk_on_gpu);
-  while (length % chunk != 0) --chunk;
-  if (chunk < shortest_run) return {};
+Value in_chunks(const Value& x, int axis, int64_t chunk, const Literal& fill) {
+  const Size length = x.dim(axis);
+  // A free length gets a spare chunk, since a single one would be a case with a plan of its own.
+  const Size chunks = ceil_div(length, chunk) + (length.is_free() ? 1 : 0);
+  Sizes after(x.rank(), 0);
+  after[axis] = chunks * chunk - length;
+  return reshape(pad(x, Sizes(x.rank(), 0), after, fill),
+                 joined({sizes(x, 0, axis), {chunks, chunk}, sizes(x, axis + 1, x.rank())}));
+}
 
+int64_t chunk_for(Size length, int64_t shortest, int64_t longest, int64_t multiple) {
+  for (int64_t chunk = longest; chunk >= shortest && !length.is_free(); chunk -= multiple) {
+    if (length.number() % chunk == 0) return chunk;
+  }
+  return longest;
+}
+
+Value standardized_in_stages(const op::Normalize& op, const Value& x, const Target& target) {
+  if (op.kind != op::Normalize::Kind::standard || !target.has_many_threads) return {};
+  const FirstStage stage(op.axes, x, target);
+  if (!stage.is_cut) return {};
+  const int64_t chunk = chunk_for(stage.shape[1], shortest_run, std::min(stage.limits.chunk, longest_chunk_on_gpu));
   const Chunks chunks(reshape(x, stage.shape), chunk);
-  const Value average = mean(chunks.means(), stage.later);
-  const Value apart = chunks.means() - average;
-  const Value scale = 1 / sqrt(mean(chunks.variances() + apart * apart, stage.later) + op.epsilon);
+  const auto per_element = [&](const Value& sums) {
+    return sum(sums, stage.later) / size_as(x.dtype(), element_count(select_axes(x.shape(), op.axes)));
+  };
+  const Value average = per_element(chunks.sums());
+  const Value scale = 1 / sqrt(per_element(chunks.squares_from(average)) + op.epsilon);
   Sizes shape = x.shape();
   for (const int axis : op.axes) shape[axis] = 1;
   return (x - reshape(average, shape)) * reshape(scale, shape);

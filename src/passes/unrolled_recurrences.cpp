@@ -63,8 +63,7 @@ Value unrolled(const op::Recurrence& op, const std::vector<Value>& operands) {
 }  // namespace
 
 Graph with_recurrences_unrolled(const Graph& graph, const Target& target) {
-  const bool has_clusters = target.longest_joint > 1;  // Both are Hopper's.
-  if (target.interprets_nests || has_clusters) return graph;
+  if (!target.rereads_recurrent_weights) return graph;
   return rewrite(graph, [&](const Value& old, std::vector<Value> operands) {
     const auto* layer = old.as<op::Recurrence>();
     const bool unrolls = layer != nullptr && !operands[0].dim(0).is_free() && operands[0].dim(0) <= most_steps &&

@@ -18,16 +18,21 @@ int64_t best_gap(const std::map<int64_t, int64_t>& taken, int64_t bytes) {
   return best ? best->second : free_from;
 }
 
+/// A 1x1 convolution may follow any kernel in its launch, and a pool may follow a convolution.
+bool may_join(const Kernel& kernel, const Kernel& next) {
+  if (const auto* conv = std::get_if<kernel::Conv>(&next.work))
+    return conv->input.buffer == buffer_written(kernel) && conv->weights.shape()[1] * conv->weights.shape()[2] == 1;
+  const auto* pool = std::get_if<LoopNest>(&next.work);
+  return pool != nullptr && pool->inner_loops > 0 && identical(pool->store.at.strides.back(), 0) &&
+         std::holds_alternative<kernel::Conv>(kernel.work) &&
+         std::ranges::count(buffers_read(next), buffer_written(kernel)) > 0;
+}
+
 /// The last kernel that may run in one launch with kernel `first`. What those read is kept until the launch ends.
 std::size_t end_of_joint(const Plan& plan, std::size_t first, std::size_t longest_joint) {
+  const std::size_t end = std::min(first + longest_joint, plan.kernels.size());
   std::size_t last = first;
-  for (; last + 1 < std::min(first + longest_joint, plan.kernels.size()); ++last) {
-    const auto* next = std::get_if<kernel::Conv>(&plan.kernels[last + 1].work);
-    if (next == nullptr || next->input.buffer != buffer_written(plan.kernels[last]) ||
-        next->weights.shape()[1] * next->weights.shape()[2] > 1) {
-      break;
-    }
-  }
+  while (last + 1 < end && may_join(plan.kernels[last], plan.kernels[last + 1])) ++last;
   return last;
 }
 

@@ -17,7 +17,11 @@ struct Target {
   std::int64_t row_alignment = 1;
   /// Whether it takes kernel::Attention.
   bool fuses_attention = false;
-  /// How many kernels it may run in one launch, where each after the first is a 1x1 convolution of the one before.
+  /// Whether it has a kernel for 16-bit convolutions in small groups.
+  bool has_small_groups = false;
+  /// Whether one block runs an op::Recurrence, and so reads all its weights again at each step.
+  bool rereads_recurrent_weights = false;
+  /// How many kernels it may run in one launch. plan/lifetimes.cpp says which may follow which.
   std::size_t longest_joint = 1;
   /// Whether one large product beats several small ones. A CPU has no launches to save, and keeps a sample in cache.
   bool joins_products = false;
@@ -25,6 +29,10 @@ struct Target {
   bool needs_fixed_columns = false;
   /// How many long rows keep it busy. Fewer are cut into chunks before they are reduced.
   std::int64_t rows_at_once = 16;
+  /// Whether it has so many threads that one sample needs its long sums cut, those of products too, to occupy them.
+  bool has_many_threads = false;
+  /// Whether a large sort needs memory in the arena.
+  bool sorts_in_arena = false;
   /// Whether it interprets loop nests. Nothing then unrolls their short loops, which are mostly overhead.
   bool interprets_nests = false;
   /// Whether it takes a kernel::Conv whose weights are lazy.

@@ -310,6 +310,14 @@ TEST(CudaJoints, TakeCopiesGatesAndNarrowingLayers) {
   }
 }
 
+TEST(CudaJoints, TakePoolsMeansAndSqueezes) {
+  for (const char* name : {"joined_layers", "joined_integer_layers"}) {
+    const Plan plan = samples::plan_of(samples::named(name), Arithmetic::f16, target);
+    for (const char* layer : {"3x3 16>80", "1x3 80>32", "1x1 32>200", "1x1 200>24", "1x1 136>128"})
+      EXPECT_THAT(joints_of(plan), testing::Contains(fmt::format("conv {}: 2", layer))) << name;
+  }
+}
+
 class OnGpu : public Samples {
  protected:
   static constexpr int batch = 7;

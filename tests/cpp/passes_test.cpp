@@ -1,3 +1,4 @@
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -51,6 +52,18 @@ TEST(Passes, KeepTheMeaningOfEveryGraph) {
       }
     }
   }
+}
+
+TEST(Passes, GatherBiasesInTheAttentionByOneIndexForEachDistance) {
+  const Graph graph = samples::named("gathered_biases");
+  const Plan plan = samples::plan_of(graph, Arithmetic::f32, {.fuses_attention = true});
+  std::vector<int64_t> tables;
+  for (const Buffer& buffer : plan.buffers) {
+    if (buffer.dtype != DType::f32) tables.push_back(buffer.elements);
+  }
+  EXPECT_THAT(tables, testing::ElementsAre(75 * 75, 2 * 75 - 1, 2 * 192 - 1, 2 * 192 - 1));
+  samples::expect_close(samples::run(*cpu::make_backend({})->compile(plan, false, {}), graph, 0, 2),
+                        samples::evaluate_each(graph, 0, 2), samples::tolerance_of(Arithmetic::f32));
 }
 
 TEST(Passes, LeaveAResidualNetworkOnlyItsConvolutionsAndPools) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "builder/build.hpp"
+#include "builder/functions.hpp"
 #include "builder/lazy_constants.hpp"
 
 namespace anybatch::samples {
@@ -215,6 +215,60 @@ Graph bottlenecks(DType dtype) {
   return b.graph;
 }
 
+/// What a back end may join to a convolution: a pool or a mean after it, and a second layer on one row.
+Graph joined_layers(DType dtype) {
+  Builder b;
+  const auto active = [&](const Value& x) { return dtype == f32 ? relu(x) : saturate(x, u8); };
+  const Value wide = max_pool(active(b.same(b.in({1, 6, 100, 16}, dtype), 80, 3)), 1, 3, 2);
+  const Value narrow = max_pool(active(b.conv(wide, 32, 1, 3)), 1, 3, 2);
+  const Value average = mean(relu(b.same(narrow, 200, 1)), {1, 2}) * (dtype == f32 ? 1 : 0.02);
+  const Value gate = map(ScalarOp::sigmoid, {b.same(silu(b.same(average, 24, 1)), 136, 1)});
+  b.out(b.same(relu(b.same(gate, 128, 1)), 37, 1));
+  return b.graph;
+}
+
+/// Products of two computed matrices in each layout, and those whose K is cut.
+Graph computed_products() {
+  Builder b;
+  const auto matrix = [&](int64_t rows, int64_t columns) {
+    return tanh(b.in({2, rows, 1}) + b.weights({rows, columns}));
+  };
+  const auto times = [&](const Value& left, const Value& right) {
+    return matmul(left, right) / std::sqrt(left.dim(2).number());
+  };
+  const Value wide = matrix(72, 200);
+  b.out(times(wide, transposed(matrix(130, 200))));
+  b.out(times(transposed(wide), matrix(72, 40)));
+  b.out(times(times(matrix(35, 72), wide), matrix(200, 264)));
+  b.out(times(transposed(matrix(37, 136)), transposed(matrix(21, 37))));
+  b.out(times(matrix(40, 72), b.weights({2, 72, 136})));
+  const Value features = matrix(2100, 24);
+  b.out(times(transposed(features), features));
+  b.out(b.same(reshape(matrix(65, 64), {1, 1, 1, 8320}), 20, 1));
+  return b.graph;
+}
+
+/// Biases that are gathered by relative position, clipped, from products of the queries and of the keys.
+Graph gathered_biases() {
+  Builder b;
+  for (const auto& [length, width] : {std::pair<int64_t, int64_t>{75, 16}, {192, 64}}) {
+    const Sizes scores{2, length, length};
+    const auto heads = [&, shape = Sizes{length, 2, width}, x = b.in({length, 16})] {
+      return permute(reshape(matmul(x, b.weights({16, 2 * shape[2]}) / 4), shape), {1, 0, 2});
+    };
+    const auto bias = [&](const Value& rows, const Value& places) {
+      return take_along(matmul(rows, b.weights({2, rows.dim(2), 64}) / 2), broadcast_to(places, scores), 2);
+    };
+    const Value queries = heads();
+    const Value keys = heads();
+    const Value distances = clamp(reshape(iota(length), {1, length, 1}) - iota(length) + 32.0, 0, 63);
+    const Value scattered = cast(clamp(b.weights({1, length, length}) * 20 + 32, 0, 63), i64);
+    const Value biases = bias(queries, width == 64 ? distances : scattered) + transposed(bias(keys, distances));
+    b.out(matmul(softmax((matmul(queries, transposed(keys)) + biases) / 12, 2), heads()));
+  }
+  return b.graph;
+}
+
 Graph attention() {
   Builder b;
   const Value tokens = gather(b.weights({4, 96}), wrap_indices(b.in({1, 37}, i64), 4), 0) + b.in({1, 37, 96});
@@ -321,6 +375,7 @@ Graph reductions() {
   b.out(reduce(ReduceOp::max, b.in({2, 300}, boolean), {1}));
   b.out(mean(b.in({6, 64}, f16), {1}));
   b.out(normalized(b.in({1, 4200, 2, 4}), {1, 3}));
+  b.out(normalized(b.in({1, 4099, 8}) + 3, {1}));
   b.out(reduce(ReduceOp::max, b.in({2, 33000}) - 9, {1}));
   b.out(permute(softmax(b.in({50, 21}), 1), {1, 0}));
   b.out(max_pool(b.in({1, 2, 9, 11}), 2, 3, 1));
@@ -409,6 +464,10 @@ const std::vector<Sample>& all() {
                                            {"integer_convolutions", integer_convolutions, true},
                                            {"bottlenecks", [] { return bottlenecks(f32); }, true},
                                            {"integer_bottlenecks", [] { return bottlenecks(u8); }},
+                                           {"joined_layers", [] { return joined_layers(f32); }, true},
+                                           {"joined_integer_layers", [] { return joined_layers(u8); }},
+                                           {"computed_products", computed_products, true},
+                                           {"gathered_biases", gathered_biases, true},
                                            {"attention", attention, true},
                                            {"masked_attention", masked_attention, true},
                                            {"wide_attention", wide_attention, true},

@@ -228,9 +228,23 @@ LAYERS = {
            biased = Add(s, bias) p = Softmax(biased) y = MatMul(p, v)""",
         (24, 16),
         (),
-        "conv map32 attention",
+        "conv attention",
         dict.fromkeys(("wq", "wk", "wv"), (16, 16))
         | {"positions": (16, 48), "distances": np.arange(24)[None, :, None] - np.arange(24) + 24},
+    ),
+    "Gram matrix": Layer(
+        """a = Conv(x, w) r = Reshape(a, rows) t = Transpose<perm = [0, 2, 1]>(r) y = MatMul(r, t)""",
+        (8, 48, 64),
+        (1, 2),
+        "matmul reduce32",
+        {"w": (24, 8, 1, 1), "rows": np.array([0, 24, -1])},
+    ),
+    "dense layer on a whole map": Layer(
+        "a = Conv(x, w) r = Relu(a) f = Flatten(r) y = Gemm<transB = 1>(f, dense)",
+        (8, 16, 20),
+        (),
+        "map grouped reduce32",
+        {"w": (32, 8, 1, 1), "dense": (10, 32 * 16 * 20)},
     ),
     "clipped LSTM": Layer(
         """t = Transpose<perm = [1, 0, 2]>(x)
@@ -274,7 +288,7 @@ def test_the_plan_for_an_h100(name, tmp_path):
     kinds = kinds_of_kernels(explained["plan"])
     expected = LAYERS[name].plan.split()
     assert kinds[kinds.index("conv") + 1 :] == expected, explained["plan"]
-    paths = {"conv": "wgmma", "grouped": ("small groups", "mma"), "depthwise": "depthwise"}
+    paths = {"conv": ("wgmma", "squeeze"), "grouped": ("small groups", "mma", "tiled wgmma"), "depthwise": "depthwise"}
     for variant in explained["variants"]:
         assert variant["name"].startswith(paths.get(kinds[variant["first"]], ""))
 
@@ -282,15 +296,30 @@ def test_the_plan_for_an_h100(name, tmp_path):
 @pytest.mark.parametrize("precision", ["fp32", "tf32"])
 @pytest.mark.parametrize(("heads", "shared_heads", "width"), [(6, 2, 64), (2, 2, 30), (1, 1, 256)])
 def test_attention_of_32_bits_stores_no_scores(precision, heads, shared_heads, width, tmp_path):
-    model = attention(heads, shared_heads, width, "").model(free=precision == "tf32")
+    model = attention(heads, shared_heads, width, "").model(free=True)
     plan = explained_for_h100(model, tmp_path, precision)["plan"]
     assert len(re.findall(rf"^kernel \d+: attention .*, {precision}, of", plan, re.MULTILINE)) == 1
     assert not re.search(r"^kernel \d+: (matmul|reduce)", plan, re.MULTILINE), plan
 
 
-def test_attention_in_fp32_over_a_free_length_says_why_it_is_not_fused(tmp_path):
-    explained = explained_for_h100(attention(2, 2, 32, "").model(free=True), tmp_path, "fp32")
-    assert "in fp32 it needs a fixed number of keys" in [each["reason"] for each in explained["declined"]]
+@pytest.mark.parametrize("name", ["instance norm", "Gram matrix"])
+def test_a_picture_of_any_size_is_read_once_for_its_sums(name, tmp_path):
+    kinds = kinds_of_kernels(explained_for_h100(LAYERS[name].model(free=True), tmp_path)["plan"])
+    assert [kind for kind in kinds if kind.startswith("reduce")] == [
+        kind for kind in LAYERS[name].plan.split() if kind.startswith("reduce")
+    ]
+
+
+def test_relative_positions_need_one_index_for_each_distance(tmp_path):
+    plan = explained_for_h100(LAYERS["gathered bias"].model(), tmp_path)["plan"]
+    assert "int64" not in "".join(line for line in plan.splitlines() if line.startswith("buffer"))
+
+
+@pytest.mark.parametrize(("precision", "declined"), [("fp16", []), ("tf32", ["wgmma"])])
+def test_two_computed_matrices_take_wgmma_in_16_bits(precision, declined, tmp_path):
+    explained = explained_for_h100(LAYERS["Gram matrix"].model(), tmp_path, precision)
+    assert [each["path"] for each in explained["declined"]] == declined
+    assert any(variant["name"].startswith("tiled wgmma") for variant in explained["variants"]) == (not declined)
 
 
 def test_a_lone_token_is_normalized_by_the_team_that_any_length_has(tmp_path):
@@ -383,7 +412,8 @@ def test_weights_of_4_bits_stay_codes_on_an_h100(tmp_path):
     products = [variant for variant in explained["variants"] if variant["name"] != "map"]
     assert all("coded_weights.cuh" in variant["source"] for variant in products)
     assert any(variant["name"].endswith("from codes") for variant in products)
-    assert [each["path"] for each in explained["declined"]] == ["wgmma"]
+    assert [each["path"] for each in explained["declined"]] == ["TMA"]
+    assert any(variant["name"].startswith("tiled wgmma") for variant in products)
 
 
 @pytest.mark.usefixtures("either_passes")
@@ -405,15 +435,16 @@ def test_the_results_are_onnx_runtimes(name, precision, free, device):
 
 @pytest.mark.usefixtures("either_passes")
 @pytest.mark.parametrize("spike", [0, 3000])
-def test_a_long_norm_keeps_its_digits_beside_a_large_mean(spike, device):
+@pytest.mark.parametrize(("declared", "height", "width"), [("80,80", 80, 80), ("79,83", 79, 83), ("h,w", 79, 83)])
+def test_a_long_norm_keeps_its_digits_beside_a_large_mean(spike, declared, height, width, device):
     model = parse_model(
-        """g (float[batch,80,80,8] x) => (y) {
+        f"""g (float[batch,{declared},8] x) => (y) {{
             t = Transpose<perm = [0, 3, 1, 2]>(x) y = InstanceNormalization(t, ones, zeros)
-        }""",
+        }}""",
         ones=np.ones(8, np.float32),
         zeros=np.zeros(8, np.float32),
     )
-    x = random_array(2, 80, 80, 8) + 1000
+    x = random_array(2, height, width, 8) + 1000
     x[:, 0, 0] += spike
     exact = np.float64(x).transpose(0, 3, 1, 2)
     exact = (exact - exact.mean((2, 3), keepdims=True)) / np.sqrt(exact.var((2, 3), keepdims=True) + 1e-5)

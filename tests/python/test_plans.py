@@ -97,7 +97,7 @@ def test_an_attention_that_is_not_fused_says_why(head, precision, target, reason
         ("group = 128", (128, 1, 3, 3), "fp16", None),
         ("group = 1", (64, 128, 3, 3), "fp32", "not wgmma, since tensor cores have no fp32"),
         ("group = 2", (64, 64, 3, 3), "fp16", "not small groups, since a group's weights do not fit"),
-        ("strides = [9, 9]", (64, 128, 3, 3), "fp16", "not wgmma, since TMA takes strides up to 8"),
+        ("strides = [9, 9]", (64, 128, 3, 3), "fp16", "not TMA, since it takes strides up to 8"),
         ("group = 128", (128, 1, 17, 17), "fp16", "not depthwise, since a row of the window is too wide"),
     ],
 )

@@ -128,6 +128,9 @@ bool suits(const BlockShape& shape, const kernel::Attention& kernel, const Head&
   const bool fits_tiles =
       shape.row_blocks == 1 && (shape.rows() % attention_tile == 0 || shape.rows() < attention_tile);
   if (kernel.tile_kinds && !fits_tiles) return false;
+  // The tuner sees no mask, and so not that the smallest blocks skip the most.
+  const bool skips_most = shape.uses_wgmma && shape.rows() == attention_tile;
+  if (kernel.tile_kinds && has_wgmma && head.size() <= widest_head_at_full_occupancy && !skips_most) return false;
   return shape.row_blocks * head.size() <= widest_held_head ||
          (shape.row_blocks == 1 && shape.warps <= most_warps_for_wide_heads);
 }
@@ -152,7 +155,6 @@ Candidates attention(const kernel::Attention& kernel, const Setting& setting) {
   common.constants({{"depth", depth},
                     {"width", width},
                     {"tile_keys", tile_keys},
-                    {"holds_queries", holds_queries ? 1 : 0},
                     {"keeps_f32", kernel.mix.arithmetic == Arithmetic::f32 ? 1 : 0},
                     {"zero_for_nan", kernel.zero_for_nan ? 1 : 0},
                     {"keys_per_split", kernel.keys_per_split},
@@ -160,7 +162,7 @@ Candidates attention(const kernel::Attention& kernel, const Setting& setting) {
   print_scores(common, kernel.scores.epilogue, layout);
   print_tile_kinds(common, kernel.tile_kinds, layout);
 
-  common.line("struct Rows {{ const Element* first; Offset step; int count; }};");
+  common.include("tile.cuh");
   const auto print_rows = [&](std::string_view name, const Access& access, std::size_t row_loop, Size count) {
     common.line("INLINE Rows {}(const Frame& f, Offset matrix) {{\n  constexpr int row = 0, column = 0;\n  {}", name,
                 layout.preamble);
@@ -185,11 +187,12 @@ Candidates attention(const kernel::Attention& kernel, const Setting& setting) {
     Printer out = common;
     out.constants({{"warps", shape.warps},
                    {"row_blocks", shape.row_blocks},
+                   {"holds_queries", holds_queries && !shape.uses_wgmma ? 1 : 0},
                    {"summed_columns", shape.uses_wgmma ? width : round_up(width, 16)},
                    {"blocks_per_sm", blocks_per_sm}});
     if (shape.uses_wgmma) {
       out.include("hopper.cuh");
-      wgmma::print_multiply(out, "multiply_keys", {element, tile_keys, holds_queries});
+      wgmma::print_multiply(out, "multiply_keys", {element, tile_keys, false});
       wgmma::print_multiply(out, "multiply_values", {element, width, true, true});
     }
     out.include(shape.uses_wgmma   ? "attention_wgmma.cuh"

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "cuda/generate/generators.hpp"
+#include "cuda/generate/product.hpp"
 #include "cuda/generate/wgmma/layer.hpp"
 
 namespace anybatch::cuda {
@@ -56,15 +57,16 @@ std::vector<Candidates> candidates_for(std::size_t first, const Setting& setting
 
 std::optional<Declined> path_declined(const Kernel& kernel, const Setting& setting) {
   const auto* conv = std::get_if<kernel::Conv>(&kernel.work);
+  const auto* matmul = std::get_if<kernel::MatMul>(&kernel.work);
   Declined declined;
   if (conv != nullptr && conv->geometry.groups > 1 && conv->geometry.groups == conv->image[3]) {
     declined = {"depthwise", obstacle_to_depthwise(*conv)};
   } else if (conv != nullptr && conv->geometry.groups > 1 && setting.gpu.tier >= Tier::mma) {
     declined = {"small groups", obstacle_to_small_groups(*conv, setting)};
   } else if (conv != nullptr && setting.gpu.tier == Tier::wgmma) {
-    declined = {"wgmma", wgmma::obstacle_to(*conv, setting.plan)};
-  } else if (std::holds_alternative<kernel::MatMul>(kernel.work) && setting.gpu.tier == Tier::wgmma) {
-    declined = {"wgmma", "it needs constant weights"};
+    declined = {suits_tiled_wgmma(*conv, setting.plan) ? "TMA" : "wgmma", wgmma::obstacle_to(*conv, setting.plan)};
+  } else if (matmul != nullptr && !is_half(element_type(matmul->arithmetic)) && setting.gpu.tier == Tier::wgmma) {
+    declined = {"wgmma", "it takes two computed matrices only in 16 bits"};
   }
   return declined.reason.empty() ? std::nullopt : std::optional(declined);
 }

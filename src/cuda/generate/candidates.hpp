@@ -121,6 +121,8 @@ struct Candidates {
   /// the bits that they give separately.
   std::size_t kernels = 1;
   Doubt doubt = {};
+  /// Whether it is timed even if it has few multiply-adds, since what it saves is a launch.
+  bool suits_little_work = false;
 };
 
 /// The most elements of a buffer that a launch may index with 32 bits. It leaves room below 2^31 for one more sample,

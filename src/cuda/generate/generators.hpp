@@ -16,6 +16,8 @@ Candidates nms(const kernel::Ordered& kernel, const Setting& setting);
 Candidates recurrence(const kernel::Ordered& kernel, const Setting& setting);
 Candidates tiled_product(const kernel::Conv& conv, const Setting& setting);
 Candidates tiled_product(const kernel::MatMul& matmul, const Setting& setting);
+/// Whether wgmma gives the bits of the tiled GEMM's mma.sync. It would not round to TF32, nor promote FP8's sums.
+bool suits_tiled_wgmma(const kernel::Conv& conv, const Plan& plan);
 Candidates attention(const kernel::Attention& kernel, const Setting& setting);
 std::optional<Candidates> depthwise(const kernel::Conv& conv, const Setting& setting);
 /// Why `depthwise` gives nothing. Empty if it takes the layer.

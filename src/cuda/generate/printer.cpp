@@ -86,7 +86,7 @@ std::string Printer::position(const Affine& at, const std::vector<std::string>& 
   return sum;
 }
 
-std::string Printer::address(const Access& access, const Counters& counters) {
+std::string Printer::offset_of(const Access& access, const Counters& counters) {
   Affine at = access.at;
   std::vector<std::string> names = counters.loops;
   const Size sample_stride = buffer(access.buffer).sample_stride();
@@ -97,8 +97,21 @@ std::string Printer::address(const Access& access, const Counters& counters) {
     names.push_back(counters.sample);
     at.strides.push_back(sample_stride);
   }
+  return position(at, names);
+}
+
+std::string Printer::address(const Access& access, const Counters& counters) {
   const std::string start = pointer(access.buffer);
-  return fmt::format("{} + ({})", start, position(at, names));
+  return fmt::format("{} + ({})", start, offset_of(access, counters));
+}
+
+std::string Printer::result_address(Access access, const Counters& counters) {
+  if (access.at.offset.is_free()) return address(access, counters);
+  const DType dtype = buffer(access.buffer).dtype;
+  const int64_t bytes = std::exchange(access.at.offset, 0).number() * static_cast<int64_t>(size_of(dtype));
+  const std::string start =
+      word([number = access.buffer, bytes](const Arguments& at) { return at.buffers[number] + bytes; });
+  return fmt::format("global<{}>({}) + ({})", stored_name(dtype), start, offset_of(access, counters));
 }
 
 std::string Printer::all_hold(const std::vector<Bound>& bounds, const Counters& counters) {

@@ -59,6 +59,8 @@ class Printer {
   std::string pointer(int buffer);
   std::string position(const Affine& at, const std::vector<std::string>& counters);
   std::string address(const Access& access, const Counters& counters);
+  /// The same with its offset in the frame, so that the layers that write the parts of one concat share their code.
+  std::string result_address(Access access, const Counters& counters);
   std::string all_hold(const std::vector<Bound>& bounds, const Counters& counters);
   /// The statement that marks `sample` as failing a check. Its number is in the frame, so identical layers share code.
   std::string failure_of(int check);
@@ -80,6 +82,7 @@ class Printer {
  private:
   std::string constant_word(std::uint64_t value);
   std::string size_word(Size value);
+  std::string offset_of(const Access& access, const Counters& counters);
   std::string expression(const Step& step, const Counters& counters);
 
   const Setting* setting_;

@@ -157,7 +157,7 @@ void print_epilogue(Printer& out, const LoopNest& epilogue, const EpilogueLayout
   out.line("}}");
   out.line(
       "INLINE Stored* result_address(const Frame& f, Offset matrix, Offset row, int column) {{\n  {}\n  return {};\n}}",
-      layout.preamble, out.address(epilogue.store, layout.counters));
+      layout.preamble, out.result_address(epilogue.store, layout.counters));
 
   out.line(
       "template <int n>\nINLINE Pack<Stored, n> epilogue(const Frame& f, const Sum* sums, Offset matrix, "

@@ -3,7 +3,7 @@
 #include "cuda/generate/printer.hpp"
 
 // What the generators of GEMMs share. Here and in the kernels, `rows` is M, `columns` is N, `depth` is K, and `sums`
-// are the accumulators. A convolution is an implicit GEMM. Nothing uses split-K, which would change the order of sums.
+// are the accumulators. A convolution is an implicit GEMM. No variant splits K, which would change the order of sums.
 namespace anybatch::cuda {
 
 /// The type in which operands are multiplied.

@@ -1,7 +1,7 @@
 // softmax(score(queries x keys)) x values on the tensor cores, with the scores never leaving the registers.
 //
-// A warp takes blocks of 16 queries through the keys, a tile at a time, with an online softmax: it keeps each row's
-// largest score so far, and rescales the accumulators when that grows. Every variant has the same tiles of keys, and so
+// A warp takes blocks of 16 queries through the keys, a tile at a time, with an online softmax: it rescales a row's
+// accumulators when its scores grow. Every variant has the same tiles of keys, and so
 // gives the same bits: on Hopper, wgmma and mma.sync round alike. With `keys_per_split`, a block takes only that many
 // keys, and leaves its state for a later kernel to merge. generate/attention.cpp prints the operands and the constants,
 // and includes `attend` for the tier.
@@ -58,20 +58,30 @@ INLINE void attend_to_all(const Frame& f, const Work& work, int key, QueryBlock 
   const auto turn_at = [&](int side, int count) {
     return Turn{work.key_tile(side), work.value_tile(side), work.matrix, row, work.query_count - 1, key, count};
   };
+  // A tile's kind and mask are loaded a turn ahead, since a block with an SM to itself would wait for each in turn.
+  int kind = mixed_tile;
+  Mask mask[1] = {};
+  const auto look_at = [&](int tile) {
+    if (tile >= work.end) return;
+    kind = work.kind(f, work.own_query, tile);
+    if (kind == uniform_tile) load_masks(f, mask, work.matrix, op::min(row, work.query_count - 1), tile);
+  };
+  look_at(key);
   int side = 0;
 #pragma unroll 1
   for (; key + tile_keys <= work.end; side ^= 1) {
-    const int kind = work.kind(f, work.own_query, key);
     Turn turn = turn_at(side, tile_keys);
     turn.is_uniform = kind == uniform_tile;
-    if (turn.is_uniform) load_masks(f, turn.mask, work.matrix, op::min(row, turn.last_row), key);
+    turn.mask[0] = mask[0];
+    const bool is_seen = has_queries && kind != hidden_tile;
     const int next = work.next_tile(f, key + tile_keys);
     work.fetch(next, side ^ 1);
-    if (has_queries && kind != hidden_tile) attend<true>(f, blocks, queries, turn);
+    look_at(next);
+    if (is_seen) attend<true>(f, blocks, queries, turn);
     if (next < work.end) await_tiles();
     key = next;
   }
-  if (has_queries && key < work.end && work.kind(f, work.own_query, key) != hidden_tile)
+  if (has_queries && key < work.end && kind != hidden_tile)
     attend<false>(f, blocks, queries, turn_at(side, work.end - key));
 }
 
@@ -113,7 +123,7 @@ extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm) run(const F
     for (int i = 0; i < 2 * row_blocks; ++i) {
       const Offset row = work.own_query + threadIdx.x % 32 / 4 + 8 * i;
       const bool is_left = row < query_count && (rows_left >> i & 1);
-      const bool is_hidden = work.skips && !(blocks[i / 2].largest[i % 2] > hidden_score / 2);
+      const bool is_hidden = work.skips && !(blocks[i / 2].level[i % 2] > hidden_score / 2);
       hidden_rows |= u32{is_left && is_hidden} << i;
       if (keys_per_split > 0) {
         blocks[i / 2].store_state(f, matrix, row, i % 2, is_left, split);

@@ -1,53 +1,17 @@
 // What all forms of attention share: the tiles in shared memory, and the online softmax in registers.
 #pragma once
 
-#include "shared_memory.cuh"
+#include "tile.cuh"
 
 constexpr int threads = 32 * warps;
 constexpr int tile_queries = 16 * row_blocks * warps;
-constexpr int element_bytes = sizeof(Element);
 /// A step is 32 bytes of the depth, or 16 columns or keys.
 constexpr int depth_steps = ceil_div(depth * element_bytes, 32);
 constexpr int width_steps = ceil_div(width, 16), key_steps = tile_keys / 16;
 
-/// `count` rows of `length` elements in shared memory. They are cut into swizzled panels, which is how wgmma reads
-/// them, and which spares ldmatrix any bank conflict.
-template <int count, int length>
-struct Tile {
-  static constexpr int row_bytes = ceil_div(length, 16) * 16 * element_bytes;
-  static constexpr int panel_row_bytes = row_bytes % 128 == 0 ? 128 : row_bytes % 64 == 0 ? 64 : 32;
-  static constexpr int panel_bytes = count * panel_row_bytes, bytes = count * row_bytes;
-  u32 start;
-
-  /// Of a byte in row number row + 8 * block, written so that a constant block folds to an immediate.
-  INLINE u32 address(u32 row, int block, u32 byte) const {
-    return start + byte / panel_row_bytes * panel_bytes +
-           (swizzled<panel_row_bytes>(row * panel_row_bytes) ^ byte % panel_row_bytes) + 8 * block * panel_row_bytes;
-  }
-
-  /// Starts copying rows from `first` on, with zeros for what lies past either end.
-  INLINE void fetch(const Rows& rows, int first) const {
-    constexpr u32 pieces = row_bytes / 16;
-#pragma unroll
-    for (u32 done = 0; done < count * pieces; done += threads) {
-      if (done + threads > count * pieces && done + threadIdx.x >= count * pieces) break;
-      const u32 i = done % (8 * pieces) + threadIdx.x;
-      const int block = done / (8 * pieces), row = first + 8 * block + i / pieces;
-      const int byte = i % pieces * 16, column = i % pieces * (16 / element_bytes);
-      const bool exists = row < rows.count && column < length;
-      start_copy(address(i / pieces, block, byte), rows.first + (exists ? row * rows.step + column : 0), exists);
-    }
-  }
-
-  /// The 16 rows of 32 bytes that start at row 16 * row_step and byte 32 * column_step.
-  template <bool transposed>
-  INLINE void load_square(Fragment& words, int row_step, int column_step) const {
-    load_fragment<transposed>(words, address(threadIdx.x % 16, 2 * row_step, 32 * column_step + (threadIdx.x & 16)));
-  }
-};
-using KeyTile = Tile<tile_keys, depth>;
-using ValueTile = Tile<tile_keys, width>;
-using QueryTile = Tile<tile_queries, depth>;
+using KeyTile = Tile<tile_keys, depth, threads>;
+using ValueTile = Tile<tile_keys, width, threads>;
+using QueryTile = Tile<tile_queries, depth, threads>;
 
 /// Loads keys as the B operand of mma.sync: both halves of K for 8 keys, then for the next 8.
 INLINE void load_keys(Fragment& words, KeyTile keys, int key_step, int depth_step) {
@@ -125,22 +89,6 @@ INLINE f32 across_row(f32 x, Join join) {
   return join(x, __shfl_xor_sync(~0U, x, 2));
 }
 
-/// Trades pairs among the four threads that hold a row, so that each has n adjacent columns.
-template <int n>
-INLINE void gather_columns(f32 (&x)[n]) {
-#pragma unroll
-  for (int bit = 1; bit <= n / 4; ++bit) {
-    const bool is_later = threadIdx.x & bit;
-#pragma unroll
-    for (int i = 0; i < n; ++i) {
-      if (i & 2 * bit) continue;
-      const f32 got = __shfl_xor_sync(~0U, is_later ? x[i] : x[i + 2 * bit], bit);
-      x[i] = is_later ? got : x[i];
-      x[i + 2 * bit] = is_later ? x[i + 2 * bit] : got;
-    }
-  }
-}
-
 /// Turns products into scores, for the 16 queries from the thread's `row` on.
 template <bool is_whole>
 INLINE void apply_mask(const Frame& f, Scores& scores, const Turn& turn, Offset row) {
@@ -167,37 +115,45 @@ INLINE void apply_mask(const Frame& f, Scores& scores, const Turn& turn, Offset 
 /// The state of the online softmax for 16 queries.
 struct QueryBlock {
   Accumulators<summed_columns> sums = {};
-  f32 largest[2] = {minus_infinity(), minus_infinity()};
+  /// What is taken off each row's scores: the largest of an earlier tile.
+  f32 level[2] = {minus_infinity(), minus_infinity()};
   f32 total[2] = {};  ///< This thread's share.
 
   /// Turns scores into weights. The tile's first `count` keys exist.
   template <bool is_whole>
   INLINE void weigh(Scores& scores, int count) {
+    const auto exists = [&](int i) { return is_whole || i / 4 * 16 < count; };
+    f32 tops[2][2] = {{minus_infinity(), minus_infinity()}, {minus_infinity(), minus_infinity()}};
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      f32 top = largest[half];
-#pragma unroll
-      for (int i = 0; i < Scores::in_a_row; ++i) {
-        if (is_whole || i / 4 * 16 < count) top = fmaxf(top, scores.at(half, i));
-      }
-      top = across_row(top, [](f32 a, f32 b) { return fmaxf(a, b); });
-      const f32 shift = top == minus_infinity() ? 0 : top;  // A row may be masked out so far and still have keys later.
-      const f32 shrink = fast_exp(largest[half] - shift);
-      largest[half] = top;
-      total[half] *= shrink;
-#pragma unroll
-      for (int i = 0; i < sums.in_a_row; ++i) sums.at(half, i) *= shrink;
-#pragma unroll
-      for (int i = 0; i < Scores::in_a_row; ++i) {
-        f32& x = scores.at(half, i);
-        if (is_whole || i / 4 * 16 < count) {
-          x = fast_exp(x - shift);
-          total[half] += x;
-        } else {
-          x = 0;
-        }
-      }
+    for (int i = 0; i < 2 * Scores::in_a_row; ++i) {
+      if (exists(i / 2)) tops[i % 2][i / 2 % 2] = fmaxf(tops[i % 2][i / 2 % 2], scores.at(i % 2, i / 2));
     }
+    const f32 top[2] = {fmaxf(tops[0][0], tops[0][1]), fmaxf(tops[1][0], tops[1][1])};
+    if (__any_sync(~0U, outgrows(0, top[0]) || outgrows(1, top[1]))) {
+      rescale(0, top[0]);
+      rescale(1, top[1]);
+    }
+    // A row may be masked out so far and still have keys later.
+    const f32 shifts[2] = {level[0] == minus_infinity() ? 0 : level[0], level[1] == minus_infinity() ? 0 : level[1]};
+#pragma unroll
+    for (int i = 0; i < 2 * Scores::in_a_row; ++i) {
+      f32& x = scores.at(i % 2, i / 2);
+      x = exists(i / 2) ? fast_exp(x - shifts[i % 2]) : 0;
+      total[i % 2] += x;
+    }
+  }
+
+  /// Weights up to e^5 fit any type, so most tiles leave the level where it is.
+  INLINE bool outgrows(int half, f32 top) const { return top > level[half] + 5; }
+
+  /// `top` is the largest of this thread's scores. A row that has not outgrown its level keeps its bits.
+  INLINE void rescale(int half, f32 top) {
+    top = across_row(top, [](f32 a, f32 b) { return fmaxf(a, b); });
+    const f32 shrink = outgrows(half, top) ? fast_exp(level[half] - top) : 1;
+    if (outgrows(half, top)) level[half] = top;
+    total[half] *= shrink;
+#pragma unroll
+    for (int i = 0; i < sums.in_a_row; ++i) sums.at(half, i) *= shrink;
   }
 
   INLINE void store(const Frame& f, Offset matrix, Offset row, int half, bool is_wanted) const {
@@ -227,6 +183,6 @@ struct QueryBlock {
 #pragma unroll
     for (int i = 0; i < width / 4; i += 2)
       store_pack(state + sums.column(i), Pack<f32, 2>{{sums.at(half, i), sums.at(half, i + 1)}});
-    if (threadIdx.x % 4 == 0) store_pack(state + width, Pack<f32, 2>{{largest[half], whole}});
+    if (threadIdx.x % 4 == 0) store_pack(state + width, Pack<f32, 2>{{level[half], whole}});
   }
 };

@@ -2,7 +2,8 @@
 //
 // With `keeps_f32`, each operand is the sum of a high and a low TF32 number, and three products give all but the last
 // bit or two of the f32 one. The tensor cores truncate as they add, which would bias a long sum, so each run of 32
-// terms starts from zero and joins its accumulators by an ordinary addition.
+// terms starts from zero and joins its accumulators by an ordinary addition. The first values of a tile have a third
+// part, so that a lone token, whose plan has no softmax, gives what it does when it is padded.
 #pragma once
 
 #include "attention_softmax.cuh"
@@ -56,6 +57,16 @@ struct Products {
       multiply_tf32(large + first, a.high, b.high + 2 * half);
       if (keeps_f32) multiply_tf32(small + first, a.high, b.low + 2 * half);
     }
+  }
+
+  /// What the tensor cores drop from the low parts of `b`.
+  INLINE void add_last_bits(const Parts& a, const Parts& b) {
+    u32 rest[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      rest[i] = __float_as_uint(__uint_as_float(b.low[i]) - __uint_as_float(b.low[i] & 0xFFFFE000));
+    multiply_tf32(small, a.high, rest);
+    multiply_tf32(small + 4, a.high, rest + 2);
   }
 
   INLINE void end(f32* sums) const {
@@ -120,7 +131,11 @@ INLINE void multiply_values(QueryBlock (&blocks)[row_blocks], const Scores (&wei
     for (int key_block = 0; key_block < tile_keys / 8; ++key_block) {
       const Parts columns = load_values(values, key_block, step);
 #pragma unroll
-      for (int i = 0; i < row_blocks; ++i) products[i].add(weights_of(weights[i], key_block), columns, 0);
+      for (int i = 0; i < row_blocks; ++i) {
+        const Parts rows = weights_of(weights[i], key_block);
+        products[i].add(rows, columns, 0);
+        if (keeps_f32 && key_block == 0) products[i].add_last_bits(rows, columns);
+      }
     }
 #pragma unroll
     for (int i = 0; i < row_blocks; ++i) products[i].end(blocks[i].sums.all + 8 * step);

@@ -5,20 +5,16 @@
 #include "attention_softmax.cuh"
 
 constexpr int warps_in_step = 4;
-static_assert(row_blocks == 1);
+static_assert(row_blocks == 1 && !holds_queries);
 
 /// wgmma reads shared memory through the same proxy as TMA.
 INLINE void publish_tiles() { fence_for_tma(); }
 
-/// The A operand for one step: registers, or the descriptor of the warpgroup's rows.
-template <bool is_held = holds_queries>
-INLINE decltype(auto) query_operand(const Queries& queries, int step) {
-  if constexpr (is_held) {
-    return (queries.held[0][step]);
-  } else {
-    const u32 first_row = queries.tile.address(0, queries.first_block / 4 * 8, 0);
-    return matrix_descriptor<QueryTile::panel_row_bytes>(first_row) + QueryTile{}.address(0, 0, 32 * step) / 16;
-  }
+/// The descriptor of the warpgroup's rows, for one step. They must not be in registers: ptxas 12.9 and 13.0 may reuse
+/// those of a wgmma's operand after it, even if the next turn of a loop reads them again.
+INLINE u64 query_operand(const Queries& queries, int step) {
+  const u32 first_row = queries.tile.address(0, queries.first_block / 4 * 8, 0);
+  return matrix_descriptor<QueryTile::panel_row_bytes>(first_row) + QueryTile{}.address(0, 0, 32 * step) / 16;
 }
 
 template <bool is_whole>

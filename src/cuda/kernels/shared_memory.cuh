@@ -43,6 +43,22 @@ INLINE void load_fragment(Fragment& words, u32 address) {
 #undef LOAD_MATRICES
 }
 
+/// Trades pairs among the four threads that hold a row, so that each has n adjacent columns.
+template <class T, int n>
+INLINE void gather_columns(T (&x)[n]) {
+#pragma unroll
+  for (int bit = 1; bit <= n / 4; ++bit) {
+    const bool is_later = threadIdx.x & bit;
+#pragma unroll
+    for (int i = 0; i < n; ++i) {
+      if (i & 2 * bit) continue;
+      const T got = __shfl_xor_sync(~0U, is_later ? x[i] : x[i + 2 * bit], bit);
+      x[i] = is_later ? got : x[i];
+      x[i + 2 * bit] = is_later ? x[i + 2 * bit] : got;
+    }
+  }
+}
+
 /// Adds the product of 16 x 16 and 16 x 8 elements of 16 bits to a thread's four sums. It needs sm_80.
 template <class Half>
 INLINE void multiply_16x8(f32* sums, const Fragment& a, u32 b_first, u32 b_second) {

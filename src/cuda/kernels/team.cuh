@@ -57,3 +57,17 @@ INLINE void join_team(T (&partial)[n], Join join) {
     if constexpr (for_all) __syncthreads();
   }
 }
+
+/// What `join_team` gives, by one thread that has the partial results of all the members.
+template <int spacing, class T, int members, class Join>
+INLINE T join_as_team(T (&partial)[members], Join join) {
+  constexpr int in_a_warp = members * spacing <= 32 ? members : spacing >= 32 ? 1 : 32 / spacing;
+#pragma unroll
+  for (int distance = 1; distance < in_a_warp; distance *= 2) {
+#pragma unroll
+    for (int i = 0; i < members; i += 2 * distance) partial[i] = join(partial[i], partial[i + distance]);
+  }
+#pragma unroll
+  for (int i = in_a_warp; i < members; i += in_a_warp) partial[0] = join(partial[0], partial[i]);
+  return partial[0];
+}

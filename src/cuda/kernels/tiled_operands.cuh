@@ -17,7 +17,7 @@ struct Spot {
   bool exists;
 };
 
-/// A row of a strided matrix. `whole` says that its pieces are contiguous and aligned.
+/// A row of a strided matrix. `whole` says that its pieces, along K or across it, are contiguous and aligned.
 template <class Source, bool whole>
 struct MatrixRow {
   static constexpr bool whole_pieces = whole, is_copyable = whole && is_element<Source>;

@@ -8,13 +8,15 @@
 #include "tiled_volta.cuh"
 
 constexpr int threads = 32 * warps_down * warps_across;
-constexpr int tile_rows = warps_down * warp_rows, tile_columns = warps_across * warp_columns;
 constexpr int step_pieces = step_bytes / 16, step_elements = step_pieces * piece_elements;
 constexpr int stage_bytes = (tile_rows + tile_columns) * step_bytes + stage_padding;
 
-/// Columns are permuted on their way into a stage, so that a thread's accumulators cover this many adjacent columns.
-constexpr int span = across * sizeof(Stored) < 16 ? across : 16 / sizeof(Stored);
+/// A thread stores this many adjacent columns. They are permuted on their way into a stage so that its accumulators
+/// have those, but for a transposed B's, which the threads trade at the end.
+constexpr int widest_span = across * sizeof(Stored) < 16 ? across : 16 / sizeof(Stored);
+constexpr int span = !b_is_transposed ? widest_span : widest_span >= 8 ? 8 : 2;
 INLINE int column_in_row(int row) {
+  if (b_is_transposed) return row;
   return row / (4 * span) * (4 * span) + row % 8 / 2 * span + row % (4 * span) / 8 * 2 + row % 2;
 }
 
@@ -33,7 +35,7 @@ INLINE void multiply_stage(Sums& sums, const char* stage, int a_top, int b_top) 
 
 /// Loads one operand's tile for a step of K into a stage: by cp.async where it can, else through registers. Those have
 /// a slot for each step that is in flight.
-template <class Row, int rows, int first_row, bool rows_are_neighbours>
+template <class Row, int rows, int first_row, bool rows_are_neighbours, bool is_transposed>
 struct Carrier {
   static constexpr int share = ceil_div(rows * step_pieces, threads);
   static constexpr bool copies = from_ampere && !fills_in_bursts && Row::is_copyable;
@@ -42,11 +44,16 @@ struct Carrier {
 
   // Adjacent threads take adjacent addresses, so that the loads coalesce.
   INLINE static int row(int i) {
+    if (is_transposed) return threadIdx.x * piece_elements % rows;
     return rows_are_neighbours ? (threadIdx.x + i * threads) % rows
                                : threadIdx.x / step_pieces + i * (threads / step_pieces);
   }
   INLINE static int place(int i) {
     return rows_are_neighbours ? (threadIdx.x + i * threads) / rows : threadIdx.x % step_pieces;
+  }
+  /// Where piece i starts along K, within the step.
+  INLINE static int k_of(int i) {
+    return is_transposed ? (threadIdx.x + i * threads) * piece_elements / rows : place(i) * piece_elements;
   }
   INLINE static bool has_share() { return rows * step_pieces >= threads || threadIdx.x < rows * step_pieces; }
   /// In mma.m8n8k4 neighbouring lanes feed rows of A that are 8 apart. Swapping two bits puts them on different banks.
@@ -54,6 +61,7 @@ struct Carrier {
     return uses_quad_pairs && first_row == 0 ? (row & ~10) | (row & 2) << 2 | (row & 8) >> 2 : first_row + row;
   }
   INLINE static u32 destination(int i) {
+    if (is_transposed) return Transposed<rows, first_row>::offset(row(i), k_of(i));
     return rows_are_neighbours ? in_stage(stage_row(row(i)), 0, 16 * place(i))
                                : in_stage(stage_row(row(0)), i * threads / step_pieces / 8, 16 * place(0));
   }
@@ -62,10 +70,10 @@ struct Carrier {
 #pragma unroll
     for (int i = 0; has_share() && i < share; ++i) {
       if constexpr (copies) {
-        const auto spot = sources[i].spot(first + place(i) * piece_elements, depth);
+        const auto spot = sources[i].spot(first + k_of(i), depth);
         start_copy(__cvta_generic_to_shared(stage) + destination(i), spot.address, spot.exists);
       } else {
-        pieces[slot][i] = read_piece(sources[i], first + place(i) * piece_elements, depth);
+        pieces[slot][i] = read_piece(sources[i], first + k_of(i), depth);
       }
     }
   }
@@ -200,15 +208,20 @@ INLINE void multiply_in_bursts(Sums& sums, char* ring, A& a, B& b, int depth, in
   }
 }
 
+#ifdef USES_WGMMA
+#include "tiled_wgmma.cuh"
+#endif
+
 /// `row` and `column` are this thread's first.
-INLINE void finish_tile(const Frame& f, const Sums& sums, Offset matrix, Offset row, int column, const Sizes& sizes) {
+INLINE void finish_tile(const Frame& f, Sums& sums, Offset matrix, Offset row, int column, const Sizes& sizes) {
   constexpr int groups = across / span;
   Pack<Stored, span> packs[down][groups];  // All before any store, so that the epilogue's loads overlap.
 #pragma unroll
   for (int i = 0; i < down * groups; ++i) {
-    packs[i / groups][i % groups] =
-        epilogue<span>(f, &sums[i / groups][i % groups * span], matrix, op::min(row + i / groups * 8, sizes.rows - 1),
-                       column + i % groups * 4 * span, sizes.columns);
+    auto& own = reinterpret_cast<Sum(&)[span]>(sums[i / groups][i % groups * span]);
+    if constexpr (b_is_transposed) gather_columns(own);
+    packs[i / groups][i % groups] = epilogue<span>(f, own, matrix, op::min(row + i / groups * 8, sizes.rows - 1),
+                                                   column + i % groups * 4 * span, sizes.columns);
   }
   u32 overflowed = 0;
 #pragma unroll
@@ -225,25 +238,30 @@ INLINE void finish_tile(const Frame& f, const Sums& sums, Offset matrix, Offset 
 
 extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm) run(const Frame given) {
   const Frame& f = own_frame(given);
-  extern __shared__ __align__(128) char ring[];
+  extern __shared__ __align__(1024) char ring[];
   const Sizes sizes = sizes_of(f);
   Offset matrix = block_number(f);
   const int first_column = take_counter(matrix, ceil_div(sizes.columns, tile_columns)) * tile_columns;
   const Offset first_row = take_counter(matrix, ceil_div(sizes.rows, tile_rows)) * tile_rows;
 
-  // Rows and columns past the end repeat the last, and are not stored.
-  Carrier<decltype(a_row(f, 0, 0)), tile_rows, 0, a_rows_are_neighbours> a;
-  Carrier<decltype(b_column(f, 0, 0)), tile_columns, tile_rows, b_columns_are_neighbours> b;
+  // Rows and columns past the end repeat the last, or the last piece of them, and are not stored.
+  const Offset last_row = sizes.rows - (a_is_transposed ? piece_elements : 1);
+  const int last_column = sizes.columns - (b_is_transposed ? piece_elements : 1);
+  Carrier<decltype(a_row(f, 0, 0)), tile_rows, 0, a_rows_are_neighbours, a_is_transposed> a;
+  Carrier<decltype(b_column(f, 0, 0)), tile_columns, tile_rows, b_columns_are_neighbours, b_is_transposed> b;
 #pragma unroll
-  for (int i = 0; i < a.share; ++i) a.sources[i] = a_row(f, matrix, op::min(first_row + a.row(i), sizes.rows - 1));
+  for (int i = 0; i < a.share; ++i) a.sources[i] = a_row(f, matrix, op::min(first_row + a.row(i), last_row));
 #pragma unroll
   for (int i = 0; i < b.share; ++i)
-    b.sources[i] = b_column(f, matrix, min(first_column + column_in_row(b.row(i)), sizes.columns - 1));
+    b.sources[i] = b_column(f, matrix, min(first_column + column_in_row(b.row(i)), last_column));
 
   release_next_kernel();
   const int warp_row = threadIdx.x / 32 / warps_across * warp_rows;
   const int warp_column = threadIdx.x / 32 % warps_across * warp_columns;
   Sums sums = {};
+#ifdef USES_WGMMA
+  multiply_by_warpgroups(sums, {ring}, a, b, sizes.depth);
+#else
   if constexpr (fills_in_bursts) {
     multiply_in_bursts(sums, ring, a, b, sizes.depth, warp_row, tile_rows + warp_column);
   } else if constexpr (reads_ahead) {
@@ -251,6 +269,7 @@ extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm) run(const F
   } else {
     multiply_by_stages(sums, {ring}, a, b, sizes.depth, warp_row, tile_rows + warp_column);
   }
+#endif
   if constexpr (uses_wmma) settle_wmma_sums(sums, ring);
   finish_tile(f, sums, matrix, first_row + warp_row + lane_row(), first_column + warp_column + lane_pair() * span,
               sizes);

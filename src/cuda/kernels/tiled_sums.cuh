@@ -1,12 +1,14 @@
 // The arithmetic of the tiled GEMM: one warp's tile over one shared-memory stage, on the CUDA cores or with mma.sync.
 //
-// A stage holds `step_bytes` of K for each row of A, and after those for each column of B. On both paths a lane
+// A stage holds `step_bytes` of K for each row of A, and after those for each column of B. An operand
+// that is *transposed* lies in memory with a row for each K, and keeps that form in the stage. On both paths a lane
 // accumulates one row in each 8, and one pair of columns in each 4 pairs. K is taken in order, as words of one f32, two
 // f16 or four bytes.
 #pragma once
 
 #include "shared_memory.cuh"
 
+constexpr int tile_rows = warps_down * warp_rows, tile_columns = warps_across * warp_columns;
 constexpr int down = warp_rows / 8, across = warp_columns / 4;
 // Volta's tensor cores have instructions of their own, which are in tiled_volta.cuh.
 constexpr bool uses_quad_pairs = uses_tensor_cores && !from_turing && !is_byte<Element>;
@@ -28,7 +30,7 @@ INLINE int lane_pair() {
 }
 
 /// wmma reads no swizzle, so its stage has a plane for each 16 bytes of K, padded to put the planes on different banks.
-constexpr int plane_bytes = (warps_down * warp_rows + warps_across * warp_columns) * 16 + stage_padding / 4;
+constexpr int plane_bytes = (tile_rows + tile_columns) * 16 + stage_padding / 4;
 
 /// The offset of `byte` in a stage's row number row + 8 * block, written so that a constant block folds to an
 /// immediate.
@@ -36,6 +38,17 @@ INLINE u32 in_stage(int row, int block, int byte) {
   if (uses_wmma) return byte / 16 * plane_bytes + (row + 8 * block) * 16;
   return (swizzled<step_bytes>(row * step_bytes) ^ byte) + 8 * block * step_bytes;
 }
+
+/// The part of a stage that has `rows` of a transposed operand, from row `first_row` on: swizzled panels side by side.
+template <int rows, int first_row>
+struct Transposed {
+  static constexpr int panel_row_bytes = rows < 64 ? 2 * rows : 128, panel_bytes = step_bytes / 2 * panel_row_bytes;
+
+  INLINE static u32 offset(u32 row, u32 k) {
+    return first_row * step_bytes + 2 * row / panel_row_bytes * panel_bytes +
+           swizzled<panel_row_bytes>(k * panel_row_bytes + 2 * row % panel_row_bytes);
+  }
+};
 
 INLINE void add_dot(u32 a, u32 b, f32& sum) { sum = op::fma(__uint_as_float(a), __uint_as_float(b), sum); }
 
@@ -122,9 +135,13 @@ INLINE void mma(const Fragment& a, const u32 (&b)[2], i32* upper, i32* lower) {
 struct Slice {
   Fragment rows[ceil_div(down, 2)], columns[across / 4];
 
+  template <bool is_transposed, int count, int first_row>
   INLINE static void load(Fragment& words, const char* stage, int first, int block, int byte) {
     const int lane = threadIdx.x % 32;
-    load_fragment(words, __cvta_generic_to_shared(stage) + in_stage(first + lane % 16, block, byte + lane / 16 * 16));
+    const u32 offset = is_transposed ? Transposed<count, first_row>::offset(first - first_row + 8 * block + (lane & 8),
+                                                                            byte / 2 + lane / 16 * 8 + lane % 8)
+                                     : in_stage(first + lane % 16, block, byte + lane / 16 * 16);
+    load_fragment<is_transposed>(words, __cvta_generic_to_shared(stage) + offset);
   }
 
   /// Rounds to the nearest TF32, since the tensor cores would truncate.
@@ -136,9 +153,10 @@ struct Slice {
 
   INLINE void load(const char* stage, int a, int b, int byte) {
 #pragma unroll
-    for (int j = 0; j < across / 4; ++j) load(columns[j], stage, b, 2 * j, byte);
+    for (int j = 0; j < across / 4; ++j)
+      load<b_is_transposed, tile_columns, tile_rows>(columns[j], stage, b, 2 * j, byte);
 #pragma unroll
-    for (int i = 0; i < down / 2; ++i) load(rows[i], stage, a, 2 * i, byte);
+    for (int i = 0; i < down / 2; ++i) load<a_is_transposed, tile_rows, 0>(rows[i], stage, a, 2 * i, byte);
   }
 
   INLINE void multiply(Sums& sums) {

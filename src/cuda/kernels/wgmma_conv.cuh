@@ -6,6 +6,10 @@
 
 using namespace layer;
 
+#ifdef HAS_POOL
+#include "wgmma_pool.cuh"
+#endif
+
 INLINE void consume(const Frame& f, const Maps& maps, const Shared& shared, const Rows& rows, int warp) {
   WarpEpilogue epilogue(f, maps, shared, rows, warp);
   stage_channel_values(f, shared);
@@ -17,7 +21,12 @@ INLINE void consume(const Frame& f, const Maps& maps, const Shared& shared, cons
     const u32 tile = Rows::tile(turn);
     epilogue.begin_tile(rows.first_row(tile, warp), Rows::first_column(tile));
     multiply_tile(f, shared, rows, warp, turn, sums);
+    if (pools) await_team();  // Its last tile may still be read.
     epilogue.finish_tile(sums, turn / teams);
+#ifdef HAS_POOL
+    await_team();
+    pool_tile(f, shared, rows, tile);
+#endif
   }
   epilogue.drain();
 }

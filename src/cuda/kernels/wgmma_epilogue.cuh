@@ -88,7 +88,7 @@ class WarpEpilogue {
         send_block(sums[down], row_ + down * 64, i % blocks_across, staging_ + slot * block_bytes, blocks[i],
                    watches + 2 * down);
       } else {
-        write_block(sums[down], row_ + down * 64, i % blocks_across, watches + 2 * down);
+        write_block(sums[down], down, i % blocks_across, watches + 2 * down);
       }
     }
     if (checks_overflow) report_rows(watches, rows_, row_, [&](int pixel) { fail_overflow_check(f_, 0, pixel); });
@@ -170,8 +170,10 @@ class WarpEpilogue {
     }
   }
 
-  /// Stores straight from registers, for results of a wide type or without the 16-byte alignment that TMA needs.
-  INLINE void write_block(const Sums& sums, u32 row, int block, OverflowWatch* watches) const {
+  /// Stores straight from registers: for a pool, and for results of a wide type or without the 16-byte alignment that
+  /// TMA needs.
+  INLINE void write_block(const Sums& sums, int down, int block, OverflowWatch* watches) const {
+    const u32 row = row_ + down * 64;
     const int pixels[2] = {rows_.pixel(row + lane_ / 4), rows_.pixel(row + 8 + lane_ / 4)};
     Pack<Stored, span> packs[2 * block_groups];  // All before any store, so that the epilogue's loads overlap.
 #pragma unroll
@@ -179,8 +181,15 @@ class WarpEpilogue {
       packs[i] = results(sums, block * block_groups + i / 2, i % 2, pixels[i % 2], {});
 #pragma unroll
     for (int i = 0; i < 2 * block_groups; ++i) {
-      const int column = column_ + column_in_tile(block * block_groups + i / 2);
-      if (pixels[i % 2] >= 0) store_results(f_, 0, pixels[i % 2], column, columns, packs[i], watches[i % 2]);
+      const int own_column = column_in_tile(block * block_groups + i / 2), column = column_ + own_column;
+      if constexpr (pools) {
+        const int warp = threadIdx.x / 32;
+        const int own_row = Rows::warpgroup_row(warp) + warp % 4 * 16 + down * 64 + i % 2 * 8 + lane_ / 4;
+        watch_results(watches[i % 2], column, columns, packs[i]);
+        store_pack(shared_.result(own_row, own_column), packs[i]);
+      } else if (pixels[i % 2] >= 0) {
+        store_results(f_, 0, pixels[i % 2], column, columns, packs[i], watches[i % 2]);
+      }
     }
   }
 

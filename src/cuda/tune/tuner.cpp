@@ -115,7 +115,8 @@ class Tuner {
   }
 
   bool is_tuned(std::size_t first, const Candidates& candidates, int64_t batch) const {
-    return !resources_.settings.tune_batches.empty() && work_of(first, candidates) * batch >= fewest_multiply_adds;
+    return !resources_.settings.tune_batches.empty() &&
+           (candidates.suits_little_work || work_of(first, candidates) * batch >= fewest_multiply_adds);
   }
 
   void draw_up_shortlists(int64_t batch) {

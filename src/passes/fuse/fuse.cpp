@@ -204,7 +204,7 @@ class Attempt {
     if (!product) return;
     const Value& scores = *scores_.insert(without_reshapes(attention.operand(0))).first;
     const auto mixer = KernelWriter::for_epilogue(storage_, attention, end);
-    const auto scorer = KernelWriter::for_epilogue(storage_, product, scores);
+    const auto scorer = KernelWriter::for_epilogue(storage_, product, scores, true);
     const op::Attention& op = *attention.as<op::Attention>();
     written = {
         {product.as<op::MatMul>()->arithmetic, product.operand(0).dim(-1), matmul_operand(product, product.operand(0)),

@@ -40,10 +40,11 @@ KernelWriter KernelWriter::for_value(Storage& storage, const Value& value, bool 
   return kernel;
 }
 
-KernelWriter KernelWriter::for_epilogue(Storage& storage, const Value& product, const Value& end) {
+KernelWriter KernelWriter::for_epilogue(Storage& storage, const Value& product, const Value& end, bool take_gathers) {
   const Sizes loops = epilogue_loops(product);
   KernelWriter kernel(storage, loops, 0);
   kernel.product_ = product;
+  kernel.takes_gathers_ = take_gathers;
   kernel.note(product);
   kernel.at_ = {.position = {0, dense_strides(loops)}};
   const std::optional<int> result = kernel.expand(end, kernel.at_);
@@ -79,9 +80,11 @@ std::optional<int> KernelWriter::expand(const Value& value, const Index& at) {
 
 bool KernelWriter::is_worth_expanding(const Value& value, const Index& at) const {
   if (is_free(value) || value == product_) return true;
-  if (product_ && (value.as<op::Map>() == nullptr || value.is(ScalarOp::wrap_index))) return false;
-  // An epilogue takes no gather, so a sum of several is stored as one term.
-  if (product_ && gathers_under(value, product_, *storage_) > 1) return false;
+  const bool suits_epilogue = value.as<op::Map>() != nullptr ? !value.is(ScalarOp::wrap_index)
+                                                             : takes_gathers_ && value.as<op::Gather>() != nullptr;
+  if (product_ && !suits_epilogue) return false;
+  // Where it takes no gather, a sum of several is stored as one term.
+  if (product_ && !takes_gathers_ && gathers_under(value, product_, *storage_) > 1) return false;
   if (value.as<op::Pad>() != nullptr) return true;
   const auto outer = writer_.nest().outer_loops();
   const bool changes_inside = std::any_of(at.position.strides.begin() + outer, at.position.strides.end(),

@@ -11,8 +11,9 @@ class KernelWriter {
  public:
   /// Loops over the elements of `value`, which is computed here or, if `may_load` and it is stored, copied.
   static KernelWriter for_value(Storage& storage, const Value& value, bool may_load);
-  /// The epilogue that computes `end` from the accumulators of `product`.
-  static KernelWriter for_epilogue(Storage& storage, const Value& product, const Value& end);
+  /// The epilogue that computes `end` from the accumulators of `product`. Only an attention's scores, which
+  /// would otherwise wait for a bias of their own size, `take_gathers`.
+  static KernelWriter for_epilogue(Storage& storage, const Value& product, const Value& end, bool take_gathers = false);
 
   const Sizes& loops() const { return writer_.nest().loops; }
   /// The position of the element that each iteration computes.
@@ -38,6 +39,7 @@ class KernelWriter {
   Index at_;
   int result_ = 0;
   Value product_;
+  bool takes_gathers_ = false;
   ValueMap<std::vector<std::pair<Index, int>>> steps_;
   std::vector<std::string> origins_;
   std::string checks_indices_of_;

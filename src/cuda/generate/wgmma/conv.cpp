@@ -2,6 +2,7 @@
 #include <memory>
 
 #include "cuda/generate/generators.hpp"
+#include "cuda/generate/wgmma/joints.hpp"
 #include "cuda/generate/wgmma/source.hpp"
 
 namespace anybatch::cuda {
@@ -72,7 +73,7 @@ Variant variant_of(const Printer& out, const std::shared_ptr<const Layer>& layer
   const Size rows = rows_of_a_sample(*layer, tiling);
   const auto shape = [=](const Arguments& at) {
     Launch launch{block_count(*layer, tiling, gpu, at.total(rows)), tiling.threads()};
-    launch.maps = tensor_maps(*layer, tiling, at, at.weights[layer->kernels() - 1]);
+    launch.maps = tensor_maps(*layer, tiling, at, at.weights[layer->own_kernel()]);
     if (chain) {
       std::ranges::copy(tensor_maps(chain->next, chain->next_tiling, at, at.weights[layer->kernels()]),
                         std::back_inserter(launch.maps));
@@ -89,7 +90,7 @@ Variant variant_of(const Printer& out, const std::shared_ptr<const Layer>& layer
 Candidates one_layer(const std::shared_ptr<const Layer>& layer, const Setting& setting) {
   Printer common(setting);
   print_layer(common, *layer, "layer");
-  Candidates candidates{.kernels = layer->kernels(), .doubt = doubt_of_estimates};
+  Candidates candidates{.kernels = layer->kernels(), .doubt = layer->pool ? doubt_with_a_pool : doubt_of_estimates};
   for (const Tiling& tiling : tilings_of(*layer, setting)) {
     Printer out = common;
     print_tiling(out, *layer, tiling, "layer", "wgmma_ring.cuh");
@@ -137,8 +138,14 @@ std::vector<Candidates> wgmma_joints(std::span<const Kernel> kernels, const Sett
   const auto layer = std::make_shared<const Layer>(*found);
   std::vector<Candidates> joints;
   if (nest != nullptr) joints.push_back(one_layer(layer, setting));
-  if (const auto next = layer_at(layer->kernels()); next && can_chain(*layer, *next))
-    joints.push_back(two_layers(layer, *next, setting));
+  const std::optional<Layer> next = layer_at(layer->kernels());
+  if (next && can_chain(*layer, *next)) joints.push_back(two_layers(layer, *next, setting));
+  if (nest != nullptr || kernels.size() == 1 || !kernels[1].checks_indices_of.empty()) return joints;
+
+  if (auto both = next ? squeeze_and_excite(*layer, *next, setting) : std::nullopt) joints.push_back(std::move(*both));
+  const auto* pool = std::get_if<LoopNest>(&kernels[1].work);
+  if (auto pooled = pool != nullptr ? pooled_by(*pool, *layer, setting) : std::nullopt)
+    joints.push_back(one_layer(std::make_shared<const Layer>(std::move(*pooled)), setting));
   return joints;
 }
 

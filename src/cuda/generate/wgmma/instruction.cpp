@@ -3,7 +3,7 @@
 namespace anybatch::cuda::wgmma {
 
 void print_multiply(Printer& out, std::string_view function, const Instruction& instruction) {
-  const auto& [element, columns, a_in_registers, b_is_transposed, is_fp8] = instruction;
+  const auto& [element, columns, a_in_registers, b_is_transposed, is_fp8, a_is_transposed] = instruction;
   const bool has_integers = is_byte(element) && !is_fp8;
   const int64_t count = columns / 2;
   std::string registers;
@@ -19,7 +19,8 @@ void print_multiply(Printer& out, std::string_view function, const Instruction& 
                                                        {DType::f32, "k8.f32.tf32.tf32"}};
   // The signs of A and B, then whether each is transposed in shared memory.
   std::string flags = has_integers ? "" : ", 1, 1";
-  if (is_half(element)) flags += fmt::format("{}, {}", a_in_registers ? "" : ", 0", b_is_transposed ? 1 : 0);
+  if (is_half(element))
+    flags += fmt::format("{}, {}", a_in_registers ? "" : a_is_transposed ? ", 1" : ", 0", b_is_transposed ? 1 : 0);
   const std::string a = a_in_registers
                             ? fmt::format("{{%{}, %{}, %{}, %{}}}", count + 2, count + 3, count + 4, count + 5)
                             : fmt::format("%{}", count + 2);

@@ -120,8 +120,8 @@ std::string_view obstacle_to(const kernel::Conv& conv, const Plan& plan) {
   if (plan.buffers[conv.input.buffer].dtype != element)
     return "the input is stored in a wider type, which TMA cannot convert";
   if (!is_tma_aligned({conv.input.first, conv.input.pitch}, element))
-    return "TMA needs pixels that are aligned to 16 bytes";
-  return fits_tma_im2col(conv) ? "" : "TMA takes strides up to 8, and windows and padding up to 127";
+    return "it needs pixels that are aligned to 16 bytes";
+  return fits_tma_im2col(conv) ? "" : "it takes strides up to 8, and windows and padding up to 127";
 }
 
 std::optional<Layer> layer_of(const kernel::Conv& conv, const Setting& setting) {
@@ -156,12 +156,14 @@ std::optional<Layer> layer_of(const kernel::Conv& conv, const Setting& setting) 
   return layer;
 }
 
+bool is_private(int buffer, const Setting& setting) {
+  return setting.plan.buffers[buffer].role == Buffer::Role::scratch && setting.reader_counts[buffer] == 1;
+}
+
 std::optional<Layer> fed_by(const LoopNest& nest, Layer layer, const Setting& setting) {
   Columns& input = layer.conv.input;
-  const bool is_only_reader = setting.plan.buffers[input.buffer].role == Buffer::Role::scratch &&
-                              setting.reader_counts[input.buffer] == 1 &&
-                              std::ranges::count(buffers_read({layer.conv.epilogue}), input.buffer) == 0;
-  if (nest.inner_loops > 0 || nest.store.buffer != input.buffer || !is_only_reader || !layer.is_pointwise)
+  if (!layer.is_pointwise || nest.inner_loops > 0 || nest.store.buffer != input.buffer ||
+      !is_private(input.buffer, setting) || std::ranges::count(buffers_read({layer.conv.epilogue}), input.buffer) > 0)
     return std::nullopt;
   layer.borrowed = as_borrowed(nest, layer, setting.plan);
   if (layer.borrowed) return layer;
@@ -174,17 +176,20 @@ std::optional<Layer> fed_by(const LoopNest& nest, Layer layer, const Setting& se
   return layer;
 }
 
-bool can_chain(const Layer& layer, const Layer& next) {
+bool feeds(const Layer& layer, const Layer& next) {
   const Access& result = layer.conv.epilogue.store;
   const Columns& input = next.conv.input;
-  const bool reads_result = result == Access{input.buffer, {input.first, {input.pitch, 1}}} &&
-                            identical(next.conv.epilogue.loops[0], layer.conv.epilogue.loops[0]) &&
-                            next.conv.image[3] == layer.columns();
+  return result == Access{input.buffer, {input.first, {input.pitch, 1}}} && next.is_pointwise &&
+         identical(next.conv.epilogue.loops[0], layer.conv.epilogue.loops[0]) &&
+         next.conv.image[3] == layer.columns() &&
+         std::ranges::count(buffers_read({next.conv.epilogue}), result.buffer) == 0;
+}
+
+bool can_chain(const Layer& layer, const Layer& next) {
   // A layer whose K needs padding is not chained, so that fused and unfused kernels add the same terms.
   const bool fills_chunks = next.chunks * next.chunk_bytes == layer.columns() * bytes_of(layer.stored);
-  return reads_result && !is_fp8(layer.conv) && !is_fp8(next.conv) && layer.staged_result && next.is_pointwise &&
-         fills_chunks && next.columns() <= std::min(layer.columns(), most_chained_columns) &&
-         std::ranges::count(buffers_read({next.conv.epilogue}), result.buffer) == 0;
+  return feeds(layer, next) && !is_fp8(layer.conv) && !is_fp8(next.conv) && layer.staged_result && fills_chunks &&
+         next.columns() <= std::min(layer.columns(), most_chained_columns);
 }
 
 Tensor packed_weights(const Layer& layer) {

@@ -2,6 +2,7 @@
 
 #include "cuda/generate/product.hpp"
 #include "cuda/generate/wgmma/instruction.hpp"
+#include "cuda/generate/wgmma/joints.hpp"
 
 namespace anybatch::cuda::wgmma {
 namespace {
@@ -29,7 +30,8 @@ int64_t block_columns(const Layer& layer, const Tiling& tiling) {
 void print_layer(Printer& out, const Layer& layer, std::string_view name) {
   const kernel::Conv& conv = layer.conv;
   const LoopNest& epilogue = conv.epilogue;
-  if (layer.prologue) print_prologue(out, layer.conv, *layer.prologue);
+  if (layer.prologue) print_prologue(out, conv, *layer.prologue);
+  if (layer.pool) print_pool(out, layer, *layer.pool);
   out.include("hopper.cuh");
   out.line("namespace {} {{", name);
   print_filter(out, conv);
@@ -43,6 +45,10 @@ void print_layer(Printer& out, const Layer& layer, std::string_view name) {
                  {"borrowed_end", layer.borrowed ? layer.borrowed->end : 0},
                  {"staged_result", layer.staged_result ? 1 : 0},
                  {"staged_residual", layer.staged_residual ? 1 : 0},
+                 {"bands", layer.pool ? layer.pool->bands() : 1},
+                 {"band_start", layer.pool ? layer.pool->first_pixel : 0},
+                 {"band_step", layer.pool ? layer.pool->band_step() : 0},
+                 {"sample_pixels", layer.pool ? epilogue.loops[0].number() : 0},
                  {"channel_value_count", std::ssize(layer.channel_values)}});
 
   KnownSteps known;
@@ -77,6 +83,7 @@ void print_tiling(Printer& out, const Layer& layer, const Tiling& tiling, std::s
                  {"consumer_registers", tiling.moves_registers() ? (two ? 232 : 160) : 0},
                  {"producer_registers", tiling.moves_registers() ? (two ? 40 : 32) : 0},
                  {"is_chained", tiling.chained_columns > 0 ? 1 : 0},
+                 {"bands_per_tile", tiling.bands},
                  {"halo_pitch", tiling.halo_pitch},
                  {"halo_lines", tiling.halo_lines},
                  {"image_rows", tiling.image_rows},

@@ -11,8 +11,9 @@ namespace {
 
 constexpr int64_t swizzle_alignment = 1024;
 constexpr int64_t barrier_bytes = 512;
-/// The most pixels in one TMA im2col load.
+/// The most pixels in one TMA im2col load, and in a plain one.
 constexpr int64_t most_box_rows = 1024;
+constexpr int64_t most_matrix_box_rows = 256;
 /// With a halo, the main loop is unrolled over the taps that a stage serves.
 constexpr int64_t most_halo_taps = 25;
 /// In a narrower image, the padding between the lines costs more than a halo along them saves.
@@ -98,6 +99,24 @@ constexpr auto chain_shapes = std::to_array<Tiling>({
     {           1,         1,     1,     128,             2},
     {           1,         1,     1,     128,             1},
 });
+
+/// A pool's tile must hold a few lines of the image, or a whole small one.
+constexpr auto pool_shapes = std::to_array<Tiling>({
+    // row_blocks  team_size  teams  columns  blocks_per_sm
+    {           4,         2,     1,      64,             1},
+    {           2,         3,     1,      64,             1},
+    {           3,         2,     1,      32,             1},
+    {           4,         2,     1,      32,             1},
+    {           2,         2,     1,     128,             1},
+    {           4,         1,     2,      64,             1},
+    {           2,         1,     2,     128,             1},
+    {           2,         1,     3,      64,             1},
+    {           1,         1,     2,     128,             1},
+    {           1,         2,     1,      64,             2},
+    {           1,         2,     1,      16,             2},
+    {           1,         1,     1,      32,             2},
+    {           1,         1,     1,      16,             2},
+});
 // clang-format on
 
 int64_t reach(const Layer& layer, int axis) {
@@ -128,11 +147,33 @@ int64_t run_length(const Layer& layer, const Tiling& tiling) {
 }
 
 int64_t run_count(const Layer& layer, const Tiling& tiling, int64_t rows) {
-  return ceil_div(rows, tiling.rows()) * ceil_div(layer.columns(), tiling.columns) / run_length(layer, tiling);
+  return ceil_div(rows, layer.pool ? tiling.bands : tiling.rows()) * ceil_div(layer.columns(), tiling.columns) /
+         run_length(layer, tiling);
 }
 
 int64_t blocks_of_a_warp(const Layer& layer, const Tiling& tiling) {
   return tiling.row_blocks * tiling.columns * bytes_of(layer.stored) / tiling.block_row_bytes(layer.stored);
+}
+
+/// How many bands of a pool are sure to fit a tile, wherever it starts.
+int64_t bands_in(const Layer& layer, const Pool& pool, const Tiling& tiling) {
+  const Shape result = layer.conv.result;
+  const int64_t pixels = layer.conv.epilogue.loops[0];
+  const int64_t width = tiling.halo_pitch > 0 ? tiling.halo_pitch : result[2];
+  const int64_t height =
+      tiling.halo_pitch > 0 ? layer.conv.image[1] + layer.conv.geometry.pad_before[0] : Size(result[1]);
+  const auto row_at = [&](int64_t band, int64_t from_start) {
+    const int64_t pixel = band / pool.bands() * pixels +
+                          std::clamp<int64_t>(band % pool.bands() * pool.band_step() + from_start, 0, pixels - 1);
+    const int64_t line = pixel / result[2];
+    return (line / result[1] * height + line % result[1]) * width + pixel % result[2];
+  };
+  int64_t count = tiling.rows();
+  for (int64_t first = 0; first < pool.bands(); ++first) {
+    while (count > 0 && row_at(first + count - 1, pool.last_pixel) - row_at(first, pool.first_pixel) >= tiling.rows())
+      --count;
+  }
+  return count;
 }
 
 /// Places what follows the weights, which end at `weights_end`.
@@ -142,7 +183,8 @@ void place_epilogue(const Layer& layer, Tiling& tiling, int64_t weights_end) {
       tiling.warpgroups() * wgmma_rows * tiling.staging_blocks * tiling.block_row_bytes(layer.stored);
   const int64_t columns = tiling.fixed_columns ? tiling.columns : round_up(layer.columns(), tiling.columns);
   tiling.staging_offset = round_up(weights_end, swizzle_alignment);
-  tiling.channel_values_offset = tiling.staging_offset + (layer.staged_result ? staging : 0);
+  const int64_t whole_tiles = tiling.teams * tiling.rows() * (tiling.columns * bytes_of(layer.stored) + 16);
+  tiling.channel_values_offset = tiling.staging_offset + (layer.pool ? whole_tiles : layer.staged_result ? staging : 0);
   tiling.barriers_offset =
       tiling.channel_values_offset + columns * std::ssize(layer.channel_values) * bytes_of(DType::f32);
   tiling.shared_bytes = tiling.barriers_offset + barrier_bytes;
@@ -161,7 +203,9 @@ std::optional<Tiling> fit(const Layer& layer, Tiling tiling, const Gpu& gpu, int
   if (halo) tiling.halo_pitch = layer.conv.image[2] + layer.conv.geometry.pad_before[1];
   const int64_t lines_below = (tiling.halo_lines - 1) * layer.conv.geometry.dilation[0];
   tiling.image_rows = tiling.rows() + (halo ? lines_below * tiling.halo_pitch + reach(layer, 1) : 0);
-  if (tiling.image_rows > most_box_rows) return std::nullopt;
+  if (tiling.image_rows > (layer.is_pointwise ? most_matrix_box_rows : most_box_rows)) return std::nullopt;
+  if (layer.pool) tiling.bands = bands_in(layer, *layer.pool, tiling);
+  if (layer.pool && tiling.bands == 0) return std::nullopt;
   if (!is_chained) {
     const int64_t most_resident = halo ? room * most_resident_percent / 100 : most_resident_weight_bytes;
     tiling.resident_weights = serves_all_taps || (!alone && all_weights <= most_resident);
@@ -222,7 +266,7 @@ int64_t most_sums(const Tiling& shape) {
 std::vector<Tiling> tilings_with(const Layer& layer, int64_t halo_lines, const Gpu& gpu) {
   const int64_t fewest = fewest_columns(layer);
   std::vector<Tiling> tilings;
-  for (Tiling shape : shapes) {
+  for (Tiling shape : layer.pool ? std::span<const Tiling>(pool_shapes) : shapes) {
     if (shape.columns < fewest || (shape.columns > fewest && shape.columns >= 2 * layer.columns())) continue;
     if (100 * round_up(layer.columns(), shape.columns) > most_padded_percent * round_up(layer.columns(), usual_columns))
       continue;
@@ -250,9 +294,9 @@ int64_t Tiling::block_row_bytes(DType stored) const {
 }
 
 std::string Tiling::name() const {
-  return fmt::format("wgmma {}x{}{}{}{}{}", rows(), columns, chained_columns > 0 ? " chain" : "",
+  return fmt::format("wgmma {}x{}{}{}{}{}{}", rows(), columns, chained_columns > 0 ? " chain" : "",
                      teams > 1 ? fmt::format(" {} teams", teams) : "", blocks_per_sm > 1 ? " 2/SM" : "",
-                     halo_lines > 0 ? fmt::format(" halo {}", halo_lines) : "");
+                     halo_lines > 0 ? fmt::format(" halo {}", halo_lines) : "", bands > 0 ? " pool" : "");
 }
 
 std::vector<Tiling> tilings_of(const Layer& layer, const Setting& setting) {
@@ -287,6 +331,7 @@ std::vector<Chain> chains_of(const Layer& layer, const Layer& next, const Gpu& g
 
 Size rows_of_a_sample(const Layer& layer, const Tiling& tiling) {
   const kernel::Conv& conv = layer.conv;
+  if (layer.pool) return layer.pool->bands();
   if (tiling.halo_pitch == 0) return conv.epilogue.loops[0];
   return conv.image[0] * (conv.image[1] + conv.geometry.pad_before[0]) * tiling.halo_pitch;
 }
@@ -333,8 +378,11 @@ double estimated_cycles(const Layer& layer, const Tiling& tiling, const Gpu& gpu
 
   const int64_t result_columns = layer.columns() * (layer.staged_residual ? 2 : 1) + tiling.chained_columns;
   const int64_t row_bytes = layer.chunks * layer.chunk_bytes + result_columns * bytes_of(layer.stored);
-  const auto moved = static_cast<double>(rows * row_bytes);
-  return launch_cycles + std::hypot(on_an_sm, moved / cost::dram_bytes_per_cycle);
+  const int64_t pixels = layer.pool ? rows * layer.conv.epilogue.loops[0] / layer.pool->bands() : Size(rows);
+  const auto moved = static_cast<double>(pixels * row_bytes);
+  // A pool is charged its own launch too, so that the convolution alone is still tuned in full.
+  const double launches = layer.pool ? 2 : 1;
+  return launches * launch_cycles + std::hypot(on_an_sm, moved / cost::dram_bytes_per_cycle);
 }
 
 }  // namespace anybatch::cuda::wgmma

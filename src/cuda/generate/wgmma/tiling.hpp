@@ -20,6 +20,7 @@ struct Tiling {
   int64_t chained_columns = 0;  ///< The next layer's N, which the same threads accumulate. 0 for none.
 
   bool promotes = false;  ///< Whether each accumulator has an f32 total beside it.
+  int64_t bands = 0;      ///< Of a pool, in one tile.
 
   /// With a halo, a tile's pixels are loaded once for several filter taps. The padded images are then one flat array
   /// with rows of this many pixels, where the padding after a row or image is also that before the next. 0 for none.
@@ -67,7 +68,7 @@ struct Chain {
 std::vector<Tiling> tilings_of(const Layer& layer, const Setting& setting);
 std::vector<Chain> chains_of(const Layer& layer, const Layer& next, const Gpu& gpu);
 
-/// One sample's share of M, which with a halo includes the padding.
+/// One sample's share of M, which with a halo includes the padding. With a pool, M counts bands instead.
 Size rows_of_a_sample(const Layer& layer, const Tiling& tiling);
 /// `rows` is M.
 int64_t block_count(const Layer& layer, const Tiling& tiling, const Gpu& gpu, int64_t rows);
@@ -76,5 +77,7 @@ int64_t block_count(const Layer& layer, const Tiling& tiling, const Gpu& gpu, in
 double estimated_cycles(const Layer& layer, const Tiling& tiling, const Gpu& gpu, int64_t rows);
 /// Timing only these loses about 1% against timing every tiling.
 constexpr Doubt doubt_of_estimates{5, 1.15};
+/// A pool also saves the traffic of its loop nest, which no estimate has.
+constexpr Doubt doubt_with_a_pool{2, 1.5};
 
 }  // namespace anybatch::cuda::wgmma
