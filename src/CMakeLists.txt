@@ -36,7 +36,7 @@ set_source_files_properties(cpu/kernels/depthwise.cpp cpu/kernels/finish.cpp cpu
                             COMPILE_OPTIONS $<$<CONFIG:Sanitize>:-fno-sanitize=undefined,fuzzer-no-link>)
 add_layer(cuda LINKS ${CMAKE_DL_LIBS})
 add_layer(data HOT LINKS JPEG::JPEG PNG::PNG ZLIB::ZLIB PkgConfig::exif PkgConfig::minizip PkgConfig::stb
-          PkgConfig::tiff PkgConfig::webp)
+          PkgConfig::tiff PkgConfig::utf8proc PkgConfig::webp)
 add_layer(run)
 add_layer(batching)
 add_layer(calibration)

@@ -5,8 +5,8 @@
 
 namespace anybatch {
 
-/// UTF-8 text with the accented letters of Latin, Greek, Cyrillic and kana, and Hangul's syllables, taken apart as in
-/// Unicode's NFD. That is how macOS spells file names, while people type them composed. Other bytes are kept.
+/// UTF-8 text with its accented letters taken apart, as in Unicode's NFD. That is how macOS spells file names, while
+/// people type them composed. Text that is not UTF-8 stays as it is, but for a last part of a path that is.
 std::string decomposed(std::string_view text);
 
 }  // namespace anybatch
