@@ -288,3 +288,30 @@ def test_softplus_keeps_its_digits(device):
 def test_index_out_of_range_names_the_node(device):
     with pytest.raises(anybatch.Error, match="tested"):
         run_once(*one_node("Gather", random_array(4, 2), np.int64([1, 4]), varying=(0, 1)), device)
+
+
+TRAINING = [(9, {"outputs": 5}), (14, {"outputs": 3, "training_mode": 1}), (15, {"outputs": 3, "training_mode": 1})]
+
+
+@pytest.mark.parametrize(("opset", "form"), TRAINING)
+def test_batch_norm_in_training_mode(device, opset, form):
+    for rng, shape in zip(draws(3), [(1, 3, 40), (4, 3, 5, 6), (7, 3)], strict=True):
+        operands = floats(rng, *shape) * 2 + 1, *np.abs(floats(rng, 4, 3))
+        assert_matches_ort(*one_node("BatchNormalization", *operands, opset=opset, momentum=0.8, **form), device)
+
+
+def test_any_statistic_that_is_asked_for_makes_an_early_batch_norm_train(device):
+    model, inputs = one_node("BatchNormalization", random_array(4, 3, 5), *random_array(4, 3) ** 2, opset=9, outputs=5)
+    expected = ort_session(model).run(["out0", "out3", "out4"], inputs)
+    model.graph.node[0].output[1:3] = "", ""
+    del model.graph.output[1:3]
+    assert_same(run_once(model, inputs, device), expected)
+
+
+def test_a_batch_norm_in_training_mode_keeps_samples_apart(device):
+    x = random_array(4, 3, 5) * [[[1]], [[2]], [[3]], [[4]]]
+    model, _ = one_node("BatchNormalization", np.float32(x), *random_array(4, 3) ** 2, outputs=3, training_mode=1)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    alone = [ort_session(model).run(["out0"], {"in0": np.float32([row])})[0] for row in x]
+    with pytest.warns(UserWarning, match="rows of a batch change each other"):
+        assert_same([anybatch.build(model, device=device).run(np.float32(x))["out0"]], [np.concatenate(alone)])

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 
 #include "onnx/ops/common.hpp"
 
@@ -20,7 +21,9 @@ Value per_channel(const NodeContext& node, int i, const Value& x) {
 /// Training mode takes the statistics from x itself, which is also how networks standardise their weights.
 Operands lower_batch_norm(const NodeContext& node) {
   const Value& x = node.input(0);
-  const bool trains = node.opset() >= 14 ? node.flag("training_mode") : node.wants_output(1) && !node.flag("is_test");
+  const bool gives_statistics =
+      std::ranges::any_of(std::array{1, 2, 3, 4}, [&](int i) { return node.wants_output(i); });
+  const bool trains = node.opset() >= 14 ? node.flag("training_mode") : gives_statistics && !node.flag("is_test");
   if (!trains) {
     const Value factor = per_channel(node, 1, x) / sqrt(per_channel(node, 4, x) + epsilon_of(node));
     return {x * factor + (per_channel(node, 2, x) - per_channel(node, 3, x) * factor)};
@@ -38,7 +41,8 @@ Operands lower_batch_norm(const NodeContext& node) {
     return node.input(i) * momentum + like_input(statistic, i) * (1 - momentum);
   };
   return {standardized(x, axes, epsilon_of(node)) * per_channel(node, 1, x) + per_channel(node, 2, x),
-          running(average, 3), running(variance, 4), like_input(average, 3), like_input(variance, 4)};
+          running(average, 3), running(variance, 4), like_input(average, 3),
+          like_input(1 / sqrt(variance + epsilon_of(node)), 4)};
 }
 
 Value lower_instance_norm(const NodeContext& node) {
