@@ -1,12 +1,15 @@
-"""The peak memory of a model with 3 GB of external weights, as a multiple of those: python bench/large_model.py
+"""The peak memory of models with 3 GB of external weights, as a multiple of those: python bench/large_model.py [KIND...]
 
-It writes the model and its engine to a temporary folder. Each step's peak is of the whole process, on the CPU.
+It writes each model and its engine to a temporary folder. Each step's peak is of the whole process, on the CPU.
 """
 
+import math
 import multiprocessing
 import re
+import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,55 +17,80 @@ import onnx
 
 import anybatch
 
-WIDTH, LAYERS = 4096, 45
-LAYER_BYTES = 4 * WIDTH**2
-X = np.ones((2, 8, WIDTH), np.float32)
+WEIGHT_BYTES = 3e9
 
 
-def write_model(folder: Path) -> None:
-    nodes = "\n".join(f"y{i} = MatMul(x{i}, w{i}) x{i + 1} = Tanh(y{i})" for i in range(LAYERS))
-    rows = f"float[batch, length, {WIDTH}]"
-    graph = f"m ({rows} x0) => ({rows} x{LAYERS}) {{ {nodes} }}"
+@dataclass
+class Kind:
+    layer: str
+    weights: tuple[int, ...]
+    sample: tuple[int, ...]
+    free_axis: int
+    dtype: type = np.float32
+
+    def inputs(self, batch: int, length: int) -> np.ndarray:
+        return np.ones((batch, *self.sample), self.dtype).take(range(length), 1 + self.free_axis)
+
+
+MATRICES = "MatMul", (4096, 4096), (16, 4096), 0
+FILTERS = "Conv<pads = [1, 1, 1, 1]>", (1024, 1024, 3, 3), (1024, 16, 16), 2
+KINDS = {
+    "matrices": Kind(*MATRICES),
+    "matrices-fp16": Kind(*MATRICES, np.float16),
+    "filters": Kind(*FILTERS),
+    "filters-fp16": Kind(*FILTERS, np.float16),
+}
+
+
+def write_model(kind: Kind, folder: Path) -> None:
+    values = ((np.random.default_rng(0).random(kind.weights, np.float32) - 0.5) / 16).astype(kind.dtype)
+    layers = math.ceil(WEIGHT_BYTES / values.nbytes)
+    nodes = "\n".join(f"y{i} = {kind.layer}(x{i}, w{i}) x{i + 1} = Tanh(y{i})" for i in range(layers))
+    sizes = ", ".join("length" if axis == kind.free_axis else str(size) for axis, size in enumerate(kind.sample))
+    rows = f"{'float16' if kind.dtype is np.float16 else 'float'}[batch, {sizes}]"
+    graph = f"m ({rows} x0) => ({rows} x{layers}) {{ {nodes} }}"
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {graph}')
-    generator = np.random.default_rng(0)
+    data_type = onnx.helper.np_dtype_to_tensor_dtype(values.dtype)
     with (folder / "weights").open("wb") as file:
-        for i in range(LAYERS):
-            weights = model.graph.initializer.add(name=f"w{i}", dims=[WIDTH, WIDTH], data_type=onnx.TensorProto.FLOAT)
+        for i in range(layers):
+            weights = model.graph.initializer.add(name=f"w{i}", dims=kind.weights, data_type=data_type)
             weights.data_location = onnx.TensorProto.EXTERNAL
-            for key, value in {"location": "weights", "offset": file.tell(), "length": LAYER_BYTES}.items():
+            for key, value in {"location": "weights", "offset": file.tell(), "length": values.nbytes}.items():
                 weights.external_data.add(key=key, value=str(value))
-            ((generator.random((WIDTH, WIDTH), np.float32) - 0.5) / 16).tofile(file)
+            np.roll(values, i).tofile(file)  # Equal layers could share their memory.
     (folder / "m.onnx").write_bytes(model.SerializeToString())
 
 
-def report(step: str) -> None:
+def report(step: str, folder: Path) -> None:
     peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-    print(f"{step}: {peak / (LAYERS * LAYER_BYTES):.2f}", flush=True)
+    print(f"  {step}: {peak / (folder / 'weights').stat().st_size:.2f}", flush=True)
     Path("/proc/self/clear_refs").write_text("5")  # Sets the peak to the present size.
 
 
-def build_and_save(folder: Path) -> None:
-    engine = anybatch.build(folder / "m.onnx", device="cpu", shapes={"x0": (1, 8, WIDTH)})
-    report("build")
+def build_and_save(kind: Kind, folder: Path) -> None:
+    engine = anybatch.build(folder / "m.onnx", device="cpu", shapes={"x0": (1, *kind.sample)})
+    report("build", folder)
     engine.save(folder / "m.engine")
-    report("save")
+    report("save", folder)
 
 
-def load_and_run(folder: Path) -> None:
+def load_and_run(kind: Kind, folder: Path) -> None:
     engine = anybatch.load(folder / "m.engine", device="cpu")
-    report("load")
-    for length in (8, 3):
-        engine.run(X[:, :length])
-    report("run")
+    report("load", folder)
+    for length in (16, 3, 1):
+        engine.run(kind.inputs(2, length))
+    report("run", folder)
 
 
 def main() -> None:
-    steps: list[Callable[[Path], None]] = [write_model, build_and_save, load_and_run]
-    with tempfile.TemporaryDirectory() as folder:
-        for step in steps:
-            process = multiprocessing.get_context("spawn").Process(target=step, args=(Path(folder),))
-            process.start()
-            process.join()
+    steps: list[Callable[[Kind, Path], None]] = [write_model, build_and_save, load_and_run]
+    for name in sys.argv[1:] or KINDS:
+        print(name, flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            for step in steps:
+                process = multiprocessing.get_context("spawn").Process(target=step, args=(KINDS[name], Path(folder)))
+                process.start()
+                process.join()
 
 
 if __name__ == "__main__":

@@ -19,7 +19,10 @@ Value fold(const Value& value) {
   if (is_reshape(value)) return constant(value.operand(0).constant()->reshaped(value.shape()));
   if (is_composite(value.op())) return expanded(value.op(), value.operands());
   std::vector<Tensor> tensors;
-  for (const Value& operand : value.operands()) tensors.push_back(*operand.constant());
+  for (const Value& operand : value.operands()) {
+    // Making a lazy operand again would cost no more than the result does, so it is not kept.
+    tensors.push_back(*(operand.size() <= value.size() ? made(operand) : operand).constant());
+  }
   return constant(evaluate(value.op(), tensors));
 }
 

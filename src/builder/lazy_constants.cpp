@@ -11,12 +11,17 @@
 namespace anybatch {
 namespace {
 
+Value constant_of(std::shared_ptr<const LazyTensor> lazy) { return {op::Constant{{}, std::move(lazy)}, {}}; }
+
 /// `value` is an operator of one lazy constant. `step` tells it from all else that could be made of that.
 Value deferred(const Value& value, std::string_view step, std::optional<StoredCodes> stored) {
   const std::shared_ptr<const LazyTensor> source = value.operand(0).lazy();
-  return lazy_constant(value.type(), {fmt::format("{} as {}", source->recipe().name, step),
-                                      [source, op = value.op()] { return evaluate(op, std::array{source->made()}); },
-                                      std::move(stored)});
+  const bool widens = is_half(source->dtype()) && value.dtype() == DType::f32;
+  return lazy_constant(value.type(),
+                       {.name = fmt::format("{} as {}", source->recipe().name, step),
+                        .make = [source, op = value.op()] { return evaluate(op, std::array{source->made()}); },
+                        .stored = std::move(stored),
+                        .halves = widens ? source : nullptr});
 }
 
 Value deferred_cast(const Value& value) {
@@ -33,6 +38,8 @@ Value deferred_transpose(const Value& value, const op::View& view) {
   const Shape stored_shape = select_axes(shape, as_stored);
   if (value.size() != value.operand(0).size() || select_axes(strides, as_stored) != dense_strides(stored_shape))
     return {};
+  if (const auto halves = value.operand(0).lazy()->recipe().halves)
+    return cast(apply(view, {constant_of(halves)}), DType::f32);
 
   std::optional<StoredCodes> stored;
   const StoredCodes* before = stored_codes(value.operand(0));
@@ -51,7 +58,7 @@ Value deferred_transpose(const Value& value, const op::View& view) {
 }  // namespace
 
 Value lazy_constant(const Type& type, LazyTensor::Recipe recipe) {
-  return {op::Constant{{}, std::make_shared<const LazyTensor>(type.dtype, type.shape, std::move(recipe))}, {}};
+  return constant_of(std::make_shared<const LazyTensor>(type.dtype, type.shape, std::move(recipe)));
 }
 
 const StoredCodes* stored_codes(const Value& value) {
@@ -64,10 +71,10 @@ Value made(const Value& value) { return value && value.lazy() ? constant(value.l
 
 Value folded_lazily(const Value& value) {
   if (!value.operand(0).lazy()) return {};
-  if (is_reshape(value))
-    return {op::Constant{{}, std::make_shared<const LazyTensor>(value.operand(0).lazy(), value.shape())}, {}};
+  if (is_reshape(value)) return constant_of(std::make_shared<const LazyTensor>(value.operand(0).lazy(), value.shape()));
   if (const auto* view = value.as<op::View>()) return deferred_transpose(value, *view);
-  return value.is(ScalarOp::cast) && value.dtype() == DType::f32 ? deferred_cast(value) : Value();
+  const bool stays_lazy = value.dtype() == DType::f32 || (is_half(value.dtype()) && !stored_codes(value.operand(0)));
+  return value.is(ScalarOp::cast) && stays_lazy ? deferred_cast(value) : Value();
 }
 
 Value cast_keeping_codes(const Value& x, DType dtype) {

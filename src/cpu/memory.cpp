@@ -24,7 +24,7 @@ Memory::Memory(int64_t bytes) : bytes_(bytes) {
 void Memory::Free::operator()(std::byte* data) const { std::free(data); }
 
 std::byte* scratch_bytes(Scratch purpose, int64_t bytes) {
-  thread_local std::array<Memory, 5> by_purpose;
+  thread_local std::array<Memory, 6> by_purpose;
   Memory& memory = by_purpose.at(static_cast<std::size_t>(purpose));
   if (memory.bytes() < bytes) memory = Memory(bytes);
   return memory.data();

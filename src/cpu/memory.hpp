@@ -30,7 +30,7 @@ class Memory {
   int64_t bytes_ = 0;
 };
 
-enum class Scratch : std::uint8_t { operand, rows, sums, pixels, weights };
+enum class Scratch : std::uint8_t { operand, rows, sums, pixels, weights, filter_points };
 
 /// A thread-local buffer, valid until the thread asks for the same purpose again. Callers size it to stay in cache.
 std::byte* scratch_bytes(Scratch purpose, int64_t bytes);

@@ -21,6 +21,8 @@ class LazyTensor {
     std::optional<StoredCodes> stored;
     /// Those, if they are f32 filters that kernels can take so. The LazyTensor finds this from its shape.
     std::optional<BlockCodes> codes;
+    /// The 16-bit floats that it is a widening of, if any, perhaps in another shape.
+    std::shared_ptr<const LazyTensor> halves;
   };
 
   LazyTensor(DType dtype, Shape shape, Recipe recipe)
@@ -36,8 +38,11 @@ class LazyTensor {
   DType dtype() const { return dtype_; }
   const Shape& shape() const { return shape_; }
   const Recipe& recipe() const { return recipe_; }
-  /// Made at each call.
-  Tensor made() const { return recipe_.make().reshaped(shape_); }
+  /// Made at each call, unless it is kept already.
+  Tensor made() const {
+    if (const std::scoped_lock lock(mutex_); kept_) return *kept_;
+    return (whole_ ? whole_->made() : recipe_.make()).reshaped(shape_);
+  }
   /// Made at the first call.
   const Tensor& kept() const {
     std::unique_lock lock(mutex_);

@@ -13,10 +13,22 @@ bool is_coded(const Value& weights) {
          (weights.dim(1) * weights.dim(2) == 1 || weights.dim(3) % 8 == 0);
 }
 
+bool stays_lazy(const Value& conv, const Target& target) {
+  const op::Conv& geometry = *conv.as<op::Conv>();
+  const Value& filters = conv.operand(1);
+  if (!target.takes_lazy_weights || !filters.lazy() || filters.dtype() != DType::f32) return false;
+  constexpr int64_t largest_small_group = 16;  // Such layers have few weights, and CPU kernels of their own.
+  if (target.interprets_nests && stored_codes(filters) == nullptr)
+    return geometry.groups == 1 || filters.dim(3) > largest_small_group;
+  const bool is_unrounded = geometry.arithmetic != Arithmetic::f16 || (target.stores_half && is_coded(filters));
+  return is_unrounded && geometry.groups == 1 && (filters.dim(1) * filters.dim(2) == 1 || is_coded(filters));
+}
+
 float largest_magnitude(const Value& weights) {
   if (const StoredCodes* stored = stored_codes(weights)) return stored->largest_magnitude();
+  const Value plain = made(weights);
   float largest = 0;
-  for (const float weight : weights.constant()->values<float>()) largest = std::max(largest, std::abs(weight));
+  for (const float weight : plain.constant()->values<float>()) largest = std::max(largest, std::abs(weight));
   return largest;
 }
 

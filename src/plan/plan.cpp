@@ -145,8 +145,8 @@ std::string precision_of(const Plan& plan, const Kernel& kernel) {
 
 int64_t weight_bytes(const Plan& plan) {
   const auto bytes_of = [](const LazyTensor& weights) {
-    const std::optional<BlockCodes>& codes = weights.recipe().codes;
-    return codes ? codes->bytes() : element_count(weights.shape()) * 4;
+    const LazyTensor::Recipe& recipe = weights.recipe();
+    return recipe.codes ? recipe.codes->bytes() : element_count(weights.shape()) * (recipe.halves ? 2 : 4);
   };
   // By content, since each use of a tied weight may have folded into a copy of its own.
   std::set<std::pair<std::size_t, std::string_view>> seen;

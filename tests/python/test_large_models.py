@@ -7,11 +7,17 @@ import onnx
 import pytest
 
 import anybatch
-from helpers import assert_batch_rule, parse_model, random_array
+from helpers import assert_batch_rule, ort_per_sample, parse_model, random_array, relative_error
 
 X = random_array(3, 5, 8)
 WEIGHTS = {"w": random_array(8, 200, seed=1), "v": random_array(200, 8, seed=2)}
 EXPECTED = (X @ WEIGHTS["w"] * 2) @ WEIGHTS["v"]
+
+
+def saved_as_large(model, folder):
+    onnx.save(model, folder / "m.onnx", save_as_external_data=True, location="weights")
+    os.truncate(folder / "weights", 512 << 20)
+    return folder / "m.onnx"
 
 
 @pytest.fixture
@@ -21,9 +27,7 @@ def path(tmp_path):
         b = Mul(a, two)
         y = MatMul(b, v)
     }"""
-    onnx.save(parse_model(text, **WEIGHTS), tmp_path / "m.onnx", save_as_external_data=True, location="weights")
-    os.truncate(tmp_path / "weights", 512 << 20)
-    return tmp_path / "m.onnx"
+    return saved_as_large(parse_model(text, **WEIGHTS), tmp_path)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("fp16", 0.3)])
@@ -42,11 +46,53 @@ def test_mapped_pointwise_filters_and_8_bit_weights(device, tmp_path):
     }"""
     x, w, codes = random_array(3, 8, 5, 64), WEIGHTS["w"].T, np.int8(random_array(64, 40, seed=3) * 20)
     model = parse_model(text, w=w[..., None, None], codes=codes)
-    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="weights")
-    os.truncate(tmp_path / "weights", 512 << 20)
-    engine = anybatch.build(tmp_path / "m.onnx", device=device)
+    engine = anybatch.build(saved_as_large(model, tmp_path), device=device)
     np.testing.assert_allclose(engine.run(x)["y"], np.einsum("kc,nchw->nkhw", w, x) @ (codes * 0.01), atol=1e-3)
     assert engine.report["weight_bytes"] == w.nbytes + codes.nbytes + 40 * 4
+
+
+LAYERS = {
+    "3x3": ("Conv<pads = [1, 1, 1, 1]>(x, w)", (43, 40, 3, 3)),
+    "dilated": ("Conv<dilations = [2, 2], pads = [2, 2, 2, 2]>(x, w)", (32, 40, 3, 3)),
+    "strided": ("Conv<strides = [2, 2], pads = [2, 2, 2, 2]>(x, w)", (24, 40, 5, 5)),
+    "grouped": ("Conv<group = 2>(x, w)", (22, 20, 3, 3)),
+    "depthwise": ("Conv<group = 40, pads = [3, 3, 3, 3]>(x, w)", (40, 1, 7, 7)),
+    "transposed": ("ConvTranspose<strides = [2, 2]>(x, w)", (40, 9, 4, 4)),
+    "matrix": ("Transpose<perm = [0, 2, 3, 1]>(x) v = Transpose(w) z = MatMul(y, v)", (300, 40)),
+}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("stored", [onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16])
+def test_layers_of_any_stored_type_at_any_size(layer, stored, device, tmp_path):
+    nodes, shape = LAYERS[layer]
+    result = "z" if layer == "matrix" else "y"
+    text = f"m (float[batch, 40, h, l] x) => (float[batch, a, b, c] {result}) {{ w = Cast<to = 1>(s) y = {nodes} }}"
+    weights = random_array(*shape, seed=1).astype(onnx.helper.tensor_dtype_to_np_dtype(stored))
+    engine = anybatch.build(saved_as_large(parse_model(text, s=weights), tmp_path), device=device, precision="fp32")
+    for size in ((3, 3), (6, 6), (9, 9), (21, 38)):  # Winograd's method has a tile for each but the first.
+        x = random_array(3, 40, *size)
+        expected = ort_per_sample(parse_model(text, s=np.float32(weights)), x)[result]
+        assert relative_error(engine.run(x)[result], expected) < 1e-5
+        assert_batch_rule(engine, x, batches=(2, 7))
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("fp16", 2e-3), ("bf16", 1e-2)])
+def test_16_bit_weights_stay_so_on_the_cpu(precision, tolerance, tmp_path):
+    text = """m (float16[batch, 64, 16, 16] x) => (float16[batch, 500] y) {
+        a = Conv<pads = [1, 1, 1, 1]>(x, w)
+        b = GlobalMaxPool(a)
+        c = Flatten(b)
+        y = MatMul(c, v)
+    }"""
+    x, w, v = (random_array(*shape, dtype=np.float16) / 8 for shape in [(3, 64, 16, 16), (96, 64, 3, 3), (96, 500)])
+    path = saved_as_large(parse_model(text, w=w, v=v), tmp_path)
+    room = (w.nbytes + v.nbytes) * 5 // 4 + anybatch.build(path, device="cpu").report["bytes_per_sample"]
+    engine = anybatch.build(path, device="cpu", precision=precision, max_memory=room)
+    in_f32 = parse_model(text.replace("float16", "float"), w=np.float32(w), v=np.float32(v))
+    assert relative_error(engine.run(x)["y"], ort_per_sample(in_f32, np.float32(x))["y"]) < tolerance
+    assert engine.report["weight_bytes"] == w.nbytes + v.nbytes
+    assert_batch_rule(engine, x, batches=(2, 7))
 
 
 def test_a_mapped_engine_can_be_saved_over_itself(path):

@@ -190,9 +190,15 @@ using WinogradInput = void (*)(const std::byte* const* pixels, int64_t channels,
 using WinogradOutput = void (*)(const std::byte* sums, int64_t point_pitch, int64_t channels, std::byte* pixels,
                                 int64_t line_pitch);
 
+/// Transforms f32 filters [3, 3, count] into one line of their points. `matrix` has each point's coefficients for the
+/// three taps along an axis, and `count` is of whole vectors.
+using WinogradFilters = void (*)(const float* filters, int64_t count, std::span<const std::array<float, 3>> matrix,
+                                 int64_t line, std::byte* points, int64_t point_pitch);
+
 struct WinogradKernels {
   WinogradInput input = nullptr;
   WinogradOutput output = nullptr;
+  WinogradFilters filters = nullptr;
 };
 
 /// `side` is 2 or 4.

@@ -131,9 +131,28 @@ HWY_FLATTEN void transform_output(const std::byte* sums, int64_t point_pitch, in
   }
 }
 
+HWY_INLINE Floats weighted(const std::array<float, 3>& by, Floats a, Floats b, Floats c) {
+  return hn::MulAdd(splat(by[2]), c, hn::MulAdd(splat(by[1]), b, splat(by[0]) * a));
+}
+
+HWY_FLATTEN void transform_filters(const float* filters, int64_t count, std::span<const std::array<float, 3>> matrix,
+                                   int64_t line, std::byte* points, int64_t point_pitch) {
+  const std::array<float, 3> down = matrix[line];
+  for (int64_t i = 0; i < count; i += lanes) {
+    const auto tap = [&](int64_t number) HWY_ATTR { return hn::LoadU(floats, filters + number * count + i); };
+    const auto column = [&](int64_t x) HWY_ATTR { return weighted(down, tap(x), tap(3 + x), tap(6 + x)); };
+    const auto [left, middle, right] = tabulate<3>(column);
+    std::byte* to = points;
+    for (const std::array<float, 3>& across : matrix) {
+      hn::StoreU(weighted(across, left, middle, right), floats, reinterpret_cast<float*>(to) + i);
+      to += point_pitch;
+    }
+  }
+}
+
 template <std::size_t N>
 cpu::WinogradKernels kernels_for(DType input) {
-  if (input == DType::f32) return {transform_input<float, N>, transform_output<float, N>};
+  if (input == DType::f32) return {transform_input<float, N>, transform_output<float, N>, transform_filters};
   return {input == DType::u8 ? transform_input<std::uint8_t, N> : transform_input<std::int8_t, N>,
           transform_output<std::int32_t, N>};
 }

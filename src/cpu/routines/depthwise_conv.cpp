@@ -139,7 +139,8 @@ std::unique_ptr<Routine> make_depthwise_conv(const Plan& plan, const kernel::Con
   const Layer layer(plan, conv);
   const bool has_small_groups = layer.dtype == DType::f32 && layer.channels % group_block == 0 &&
                                 small_group_kernel(layer.group_channels()) != nullptr;
-  if (layer.filters != layer.channels || (layer.group_channels() > 1 && !has_small_groups)) return nullptr;
+  if (conv.lazy_weights || layer.filters != layer.channels || (layer.group_channels() > 1 && !has_small_groups))
+    return nullptr;
   return std::make_unique<DepthwiseConv>(plan, conv, store);
 }
 

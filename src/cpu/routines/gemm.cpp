@@ -16,6 +16,14 @@ constexpr std::array<std::byte, 256> zeros{};
 
 }  // namespace
 
+const std::byte* as_floats(strip::Compute widen, const std::byte* weights, int64_t count) {
+  if (widen == nullptr) return weights;
+  std::byte* floats = scratch_bytes(Scratch::weights, round_up(count, strip::unit) * word_bytes);
+  const strip::Operand halves{.data = weights, .mask = -1};
+  widen({.data = floats, .columns = count}, &halves);
+  return floats;
+}
+
 Gemm::Gemm(Word word, int64_t columns, int64_t groups, const std::vector<Segment>& segments)
     : kernels_(gemm_kernels(word)), per_group_(columns / groups) {
   const int64_t vectors = ceil_div(per_group_, kernels_.lanes);
@@ -89,7 +97,7 @@ void Gemm::run_passes(const PanelProduct& product, Rows sums,
   const int64_t tiles = ceil_div(rows, GemmKernels::max_rows);
   const int64_t height = rows / tiles;
   const int64_t taller_tiles = rows % tiles;
-  const int64_t row_bytes = panel.width * word_bytes;
+  const int64_t row_bytes = panel.width * word_bytes / (product.widen != nullptr ? 2 : 1);
   const int64_t vectors = panel.width / kernels_.lanes;
   const int64_t tiles_at_once = strip::capacity / panel.width / GemmKernels::max_rows;
   const std::byte* start = product.start != nullptr ? product.start : zeros.data();
@@ -100,14 +108,15 @@ void Gemm::run_passes(const PanelProduct& product, Rows sums,
                                  ? product.upcoming
                                  : std::span(product.weights + passes_[0].words * row_bytes, depth_ * row_bytes);
   GemmTiles stack{.row_offset = product.row_offset,
-                  .weights = product.weights,
                   .upcoming = upcoming.data(),
                   .upcoming_step = ceil_div(upcoming.size(), tiles * depth_)};
+  const std::byte* weights = product.weights;
   for (const Pass& pass : passes_) {
     const bool finishes = finish != nullptr && &pass == &passes_.back();
     const bool kernel_finishes = finishes && product.short_finish && panel.columns == panel.width;
     const int64_t most_tiles = finishes && !kernel_finishes ? tiles_at_once : tiles;
     stack.segments = pass.segments;
+    stack.weights = as_floats(product.widen, weights, pass.words * panel.width);
     for (int64_t tile = 0, row = 0; tile < tiles; tile += stack.count) {
       const int64_t tile_rows = tile < taller_tiles ? height + 1 : height;
       stack.count = std::min((tile < taller_tiles ? taller_tiles : tiles) - tile, most_tiles);
@@ -121,7 +130,7 @@ void Gemm::run_passes(const PanelProduct& product, Rows sums,
       row += stack.count * tile_rows;
       stack.upcoming += stack.count * pass.words * stack.upcoming_step;
     }
-    stack.weights += pass.words * row_bytes;
+    weights += pass.words * row_bytes;
   }
 }
 

@@ -11,6 +11,7 @@
 #include "cpu/routines/epilogue.hpp"
 #include "cpu/routines/gemm.hpp"
 #include "cpu/routines/layer.hpp"
+#include "cpu/routines/plain_weights.hpp"
 
 namespace anybatch::cpu {
 namespace {
@@ -135,15 +136,19 @@ class GemmConv final : public Routine {
         gemm_(feed_.word, layer_.filters, layer_.groups, source_.segments),
         amx_(AmxGemm::of(gemm_, feed_.word, source_.segments, layer_.filters / layer_.groups,
                          layer_.group_channels() * feed_.element_size)),
-        epilogue_(plan, conv.epilogue),
-        coded_(feed_.word == Word::one_float && conv.lazy_weights && conv.lazy_weights->recipe().codes
-                   ? std::optional<CodedWeights>(std::in_place, gemm_, *conv.lazy_weights->recipe().codes)
-                   : std::nullopt),
-        weights_(
-            store.packed(conv.weights,
-                         fmt::format("gemm {} {} {} {} {}", layer_.groups, source_.segment_elements, feed_.element_size,
-                                     feed_.bias, conv.lazy_weights ? conv.lazy_weights->recipe().name : ""),
-                         [&] { return conv.lazy_weights ? pack(conv.lazy_weights->recipe()) : pack(conv.weights); })) {}
+        epilogue_(plan, conv.epilogue) {
+    const LazyTensor* lazy = conv.lazy_weights.get();
+    if (lazy != nullptr && feed_.word == Word::one_float) {
+      if (!lazy->recipe().codes) {
+        weights_ = plain_.emplace(conv, gemm_, store).packed;
+        return;
+      }
+      coded_.emplace(gemm_, *lazy->recipe().codes);
+    }
+    const std::string layout = fmt::format("gemm {} {} {} {} {}", layer_.groups, source_.segment_elements,
+                                           feed_.element_size, feed_.bias, lazy != nullptr ? lazy->recipe().name : "");
+    weights_ = store.packed(conv.weights, layout, [&] { return lazy != nullptr ? pack(*lazy) : pack(conv.weights); });
+  }
 
   void run(const SampleRange& range) const override {
     const int64_t pixels = pixels_in(range);
@@ -181,6 +186,7 @@ class GemmConv final : public Routine {
 
   std::string name() const override {
     if (amx_) return "gemm amx bf16";
+    if (widening() != nullptr) return "gemm " + gemm_.tile_name() + " halves";
     constexpr std::array kinds{"", " i16", " vnni", " pairs", " bf16"};
     return "gemm " + gemm_.tile_name() + (coded_ ? " codes" : kinds.at(static_cast<std::size_t>(feed_.word)));
   }
@@ -201,9 +207,10 @@ class GemmConv final : public Routine {
 
   bool is_pointwise() const { return layer_.y.is_pointwise() && layer_.x.is_pointwise(); }
   int64_t panel_bytes() const { return gemm_.padded_columns() * gemm_.depth() * word_bytes; }
+  strip::Compute widening() const { return plain_ ? plain_->widen : nullptr; }
 
-  Memory pack(const LazyTensor::Recipe& lazy) const {
-    return coded_ ? coded_->pack(lazy.codes->make()) : pack(lazy.make());
+  Memory pack(const LazyTensor& lazy) const {
+    return coded_ ? coded_->pack(lazy.recipe().codes->make()) : pack(lazy.made());
   }
 
   /// Packs the panels, followed by the initial accumulator of each column.
@@ -273,7 +280,8 @@ class GemmConv final : public Routine {
       });
     }
     const std::span rows = rows_of(parts);
-    if (rows.size() == 1 && source_.segments.size() == 1 && !coded_) return multiply_row(parts, rows, panels);
+    if (rows.size() == 1 && source_.segments.size() == 1 && !coded_ && widening() == nullptr)
+      return multiply_row(parts, rows, panels);
     const Part& last = parts.back();
     // If the weights are already in cache, the microkernel prefetches the next input instead.
     const auto next_input =
@@ -284,11 +292,11 @@ class GemmConv final : public Routine {
         continue;
       }
       const std::byte* weights = coded_ ? coded_->widened(*weights_, panel) : weights_of(panel);
-      const std::byte* start = coded_ ? nullptr : start_of(panel);
       const std::optional<ShortFinish> short_finish =
           parts.size() == 1 ? last.conv->epilogue_.as_short(*last.range, last.first_pixel(), panel.first)
                             : std::nullopt;
-      gemm_.multiply({rows, group_offset(panel), &panel, weights, start, share_of(next_input, panel), short_finish},
+      gemm_.multiply({rows, group_offset(panel), &panel, weights, start_of(panel), share_of(next_input, panel),
+                      short_finish, widening()},
                      [&](int64_t row, const SumTile& tile) { finish(parts, row, panel.first, tile); });
     }
   }
@@ -315,10 +323,10 @@ class GemmConv final : public Routine {
   }
 
   const std::byte* weights_of(const Panel& panel) const {
-    return weights_->data() + panel.width_before * gemm_.depth() * word_bytes;
+    return plain_ ? plain_->of(panel) : weights_->data() + panel.width_before * gemm_.depth() * word_bytes;
   }
   const std::byte* start_of(const Panel& panel) const {
-    return weights_->data() + panel_bytes() + panel.width_before * word_bytes;
+    return coded_ || plain_ ? nullptr : weights_->data() + panel_bytes() + panel.width_before * word_bytes;
   }
   /// Where the panel's group starts in a row of A.
   int64_t group_offset(const Panel& panel) const {
@@ -427,6 +435,7 @@ class GemmConv final : public Routine {
   std::optional<AmxGemm> amx_;
   Epilogue epilogue_;
   std::optional<CodedWeights> coded_;
+  std::optional<PlainWeights> plain_;
   std::shared_ptr<const Memory> weights_;
 };
 

@@ -135,7 +135,7 @@ void Routine::run_packed(std::span<const Member> members) const {
 
 std::unique_ptr<Routine> make_routine(const Plan& plan, const Kernel& kernel, LayerWeights& store) {
   if (const auto* conv = std::get_if<kernel::Conv>(&kernel.work)) {
-    if (conv->lazy_weights || conv->geometry.arithmetic == Arithmetic::bf16) return make_gemm_conv(plan, *conv, store);
+    if (conv->geometry.arithmetic == Arithmetic::bf16) return make_gemm_conv(plan, *conv, store);
     if (auto routine = make_depthwise_conv(plan, *conv, store)) return routine;
     if (auto routine = make_winograd_conv(plan, *conv, store)) return routine;
     return make_gemm_conv(plan, *conv, store);

@@ -1,7 +1,8 @@
 // Winograd's 3x3 convolution. A tile of 2x2 or 4x4 outputs takes 16 or 36 products for each pair of channels instead
 // of 36 or 144: inputs and filters are transformed to as many points, multiplied point by point, and transformed back.
 // A tile of 3x3 is one of 4x4 without the points that only its last line and column need, which leaves 25.
-// For 8-bit layers it is done in integers, and is exact.
+// For 8-bit layers it is done in integers, and is exact. Lazy filters are transformed as they are used, since their
+// points would take up to four times the room.
 #include <algorithm>
 #include <limits>
 
@@ -9,6 +10,8 @@
 #include "cpu/routines/epilogue.hpp"
 #include "cpu/routines/gemm.hpp"
 #include "cpu/routines/layer.hpp"
+#include "cpu/routines/plain_weights.hpp"
+#include "graph/lazy_tensor.hpp"
 
 namespace anybatch::cpu {
 namespace {
@@ -22,14 +25,20 @@ constexpr int64_t tiles_finished_at_once = 4;
 /// Winograd's matrix G: for each point, the coefficients of a filter's three taps along one axis.
 using FilterTransform = std::vector<std::array<float, 3>>;
 
-/// G times `filter_scale`, which makes its entries integers.
-FilterTransform filter_transform(int64_t side) {
+/// G times the 2 or 24 that makes its entries integers.
+FilterTransform integer_transform(int64_t side) {
   if (side == 2) return {{2, 0, 0}, {1, 1, 1}, {1, -1, 1}, {0, 0, 2}};
   if (side == 3) return {{6, 0, 0}, {-4, -4, -4}, {-4, 4, -4}, {1, 2, 4}, {1, -2, 4}};
   return {{6, 0, 0}, {-4, -4, -4}, {-4, 4, -4}, {1, 2, 4}, {1, -2, 4}, {0, 0, 6}};
 }
 
-float filter_scale(int64_t side) { return side == 2 ? 2 : 24; }
+FilterTransform float_transform(int64_t side) {
+  FilterTransform transform = integer_transform(side);
+  for (auto& taps : transform) {
+    for (float& tap : taps) tap /= side == 2 ? 2 : 24;
+  }
+  return transform;
+}
 
 /// [outer, 3, inner] to [outer, points, inner].
 void transform_axis(const FilterTransform& transform, const float* from, int64_t outer, int64_t inner, float* to) {
@@ -66,7 +75,10 @@ class WinogradConv final : public Routine {
         gemm_(is_float() ? Word::one_float : Word::two_shorts, layer_.filters, 1, {{0, point_words(layer_)}}),
         epilogue_(plan, conv.epilogue),
         zeros_(layer_.channels * layer_.element_size),
-        weights_(store.packed(conv.weights, fmt::format("winograd {}", side), [&] { return pack(conv.weights); })) {}
+        transform_(is_float() ? float_transform(side) : integer_transform(side)),
+        weights_(conv.lazy_weights ? plain_.emplace(conv, gemm_, store).packed
+                                   : store.packed(conv.weights, fmt::format("winograd {}", side),
+                                                  [&] { return pack(conv.weights); })) {}
 
   void run(const SampleRange& range) const override {
     const int64_t tiles = range.samples * layer_.images * tiles_down_ * tiles_across_;
@@ -107,10 +119,6 @@ class WinogradConv final : public Routine {
 
   /// Packs the transformed filters, with points x channels as K. f32 holds those of integer filters exactly.
   Memory pack(const Tensor& weights) const {
-    FilterTransform transform = filter_transform(side_);
-    for (auto& taps : transform) {
-      for (float& tap : taps) tap /= is_float() ? filter_scale(side_) : 1;
-    }
     const int64_t channels = layer_.channels;
     const int64_t depth = points_ * gemm_.depth();
     Memory packed(gemm_.padded_columns() * depth * word_bytes);
@@ -126,8 +134,8 @@ class WinogradConv final : public Routine {
       is_float() ? take(weights.values<float>()) : take(weights.values<std::int8_t>());
       lines.resize(panel.columns * 3 * (side_ + 2) * channels);
       points.resize(panel.columns * points_ * channels);
-      transform_axis(transform, filters.data(), panel.columns * 3, channels, lines.data());
-      transform_axis(transform, lines.data(), panel.columns, (side_ + 2) * channels, points.data());
+      transform_axis(transform_, filters.data(), panel.columns * 3, channels, lines.data());
+      transform_axis(transform_, lines.data(), panel.columns, (side_ + 2) * channels, points.data());
       if (!is_float()) shorts.assign(points.begin(), points.end());
       const auto words = is_float() ? std::as_bytes(std::span(points)) : std::as_bytes(std::span(shorts));
       Gemm::pack(panel, words.data(), {1, depth}, depth, packed.data() + panel.width_before * depth * word_bytes);
@@ -137,6 +145,29 @@ class WinogradConv final : public Routine {
 
   /// The stride between points is an odd number of cache lines, or they would all map to one cache set.
   static int64_t point_pitch(int64_t words) { return round_up(words * word_bytes, 2 * cache_line) + cache_line; }
+
+  // These call `use(point, its weights, what to prefetch meanwhile)`.
+
+  template <class Use>
+  void for_each_packed_point(const Panel& panel, const Use& use) const {
+    for (int64_t point = 0; point < points_; ++point)
+      use(point, weights_->data() + (panel.width_before * points_ + point * panel.width) * gemm_.depth() * word_bytes,
+          {});
+  }
+
+  template <class Use>
+  void for_each_fresh_point(const Panel& panel, const Use& use) const {
+    const int64_t count = gemm_.depth() * panel.width;
+    const auto* filters = reinterpret_cast<const float*>(as_floats(plain_->widen, plain_->of(panel), 9 * count));
+    const int64_t pitch = point_pitch(count);
+    std::byte* line = scratch_bytes(Scratch::filter_points, (side_ + 2) * pitch);
+    const std::byte* next_panel = plain_->of(panel) + panel.width * plain_->column_bytes;
+    const int64_t share = panel.width * plain_->column_bytes / points_;
+    for (int64_t point = 0; point < points_; ++point) {
+      if (point % (side_ + 2) == 0) kernels_.filters(filters, count, transform_, point / (side_ + 2), line, pitch);
+      use(point, line + point % (side_ + 2) * pitch, {next_panel + point * share, static_cast<std::size_t>(share)});
+    }
+  }
 
   void run_block(const SampleRange& range, Share tiles, Share panels) const {
     const int64_t depth = gemm_.depth();
@@ -151,11 +182,11 @@ class WinogradConv final : public Routine {
     for (const Panel& panel : std::span(gemm_.panels()).subspan(panels.first, panels.size())) {
       const int64_t sum_pitch = point_pitch(tiles.size() * panel.width);
       std::byte* sums = scratch_bytes(Scratch::sums, slots() * sum_pitch);
-      for (int64_t point = 0; point < points_; ++point) {
-        const int64_t start = (panel.width_before * points_ + point * panel.width) * depth;
-        gemm_.multiply({rows, slot_of(point) * input_pitch, &panel, weights_->data() + start * word_bytes},
+      const auto multiply = [&](int64_t point, const std::byte* weights, std::span<const std::byte> upcoming) {
+        gemm_.multiply({rows, slot_of(point) * input_pitch, &panel, weights, nullptr, upcoming},
                        Rows{sums + slot_of(point) * sum_pitch, panel.width * word_bytes});
-      }
+      };
+      plain_ ? for_each_fresh_point(panel, multiply) : for_each_packed_point(panel, multiply);
       finish(range, tiles, panel, sums, sum_pitch);
     }
   }
@@ -207,18 +238,23 @@ class WinogradConv final : public Routine {
   Gemm gemm_;
   Epilogue epilogue_;
   std::vector<std::byte> zeros_;
+  FilterTransform transform_;
+  std::optional<PlainWeights> plain_;
   std::shared_ptr<const Memory> weights_;
 };
 
 /// The cost of one sample, in multiply-adds. A `side` of 1 stands for the direct method.
-int64_t estimated_cost(const Layer& layer, int side) {
+int64_t estimated_cost(const Layer& layer, int side, bool is_lazy) {
   // Winograd's weights are up to four times as large, so with few tiles the layer is memory-bound. Fetching one weight
   // takes as long as 16 multiply-adds with AVX2, and 32 with AVX-512.
   const int64_t to_fetch_a_weight = std::max<int64_t>(2 * gemm_kernels(Word::one_float).lanes, 16);
   constexpr int64_t to_transform_a_point = 40;
+  constexpr int64_t to_transform_a_weight = 10;
   const int64_t points = (side + 2) * (side + 2);
   const int64_t tiles = layer.images * tiles_along(layer.y, side) * tiles_along(layer.x, side);
-  const int64_t products = points * layer.channels * layer.filters * std::max(tiles, to_fetch_a_weight);
+  const int64_t of_a_weight = is_lazy && side > 1 ? tiles + to_transform_a_weight * ceil_div(tiles, fewest_tiles)
+                                                  : std::max(tiles, to_fetch_a_weight);
+  const int64_t products = points * layer.channels * layer.filters * of_a_weight;
   const int64_t transformed = side == 3 ? most_points : points;
   return products + (side == 1 ? 0 : to_transform_a_point * tiles * transformed * (layer.channels + layer.filters));
 }
@@ -244,6 +280,7 @@ std::unique_ptr<Routine> make_winograd_conv(const Plan& plan, const kernel::Conv
   const Layer layer(plan, conv);
   const auto fits = [](const ConvAxis& axis) { return axis.taps == 3 && axis.stride == 1; };
   if (layer.groups != 1 || !fits(layer.y) || !fits(layer.x) || !layer.fills_a_vector()) return nullptr;
+  if (conv.lazy_weights && conv.lazy_weights->recipe().codes) return nullptr;
   std::vector sides{1, 2, 4, 3};
   if (layer.dtype != DType::f32) {
     // Winograd multiplies i16. VNNI's byte products are four times as fast, which cancels all that Winograd could gain.
@@ -251,7 +288,8 @@ std::unique_ptr<Routine> make_winograd_conv(const Plan& plan, const kernel::Conv
     // The output transform ends with a right shift by 2 or 6 bits, so accumulators need that much headroom.
     std::erase_if(sides, [&](int side) { return side > 1 && !has_headroom(conv.weights, side == 2 ? 4 : 64); });
   }
-  const int side = std::ranges::min(sides, {}, [&](int candidate) { return estimated_cost(layer, candidate); });
+  const int side = std::ranges::min(
+      sides, {}, [&](int candidate) { return estimated_cost(layer, candidate, conv.lazy_weights != nullptr); });
   return side == 1 ? nullptr : std::make_unique<WinogradConv>(plan, conv, side, store);
 }
 

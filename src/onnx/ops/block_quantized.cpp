@@ -5,8 +5,6 @@
 namespace anybatch::onnx {
 namespace {
 
-Value real(const Value& x) { return cast(x, DType::f32); }
-
 /// In a type that kernels take.
 Value kept_scales(const Value& scales) { return is_half(scales.dtype()) ? scales : real(scales); }
 

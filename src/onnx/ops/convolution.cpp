@@ -1,3 +1,4 @@
+#include "builder/lazy_constants.hpp"
 #include "onnx/ops/quantized.hpp"
 #include "onnx/ops/windows.hpp"
 
@@ -13,12 +14,7 @@ Value lower_conv(const NodeContext& node) {
   if (const std::optional<Value> integer = convolution_of_dequantized(node)) return *integer;
   const Value& x = node.input(0);
   const Geometry geometry = geometry_of(node, sizes(x, 2, x.rank()), kernel_of(node, node.input(1)));
-  const Value& w = node.input(1);
-  const auto filters = [w] { return widened(channels_last(w)); };
-  const Type pointwise{DType::f32, joined({{w.dim(0)}, Sizes(geometry.rank(), 1), {w.dim(1)}})};
-  const bool is_matrix = element_count(geometry.kernel()) == 1 && widened(like(w, 0)).dtype() == DType::f32;
-  const Value weights =
-      is_matrix && node.is_large() && !w.lazy() ? node.lazily({1}, pointwise, filters) : node.prepared({1}, filters);
+  const Value weights = node.prepared({1}, [&] { return widened(channels_last(node.input(1))); });
   const Value y = convolve(channels_last(widened(x)), weights, geometry, node.count("group", 1));
   return channels_first(cast(with_bias(node, y), x.dtype()));
 }
@@ -113,7 +109,10 @@ Value lower_conv_transpose(const NodeContext& node) {
   const Geometry crops = crops_of(node, sizes(x, 2, x.rank()), kernel_of(node, w));
   const int rank = crops.rank();
   require(w.dim(0) == x.dim(1) && w.dim(0) % groups == 0, "the weights do not fit the input's channels");
-  const Value weights = node.prepared({1}, [&] { return phase_weights(widened(w), crops, groups); });
+  const auto by_phase = [crops, groups](const Value& filters) { return phase_weights(filters, crops, groups); };
+  const Value weights =
+      w.lazy() ? widened(node.lazily({1}, by_phase(input(w.type())).type(), [=] { return by_phase(made(w)); }))
+               : node.prepared({1}, [&] { return by_phase(widened(w)); });
 
   Geometry every_overlap;
   Sizes strides;

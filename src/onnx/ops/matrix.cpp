@@ -15,10 +15,7 @@ Value times_second_input(const NodeContext& node, const Value& a, bool flipped) 
       widened(like(b, 0)).dtype() != DType::f32) {
     return matmul(widened(a), widened(flipped ? transposed(b) : b));
   }
-  const auto filters = [b, flipped] { return widened(flipped ? b : transposed(b)); };
-  if (b.lazy() || !node.is_large()) return linear(widened(a), node.prepared({1}, filters));
-  const Type type{DType::f32, {b.dim(flipped ? 0 : 1), b.dim(flipped ? 1 : 0)}};
-  return linear(widened(a), node.lazily({1}, type, filters));
+  return linear(widened(a), node.prepared({1}, [&] { return widened(flipped ? b : transposed(b)); }));
 }
 
 Value lower_matmul(const NodeContext& node) {

@@ -7,7 +7,6 @@
 namespace anybatch::onnx {
 namespace {
 
-Value real(const Value& x) { return cast(x, DType::f32); }
 Value wide(const Value& x) { return cast(x, DType::i32); }
 
 /// A scale or zero point, shaped to broadcast over x: one number, one for each position of an axis, or one a block.

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/system/mapped_file.hpp"
 #include "builder/size_arithmetic.hpp"
 #include "onnx/limits.hpp"
 #include "onnx/ops/stored_weights.hpp"
@@ -17,14 +18,33 @@ Sizes bounded(Sizes amounts) {
   return amounts;
 }
 
+/// Weights that are in memory only while something reads them.
+Value mapped_constant(const TensorProto& tensor, std::string name) {
+  const auto make = [tensor] {
+    const Tensor loaded = tensor.load();
+    const auto release = [data = tensor.data] { MappedFile::release(std::as_bytes(std::span(data.view))); };
+    release();  // For one that is not aligned, and so was copied.
+    return Tensor(loaded, {nullptr, [loaded, release](const void*) { release(); }});
+  };
+  return lazy_constant({dtype_from_code(tensor.type_code), tensor.shape}, {std::move(name), make});
+}
+
+bool has_many_floats(const TensorProto& tensor) {
+  constexpr int64_t many = 1024;
+  return tensor.shape.size() > 1 && element_count(tensor.shape) >= many && is_float(dtype_from_code(tensor.type_code));
+}
+
 Value tensor_constant(const NodeContext& node) {
   const AttributeValue value = node.attribute("value");
   const auto* tensor = std::get_if<TensorProto>(&value);
-  const NarrowType* narrow = tensor != nullptr ? narrow_type(tensor->type_code) : nullptr;
-  if (narrow == nullptr || !node.wants_output(0)) return constant(node.tensor("value"));
+  if (tensor == nullptr || !node.wants_output(0)) return constant(node.tensor("value"));
+  const std::string name = fmt::format("slot {}", node.node().outputs[0]);
+  const NarrowType* narrow = narrow_type(tensor->type_code);
+  if (narrow == nullptr)
+    return node.is_large() && has_many_floats(*tensor) ? mapped_constant(*tensor, name) : constant(tensor->load());
   const std::span bytes = std::as_bytes(std::span(tensor->data.view));
   return narrow_constant(*narrow, Tensor({DType::u8, {std::ssize(bytes)}, bytes}, tensor->data.owner), tensor->shape,
-                         fmt::format("slot {}", node.node().outputs[0]));
+                         name);
 }
 
 Value lower_constant(const NodeContext& node) {

@@ -8,8 +8,6 @@
 namespace anybatch::onnx {
 namespace {
 
-Value real(const Value& x) { return cast(x, DType::f32); }
-
 /// Integers whose zero is 0, with no scale yet.
 StoredCodes unscaled(const Tensor& bytes, int bits, bool is_signed, int64_t count) {
   return {.format = {.bits = bits, .common_zero = is_signed ? 1 << (bits - 1) : 0},

@@ -7,6 +7,8 @@
 // How lowerings make and read constants that stay in the few bits that they were stored in.
 namespace anybatch::onnx {
 
+inline Value real(const Value& x) { return cast(x, DType::f32); }
+
 // A CodeFormat's tables as constants, and back.
 Value vector_of(const std::vector<float>& values);
 std::vector<float> known_floats(const Value& x);

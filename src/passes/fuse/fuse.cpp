@@ -168,15 +168,11 @@ class Attempt {
     }
     const op::Conv& geometry = *conv.as<op::Conv>();
     const Value& filters = conv.operand(1);
-    // Other f16 weights have been made already, to be checked or rounded.
-    const bool is_unread = geometry.arithmetic != Arithmetic::f16 || (target_.stores_half && is_coded(filters));
-    const bool stays_lazy = target_.takes_lazy_weights && filters.lazy() && is_unread && geometry.groups == 1 &&
-                            filters.dtype() == DType::f32 &&
-                            (filters.dim(1) * filters.dim(2) == 1 || is_coded(filters));
+    const bool is_lazy = stays_lazy(conv, target_);
     const Shape no_filters{0, filters.dim(1), filters.dim(2), filters.dim(3)};
     add(end, writer.kernel(kernel::Conv{geometry, conv.operand(0).shape(), conv.shape(), conv_input(conv),
-                                        stays_lazy ? Tensor(filters.dtype(), no_filters) : *filters.constant(),
-                                        writer.nest(store), stays_lazy ? filters.lazy() : nullptr}));
+                                        is_lazy ? Tensor(filters.dtype(), no_filters) : *filters.constant(),
+                                        writer.nest(store), is_lazy ? filters.lazy() : nullptr}));
   }
 
   Access matmul_operand(const Value& matmul, const Value& operand) {
