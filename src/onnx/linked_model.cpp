@@ -350,6 +350,7 @@ std::shared_ptr<const LinkedModel> link(const ModelProto& model, Files files, Li
   refuse_what_is_missing(*linked);
   settle_narrow_types(*linked);
   add_random_keys(*linked);
+  mark_mapped_weights(*linked);
   mark_fixed(linked->main, linked->slots);
   mark_deciders(linked->main, linked->slots);
 

@@ -15,7 +15,13 @@ EXPECTED = (X @ WEIGHTS["w"] * 2) @ WEIGHTS["v"]
 
 
 def saved_as_large(model, folder):
+    """The hole has filters that nothing reads, so many that the model's others get no room to be transformed in."""
     onnx.save(model, folder / "m.onnx", save_as_external_data=True, location="weights")
+    unread = model.graph.initializer.add(name="unread", dims=[2048, 1024, 3, 3], data_type=onnx.TensorProto.FLOAT)
+    unread.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in {"location": "weights", "offset": 1 << 20, "length": 4 * np.prod(unread.dims)}.items():
+        unread.external_data.add(key=key, value=str(value))
+    (folder / "m.onnx").write_bytes(model.SerializeToString())
     os.truncate(folder / "weights", 512 << 20)
     return folder / "m.onnx"
 
@@ -77,6 +83,7 @@ def test_layers_of_any_stored_type_at_any_size(layer, stored, device, tmp_path):
         assert_batch_rule(engine, x, batches=(2, 7))
 
 
+@pytest.mark.filterwarnings("ignore:bf16 is imitated")
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("fp16", 2e-3), ("bf16", 1e-2)])
 def test_16_bit_weights_stay_so_on_the_cpu(precision, tolerance, tmp_path):
     text = """m (float16[batch, 64, 16, 16] x) => (float16[batch, 500] y) {

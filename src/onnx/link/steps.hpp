@@ -19,6 +19,9 @@ void settle_narrow_types(LinkedModel& linked);
 void add_random_keys(LinkedModel& linked);
 constexpr int key_input = 3;
 
+/// In a large model, sets the attribute "is_mapped" on the Constants whose weights are to be lazy.
+void mark_mapped_weights(LinkedModel& linked);
+
 /// A node that the linker makes, whose inputs are all given.
 Node plain_node(std::string_view type, const std::string& name, const std::vector<Slot>& inputs, Slot output);
 

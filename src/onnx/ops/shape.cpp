@@ -29,19 +29,13 @@ Value mapped_constant(const TensorProto& tensor, std::string name) {
   return lazy_constant({dtype_from_code(tensor.type_code), tensor.shape}, {std::move(name), make});
 }
 
-bool has_many_floats(const TensorProto& tensor) {
-  constexpr int64_t many = 1024;
-  return tensor.shape.size() > 1 && element_count(tensor.shape) >= many && is_float(dtype_from_code(tensor.type_code));
-}
-
 Value tensor_constant(const NodeContext& node) {
   const AttributeValue value = node.attribute("value");
   const auto* tensor = std::get_if<TensorProto>(&value);
   if (tensor == nullptr || !node.wants_output(0)) return constant(node.tensor("value"));
   const std::string name = fmt::format("slot {}", node.node().outputs[0]);
   const NarrowType* narrow = narrow_type(tensor->type_code);
-  if (narrow == nullptr)
-    return node.is_large() && has_many_floats(*tensor) ? mapped_constant(*tensor, name) : constant(tensor->load());
+  if (narrow == nullptr) return node.flag("is_mapped") ? mapped_constant(*tensor, name) : constant(tensor->load());
   const std::span bytes = std::as_bytes(std::span(tensor->data.view));
   return narrow_constant(*narrow, Tensor({DType::u8, {std::ssize(bytes)}, bytes}, tensor->data.owner), tensor->shape,
                          name);
