@@ -29,6 +29,7 @@ NEED_LATER_ONNX_RUNTIME = {
     "test_random_graphs_at_any_height_and_width",
     "test_random_graphs_in_low_precision",
     "test_random_graphs_match_onnx_runtime",
+    "test_resampling_and_frames_share_a_plan",
     "test_weights_of_few_bits",
 }
 

@@ -193,6 +193,32 @@ def test_flips_small_tables_and_long_chains_of_quotients_share_a_plan(device):
     assert plans(engine) == 1
 
 
+OF_ANY_LENGTH = {
+    "a third": ('y = Resize<mode = "linear">(x, , scales)', {"scales": np.float32([1, 1, 1, 1 / 3])}),
+    "six fifths": ("y = Resize(x, , scales)", {"scales": np.float32([1, 1, 1, 1.2])}),
+    "frames": (
+        "signals = Reshape(x, rows) y = STFT(signals, step, window)",
+        {"rows": np.int64([10, -1, 1]), "step": np.int64(3), "window": random_array(8)},
+    ),
+    "warp": (
+        'size = Shape(x) grid = AffineGrid(theta, size) y = GridSample<padding_mode = "reflection">(x, grid)',
+        {"theta": random_array(1, 2, 3)},
+    ),
+    "deformed": ("y = DeformConv(x, w, x)", {"w": random_array(3, 2, 1, 1)}),
+}
+
+
+@pytest.mark.parametrize("name", OF_ANY_LENGTH)
+def test_resampling_and_frames_share_a_plan(name, device):
+    nodes, constants = OF_ANY_LENGTH[name]
+    model = parse_model(f"m (float[1, 2, 5, n] x) => (float[a, b, c, d] y) {{ {nodes} }}", opset=20, **constants)
+    engine, session = anybatch.build(model, device=device, batch_axis="none"), ort_session(model)
+    for length in (30, 31, 35, 60, 74):
+        x = random_array(1, 2, 5, length, seed=length)
+        assert_same([engine.run(x)["y"]], session.run(None, {"x": x}), 1e-4)
+    assert plans(engine) == 1
+
+
 def test_200_new_lengths_compile_nothing(device):
     for seed in seeds(device, 12):
         encoder = RandomEncoder(seed)

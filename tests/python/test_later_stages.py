@@ -120,3 +120,27 @@ def test_thousands_of_boxes_whose_classes_are_moved_aside_are_suppressed_as_onnx
     inputs = {"boxes": boxes, "scores": np.float32(rng.permutation(6000))[None, None]}
     got = anybatch.build(model, device="cpu", batch_axis="none").run(inputs)["y"]
     np.testing.assert_array_equal(got, *ort_session(model).run(None, inputs))
+
+
+@pytest.mark.parametrize("layer", ["Conv<pads = [1, 1]>(frames, filters)", "MatMul(rows, matrix)"])
+def test_speech_of_any_duration_shares_a_plan_with_channels_first_or_last(layer, device):
+    model = parse_model(
+        f"""m (float[1, 96, 1] x, float[1, 1] duration) => (float[1, a, b] y) {{
+          total = ReduceSum<keepdims = 0>(duration)
+          times = Range(zero, total, one)
+          phases = Mul(x, times)
+          frames = Sin(phases)
+          rows = Transpose<perm = [0, 2, 1]>(frames)
+          y = {layer}
+        }}""",
+        filters=random_array(96, 96, 3, seed=1),
+        matrix=random_array(96, 288, seed=2),
+        zero=np.float32(0),
+        one=np.float32(1),
+    )
+    engine, session, compiled = anybatch.build(model, device=device, batch_axis="none"), ort_session(model), set()
+    for duration in (100, 101, 96, 150):
+        inputs = {"x": random_array(1, 96, 1, seed=duration) / 50, "duration": np.float32([[duration]])}
+        assert_same([engine.run(inputs)["y"]], session.run(None, inputs), 1e-4)
+        compiled.add(engine.report["plans_compiled"])
+    assert compiled == {2}

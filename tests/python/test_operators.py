@@ -315,3 +315,9 @@ def test_a_batch_norm_in_training_mode_keeps_samples_apart(device):
     alone = [ort_session(model).run(["out0"], {"in0": np.float32([row])})[0] for row in x]
     with pytest.warns(UserWarning, match="rows of a batch change each other"):
         assert_same([anybatch.build(model, device=device).run(np.float32(x))["out0"]], [np.concatenate(alone)])
+
+
+@pytest.mark.parametrize("length", [20, 400])
+def test_the_first_and_last_bins_of_a_real_signal_are_real(device, length):
+    (spectrum,) = run_once(*one_node("DFT", random_array(5, length, 1), onesided=1), device)
+    assert not spectrum[:, [0, -1], 1].any()

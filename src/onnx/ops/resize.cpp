@@ -259,12 +259,17 @@ Value resized(const Value& given, std::vector<Axis> axes, const Settings& settin
 
 /// The product in f32, rounded down.
 Size scaled(Size size, float scale) {
-  // A size stays free if that product is exact, as it is for the usual 2, 0.5 or 1.5.
-  constexpr int64_t exact_in_f32 = 1 << 24;
-  for (int64_t divisor = 1; size.is_free() && divisor <= 64; divisor *= 2) {
-    const float whole = scale * static_cast<float>(divisor);
-    if (whole != std::floor(whole) || whole > exact_in_f32) continue;
-    if (const Size product = size * static_cast<int64_t>(whole); product <= exact_in_f32) return product / divisor;
+  // A size stays free if the scale stands for a fraction, such as 2, 1.5 or 1/300, and rounding cannot take the product
+  // across a whole number: down from it, because the scale is hardly too small, or up to it, because it is not too
+  // large.
+  constexpr int64_t most_divisor = 1024;
+  for (int64_t divisor = 1; size.is_free() && divisor <= most_divisor && scale <= 0x1p24F; ++divisor) {
+    const double near = double{scale} * static_cast<double>(divisor);
+    const double whole = std::round(near);
+    if (whole == 0 || near < whole * (1 - 0x1p-25) || near > whole * (1 + 0x1p-24)) continue;
+    const Size product = size * static_cast<int64_t>(whole);
+    if (product <= (near == whole ? 1 << 24 : 1 << 22)) return product / divisor;
+    break;
   }
   const float length = scale * static_cast<float>(size);
   if (std::isnan(length) || length > max_elements) throw invalid("a scale of {} is out of range", scale);

@@ -65,10 +65,9 @@ Value sample(const Value& image, const std::vector<std::vector<Tap>>& taps) {
 }
 
 /// Folds positions into [low, high] as mirrors at both ends would.
-Value reflected(const Value& at, double low, double high) {
-  if (high <= low) return at * 0;
-  const double span = high - low;
-  return high - abs(map(ScalarOp::rem, {abs(at - low), like(at, 2 * span)}) - span);
+Value reflected(const Value& at, double low, const Value& high) {
+  const Value span = high - low;
+  return high - abs(map(ScalarOp::rem, {abs(at - low), span * 2}) - span);
 }
 
 Value lower_grid_sample(const NodeContext& node) {
@@ -83,10 +82,11 @@ Value lower_grid_sample(const NodeContext& node) {
 
   std::vector<std::vector<Tap>> taps;
   for (int axis = 0; axis < axes; ++axis) {
-    const auto last = static_cast<double>(x.dim(2 + axis) - 1);
+    const Value last = size_as(grid.dtype(), x.dim(2 + axis) - 1);
     const auto folded = [&](const Value& at) {
       if (padding == "zeros") return at;
-      return clamp(padding == "border" ? at : reflected(at, -margin, last + margin), 0, last);
+      const bool reflects = padding == "reflection" && x.dim(2 + axis) > 1;
+      return min(max(reflects ? reflected(at, -margin, last + margin) : at, 0), last);
     };
     // The grid lists the innermost axis first.
     const Value at = (pick(grid, axes + 1, axes - 1 - axis) + 1) * (last / 2 + margin) - margin;
@@ -103,15 +103,15 @@ Value lower_grid_sample(const NodeContext& node) {
 
 Value lower_affine_grid(const NodeContext& node) {
   const Value& theta = node.input_of_rank(0, 3);
-  const Shape size = node.known_integers(1);
+  const Sizes size = node.known_sizes(1);
   const int axes = static_cast<int>(size.size()) - 2;
-  require(axes > 0 && theta.shape() == Shape{size[0], axes, axes + 1}, "theta does not fit the size");
+  require(axes > 0 && theta.shape() == Sizes{size[0], axes, axes + 1}, "theta does not fit the size");
   const auto column = [&](int i) { return reshape(pick(theta, 2, i), joined({{size[0]}, Shape(axes, 1), {axes}})); };
   Value grid = column(axes);
   for (int axis = 0; axis < axes; ++axis) {
-    const auto length = static_cast<double>(size[2 + axis]);
+    const Value length = size_as(theta.dtype(), size[2 + axis]);
     const Value steps = cast(iota(size[2 + axis]), theta.dtype()) * 2;
-    const Value base = node.flag("align_corners") ? steps / std::max(length - 1, 1.0) - 1 : (steps + 1) / length - 1;
+    const Value base = node.flag("align_corners") ? steps / max(length - 1, 1) - 1 : (steps + 1) / length - 1;
     grid = grid + along(base, 1 + axis, axes + 2) * column(axes - 1 - axis);
   }
   return grid;
@@ -142,8 +142,8 @@ Value lower_deform_conv(const NodeContext& node) {
   const int64_t sets = node.count("offset_group", 1);
   const int64_t groups = node.count("group", 1);
   const Shape kernel = geometry.kernel();
-  const Shape out = sizes(node.input_of_rank(2, x.rank()), 2, x.rank());
-  const Shape points = joined({{n * sets}, kernel, out});
+  const Sizes out = sizes(node.input_of_rank(2, x.rank()), 2, x.rank());
+  const Sizes points = joined({{n * sets}, kernel, out});
   const Value offsets = reshape(node.input(2), joined({{n * sets}, kernel, {axes}, out}));
 
   std::vector<std::vector<Tap>> taps;

@@ -33,8 +33,10 @@ Value lower_hamming_window(const NodeContext& node) {
 /// [rows, columns, 2, 2].
 Value rotations(int64_t rows, int64_t columns, int64_t length, bool inverse, double factor, DType dtype) {
   const Value angles = cast(iota(length), DType::f64) * ((inverse ? turn : -turn) / static_cast<double>(length));
-  const Value cos = cosine(angles) * factor;
-  const Value sin = map(ScalarOp::sin, {angles}) * factor;
+  // Zeros are exact, or the phase of a real signal's last bin would be pi or -pi by chance.
+  const auto scaled = [&](const Value& x) { return where(less(abs(x), like(x, 1e-12)), like(x, 0), x * factor); };
+  const Value cos = scaled(cosine(angles));
+  const Value sin = scaled(map(ScalarOp::sin, {angles}));
   const Value steps = modulo(along(iota(rows), 0, 2) * along(iota(columns), 1, 2), integers({length}));
   return gather(cast(stack({stack({cos, sin}, 1), stack({-sin, cos}, 1)}, 1), dtype), steps, 0);
 }
@@ -134,7 +136,7 @@ Value lower_stft(const NodeContext& node) {
                          : node.has_input(2) ? node.input(2).size()
                                              : signal.dim(1);
   require(step > 0 && length > 0 && length <= signal.dim(1), "the frames do not fit the signal");
-  Value frames = sliding_windows(signal, 1, {{length, std::min<int64_t>(step, signal.dim(1))}});
+  Value frames = sliding_windows(signal, 1, {{length, step}});
   if (node.has_input(2)) frames = frames * node.input(2);
   return fourier(transposed(frames), length, node.flag("onesided", true) ? length / 2 + 1 : length, false);
 }

@@ -33,12 +33,13 @@ class Parametrizer {
  private:
   bool is_same_for_all(Slot slot) const { return earlier_.contains(slot) && is_constant(earlier_.at(slot)); }
 
-  /// The stage before knew which sizes are free of what it gave. Of what the host made, the first is taken to be.
+  /// The stage before knew which sizes are free of what it gave. Of what the host made, the first is taken to be. One
+  /// sequence or picture may have its channels first or last, so there all are, and the trace pins the channels.
   bool is_count(Slot slot, const Shape& shape, int axis) const {
     if (shape[axis] <= 1) return false;
     if (const auto given = earlier_.find(slot); given != earlier_.end() && given->second.tensor)
       return given->second.tensor.dim(axis).is_free();
-    return std::all_of(shape.begin(), shape.begin() + axis, [](int64_t size) { return size == 1; });
+    return axis == 0 || shape[0] == 1;
   }
 
   Value carry(Slot slot, const Value& value, bool is_sequence) {
