@@ -1,4 +1,4 @@
-"""The peak memory of models with 3 GB of external weights, as a multiple of those: python bench/large_model.py [KIND...]
+"""Peak memory of models with 3 GB of external weights, as a multiple of those: python bench/large_model.py [KIND...]
 
 It writes each model and its engine to a temporary folder. Each step's peak is of the whole process, on the CPU.
 """

@@ -89,8 +89,8 @@ void multiply_tiles(const GemmTiles& tiles) {
       for (int64_t left = segment.words & (unrolled - 1); left > 0; --left, at += word_bytes) sums.add_word(at);
       for (const int64_t end = segment.offset + segment.words * word_bytes; at != end; at += unrolled * word_bytes) {
         prefetch(upcoming);
-        if constexpr (Rows <= 2) {
-          // So few rows are all that there are, and wait on memory: every line is asked for.
+        if (Rows <= 2 || unrolled * tiles.upcoming_step > row_bytes) {
+          // There are only a few rows in all, which wait on memory: every line is asked for.
           prefetch<unrolled * row_bytes - cache_line>(upcoming + cache_line);
         } else if (row_bytes > cache_line && unrolled * tiles.upcoming_step > cache_line) {
           prefetch<row_bytes - cache_line>(upcoming + cache_line);
