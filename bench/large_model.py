@@ -8,6 +8,7 @@ import multiprocessing
 import re
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,25 +28,33 @@ class Kind:
     sample: tuple[int, ...]
     free_axis: int
     dtype: type = np.float32
+    stored_as: type | None = None  # If the weights have another type than the samples.
 
     def inputs(self, batch: int, length: int) -> np.ndarray:
         return np.ones((batch, *self.sample), self.dtype).take(range(length), 1 + self.free_axis)
 
 
-MATRICES = "MatMul", (4096, 4096), (16, 4096), 0
-FILTERS = "Conv<pads = [1, 1, 1, 1]>", (1024, 1024, 3, 3), (1024, 16, 16), 2
+MATRICES = "y{0} = MatMul(x{0}, w{0})", (4096, 4096), (16, 4096), 0
+FILTERS = "y{0} = Conv<pads = [1, 1, 1, 1]>(x{0}, w{0})", (1024, 1024, 3, 3), (1024, 16, 16), 2
+INTEGERS = """q{0}, scale{0}, zero{0} = DynamicQuantizeLinear(x{0})
+    p{0} = MatMulInteger(q{0}, w{0}, zero{0})
+    y{0} = Cast<to = 1>(p{0})"""
 KINDS = {
     "matrices": Kind(*MATRICES),
     "matrices-fp16": Kind(*MATRICES, np.float16),
+    "matrices-int8": Kind(INTEGERS, *MATRICES[1:], stored_as=np.int8),
     "filters": Kind(*FILTERS),
     "filters-fp16": Kind(*FILTERS, np.float16),
 }
 
 
 def write_model(kind: Kind, folder: Path) -> None:
-    values = ((np.random.default_rng(0).random(kind.weights, np.float32) - 0.5) / 16).astype(kind.dtype)
+    spread = 255 if kind.stored_as is np.int8 else 1 / 16
+    values = ((np.random.default_rng(0).random(kind.weights, np.float32) - 0.5) * spread).astype(
+        kind.stored_as or kind.dtype
+    )
     layers = math.ceil(WEIGHT_BYTES / values.nbytes)
-    nodes = "\n".join(f"y{i} = {kind.layer}(x{i}, w{i}) x{i + 1} = Tanh(y{i})" for i in range(layers))
+    nodes = "\n".join(f"{kind.layer.format(i)} x{i + 1} = Tanh(y{i})" for i in range(layers))
     sizes = ", ".join("length" if axis == kind.free_axis else str(size) for axis, size in enumerate(kind.sample))
     rows = f"{'float16' if kind.dtype is np.float16 else 'float'}[batch, {sizes}]"
     graph = f"m ({rows} x0) => ({rows} x{layers}) {{ {nodes} }}"
@@ -68,6 +77,7 @@ def report(step: str, folder: Path) -> None:
 
 
 def build_and_save(kind: Kind, folder: Path) -> None:
+    warnings.filterwarnings("ignore", ".*quantization scale")
     engine = anybatch.build(folder / "m.onnx", device="cpu", shapes={"x0": (1, *kind.sample)})
     report("build", folder)
     engine.save(folder / "m.engine")

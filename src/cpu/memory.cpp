@@ -8,8 +8,18 @@
 #include "base/hash.hpp"
 #include "base/system/pages.hpp"
 #include "cpu/kernels/kernels.hpp"
+#include "graph/lazy_tensor.hpp"
 
 namespace anybatch::cpu {
+namespace {
+
+int largest_code_in(const Tensor& weights) {
+  int largest = 0;
+  for (const std::int8_t code : weights.values<std::int8_t>()) largest = std::max(largest, std::abs(code));
+  return largest;
+}
+
+}  // namespace
 
 Memory::Memory(int64_t bytes) : bytes_(bytes) {
   const int64_t alignment = bytes >= huge_page ? huge_page : cache_line;
@@ -72,13 +82,17 @@ Tensor WeightStore::unpacked(const Tensor& weights) {
   return {*kept, kept};
 }
 
+int WeightStore::largest_code(const LazyTensor& weights) {
+  const std::string& name = weights.recipe().name;
+  if (const std::scoped_lock lock(mutex_); largest_code_by_name_.contains(name)) return largest_code_by_name_[name];
+  const int largest = largest_code_in(weights.made());
+  const std::scoped_lock lock(mutex_);
+  return largest_code_by_name_[name] = largest;
+}
+
 int LayerWeights::largest_code(const Tensor& weights) {
   const std::scoped_lock lock(mutex_);
-  if (!largest_code_) {
-    int largest = 0;
-    for (const std::int8_t code : weights.values<std::int8_t>()) largest = std::max(largest, std::abs(code));
-    largest_code_ = largest;
-  }
+  if (!largest_code_) largest_code_ = largest_code_in(weights);
   return *largest_code_;
 }
 

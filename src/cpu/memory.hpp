@@ -10,6 +10,10 @@
 
 #include "base/shape.hpp"
 
+namespace anybatch {
+class LazyTensor;
+}
+
 namespace anybatch::cpu {
 
 /// Aligned memory with unset contents, on huge pages if it is large. A vector may be read past its end.
@@ -63,11 +67,14 @@ class WeightStore {
                                        const std::function<Memory()>& pack);
   /// The one copy of weights that have to be kept as they are.
   Tensor unpacked(const Tensor& weights);
+  /// The greatest magnitude among i8 weights, which are made for it only once.
+  int largest_code(const LazyTensor& weights);
 
  private:
   std::mutex mutex_;
   std::map<std::uint64_t, std::weak_ptr<const Memory>> by_hash_;
   std::map<std::uint64_t, std::weak_ptr<const Tensor>> unpacked_by_hash_;
+  std::map<std::string, int> largest_code_by_name_;
 };
 
 /// The packed forms of one layer's weights. It spares a new size from hashing them again. Thread-safe.
@@ -79,6 +86,7 @@ class LayerWeights {
                                        const std::function<Memory()>& pack);
   /// The greatest magnitude among i8 weights.
   int largest_code(const Tensor& weights);
+  int largest_code(const LazyTensor& weights) { return store_.largest_code(weights); }
 
  private:
   WeightStore& store_;

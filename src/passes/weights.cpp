@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "builder/build.hpp"
 #include "builder/lazy_constants.hpp"
 
 namespace anybatch {
@@ -16,7 +17,11 @@ bool is_coded(const Value& weights) {
 bool stays_lazy(const Value& conv, const Target& target) {
   const op::Conv& geometry = *conv.as<op::Conv>();
   const Value& filters = conv.operand(1);
-  if (!target.takes_lazy_weights || !filters.lazy() || filters.dtype() != DType::f32) return false;
+  if (!target.takes_lazy_weights || !filters.lazy()) return false;
+  if (filters.dtype() != DType::f32) {
+    const bool is_matrix = geometry.groups == 1 && filters.dim(1) * filters.dim(2) == 1;
+    return target.interprets_nests && filters.dtype() == DType::i8 && is_matrix && filters.dim(3) % 2 == 0;
+  }
   constexpr int64_t largest_small_group = 16;  // Such layers have few weights, and CPU kernels of their own.
   if (target.interprets_nests && stored_codes(filters) == nullptr)
     return geometry.groups == 1 || filters.dim(3) > largest_small_group;
@@ -26,9 +31,13 @@ bool stays_lazy(const Value& conv, const Target& target) {
 
 float largest_magnitude(const Value& weights) {
   if (const StoredCodes* stored = stored_codes(weights)) return stored->largest_magnitude();
-  const Value plain = made(weights);
+  if (const auto lazy = weights.lazy()) {
+    const Value x = constant((lazy->recipe().halves ? lazy->recipe().halves : lazy)->made());
+    const auto extreme = [&](ReduceOp function) { return apply(op::Reduce{function, axis_range(0, x.rank())}, {x}); };
+    return static_cast<float>(element_of(*max(extreme(ReduceOp::max), -extreme(ReduceOp::min)).constant(), 0).real);
+  }
   float largest = 0;
-  for (const float weight : plain.constant()->values<float>()) largest = std::max(largest, std::abs(weight));
+  for (const float weight : weights.constant()->values<float>()) largest = std::max(largest, std::abs(weight));
   return largest;
 }
 

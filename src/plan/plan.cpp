@@ -146,7 +146,8 @@ std::string precision_of(const Plan& plan, const Kernel& kernel) {
 int64_t weight_bytes(const Plan& plan) {
   const auto bytes_of = [](const LazyTensor& weights) {
     const LazyTensor::Recipe& recipe = weights.recipe();
-    return recipe.codes ? recipe.codes->bytes() : element_count(weights.shape()) * (recipe.halves ? 2 : 4);
+    const auto width = static_cast<int64_t>(size_of(recipe.halves ? recipe.halves->dtype() : weights.dtype()));
+    return recipe.codes ? recipe.codes->bytes() : element_count(weights.shape()) * width;
   };
   // By content, since each use of a tied weight may have folded into a copy of its own.
   std::set<std::pair<std::size_t, std::string_view>> seen;

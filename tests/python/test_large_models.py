@@ -102,6 +102,29 @@ def test_16_bit_weights_stay_so_on_the_cpu(precision, tolerance, tmp_path):
     assert_batch_rule(engine, x, batches=(2, 7))
 
 
+@pytest.mark.parametrize("depth", [600, 601])
+@pytest.mark.parametrize(("dtype", "low", "high"), [(np.int8, -128, 128), (np.int8, -64, 64), (np.uint8, 0, 256)])
+def test_products_of_integers_are_exact(dtype, low, high, depth, device, tmp_path):
+    text = f"""m (uint8[batch, length, {depth}] x) => (int32[batch, length, 43] y) {{
+        y = MatMulInteger(x, w, x_zero, w_zero)
+    }}"""
+    rng = np.random.default_rng(0)
+    x, w = rng.integers(0, 256, (3, 9, depth), np.uint8), rng.integers(low, high, (depth, 43), dtype)
+    path = saved_as_large(parse_model(text, w=w, x_zero=np.uint8(100), w_zero=dtype(3)), tmp_path)
+    engine = anybatch.build(path, device=device)
+    for rows in (x, x[:1, :1]):
+        np.testing.assert_array_equal(engine.run(rows)["y"], (np.int32(rows) - 100) @ (np.int32(w) - 3))
+
+
+@pytest.mark.parametrize(("dtype", "weight"), [(np.float32, -1e6), (np.float16, 3e-5)])
+def test_a_layer_whose_weights_do_not_suit_fp16_stays_in_fp32(dtype, weight, device, tmp_path):
+    text = "m (float[batch, 8] x) => (float[batch, 200] y) { w = Cast<to = 1>(stored) y = MatMul(x, w) }"
+    stored = dtype(WEIGHTS["w"] * 1e-6)
+    stored[3, 7] = weight
+    engine = anybatch.build(saved_as_large(parse_model(text, stored=stored), tmp_path), device=device, precision="fp16")
+    assert relative_error(engine.run(X[0])["y"], X[0] @ np.float32(stored)) < 1e-5
+
+
 def test_a_mapped_engine_can_be_saved_over_itself(path):
     file = path.with_suffix(".engine")
     anybatch.build(path).save(file)

@@ -16,12 +16,12 @@ constexpr std::array<std::byte, 256> zeros{};
 
 }  // namespace
 
-const std::byte* as_floats(strip::Compute widen, const std::byte* weights, int64_t count) {
+const std::byte* as_words(strip::Compute widen, const std::byte* weights, int64_t count) {
   if (widen == nullptr) return weights;
-  std::byte* floats = scratch_bytes(Scratch::weights, round_up(count, strip::unit) * word_bytes);
-  const strip::Operand halves{.data = weights, .mask = -1};
-  widen({.data = floats, .columns = count}, &halves);
-  return floats;
+  std::byte* words = scratch_bytes(Scratch::weights, round_up(count, strip::unit) * word_bytes);
+  const strip::Operand narrow{.data = weights, .mask = -1};
+  widen({.data = words, .columns = count}, &narrow);
+  return words;
 }
 
 Gemm::Gemm(Word word, int64_t columns, int64_t groups, const std::vector<Segment>& segments)
@@ -116,7 +116,7 @@ void Gemm::run_passes(const PanelProduct& product, Rows sums,
     const bool kernel_finishes = finishes && product.short_finish && panel.columns == panel.width;
     const int64_t most_tiles = finishes && !kernel_finishes ? tiles_at_once : tiles;
     stack.segments = pass.segments;
-    stack.weights = as_floats(product.widen, weights, pass.words * panel.width);
+    stack.weights = as_words(product.widen, weights, pass.words * panel.width);
     for (int64_t tile = 0, row = 0; tile < tiles; tile += stack.count) {
       const int64_t tile_rows = tile < taller_tiles ? height + 1 : height;
       stack.count = std::min((tile < taller_tiles ? taller_tiles : tiles) - tile, most_tiles);

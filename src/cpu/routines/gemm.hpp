@@ -27,11 +27,12 @@ struct PanelProduct {
   std::span<const std::byte> upcoming;
   /// If given, the microkernel applies this epilogue in registers, unless the panel has padding.
   std::optional<ShortFinish> short_finish;
-  strip::Compute widen = nullptr;  ///< If given, the weights are 16-bit floats, which this turns into f32.
+  strip::Compute widen = nullptr;  ///< If given, each word of the weights is held in 2 bytes, and this widens it.
 };
 
-/// `count` weights as f32, valid until this thread widens others. With a null `widen` they are so already.
-const std::byte* as_floats(strip::Compute widen, const std::byte* weights, int64_t count);
+/// `count` words of weights at full width, valid until this thread widens others. With a null `widen` they are so
+/// already.
+const std::byte* as_words(strip::Compute widen, const std::byte* weights, int64_t count);
 
 /// The blocking loops around the microkernel, for one shape of weights. `columns` is N, and `depth` is K in words.
 class Gemm {

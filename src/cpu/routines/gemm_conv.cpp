@@ -79,8 +79,10 @@ Feed feed_for(DType dtype, const kernel::Conv& conv, LayerWeights& store) {
     return {Word::two_bf16, 2, narrow_to_bf16};
   }
   if (dtype == DType::f32) return {};
-  const bool takes_bytes =
-      has_byte_dot_product() || (has_byte_pair_product() && store.largest_code(conv.weights) <= largest_small_weight);
+  const auto largest = [&] {
+    return conv.lazy_weights ? store.largest_code(*conv.lazy_weights) : store.largest_code(conv.weights);
+  };
+  const bool takes_bytes = has_byte_dot_product() || (has_byte_pair_product() && largest() <= largest_small_weight);
   const Word word = has_byte_dot_product() ? Word::four_bytes : Word::two_byte_pairs;
   if (!takes_bytes) {
     return {Word::two_shorts, 2, dtype == DType::u8 ? convert<uint8_t, int16_t> : convert<int8_t, int16_t>};
@@ -138,7 +140,7 @@ class GemmConv final : public Routine {
                          layer_.group_channels() * feed_.element_size)),
         epilogue_(plan, conv.epilogue) {
     const LazyTensor* lazy = conv.lazy_weights.get();
-    if (lazy != nullptr && feed_.word == Word::one_float) {
+    if (lazy != nullptr && (feed_.word == Word::one_float || feed_.word == Word::two_shorts)) {
       if (!lazy->recipe().codes) {
         weights_ = plain_.emplace(conv, gemm_, store).packed;
         return;
@@ -186,7 +188,7 @@ class GemmConv final : public Routine {
 
   std::string name() const override {
     if (amx_) return "gemm amx bf16";
-    if (widening() != nullptr) return "gemm " + gemm_.tile_name() + " halves";
+    if (widening() != nullptr && feed_.word == Word::one_float) return "gemm " + gemm_.tile_name() + " halves";
     constexpr std::array kinds{"", " i16", " vnni", " pairs", " bf16"};
     return "gemm " + gemm_.tile_name() + (coded_ ? " codes" : kinds.at(static_cast<std::size_t>(feed_.word)));
   }

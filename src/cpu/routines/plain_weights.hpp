@@ -4,8 +4,8 @@
 
 namespace anybatch::cpu {
 
-/// Lazy float filters, in panels that take no more room than the model's file does: 16-bit ones stay so, and are
-/// widened where they are used. The direct method and Winograd's share one copy.
+/// Lazy filters, in panels that take no more room than the model's file does. A 16-bit float or a pair of bytes is
+/// widened to a word where it is used. The direct method and Winograd's share one copy.
 struct PlainWeights {
   PlainWeights(const kernel::Conv& conv, const Gemm& gemm, LayerWeights& store);
 

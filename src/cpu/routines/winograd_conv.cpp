@@ -158,7 +158,7 @@ class WinogradConv final : public Routine {
   template <class Use>
   void for_each_fresh_point(const Panel& panel, const Use& use) const {
     const int64_t count = gemm_.depth() * panel.width;
-    const auto* filters = reinterpret_cast<const float*>(as_floats(plain_->widen, plain_->of(panel), 9 * count));
+    const auto* filters = reinterpret_cast<const float*>(as_words(plain_->widen, plain_->of(panel), 9 * count));
     const int64_t pitch = point_pitch(count);
     std::byte* line = scratch_bytes(Scratch::filter_points, (side_ + 2) * pitch);
     const std::byte* next_panel = plain_->of(panel) + panel.width * plain_->column_bytes;

@@ -126,8 +126,13 @@ Value by_column(const Value& parameter) { return parameter.size() == 1 ? reshape
 
 Products matrix_products(const NodeContext& node, const Quantized& a, const Quantized& b, int b_input, int zero_input) {
   // The right operand with its last two axes swapped, so that a matrix is in the form that `linear` takes.
-  const Value right = node.prepared(
-      {b_input}, [&] { return as_signed(node.flag("transB") || b.codes.rank() < 2 ? b.codes : transposed(b.codes)); });
+  const auto filters = [stays = node.flag("transB") || b.codes.rank() < 2](const Value& x) {
+    return as_signed(stays ? x : transposed(x));
+  };
+  const auto make = [filters, codes = b.codes] { return filters(codes); };
+  const bool is_lazy = node.is_large() && b.codes.rank() == 2 && !b.codes.lazy();
+  const Value right =
+      is_lazy ? node.lazily({b_input}, filters(input(b.codes.type())).type(), make) : node.prepared({b_input}, make);
   const Value left = node.flag("transA") && a.codes.rank() > 1 ? transposed(a.codes) : a.codes;
   const Value b_zero = wide(by_column(as_signed(b.zero)));
   require(is_byte(left.dtype()), "the operands must be 8-bit integers");
