@@ -5,6 +5,7 @@
 
 #include "builder/composites.hpp"
 #include "builder/functions.hpp"
+#include "builder/lazy_constants.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/kernels/kernels.hpp"
 #include "cpu_support.hpp"
@@ -16,7 +17,9 @@ namespace {
 
 constexpr int64_t batch = 3;
 
-Plan plan_of(const Graph& graph, const Target& target = {.has_gelu = true, .has_softmax = true}) {
+constexpr Target usual_target{.has_gelu = true, .has_softmax = true};
+
+Plan plan_of(const Graph& graph, const Target& target = usual_target) {
   return make_plan(
       with_composites_recognised(graph), [](const std::string&) { return Arithmetic::f32; }, target);
 }
@@ -43,8 +46,9 @@ std::vector<double> numbers_of(const Tensor& tensor) {
 using Reference = std::function<std::vector<double>(const std::vector<Tensor>&)>;
 
 /// At each level: the rows of a threaded batch are near the reference, and are the bits of each sample run alone.
-void check(const Graph& graph, const std::string& kernel, double tolerance, const Reference& reference) {
-  const Plan plan = plan_of(graph);
+void check(const Graph& graph, const std::string& kernel, double tolerance, const Reference& reference,
+           const Target& target = usual_target) {
+  const Plan plan = plan_of(graph, target);
   const Value& output = graph.outputs[0];
   std::vector<Tensor> inputs;
   std::vector<std::vector<Tensor>> samples(batch);
@@ -197,6 +201,26 @@ TEST(Cpu, WinogradMatchesPlainLoops) {
     check_conv({"winograd 2", {1, 9, 11, 200}, {190, 3, 3, 200}, {.pad_before = {0, 1}, .pad_after = {2, 0}}}, dtype);
     check_conv({"gemm", {1, 16, 16, 35}, {70, 3, 3, 35}, same}, dtype);
   }
+}
+
+TEST(Cpu, LazyFiltersOfAnyTypeGiveWhatTheirValuesGive) {
+  const auto check_lazy = [](const std::string& kernel, const Value& x, DType stored, const Shape& shape) {
+    SCOPED_TRACE(name_of(stored));
+    const Tensor filters = *cast(constant(noise(is_byte(stored) ? stored : DType::f32, shape)), stored).constant();
+    const Value lazy = lazy_constant({stored, shape}, {"filters", [own = filters] { return own; }});
+    const auto reference = [&](const std::vector<Tensor>& image) {
+      return numbers_of(*conv(constant(image[0]), widened(constant(filters)), {}).constant());
+    };
+    check({{x}, {conv(x, widened(lazy), {})}}, kernel, 1e-3, reference,
+          {.interprets_nests = true, .takes_lazy_weights = true});
+  };
+  for (const DType stored : {DType::f32, DType::f16, DType::bf16}) {
+    check_lazy("winograd", input({DType::f32, {1, 22, 26, 35}}), stored, {70, 3, 3, 35});
+    for (const int64_t rows : {1, 13})
+      check_lazy("gemm", input({DType::f32, {1, 1, rows, 301}}), stored, {70, 1, 1, 301});
+  }
+  for (const int64_t rows : {1, 13})
+    check_lazy("gemm", input({DType::u8, {1, 1, rows, 602}}), DType::i8, {70, 1, 1, 602});
 }
 
 TEST(Cpu, TheLargestByteSumsAreExactInWinograd) {
