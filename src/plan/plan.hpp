@@ -51,7 +51,7 @@ struct Conv {
   Columns input;   ///< Never shared.
   Tensor weights;  ///< [k, r, s, c / groups]: f32; or if the input is bytes, i8, or u8 for E4M3 codes.
   LoopNest epilogue;
-  /// For a Target that takes them, f32 weights of an ungrouped 1x1 filter. `weights` then has a k of 0.
+  /// Those that `stays_lazy`, in passes/weights.hpp, leaves to the back end to make. `weights` then has a k of 0.
   std::shared_ptr<const LazyTensor> lazy_weights;
 };
 

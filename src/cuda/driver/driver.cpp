@@ -97,7 +97,7 @@ class DriverLaunch {
     return {bound_.function.function_,
             {static_cast<unsigned>(bound_.launch.blocks), 1, 1},
             {static_cast<unsigned>(bound_.launch.threads), 1, 1},
-            static_cast<unsigned>(bound_.function.shared_bytes_),
+            static_cast<unsigned>(bound_.function.shared_bytes_for(bound_.launch.blocks)),
             pointers_.data()};
   }
 
@@ -210,16 +210,24 @@ DeviceMemory::DeviceMemory(const Device& device, std::span<const std::byte> cont
 PinnedMemory::PinnedMemory(const Device& device, int64_t bytes)
     : memory_(create(device, &api::Driver::allocate_pinned, &api::Driver::free_pinned, bytes)), size_(bytes) {}
 
-Function::Function(const Device& device, const std::string& cubin, int64_t shared_bytes)
+Function::Function(const Device& device, const std::string& cubin, const Variant& variant)
     : module_(create(device, &api::Driver::load_module, &api::Driver::unload_module, cubin.data())),
-      shared_bytes_(shared_bytes) {
+      shared_bytes_(variant.shared_bytes) {
   call(&api::Driver::function, &function_, module_.get(), "run");
-  if (shared_bytes == 0) return;
-  ensure(shared_bytes <= device.gpu().shared_bytes_per_sm, "a kernel fits the card's shared memory");
-  call(&api::Driver::set_function_attribute, function_, api::max_dynamic_shared_bytes, static_cast<int>(shared_bytes));
+  if (shared_bytes_ == 0) return;
+  if (variant.spreads && has_dependent_launch(device.gpu())) spreads_over_ = device.gpu();
+  ensure(shared_bytes_ <= device.gpu().shared_bytes_per_sm, "a kernel fits the card's shared memory");
+  call(&api::Driver::set_function_attribute, function_, api::max_dynamic_shared_bytes,
+       static_cast<int>(shared_bytes_for(1)));
   // The largest carveout, even for little shared memory: a GEMM starts sooner after a norm that splits L1 and shared
   // memory in the same way.
   call(&api::Driver::set_function_attribute, function_, api::preferred_shared_carveout, 100);
+}
+
+int64_t Function::shared_bytes_for(int64_t blocks) const {
+  if (!spreads_over_) return shared_bytes_;
+  const int64_t one_too_many = ceil_div(std::max<int64_t>(blocks, 1), spreads_over_->sm_count) + 1;
+  return std::max(shared_bytes_, spreads_over_->shared_bytes_per_sm / one_too_many - reserved_shared_bytes + 1);
 }
 
 CudaGraph::CudaGraph(const Device& device, std::span<const BoundLaunch> launches,

@@ -90,13 +90,18 @@ class PinnedMemory {
 /// A compiled kernel on the GPU.
 class Function {
  public:
-  Function(const Device& device, const std::string& cubin, int64_t shared_bytes);
+  Function(const Device& device, const std::string& cubin, const Variant& variant);
 
  private:
   friend class DriverLaunch;
+
+  /// To spread a grid, its blocks ask for so much that an SM has room for no more than its share of them.
+  int64_t shared_bytes_for(int64_t blocks) const;
+
   Handle module_;
   void* function_ = nullptr;
   int64_t shared_bytes_;
+  std::optional<Gpu> spreads_over_;
 };
 
 /// A launch together with the loaded kernel that it runs.
