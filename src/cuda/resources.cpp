@@ -48,14 +48,14 @@ Function Resources::function_of(const Variant& variant, bool for_good) {
   const std::lock_guard lock(mutex_);
   if (!functions_.contains(key)) {
     try {
-      if (const auto stored = store.find(key)) functions_.emplace(key, Function(device, *stored, variant));
+      if (const auto stored = store.find(key)) functions_.emplace(key, Function(device, *stored, variant.shared_bytes));
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): built for a newer driver, so compiled again below.
     }
   }
   if (!functions_.contains(key)) {
     const std::string cubin = compiler.compile(variant.source).cubin;
     store.put(key, cubin);
-    functions_.emplace(key, Function(device, cubin, variant));
+    functions_.emplace(key, Function(device, cubin, variant.shared_bytes));
   }
   if (for_good) store.keep(key);
   return functions_.at(key);

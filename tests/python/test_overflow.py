@@ -211,7 +211,7 @@ def torch(gpu):
 def test_tensors_on_a_gpu_are_run_again_too(name, torch):
     model, x, layer = CASES[name]
     engine = anybatch.build(model, device="cuda", precision="fp16")
-    with pytest.warns(UserWarning, match=f"'{layer}', so it was run again"):
+    with pytest.warns(UserWarning, match=f"'{layer}'.*, so it was run again"):
         assert_right(np.asarray(engine.run(torch.tensor(x).cuda())["y"]), expected_of(model, x))
 
 

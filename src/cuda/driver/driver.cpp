@@ -210,12 +210,12 @@ DeviceMemory::DeviceMemory(const Device& device, std::span<const std::byte> cont
 PinnedMemory::PinnedMemory(const Device& device, int64_t bytes)
     : memory_(create(device, &api::Driver::allocate_pinned, &api::Driver::free_pinned, bytes)), size_(bytes) {}
 
-Function::Function(const Device& device, const std::string& cubin, const Variant& variant)
+Function::Function(const Device& device, const std::string& cubin, int64_t shared_bytes)
     : module_(create(device, &api::Driver::load_module, &api::Driver::unload_module, cubin.data())),
-      shared_bytes_(variant.shared_bytes) {
+      shared_bytes_(shared_bytes) {
   call(&api::Driver::function, &function_, module_.get(), "run");
   if (shared_bytes_ == 0) return;
-  if (variant.spreads && has_dependent_launch(device.gpu())) spreads_over_ = device.gpu();
+  if (has_dependent_launch(device.gpu())) spreads_over_ = device.gpu();
   ensure(shared_bytes_ <= device.gpu().shared_bytes_per_sm, "a kernel fits the card's shared memory");
   call(&api::Driver::set_function_attribute, function_, api::max_dynamic_shared_bytes,
        static_cast<int>(shared_bytes_for(1)));

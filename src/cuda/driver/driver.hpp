@@ -90,12 +90,13 @@ class PinnedMemory {
 /// A compiled kernel on the GPU.
 class Function {
  public:
-  Function(const Device& device, const std::string& cubin, const Variant& variant);
+  Function(const Device& device, const std::string& cubin, int64_t shared_bytes);
 
  private:
   friend class DriverLaunch;
 
-  /// To spread a grid, its blocks ask for so much that an SM has room for no more than its share of them.
+  /// Blocks that start early would crowd onto the first SMs that are free. So they ask for so much that an SM has room
+  /// for no more than its share of them.
   int64_t shared_bytes_for(int64_t blocks) const;
 
   Handle module_;

@@ -205,7 +205,6 @@ Candidates attention(const kernel::Attention& kernel, const Setting& setting) {
           return Launch{at.head.batch * blocks(at), threads};
         });
     variant.shared_bytes = head.shared_bytes(shape.rows(), tile_keys);
-    variant.spreads = true;
     variant.cost = [=, sms = setting.gpu.sm_count](int64_t batch) {
       const auto rows = static_cast<double>(shape.rows());
       const double each = shape.uses_wgmma ? rows * wgmma_cost_of_a_row : rows + overhead_in_rows;

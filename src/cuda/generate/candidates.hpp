@@ -97,9 +97,6 @@ struct Variant {
   std::string name;
   std::string source;  ///< Defines the entry point `run`.
   int64_t shared_bytes = 0;
-  /// Whether a small grid must be made to take all SMs. Blocks that start early would crowd onto the first that are
-  /// free.
-  bool spreads = false;
   /// It only evaluates free sizes, since their trace is sealed by then.
   std::function<Launch(const Arguments&)> launch;
   Packing packing = Packing::samples;
