@@ -149,7 +149,7 @@ PrecisionPlan parse_precisions(const Json& json, std::uint64_t version, const on
   for (const auto& [node, own] : json.at("layers").items()) precisions.layers[node] = precision_from(own);
   for (const auto& [name, range] : json.at("ranges").items()) {
     const float depth = version < 4 ? 1 : range.at(2).get<float>();
-    const float smoothness = range.size() > 3 ? range.at(3).get<float>() : 0;
+    const float smoothness = version < 5 ? 0 : range.at(3).get<float>();
     if (std::min(depth, smoothness) < 0 || std::max(depth, smoothness) > 1)
       throw damaged(fmt::format("the range of '{}' is impossible", name));
     precisions.calibration.ranges[name] = {range.at(0).get<float>(), range.at(1).get<bool>(), depth, smoothness};
