@@ -77,7 +77,7 @@ CalibMethod choose_ranges(PrecisionPlan& precisions, const Observations& seen, C
     }
     return std::ranges::min_element(noise) - noise.begin();
   };
-  auto best = least_noisy([&] { return guard.measure(precisions, 2 * guard.few_samples()); });
+  auto best = least_noisy([&] { return guard.glance_at(precisions); });
   // The worst layers would decide that comparison, and are then raised anyway. Part by part the others count too.
   constexpr double far_off = 8;
   const auto is_far_off = [](const Assessment& each) { return each.excess > far_off; };
@@ -112,21 +112,22 @@ CalibrationInfo fit_to_samples(Calibrated& result, const Options& options, const
   if (trial.rule.sizes_vary() && trial.rule.example && options.shapes.empty()) {
     result.sample_shapes = shapes_of(screened.chosen.front(), trial.rule);
   }
-  const AccuracyGuard guard(trial, screened.chosen, checkpoints.tensors, options.min_similarity);
+  Observer observer(trial, samples);
+  const AccuracyGuard guard(trial, screened.chosen, checkpoints, options.min_similarity,
+                            needs_ranges(precisions) ? &observer : nullptr);
   if (needs_ranges(precisions)) {
+    const std::span seen_already = std::span(screened.places).first(guard.samples_kept());
+    Observations seen = observer.extremes({seen_already.begin(), seen_already.end()});
     // FP8's error is relative, so clipping buys it nothing.
     const bool clips = precisions.uses(Precision::int8) || options.calib_method != CalibMethod::automatic;
+    if (clips) observer.fill_histograms(seen);
     const CalibMethod method = clips ? options.calib_method : CalibMethod::minmax;
-    info.method = to_string(choose_ranges(precisions, observe(trial, samples), method, guard, listener));
+    info.method = to_string(choose_ranges(precisions, seen, method, guard, listener));
     for (const auto& [name, largest] : screened.magnitudes)
       precisions.calibration.input_limits[name] = limits_for(largest);
   }
-  Findings findings = guard.measure(precisions);
-  if (!guard.passes(findings)) {
-    Measured raised = guard.raised({precisions, findings});
-    precisions = std::move(raised.precisions);
-    findings = std::move(raised.findings);
-  }
+  auto [guarded, findings] = guard.guarded(precisions);
+  precisions = std::move(guarded);
   info.similarity.assign(findings.begin(), findings.end());
   std::erase_if(precisions.layers, [&](const auto& layer) { return layer.second == precisions.precision; });
   for (const std::string& node : std::views::keys(precisions.layers)) {

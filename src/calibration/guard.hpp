@@ -4,19 +4,12 @@
 #include <string>
 #include <vector>
 
+#include "calibration/comparison.hpp"
 #include "calibration/observe.hpp"
 #include "calibration/sensitivity.hpp"
-#include "calibration/statistics/fidelity.hpp"
 
 namespace anybatch::engine {
 
-/// How one tensor compares with FP32.
-struct Assessment : Similarity {
-  /// Its error divided by the allowed error, as a ratio of variances: the worse of its measure and its cosine.
-  double excess = 0;
-  double noise = 0;              ///< See calibration/statistics/measures.hpp.
-  std::size_t worst_sample = 0;  ///< By its cosine.
-};
 using Findings = std::vector<Assessment>;
 
 struct Measured {
@@ -28,50 +21,53 @@ struct Measured {
 /// close enough.
 class AccuracyGuard {
  public:
-  /// `tensors` are the ONNX tensors to compare. It keeps as many of the samples as their measures need.
-  AccuracyGuard(const TrialSetup& trial, std::vector<SampleTensors> samples, std::vector<std::string> tensors,
-                double min_similarity);
+  /// It keeps as many of the first samples as the checkpoints' measures need, and runs them in FP32. An `observer`
+  /// looks on, and so need not run those again.
+  AccuracyGuard(const TrialSetup& trial, std::vector<SampleTensors> samples, const Checkpoints& checkpoints,
+                double min_similarity, Observer* observer);
 
-  /// On the first `most_samples` samples, or all if that is 0.
-  Findings measure(const PrecisionPlan& precisions, std::size_t most_samples = 0) const;
+  std::size_t samples_kept() const { return samples_.size(); }
   bool passes(const Findings& findings) const;
 
-  /// How many samples it takes to tell the noisier of two precision plans.
-  std::size_t few_samples() const;
-  /// The findings on those, with each of a few parts of the model in turn as in `precisions`, and the rest in FP32.
+  /// On just enough samples to show roughly where a precision plan stands, or the noisier of two.
+  Findings glance_at(const PrecisionPlan& precisions) const;
+  /// On fewer still, with each of a few parts of the model in turn as in `precisions`, and the rest in FP32.
   Findings measure_in_parts(const PrecisionPlan& precisions) const;
 
   /// Raises the precision of the layers that do the most harm for their work until the plan passes, or of all if it
-  /// never does. Those in `failing.precisions.layers` are left alone.
-  Measured raised(const Measured& failing) const;
+  /// never does. Those in `precisions.layers` are left alone.
+  Measured guarded(const PrecisionPlan& precisions) const;
 
  private:
   struct Layer {
     std::string node;
     bool has_weights = false;  ///< Only such a layer can be INT8.
     bool is_dense = false;     ///< It has weights, and no groups. Only such a layer can be FP8.
+    bool is_stem = false;      ///< It is dense, has a window, and no product comes before it.
     double multiply_adds = 0;
   };
-  struct Reference {
-    std::vector<Tensor> samples;
-    std::optional<quant::Fidelity> fidelity;  ///< A blank measure, which each trial copies.
-  };
+  class Trial;
 
   void note_layers(const Graph& graph);
-  Findings measure(const PrecisionPlan& precisions, std::span<const std::size_t> picks) const;
   double work() const;
-  std::vector<Suspect> suspects_among(std::span<const Layer> layers, const PrecisionPlan& accurate, Precision lower,
-                                      const Findings& all_lowered) const;
-  /// `accurate`, with as many of `layers` in the precision `lower` as still pass. With all of them it fails.
-  Measured lowered(const PrecisionPlan& accurate, std::vector<Layer> layers, Precision lower,
-                   const Findings& all_lowered) const;
+  /// For a trial of a group of layers.
+  std::size_t few_samples() const;
+  /// For a glance.
+  std::size_t some_samples() const;
+  Findings measure_on_few(const PrecisionPlan& precisions) const;
+  /// On all samples, unless it `may_stop` and a glance shows that it fails by far.
+  Measured measured(const PrecisionPlan& precisions, bool may_stop = false) const;
+  PrecisionPlan with_integer_stems(const PrecisionPlan& precisions, std::span<const Layer> free) const;
+  std::vector<Suspect> suspects_among(std::span<const Layer> layers, const Measured& failing) const;
+  /// `failing`, with as few of `layers` in the precision `higher` as make it pass, or else with all.
+  Measured raised(const Measured& failing, std::vector<Layer> layers, Precision higher) const;
 
   TrialSetup trial_;
   std::vector<SampleTensors> samples_;
   std::vector<std::string> tensors_;
   double min_similarity_;
   std::size_t step_;  ///< Samples in a run.
-  std::map<std::string, Reference> references_;
+  std::vector<Reference> references_;
   std::vector<Layer> layers_;
 };
 

@@ -129,7 +129,10 @@ Checkpoints checkpoints_of(const onnx::Model& model) {
     const std::string& name = pending.front();
     if (!inexact.contains(name) || !checked.insert(name).second) continue;
     found.tensors.push_back(name);
-    for (std::string& part : parts_of(name, producers)) pending.push_back(std::move(part));
+    for (const std::string& part : parts_of(name, producers)) {
+      found.parts.emplace_back(name, part);
+      pending.push_back(part);
+    }
   }
   for (const Node& node : std::views::reverse(nodes)) {
     if (any_in(node.outputs, checked)) {

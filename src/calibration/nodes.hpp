@@ -26,6 +26,8 @@ struct Checkpoints {
   /// The outputs that come before any choice, and what the first choices are made from. Where one of these joins
   /// several tensors, those too: the cosine of boxes and scores together would tell only of the boxes.
   std::vector<std::string> tensors;
+  /// Each tensor that joins others, with one of those. A part's own parts come later.
+  std::vector<std::pair<std::string, std::string>> parts;
   /// The convolutions and matrix products that none of them depends on.
   std::vector<std::string> unchecked_layers;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <ranges>
 
 #include "base/dtype.hpp"
 #include "base/error.hpp"
@@ -9,12 +10,11 @@
 #include "base/rows.hpp"
 #include "base/system/threads.hpp"
 #include "builder/build.hpp"
-#include "passes/int8/byte_values.hpp"
 
 namespace anybatch::engine {
 namespace {
 
-constexpr int64_t samples_at_once = 16;
+constexpr int64_t most_at_once = 16;
 constexpr int64_t too_few_samples = 10;
 constexpr std::size_t most_samples_kept = 256;
 constexpr std::size_t most_bytes_kept = std::size_t{256} << 20;
@@ -43,32 +43,6 @@ Tensor over_shares(const Tensor& values, const std::vector<float>& shares) {
   return *(constant(values) / channel_constant(shares)).constant();
 }
 
-/// What a watched value is: a tensor that needs a range, or the channel means of a layer's input.
-struct Subject {
-  enum class Kind : std::uint8_t { tensor, input_means };
-
-  Kind kind;
-  std::string name;                ///< Of the tensor or the node.
-  std::optional<Readers> readers;  ///< Of a tensor whose channels may have shares.
-};
-
-/// A node and a tensor may have the same name, so each value gets a unique label, which is its key in `subjects`.
-NamedValues values_to_observe(const Graph& graph, std::map<std::string, Subject>& subjects) {
-  NamedValues labelled;
-  const ValueMap<Readers> balanced = values_to_balance(graph);
-  const auto add = [&](Subject::Kind kind, const NamedValues& values) {
-    for (const auto& [name, value] : values) {
-      labelled.emplace_back(std::to_string(subjects.size()), value);
-      subjects.emplace(
-          labelled.back().first,
-          Subject{kind, name, balanced.contains(value) ? std::optional(balanced.at(value)) : std::nullopt});
-    }
-  };
-  add(Subject::Kind::tensor, values_to_range(graph));
-  add(Subject::Kind::input_means, values_to_average(graph));
-  return labelled;
-}
-
 }  // namespace
 
 Runner TrialSetup::runner(PrecisionPlan precisions, Watch watch, std::vector<std::string> taps) const {
@@ -80,10 +54,10 @@ Listener TrialSetup::quiet() const { return {listener.warning, listener.note}; }
 
 Screening screen_samples(const SampleStore& samples, const BatchRule& rule, const Listener& listener) {
   std::map<std::string, quant::Extremes> extremes;
-  std::map<std::uint64_t, SampleTensors> lowest_hashes;
+  std::map<std::uint64_t, std::pair<int64_t, SampleTensors>> lowest_hashes;
   std::size_t largest_sample = 1;
   bool all_constant = true;
-  samples.for_each(samples_at_once, [&](int64_t first, std::span<const SampleTensors> some) {
+  samples.for_each(most_at_once, [&](int64_t first, std::span<const SampleTensors> some) {
     for (int64_t at = 0; at < std::ssize(some); ++at) {
       std::uint64_t hash = 0;
       std::size_t bytes = 0;
@@ -100,7 +74,7 @@ Screening screen_samples(const SampleStore& samples, const BatchRule& rule, cons
         all_constant = all_constant && is_constant(tensor);
       }
       largest_sample = std::max(largest_sample, bytes);
-      lowest_hashes.emplace(hash, some[at]);
+      lowest_hashes.emplace(hash, std::pair(first + at, some[at]));
       const std::size_t room = std::clamp<std::size_t>(most_bytes_kept / largest_sample, 2, most_samples_kept);
       while (lowest_hashes.size() > room) lowest_hashes.erase(std::prev(lowest_hashes.end()));
     }
@@ -115,55 +89,91 @@ Screening screen_samples(const SampleStore& samples, const BatchRule& rule, cons
         "calib has only {} samples, too few to show the range of real data; give a few hundred", samples.size()));
   }
   Screening found;
-  for (auto& [hash, sample] : lowest_hashes) found.chosen.push_back(std::move(sample));
+  for (auto& [place, sample] : std::views::values(lowest_hashes)) {
+    found.chosen.push_back(std::move(sample));
+    found.places.push_back(place);
+  }
   for (const auto& [name, seen] : extremes) found.magnitudes[name] = seen.magnitude;
   return found;
 }
 
-Observations observe(const TrialSetup& trial, const SampleStore& samples, const std::optional<ChannelShares>& shares) {
-  std::map<std::string, Subject> subjects;
-  const Runner runner = trial.runner({}, [&](const Graph& graph) { return values_to_observe(graph, subjects); });
-  // Each watched tensor is written out and read again, which is quickest while a run's are few enough to stay in cache.
-  const int64_t step = batch_limit(trial.rule, std::min<int64_t>(2 * current_threads(), samples_at_once));
-  const auto run_all = [&](int64_t pass, const Watcher& watcher) {
-    samples.for_each(step, [&](int64_t first, std::span<const SampleTensors> some) {
-      runner.run(calls_of(trial.rule, some), trial.quiet(), watcher);
-      trial.listener.progress("measuring ranges", pass * samples.size() + first + std::ssize(some), 2 * samples.size());
-    });
-  };
-
-  Observations seen;
-  std::map<std::string, quant::Extremes> extremes;
-  std::map<std::string, quant::ColumnStatistics> channels;
-  std::map<std::string, quant::ColumnMeans> means;
-  std::map<std::string, Readers> balanced;
-  run_all(0, [&](const std::string& label, const Tensor& values) {
-    const auto& [kind, name, readers] = subjects.at(label);
-    if (kind == Subject::Kind::tensor) {
-      if (!extremes.contains(name)) seen.running_order.push_back(name);
-      if (readers) balanced[name] = std::max(balanced[name], *readers);
-      for (int64_t i = 0; i < values.shape().front(); ++i)
-        channels[name].add(row(values, i).values<float>(), values.shape().size() > 1 ? values.shape().back() : 1);
-      return accumulate(extremes[name], {}, values.values<float>());
+NamedValues Observer::watch(const Graph& graph) {
+  // A node and a tensor may have the same name, so each value gets a unique label, which is its key in `subjects_`.
+  NamedValues labelled;
+  const ValueMap<Readers> balanced = values_to_balance(graph);
+  const auto add = [&](Subject::Kind kind, const NamedValues& values) {
+    for (const auto& [name, value] : values) {
+      labelled.emplace_back(std::to_string(subjects_.size()), value);
+      subjects_.emplace(
+          labelled.back().first,
+          Subject{kind, name, balanced.contains(value) ? std::optional(balanced.at(value)) : std::nullopt});
     }
-    for (int64_t i = 0; i < values.shape().front(); ++i) means[name].add(row(values, i).values<float>());
-  });
+  };
+  add(Subject::Kind::tensor, values_to_range(graph));
+  add(Subject::Kind::input_means, values_to_average(graph));
+  return labelled;
+}
 
-  for (const auto& [node, sums] : means) seen.input_means[node] = sums.means();
-  for (const auto& [name, found] : extremes) seen.histograms.emplace(name, found);
-  for (const auto& [name, found] : channels) seen.smoothness[name] = found.smoothness();
-  for (const auto& [name, readers] : balanced) {
-    std::vector<float> own =
-        channels.at(name).shares(readers == Readers::depthwise ? quant::equalising : quant::smoothing);
-    if (!own.empty()) seen.shares[name] = std::move(own);
-  }
-  if (shares) seen.shares = *shares;
-  run_all(1, [&](const std::string& label, const Tensor& values) {
-    const auto& [kind, name, readers] = subjects.at(label);
-    if (kind != Subject::Kind::tensor) return;
-    const Tensor even = readers && seen.shares.contains(name) ? over_shares(values, seen.shares.at(name)) : values;
-    accumulate(seen.histograms.at(name), quant::Histogram(extremes.at(name)), even.values<float>());
+Watcher Observer::watcher() {
+  return [this](const std::string& label, const Tensor& values) {
+    const auto& [kind, name, readers] = subjects_.at(label);
+    if (kind == Subject::Kind::tensor) {
+      if (!extremes_.contains(name)) running_order_.push_back(name);
+      if (readers) balanced_[name] = std::max(balanced_[name], *readers);
+      for (int64_t i = 0; i < values.shape().front(); ++i)
+        channels_[name].add(row(values, i).values<float>(), values.shape().size() > 1 ? values.shape().back() : 1);
+      return accumulate(extremes_[name], {}, values.values<float>());
+    }
+    for (int64_t i = 0; i < values.shape().front(); ++i) means_[name].add(row(values, i).values<float>());
+  };
+}
+
+int64_t Observer::samples_at_once() const {
+  // Each watched tensor is written out and read again, which is quickest while a run's are few enough to stay in cache.
+  return batch_limit(trial_.rule, std::min<int64_t>(2 * current_threads(), most_at_once));
+}
+
+void Observer::run(std::string_view task, const std::set<int64_t>& skipped, const Watcher& watcher) {
+  if (std::ssize(skipped) == samples_.size()) return;
+  samples_.for_each(samples_at_once(), [&](int64_t first, std::span<const SampleTensors> some) {
+    std::vector<SampleTensors> rest;
+    for (int64_t i = 0; i < std::ssize(some); ++i) {
+      if (!skipped.contains(first + i)) rest.push_back(some[i]);
+    }
+    if (!rest.empty()) runner_.run(calls_of(trial_.rule, rest), trial_.quiet(), watcher);
+    trial_.listener.progress(task, first + std::ssize(some), samples_.size());
   });
+}
+
+Observations Observer::extremes(const std::set<int64_t>& seen) {
+  run("measuring ranges", seen, watcher());
+  Observations found{.running_order = running_order_};
+  for (const auto& [node, sums] : means_) found.input_means[node] = sums.means();
+  for (const auto& [name, extremes] : extremes_) found.histograms.emplace(name, extremes);
+  for (const auto& [name, channels] : channels_) found.smoothness[name] = channels.smoothness();
+  for (const auto& [name, readers] : balanced_) {
+    std::vector<float> own =
+        channels_.at(name).shares(readers == Readers::depthwise ? quant::equalising : quant::smoothing);
+    if (!own.empty()) found.shares[name] = std::move(own);
+  }
+  return found;
+}
+
+void Observer::fill_histograms(Observations& observations) {
+  const ChannelShares& shares = observations.shares;
+  run("filling histograms", {}, [&](const std::string& label, const Tensor& values) {
+    const auto& [kind, name, readers] = subjects_.at(label);
+    if (kind != Subject::Kind::tensor || !extremes_.contains(name)) return;
+    const Tensor even = readers && shares.contains(name) ? over_shares(values, shares.at(name)) : values;
+    accumulate(observations.histograms.at(name), quant::Histogram(extremes_.at(name)), even.values<float>());
+  });
+}
+
+Observations observe(const TrialSetup& trial, const SampleStore& samples, const ChannelShares& shares) {
+  Observer observer(trial, samples);
+  Observations seen = observer.extremes();
+  seen.shares = shares;
+  observer.fill_histograms(seen);
   return seen;
 }
 

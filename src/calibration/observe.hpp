@@ -5,6 +5,7 @@
 
 #include "calibration/sample_store.hpp"
 #include "calibration/statistics/statistics.hpp"
+#include "passes/int8/byte_values.hpp"
 #include "run/precision_plan.hpp"
 
 namespace anybatch::engine {
@@ -24,6 +25,7 @@ struct TrialSetup {
 struct Screening {
   /// The samples to measure accuracy on. They are picked by hash, so the user's order does not matter.
   std::vector<SampleTensors> chosen;
+  std::vector<int64_t> places;              ///< Of those, among all.
   std::map<std::string, float> magnitudes;  ///< The largest of each float input, in all samples.
 };
 
@@ -41,9 +43,45 @@ struct Observations {
   Calibration calibration(CalibMethod method) const;
 };
 
-/// Runs all samples twice: first for the extremes, which fix the bins and, unless they are given, the `shares`; and
-/// then for the histograms.
-Observations observe(const TrialSetup& trial, const SampleStore& samples,
-                     const std::optional<ChannelShares>& shares = {});
+/// Sees all samples twice: first for the extremes, which fix the bins and the shares, and then for the histograms.
+class Observer {
+ public:
+  Observer(const TrialSetup& trial, const SampleStore& samples) : trial_(trial), samples_(samples) {}
+
+  /// With these, another's runs in FP32 give it its first sight of some samples.
+  NamedValues watch(const Graph& graph);
+  Watcher watcher();
+  int64_t samples_at_once() const;
+
+  /// Has its first sight of the samples that were not `seen` in that way. The histograms are left empty, which is
+  /// enough for `minmax` in FP8.
+  Observations extremes(const std::set<int64_t>& seen = {});
+  void fill_histograms(Observations& observations);
+
+ private:
+  /// What a watched value is: a tensor that needs a range, or the channel means of a layer's input.
+  struct Subject {
+    enum class Kind : std::uint8_t { tensor, input_means };
+
+    Kind kind;
+    std::string name;                ///< Of the tensor or the node.
+    std::optional<Readers> readers;  ///< Of a tensor whose channels may have shares.
+  };
+
+  void run(std::string_view task, const std::set<int64_t>& skipped, const Watcher& watcher);
+
+  const TrialSetup& trial_;
+  const SampleStore& samples_;
+  Runner runner_ = trial_.runner({}, [this](const Graph& graph) { return watch(graph); });
+  std::map<std::string, Subject> subjects_;
+  std::vector<std::string> running_order_;
+  std::map<std::string, quant::Extremes> extremes_;
+  std::map<std::string, quant::ColumnStatistics> channels_;
+  std::map<std::string, quant::ColumnMeans> means_;
+  std::map<std::string, Readers> balanced_;
+};
+
+/// With histograms for the given `shares`.
+Observations observe(const TrialSetup& trial, const SampleStore& samples, const ChannelShares& shares);
 
 }  // namespace anybatch::engine

@@ -136,10 +136,17 @@ def test_fp8_gives_each_e4m3_number_and_saturates(device):
     np.testing.assert_allclose(engine.run(x)["y"], rounded(np.clip(x, -448, 448), E4M3), rtol=1e-6, atol=1e-5)
 
 
+def best_scales(w):
+    """For each column, the one that rounds it best of 16 that span an octave."""
+    scales = np.abs(w).max(0) / np.arange(448, 224, -14, dtype=np.float32)[:, None, None]
+    errors = np.square(rounded(w / scales, E4M3) * scales - w).sum(1)
+    return scales[errors.argmin(0), 0, np.arange(w.shape[1])]
+
+
 def test_fp8_scales_each_filter_and_corrects_its_bias(device):
     w = W * np.float32(10) ** np.linspace(-6, 6, 24, dtype=np.float32)
     calib, x = random_array(30, 5, 64) + 1, random_array(7, 5, 64, seed=1) + 1
-    step, scales = 2 * np.abs(calib).max() / 448, np.abs(w).max(0) / 448
+    step, scales = 2 * np.abs(calib).max() / 448, best_scales(w)
     codes = rounded(w / scales, E4M3)
     expected = rounded(x / step, E4M3) @ codes * step + calib.mean((0, 1)) @ (w / scales - codes)
     engine = anybatch.build(linear(w), device=device, precision="fp8", calib=calib, min_similarity=0)
@@ -150,10 +157,51 @@ def test_fp8_scales_by_the_sample_where_calibration_saw_only_zeros(device):
     model = parse_model("g (float[N,5,64] x) => (float[N,5,24] y) { r = Relu(x) y = MatMul(r, w) }", w=W)
     engine = anybatch.build(model, device=device, precision="fp8", calib=-np.abs(random_array(20, 5, 64)))
     x = random_array(4, 5, 64, seed=1) * np.float32([1, 1e-4, 0, 3])[:, None, None]
-    r, scales = np.maximum(x, 0), np.abs(W).max(0) / 448
+    r, scales = np.maximum(x, 0), best_scales(W)
     step = np.maximum(r.max((1, 2), keepdims=True) / 448, 1e-30)
     expected = rounded(r / step, E4M3) @ rounded(W / scales, E4M3)
     assert relative_error(engine.run(x)["y"] / step / scales, expected) < 1e-4
+
+
+@pytest.mark.parametrize("pads", [0, 1])
+def test_fp8_rounds_a_picture_less_its_channels_means(pads, device, tmp_path):
+    """Half of the channels vary little about a large mean. Padding needs the code 0 to mean 0, and does without."""
+    model = parse_model(
+        f"""g (float[1,16,8,8] x) => (float[1,16,H,W] y) {{
+            [first] a = Conv(x, w) r = Relu(a) y = Conv<pads = {[pads] * 4}>(r, w) }}""",
+        w=np.eye(16, dtype=np.float32)[:, :, None, None],
+    )
+    x = random_array(40, 16, 8, 8) + np.float32([0, 50] * 8)[:, None, None]
+    expected = ort_per_sample(model, x)["y"]
+    options = {"device": device, "precision": "fp8", "layer_precision": {"first": "fp32"}}
+    engine = anybatch.build(model, calib=x, min_similarity=0, save_calib_cache=tmp_path / "c", **options)
+    y = engine.run(x)["y"]
+    assert np.abs(y[expected == 0]).max() < 1e-4
+    error = np.sqrt(np.mean(np.square(y - expected)))
+    assert 0.3 < error < 1 if pads else error < 0.05
+    assert_batch_rule(engine, x, batches=(3,))
+    np.testing.assert_array_equal(anybatch.build(model, calib=tmp_path / "c", **options).run(x)["y"], y)
+
+
+@pytest.mark.parametrize(("spread", "stem"), [("even", "int8"), ("wide", "fp8")])
+def test_a_first_layer_takes_int8_where_fp8_would_blur_its_pixels(spread, stem, device, tmp_path):
+    """The filters find edges, which are faint beside the brightness. Values of all magnitudes suit FP8 better."""
+    edges = weights(16, 3, 3, 3, seed=1)
+    model = parse_model(
+        "g (float[1,3,16,16] x) => (float[1,32,14,14] y) { [stem] a = Conv(x, edges) [next] y = Conv(a, w) }",
+        edges=edges - edges.mean((2, 3), keepdims=True),
+        w=weights(32, 16, 1, 1, seed=2),
+    )
+    rng = np.random.default_rng(0)
+    x = np.float32(rng.integers(0, 200, (40, 1, 1, 1)) + rng.integers(0, 56, (40, 3, 16, 16)))
+    if spread == "wide":
+        x = random_array(40, 3, 16, 16) / np.float32(2 ** (np.arange(40) % 9))[:, None, None, None]
+    options = {"device": device, "precision": "fp8"}
+    engine = anybatch.build(model, calib=x, save_calib_cache=tmp_path / "c", **options)
+    assert precisions(engine) == {"stem": stem, "next": "fp8"}
+    y = engine.run(x)["y"]
+    assert cosines(y, ort_per_sample(model, x)["y"]).min() > 0.995
+    np.testing.assert_array_equal(anybatch.build(model, calib=tmp_path / "c", **options).run(x)["y"], y)
 
 
 OWN_SCALES = [("fp32", "float"), ("tf32", "float"), ("bf16", "float"), ("fp16", "float16")]

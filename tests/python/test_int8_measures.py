@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import anybatch
-from helpers import cosines, ort_per_sample, parse_model, random_array, run_command
+from helpers import cosines, ort_per_sample, parse_model, random_array, relative_error, run_command
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -129,10 +129,71 @@ def test_an_offset_does_not_flatter_the_cosine(model, device):
     def centred(got, expected):
         return cosines((got - expected.mean(0))[None], (expected - expected.mean(0))[None])[0]
 
-    got, expected, found = compare(model, 60, device=device, min_similarity=0)
+    got, expected, found = compare(model, 70, device=device, min_similarity=0)
     assert centred(got, expected) < 0.99 < 0.999 < found["mean"]
     assert (found["measure"], found["value"]) == ("centred_cosine", pytest.approx(centred(got, expected), abs=0.015))
-    assert centred(*compare(model, 60, device=device)[:2]) > 0.995
+    assert centred(*compare(model, 70, device=device)[:2]) > 0.995
+
+
+def neighbours_kept(got, expected):
+    def nearest(x):
+        x = x / np.linalg.norm(x, axis=1, keepdims=True)
+        return np.argsort(-x @ x.T, axis=1)[:, 1:11]
+
+    return np.mean([len(set(a) & set(b)) / 10 for a, b in zip(nearest(got), nearest(expected), strict=True)])
+
+
+def test_an_embedding_keeps_its_neighbours(device):
+    model = dense(np.zeros(128))
+    got, expected, found = compare(model, 14, device=device, min_similarity=0)
+    assert neighbours_kept(got, expected) < 0.95 < 0.995 < found["value"]
+    got, expected, found = compare(model, 14, device=device)
+    assert neighbours_kept(got, expected) > 0.95
+    assert found["required"] == pytest.approx(0.99875)
+    assert not int8(model, 1, device=device).report["calibration"]["raised_layers"]
+
+
+@pytest.mark.parametrize(("name", "raised"), [("features", ["layer"]), ("y", [])])
+def test_the_mean_of_features_is_held_as_an_embedding_is(name, raised):
+    model = spatial(np.zeros(32), f"{name} = Identity(z)", f"float[1,32,6,7] {name}")
+    assert int8(model, 8).report["calibration"]["raised_layers"] == raised
+
+
+HEADS = {
+    "objectness": ("p = Sigmoid(z) y = Concat<axis=1>(offsets, p)", "float[1,5,16,16] y", [1]),
+    "sigmoids": ("scores = Sigmoid(z)", "float[1,4,16,16] offsets, float[1,3,16,16] scores", [1, 0.9, 0.8]),
+    "softmax": ("scores = Softmax<axis=1>(z)", "float[1,4,16,16] offsets, float[1,3,16,16] scores", [0.9, 0, 1]),
+}
+
+
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize(("size", "loudness", "raised"), [(10, 35, []), (0.2, 6, ["boxes"])], ids=["spared", "spoilt"])
+def test_a_detector_is_judged_where_it_detects(head, size, loudness, raised, device):
+    """One anchor in 50 holds an object, and its offsets are `size` times the background's. All err alike."""
+    ending, outputs, gains = HEADS[head]
+    model = parse_model(
+        f"""g (float[1,64,16,16] x, float[1,1,16,16] objects) => ({outputs}) {{
+            [boxes] offsets = Conv(x, w) [classes] z = Conv(objects, gains) {ending} }}""",
+        w=weights(4)[..., None, None],
+        gains=np.float32(gains)[:, None, None, None],
+    )
+    found = np.random.default_rng(0).random((40, 1, 16, 16)) < 0.02
+    x = with_outlier(40, loudness, seed=2, positions=(16, 16))
+    x[:, 1:] *= np.where(found, size, 1)
+    inputs = {"x": x, "objects": np.float32(np.where(found, 4, -6))}
+    expected = next(iter(ort_per_sample(model, inputs).values()))[:, :4]
+
+    def build(**options):
+        engine = anybatch.build(model, precision="int8", calib=inputs, calib_method="minmax", device=device, **options)
+        got = engine.run(inputs)[engine.outputs[0].name][:, :4]
+        errors = [relative_error(got * mask, expected * mask) for mask in (found, 1)]
+        return engine.report["calibration"]["raised_layers"], *errors
+
+    _, at_objects, everywhere = build(min_similarity=0)
+    assert everywhere < 0.1 < at_objects if raised else at_objects < 0.1 < everywhere
+    layers, at_objects, _ = build()
+    assert layers == raised
+    assert at_objects < 0.1
 
 
 def test_what_only_looks_like_scores_is_held_to_the_centred_cosine_too():

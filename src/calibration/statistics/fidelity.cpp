@@ -18,6 +18,9 @@ constexpr double winners_per_error = 0.25;
 constexpr double iou_per_error = 0.5;
 /// A tensor that is only guessed to be scores must pass the centred cosine too, with this many times the variance.
 constexpr double slack_in_doubt = 4;
+/// An embedding loses about as large a share of its nearest neighbours as its relative error. So it is allowed half the
+/// usual error, which is this part of the variance.
+constexpr double slack_of_embeddings = 0.25;
 
 template <class Visit>
 void for_each_row(References references, int axis, const Visit& visit) {
@@ -81,14 +84,15 @@ bool is_contested(References references, int axis) {
   return narrowest < widest / 2;
 }
 
+/// A multiple of 32 is usually a feature size, unless it is as large as a vocabulary.
+bool is_round(int64_t width) { return width % 32 == 0 && width < 8192; }
+
 /// None unless the rows are class scores whose argmax is informative.
 std::optional<Winners::Scores> score_format(Holds holds, References references, int axis, int64_t width) {
-  // Up to four columns may be colours or coordinates, and if they are classes the centred cosine guards them well. A
-  // multiple of 32 is usually a feature size, unless it is as large as a vocabulary.
+  // Up to four columns may be colours or coordinates, and if they are classes the centred cosine guards them well.
   const bool many = width > 4;
-  const bool round = width % 32 == 0 && width < 8192;
   const bool may_be = holds == Holds::scores || (holds == Holds::sigmoids && (many || width == 1)) ||
-                      (holds == Holds::products && many && !round);
+                      (holds == Holds::products && many && !is_round(width));
   if (!may_be || (holds != Holds::scores && width > 1 && !is_contested(references, axis))) return std::nullopt;
   bool probabilities = true;
   bool sum_to_one = width > 1;
@@ -110,6 +114,16 @@ CentredCosine::Mean finest_mean(References references) {
   return std::ranges::all_of(references, like_first) ? Mean::element : Mean::column;
 }
 
+std::vector<float> mean_row(const Rows& rows) {
+  std::vector<float> mean(rows.width());
+  std::vector<float> row(rows.width());
+  for (int64_t i = 0; i < rows.count(); ++i) {
+    rows.read(i, row);
+    for (std::size_t k = 0; k < row.size(); ++k) mean[k] += row[k] / static_cast<float>(rows.count());
+  }
+  return mean;
+}
+
 }  // namespace
 
 Fidelity::Fidelity(const Clues& clues, References references) : measure_(CentredCosine(finest_mean(references))) {
@@ -127,7 +141,31 @@ Fidelity::Fidelity(const Clues& clues, References references) : measure_(Centred
   if (const auto scores = score_format(clues.holds, references, axis_, rows.width())) {
     if (clues.holds != Holds::scores) in_doubt_ = std::get<CentredCosine>(measure_);
     measure_ = Winners(*scores);
+  } else if (rows_ == 1) {
+    is_embedding_ = clues.holds == Holds::features || is_round(rows.width());
+  } else if (clues.holds == Holds::features && references.size() > 1) {
+    pooled_.emplace(CentredCosine::Mean::column);
   }
+}
+
+std::optional<Winners::Scores> Fidelity::scores() const {
+  const auto* winners = std::get_if<Winners>(&measure_);
+  return winners != nullptr ? std::optional(winners->scores()) : std::nullopt;
+}
+
+Fidelity Fidelity::for_gathered_rows() const {
+  Fidelity own = *this;
+  own.axis_ = -1;
+  if (own.in_doubt_) own.in_doubt_.emplace(CentredCosine::Mean::column);
+  if (std::holds_alternative<CentredCosine>(measure_)) own.measure_ = CentredCosine(CentredCosine::Mean::column);
+  return own;
+}
+
+Fidelity Fidelity::as_centred_cosine() const {
+  Fidelity own = *this;
+  own.measure_ = CentredCosine(CentredCosine::Mean::column);
+  own.in_doubt_.reset();
+  return own;
 }
 
 std::string Fidelity::measure() const {
@@ -136,7 +174,9 @@ std::string Fidelity::measure() const {
 }
 
 double Fidelity::required(double min_similarity) const {
-  if (min_similarity == 0 || std::holds_alternative<CentredCosine>(measure_)) return min_similarity;
+  if (min_similarity == 0) return 0;
+  if (is_embedding_) return 1 - slack_of_embeddings * (1 - min_similarity);
+  if (std::holds_alternative<CentredCosine>(measure_)) return min_similarity;
   const double relative_error = std::sqrt(2 * (1 - min_similarity));
   return 1 - relative_error * (std::holds_alternative<Winners>(measure_) ? winners_per_error : iou_per_error);
 }
@@ -149,6 +189,11 @@ void Fidelity::add(std::span<const float> values, std::span<const float> referen
   if (std::ranges::equal(values, reference, comparable)) {
     std::visit([&](auto& measure) { measure.add({values, shape, axis_}, {reference, shape, axis_}); }, measure_);
     if (in_doubt_) in_doubt_->add({values, shape, axis_}, {reference, shape, axis_});
+    if (pooled_) {
+      const std::vector<float> own = mean_row({values, shape, axis_});
+      const std::vector<float> exact = mean_row({reference, shape, axis_});
+      pooled_->add({own, {std::ssize(own)}, 0}, {exact, {std::ssize(exact)}, 0});
+    }
   } else {
     ++broken_;
   }
@@ -169,13 +214,16 @@ double Fidelity::expected() const {
 
 double Fidelity::excess(double min_similarity) const {
   const double ratio = (1 - expected()) / std::max(1 - required(min_similarity), 1e-12);
-  if (std::holds_alternative<CentredCosine>(measure_)) return ratio;
-  const double centred = in_doubt_ ? in_doubt_->noise() / std::max(1 - min_similarity, 1e-12) / slack_in_doubt : 0;
-  return std::max(ratio * ratio, centred);
+  const auto excess_of = [&](const std::optional<CentredCosine>& cosine, double slack) {
+    return cosine ? cosine->noise() / std::max(1 - min_similarity, 1e-12) / slack : 0;
+  };
+  return std::max({std::holds_alternative<CentredCosine>(measure_) ? ratio : ratio * ratio,
+                   excess_of(in_doubt_, slack_in_doubt), excess_of(pooled_, slack_of_embeddings)});
 }
 
 double Fidelity::noise() const {
-  return 1 - whole_share() + std::visit([](const auto& measure) { return measure.noise(); }, measure_);
+  const double pooled = pooled_ ? pooled_->noise() / slack_of_embeddings : 0;
+  return 1 - whole_share() + pooled + std::visit([](const auto& measure) { return measure.noise(); }, measure_);
 }
 
 }  // namespace anybatch::quant

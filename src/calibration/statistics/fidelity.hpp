@@ -38,6 +38,14 @@ class Fidelity {
   double required(double min_similarity) const;
   /// How many rows of scores a sample has, or 0 under another measure.
   int64_t winners() const { return std::holds_alternative<Winners>(measure_) ? rows_ : 0; }
+  /// What those scores are.
+  std::optional<Winners::Scores> scores() const;
+  /// The axis that its rows lie along.
+  int axis() const { return axis_; }
+
+  /// Of a blank measure: the same for samples that are matrices of some of the rows, and a plainer one.
+  Fidelity for_gathered_rows() const;
+  Fidelity as_centred_cosine() const;
 
   /// A sample of another size, or with an infinity or NaN that the reference lacks, counts as all wrong.
   void add(std::span<const float> values, std::span<const float> reference, const Shape& shape);
@@ -54,6 +62,8 @@ class Fidelity {
 
   std::variant<CentredCosine, Winners, Overlap> measure_;
   std::optional<CentredCosine> in_doubt_;  ///< A second measure, for tensors that are only guessed to be scores.
+  std::optional<CentredCosine> pooled_;    ///< One for the mean row of features, such as of a text's tokens.
+  bool is_embedding_ = false;              ///< Each sample is one row of features.
   int axis_ = -1;
   int64_t rows_ = 0;
   int64_t samples_ = 0;

@@ -57,10 +57,10 @@ double information_lost(Counts counts, int cut, int levels) {
 
 /// The widest of the cuts that cost least.
 int cheapest_cut(Counts counts, int levels, int narrowest, double (*cost)(Counts, int, int)) {
-  constexpr int stride = 4;
+  constexpr int steps = 48;  // So each cut is 2% narrower than the last.
   int best = Histogram::bins;
   double least = std::numeric_limits<double>::infinity();
-  for (int cut = Histogram::bins; cut >= narrowest; cut -= stride) {
+  for (int cut = Histogram::bins; cut >= narrowest; cut -= std::max(cut / steps, 1)) {
     if (const double own = cost(counts, cut, levels); own < least) {
       least = own;
       best = cut;

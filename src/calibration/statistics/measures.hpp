@@ -21,6 +21,7 @@ class Winners {
   };
   explicit Winners(Scores scores) : scores_(scores) {}
 
+  Scores scores() const { return scores_; }
   void add(const Rows& own, const Rows& reference);
 
   /// The share of rows that agree. The commonest class, the background, weighs at most three times all the others.

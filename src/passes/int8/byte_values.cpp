@@ -65,10 +65,6 @@ const Range* range_of(const Value& source, const Calibration& calibration) {
   return range != calibration.ranges.end() && std::isnormal(range->second.scale / 256) ? &range->second : nullptr;
 }
 
-bool is_padded(const op::Conv& conv) {
-  return conv.pad_before != op::Conv{}.pad_before || conv.pad_after != op::Conv{}.pad_after;
-}
-
 Value conv_of(const Value& reshaped) {
   const Value& value = without_reshapes(reshaped);
   if (const auto biased = as_biased_conv(value)) return biased->first;
@@ -234,6 +230,10 @@ ValueSet needed_real(const Graph& graph, const std::vector<Value>& order, const 
 }
 
 }  // namespace
+
+bool is_padded(const op::Conv& conv) {
+  return conv.pad_before != op::Conv{}.pad_before || conv.pad_after != op::Conv{}.pad_after;
+}
 
 Value channel_constant(const std::vector<float>& values) {
   return constant(Tensor::copy_of(TensorView(std::span(values), Shape{std::ssize(values)})));

@@ -41,6 +41,7 @@ std::optional<float> calibrated_magnitude(const Value& image, const Calibration&
 /// Of each channel that a convolution reads; zeros where the calibration has none.
 std::vector<float> input_means(const Value& conv, const Calibration& calibration);
 
+bool is_padded(const op::Conv& conv);
 /// For max(x, bound) and min(x, bound) with one constant bound: x and the bound.
 std::optional<std::pair<Value, double>> as_clamp(const Value& value);
 /// For a convolution plus a constant for each channel: the convolution and the bias.

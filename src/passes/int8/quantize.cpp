@@ -8,6 +8,7 @@
 #include "base/system/threads.hpp"
 #include "builder/build.hpp"
 #include "passes/int8/byte_values.hpp"
+#include "passes/int8/filters.hpp"
 
 namespace anybatch {
 namespace {
@@ -20,30 +21,6 @@ struct IntegerConv {
   std::vector<float> scales;
   std::vector<float> offsets;
 };
-
-/// A filter's weights in units of `scale`. Each passes a part of its error on to the next taps of its channel, whose
-/// pixels are alike by `smoothness`, so that the errors cancel in the result. This is GPTQ for such a covariance.
-void round_filter(std::span<const float> filter, const Shape& shape, float scale, float smoothness,
-                  std::span<std::int8_t> rounded) {
-  const int64_t channels = shape[3];
-  if (std::ssize(filter) == channels) {
-    for (int64_t c = 0; c < channels; ++c) rounded[c] = static_cast<std::int8_t>(std::lrint(filter[c] / scale));
-    return;
-  }
-  const int64_t row = (shape[2] + 1) * channels;
-  std::vector<float> errors((shape[1] + 1) * row);  // With a border of zeros above and to the left.
-  for (int64_t tap = 0; tap < shape[1] * shape[2]; ++tap) {
-    const int64_t first = (tap / shape[2] + 1) * row + (tap % shape[2] + 1) * channels;
-    for (int64_t c = 0; c < channels; ++c) {
-      const int64_t at = first + c;
-      const float passed = errors[at - channels] + errors[at - row] - smoothness * errors[at - row - channels];
-      const float wanted = filter[tap * channels + c] / scale + smoothness * passed;
-      const auto code = static_cast<std::int8_t>(std::clamp(std::lrint(wanted), -127L, 127L));
-      rounded[tap * channels + c] = code;
-      errors[at] = wanted - static_cast<float>(code);
-    }
-  }
-}
 
 /// Rounding the weights shifts each channel's mean by the errors times the inputs' means. The offsets take that back,
 /// and what the zero point adds.
@@ -60,7 +37,8 @@ IntegerConv integer_conv(const op::Conv& geometry, const Value& image, const Byt
     float largest = 0;
     for (const float weight : filter) largest = std::max(largest, std::abs(weight));
     const float scale = std::max(largest / 127, std::numeric_limits<float>::min());
-    round_filter(filter, weights.shape(), scale, smoothness, rounded);
+    round_filter(filter, weights.shape(), scale, smoothness, rounded,
+                 [](float x) { return static_cast<std::int8_t>(std::clamp(std::lrint(x), -127L, 127L)); });
     const int64_t first_channel = k / (filters / geometry.groups) * channels;
     double shift = 0;
     int64_t total = 0;
