@@ -14,6 +14,7 @@ namespace {
 constexpr double background_slack = 16;
 /// Whether an anchor holds an object only ranks its detection among the others, which costs less AP than a moved box.
 constexpr double objectness_slack = 4;
+constexpr std::size_t few_classes = 8;
 
 int64_t width_of(const Reference& reference) {
   return quant::Rows({}, reference.samples.front().shape(), reference.fidelity.axis()).width();
@@ -83,19 +84,18 @@ void single_out_detections(std::vector<Reference>& references, const Checkpoints
 void Comparer::Tally::add(std::size_t sample, std::span<const float> own, std::span<const float> exact,
                           const Shape& shape) {
   fidelity.add(own, exact, shape);
-  if (own.size() != 1 || exact.size() != 1) {
-    const double lowest = cosines.lowest_cosine();
-    cosines.add(own, exact);
-    if (cosines.lowest_cosine() < lowest) worst_sample = sample;
-    return;
-  }
-  lone_numbers.push_back(own.front());
-  exact_lone_numbers.push_back(exact.front());
+  const double lowest = cosines.lowest_cosine();
+  cosines.add(own, exact);
+  if (cosines.lowest_cosine() < lowest) worst_sample = sample;
+  is_small = is_small && own.size() == exact.size() && own.size() <= (fidelity.scores() ? few_classes : 1);
+  if (!is_small) return;
+  numbers.insert(numbers.end(), own.begin(), own.end());
+  exact_numbers.insert(exact_numbers.end(), exact.begin(), exact.end());
 }
 
 Assessment Comparer::Tally::finding(double min_similarity, double min_cosine) const {
-  quant::Agreement all = cosines;
-  if (!lone_numbers.empty()) all.add(lone_numbers, exact_lone_numbers);
+  quant::Agreement all = is_small ? quant::Agreement() : cosines;
+  if (is_small) all.add(numbers, exact_numbers);
   const Similarity found{{},
                          all.mean_cosine(),
                          all.lowest_cosine(),

@@ -49,9 +49,11 @@ class Comparer {
     quant::Fidelity fidelity;
     quant::Agreement cosines;
     std::size_t worst_sample = 0;
-    /// The cosine of two scalars is only their sign, so all samples of a scalar tensor form one vector.
-    std::vector<float> lone_numbers;
-    std::vector<float> exact_lone_numbers;
+    /// The cosine of two scalars is only their sign, and that of a few logits near a tie may be anything. So all
+    /// samples of so small a tensor form one vector.
+    bool is_small = true;
+    std::vector<float> numbers;
+    std::vector<float> exact_numbers;
 
     void add(std::size_t sample, std::span<const float> own, std::span<const float> exact, const Shape& shape);
     Assessment finding(double min_similarity, double min_cosine) const;

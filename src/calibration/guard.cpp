@@ -17,7 +17,8 @@ constexpr std::size_t most_reference_bytes = std::size_t{512} << 20;
 /// flips.
 constexpr std::size_t usual_samples = 64;
 constexpr int64_t enough_winners = 1024;
-/// The search for the layers to raise ends after this many measurements on all samples, if one of them has passed.
+/// The search for the layers to raise ends after this many measurements on all samples, if one of them has passed. It
+/// takes up to twice as many while it has raised far too much.
 constexpr int usual_attempts = 2;
 /// Before each of those.
 constexpr int most_glances = 4;
@@ -285,6 +286,7 @@ Measured AccuracyGuard::raised(const Measured& failing, std::vector<Layer> layer
   constexpr std::size_t few_layers = 2;
   constexpr double first_aim = 0.9;
   constexpr double close_enough = 0.75;
+  constexpr double wasteful = 0.4;
   constexpr double worthwhile_share = 0.015;
   std::ranges::stable_partition(layers, &Layer::is_dense);  // Neighbours of one kind are most alike.
   const std::vector<Suspect> suspects = suspects_among(layers, failing);
@@ -309,7 +311,8 @@ Measured AccuracyGuard::raised(const Measured& failing, std::vector<Layer> layer
     return known.passed.excess < close_enough && saved > worthwhile_share * work();
   };
   for (int attempts = 0; known.is_open(); ++attempts) {
-    if (best && (attempts >= usual_attempts || !is_worth_refining())) break;
+    const int most_attempts = known.passed.excess < wasteful ? 2 * usual_attempts : usual_attempts;
+    if (best && (attempts >= most_attempts || !is_worth_refining())) break;
     trial_.listener.progress("raising layers", attempts, std::max(attempts + 1, usual_attempts));
     // Glances narrow the bracket, so that all samples are spent only on a number that is likely to be right.
     std::optional<Trial> trial;

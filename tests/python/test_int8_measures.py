@@ -84,6 +84,17 @@ def test_background_does_not_hide_the_winners_that_matter():
     assert found["value"] < 0.98
 
 
+def test_two_logits_near_a_tie_raise_nothing():
+    """Two samples' logits are about 0, so their own cosine may be anything."""
+    model = dense([0, 0], "logits = Identity(z)", "float[1,2] logits")
+    x = random_array(200, 64)
+    w = weights(2)
+    x[:2] -= x[:2] @ np.linalg.pinv(w) @ w
+    engine = anybatch.build(model, precision="int8", calib=x)
+    assert cosines(engine.run(x)["logits"], x @ w.T).mean() < 0.99
+    assert engine.report["calibration"]["raised_layers"] == []
+
+
 def test_a_lone_sigmoid_wins_above_a_half():
     got, expected, found = compare(spatial([0], "s = Mul(z, t) y = Sigmoid(s)", t=np.float32(0.1)), 20)
     assert found["measure"] == "winners"
