@@ -59,7 +59,8 @@ void check_options(const onnx::Model& model, const Options& options, const Preci
 /// FP32's.
 CalibMethod choose_ranges(PrecisionPlan& precisions, const Observations& seen, CalibMethod asked,
                           const AccuracyGuard& guard, const Listener& listener) {
-  constexpr std::array methods = {CalibMethod::mse, CalibMethod::percentile, CalibMethod::minmax, CalibMethod::entropy};
+  // Not entropy, which clips so much that a few samples flatter it.
+  constexpr std::array methods = {CalibMethod::mse, CalibMethod::percentile, CalibMethod::minmax};
   if (asked != CalibMethod::automatic) {
     precisions.calibration = seen.calibration(asked);
     return asked;

@@ -1,6 +1,7 @@
 #include "calibration/guard.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -138,10 +139,12 @@ AccuracyGuard::AccuracyGuard(const TrialSetup& trial, std::vector<SampleTensors>
   };
   const Runner runner = trial_.runner({}, watch, tensors_);
   const Watcher watcher = observer != nullptr ? observer->watcher() : Watcher();
-  const std::size_t step = observer != nullptr ? std::gcd<std::size_t>(observer->samples_at_once(), step_) : step_;
+  const std::size_t step =
+      observer != nullptr ? std::bit_floor(std::min<std::size_t>(observer->samples_at_once(), step_)) : step_;
   std::map<std::string, std::vector<Tensor>> exact;
   std::size_t done = 0;
   std::size_t bytes = 0;
+  // It ends at a multiple of `step_`, so that the samples kept do not depend on the number of threads.
   const auto run_up_to = [&](std::size_t count) {
     while (done < count && (bytes < most_reference_bytes || done % step_ != 0)) {
       const auto some = std::span(samples_).subspan(done, std::min(step, count - done));

@@ -130,7 +130,7 @@ Watcher Observer::watcher() {
 
 int64_t Observer::samples_at_once() const {
   // Each watched tensor is written out and read again, which is quickest while a run's are few enough to stay in cache.
-  return batch_limit(trial_.rule, std::min<int64_t>(2 * current_threads(), most_at_once));
+  return batch_limit(trial_.rule, std::min<int64_t>(current_threads(), most_at_once));
 }
 
 void Observer::run(std::string_view task, const std::set<int64_t>& skipped, const Watcher& watcher) {
