@@ -1,31 +1,34 @@
-"""Times calibrating and building ResNet-50 in INT8: python bench/calibration.py FOLDER [DEVICE]
+"""Times 8-bit builds in passes of FP32 over their samples: python bench/calibration.py MODEL FOLDER PREPROCESS [DEVICE]
 
-The weights are random, so the accuracy guard measures but raises nothing, as it does for the trained model.
+It counts CPU time on one thread, or the clock's time on a GPU. A build includes all its compiling.
 """
 
-import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
-import onnx
-
 import anybatch
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from resnet import resnet
 
-
-def main(folder: str, device: str = "auto") -> None:
-    command = Path(anybatch.__file__).parent / "bin" / "anybatch"
-    options = ["--precision", "int8", "--calib", folder, "--preprocess", "imagenet", "--min-similarity", "0"]
-    with tempfile.TemporaryDirectory() as scratch:
-        model = Path(scratch) / "resnet50.onnx"
-        onnx.save(resnet(50), model)
-        start = time.perf_counter()
-        subprocess.run([command, "build", model, "--device", device, *options], check=True)
-        print(f"calibrated and built in {time.perf_counter() - start:.1f} s")
+def main(model: str, folder: str, preprocess: str, device: str = "cpu") -> None:
+    clock = time.process_time if device == "cpu" else time.perf_counter
+    files = sorted(Path(folder).glob("*.jpg"))
+    engine = anybatch.build(model, device=device, threads=1, preprocess=preprocess)
+    engine.run(files[:10])
+    start = clock()
+    for first in range(0, len(files), 10):
+        engine.run(files[first : first + 10])
+    one_pass = clock() - start
+    for precision in ("int8", "fp8"):
+        start = clock()
+        engine = anybatch.build(
+            model, device=device, threads=1, preprocess=preprocess, precision=precision, calib=files
+        )
+        seconds = clock() - start
+        layers = engine.report["layers"]
+        in_8_bits = sum(layer["multiply_adds"] for layer in layers if layer["precision"] in ("int8", "fp8"))
+        share = in_8_bits / sum(layer["multiply_adds"] for layer in layers)
+        print(f"{precision}: {seconds:.1f} s, or {seconds / one_pass:.1f} passes; {share:.0%} in 8 bits")
 
 
 if __name__ == "__main__":

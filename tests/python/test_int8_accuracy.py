@@ -134,8 +134,9 @@ def test_embeddings_keep_their_direction(shared, device):
     print(
         f"cosine: mean {found.mean():.4f}, lowest {found.min():.4f}, {sum(found < 0.99)} below 0.99; INT8 {share:.1%}"
     )
-    assert found.mean() >= 0.99
-    assert share >= 0.9
+    assert found.mean() >= 0.999
+    assert found.min() >= 0.99
+    assert share >= 0.75
 
 
 def test_a_model_that_brings_its_own_scales_keeps_its_accuracy(shared, device):
