@@ -92,12 +92,13 @@ class DriverLaunch {
       maps_.push_back(spec.sizes.empty() ? api::TensorMap{} : encode(spec));
   }
 
-  api::KernelNode node() {
+  api::KernelNode node(bool spreads) {
     pointers_ = {bound_.launch.frame.data(), maps_.data()};
     return {bound_.function.function_,
             {static_cast<unsigned>(bound_.launch.blocks), 1, 1},
             {static_cast<unsigned>(bound_.launch.threads), 1, 1},
-            static_cast<unsigned>(bound_.function.shared_bytes_for(bound_.launch.blocks)),
+            static_cast<unsigned>(spreads ? bound_.function.shared_bytes_for(bound_.launch.blocks)
+                                          : bound_.function.shared_bytes_),
             pointers_.data()};
   }
 
@@ -234,9 +235,10 @@ CudaGraph::CudaGraph(const Device& device, std::span<const BoundLaunch> launches
                      std::span<const std::vector<std::size_t>> waits)
     : graph_(create(device, &api::Driver::create_graph, &api::Driver::destroy_graph, 0)) {
   const bool starts_early = has_dependent_launch(device.gpu()) && device.driver_version() >= programmatic_edges_since;
+  for (std::size_t i = 1; i < waits.size(); ++i) is_a_row_ &= waits[i] == std::vector{i - 1};
   for (const BoundLaunch& bound : launches) {
     DriverLaunch arguments(bound);
-    const api::KernelNode node = arguments.node();
+    const api::KernelNode node = arguments.node(is_a_row_);
     std::vector<void*> before;
     for (const std::size_t earlier : waits[nodes_.size()]) before.push_back(nodes_.at(earlier));
     const std::size_t early = starts_early && !before.empty() ? 1 : 0;  // It overlaps only the first that it waits for.
@@ -251,7 +253,7 @@ CudaGraph::CudaGraph(const Device& device, std::span<const BoundLaunch> launches
 
 void CudaGraph::replace(std::size_t place, const BoundLaunch& bound) {
   DriverLaunch arguments(bound);
-  const api::KernelNode node = arguments.node();
+  const api::KernelNode node = arguments.node(is_a_row_);
   call(&api::Driver::update_node, instance_.get(), nodes_.at(place), &node);
 }
 
@@ -267,7 +269,7 @@ Stream::Stream(const Device& device)
 
 void Stream::launch(const BoundLaunch& bound, bool starts_early) const {
   DriverLaunch arguments(bound);
-  const api::KernelNode node = arguments.node();
+  const api::KernelNode node = arguments.node(true);
   if (starts_early && has_dependent_launch(device_.gpu())) {
     const api::LaunchAttribute programmatic;
     const api::LaunchConfig config{node.grid, node.block, node.shared_bytes, stream_.get(), &programmatic, 1};

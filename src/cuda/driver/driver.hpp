@@ -127,6 +127,7 @@ class CudaGraph {
   Handle graph_;
   Handle instance_;
   std::vector<void*> nodes_;
+  bool is_a_row_ = true;  ///< Branches share the SMs among them, so their grids are not spread.
 };
 
 /// A point in a stream.
