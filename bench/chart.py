@@ -18,7 +18,7 @@ def main() -> None:
         axes.bar(places, [float(row[1 + column]) - 1 for row in rows], 0.4, 1, color=colour, label=label)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_yscale("log")
-    ticks = [0.8, 1, 1.5, 2, 3, 5, 7]
+    ticks = [1, 1.5, 2, 3, 5, 7]
     axes.set_yticks(ticks, map(str, ticks))
     axes.minorticks_off()
     axes.set_xticks(range(len(rows)), [name for name, *_ in rows], fontsize=8, rotation=45, ha="right")
