@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <future>
 #include <latch>
+#include <mutex>
 
 #include "anybatch/engine.hpp"
 #include "base/rows.hpp"
@@ -38,6 +39,7 @@ class Script {
     Shape sizes;
     for (const Batch& batch : batches) sizes.push_back(batch.samples);
     if (std::ranges::count(sizes, 7) > 0) throw std::range_error("seven");
+    const std::lock_guard lock(mutex_);
     launches.push_back(sizes);
     return std::vector<Outputs>(batches.size());
   }
@@ -53,6 +55,7 @@ class Script {
             .run_together = [this](std::span<const Batch> batches, const Listener&) { return launch(batches); }};
   }
 
+  std::mutex mutex_;
   Batcher batcher_;
 };
 
